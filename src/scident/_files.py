@@ -1,4 +1,4 @@
-"""Writing files so that a failure loses nothing."""
+"""Writing files safely."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+import pandas as pd
 
 
 @contextmanager
@@ -31,3 +33,16 @@ def staged(folder: Path) -> Iterator[Path]:
     finally:
         if created and not any(folder.iterdir()):
             folder.rmdir()
+
+
+def write_csv(table: pd.DataFrame, path: Path) -> None:
+    """Write a table's columns. Text that a spreadsheet would run as a formula gets an apostrophe first."""
+
+    def as_text(value: object) -> object:
+        return (
+            f"'{value}"
+            if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+            else value
+        )
+
+    table.map(as_text).rename(columns=as_text).to_csv(path, index=False, encoding="utf-8-sig")

@@ -4,7 +4,9 @@ from typing import Literal
 
 Block = Literal["background", "salient"]
 BLOCKS: tuple[Block, Block] = ("background", "salient")
-GROUPS = ("control", "perturbed")
+
+# The column of var that marks the genes to model.
+SELECTED = "scident_selected"
 
 
 def obsm_key(key: str, block: Block) -> str:

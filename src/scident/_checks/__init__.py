@@ -11,7 +11,17 @@ from ._arguments import (
 )
 from ._cells import Cells, cell_positions
 from ._counts import checked_counts, count_matrix, gene_positions, require_unique_genes
-from ._labels import Labels, as_list, clean_labels, label_text, match_labels, numeric_column, obs_column
+from ._labels import (
+    Labels,
+    as_list,
+    clean_labels,
+    complete_labels,
+    control_labels,
+    label_text,
+    match_labels,
+    numeric_column,
+    obs_column,
+)
 from ._rows import Matrix, by_row, read_rows, row_blocks
 
 __all__ = [
@@ -24,6 +34,8 @@ __all__ = [
     "checked_counts",
     "clean_labels",
     "closest",
+    "complete_labels",
+    "control_labels",
     "count_matrix",
     "gene_positions",
     "label_text",

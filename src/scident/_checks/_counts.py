@@ -41,7 +41,7 @@ def require_unique_genes(genes: pd.Index) -> None:
 
 def gene_positions(available: pd.Index, wanted: Iterable[str], problem: str) -> np.ndarray:
     """Find genes by name, in the order asked, or name the missing ones after ``problem``."""
-    names = pd.Index(wanted)
+    names = pd.Index([str(name) for name in wanted], dtype=object)
     available = available.astype(str)
     require_unique_genes(available[available.isin(names)])
     if len(missing := names[~names.isin(available)]):

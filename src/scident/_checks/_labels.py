@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from ._arguments import closest
+from ._arguments import closest, listing
 
 Labels = Hashable | Iterable[Hashable]
 
@@ -71,6 +71,30 @@ def match_labels(argument: str, wanted: Labels, labels: Iterable[str], where: st
             f"{argument} is empty. Name at least one label of {where}: {closest('control', known)}."
         )
     return list(dict.fromkeys(matched))
+
+
+def control_labels(adata: AnnData, key: str, control: Labels) -> tuple[pd.Categorical, list[str]]:
+    """Return each cell's perturbation, and the labels among them that are controls."""
+    labels = clean_labels(obs_column(adata, "perturbation_key", key))
+    controls = match_labels("control", control, labels.categories, f"adata.obs[{key!r}]")
+    folded = {label.casefold() for label in controls}
+    if twins := [label for label in labels.categories.difference(controls) if label.casefold() in folded]:
+        raise ValueError(
+            f"adata.obs[{key!r}] also has {listing(twins)}, which differs from a control label only in case. "
+            "Add it to control, or rename it."
+        )
+    return labels, controls
+
+
+def complete_labels(adata: AnnData, argument: str, key: str) -> pd.Categorical:
+    """Return a column of labels, or name the first cell that has none."""
+    labels = clean_labels(obs_column(adata, argument, key))
+    if labels.isna().any():
+        raise ValueError(
+            f"{argument}={key!r} has no value for cell {adata.obs_names[labels.isna().argmax()]!r}. "
+            "Fill in the value or drop the cell."
+        )
+    return labels
 
 
 def numeric_column(adata: AnnData, argument: str, key: str) -> np.ndarray:

@@ -46,6 +46,8 @@ def read_rows(matrix: Matrix, rows: np.ndarray, columns: np.ndarray | None = Non
 
 
 def _as_csr(block: Matrix) -> sparse.csr_matrix:
+    if isinstance(block, sparse.csr_matrix) and block.dtype == np.float32:
+        return block
     return sparse.csr_matrix(
         block if sparse.issparse(block) else np.asarray(block, np.float32), dtype=np.float32
     )

@@ -2,15 +2,17 @@
 
 from ._clustering import ari, asw, nmi
 from ._correlation import cmcc, correlations, delta_mcc, linear_correlations, linear_mcc, mcc
-from ._leakage import label_leakage
+from ._leakage import N_FOLDS, label_leakage, leakage_chance
 
 __all__ = [
+    "N_FOLDS",
     "ari",
     "asw",
     "cmcc",
     "correlations",
     "delta_mcc",
     "label_leakage",
+    "leakage_chance",
     "linear_correlations",
     "linear_mcc",
     "mcc",

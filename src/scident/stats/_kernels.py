@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -10,33 +9,36 @@ from torch import Tensor
 
 Kernel = Literal["linear", "rbf"]
 
-_MEDIAN_PAIRS = 4096
+_MEDIAN_PAIRS = 1024
+# Past this squared distance a kernel is nil, and its powers would be subnormal numbers, which are slow.
+_FAR = 16.0
 
 
-def rbf_kernel(x: Tensor, widths: Sequence[float] = (1.0,)) -> Tensor:
-    r"""Return the mean over ``widths`` :math:`w` of :math:`\exp(-d^2 / (w \cdot \mathrm{median}\ d^2))`.
+def unit_median(x: Tensor) -> Tensor:
+    """Centre the rows and scale them so that the median squared distance between two of them is 1.
 
-    The median is over pairs of distinct rows: all of them up to 91 rows, then about 4,096 evenly spread.
-    Gradients flow through it, so rescaling ``x`` changes neither the kernel nor anything built on it.
+    The median is over all pairs up to 45 rows, and then over 1,024 to 2,048 evenly spread ones. Gradients
+    flow through it, so that shrinking ``x`` changes nothing that is built on the result.
     """
-    x = x - x.mean(0)
     n = len(x)
-    lags = torch.arange(1, n // 2 + 1, max(1, n * (n // 2) // _MEDIAN_PAIRS), device=x.device)
     with torch.no_grad():
-        first = torch.arange(n, device=x.device)
-        second = (first + lags[:, None]) % n
-        middle = (x - x[second]).square().sum(-1).flatten().median(0).indices
-    median = (x[middle % n] - x[second.flatten()[middle]]).square().sum()
-    x = x * median.clamp_min(1e-12).rsqrt()
+        lags = torch.arange(1, n // 2 + 1, max(1, n * (n // 2) // _MEDIAN_PAIRS), device=x.device)
+        second = ((torch.arange(n, device=x.device) + lags[:, None]) % n).flatten()
+        gaps = x.index_select(0, second).view(len(lags), n, -1) - x
+        middle = gaps.square_().sum(-1).flatten().median(0, keepdim=True).indices
+    gap = x.index_select(0, middle % n) - x.index_select(0, second[middle])
+    return (x - x.mean(0)) * gap.square().sum().clamp_min(1e-12).rsqrt()
+
+
+def negative_squared_distances(x: Tensor) -> Tensor:
+    """Return the exponents of the RBF kernel between rows that :func:`unit_median` has scaled."""
     norms = x.square().sum(1)
-    # The floor keeps exp clear of subnormal numbers, which are slow.
-    negative = torch.addmm(norms[:, None] + norms, x, x.T, beta=-1, alpha=2).clamp(-40 * min(widths), 0)
-    return torch.stack([torch.exp(negative / width) for width in widths]).mean(0)
+    return torch.addmm(norms[:, None] + norms, x, x.T, beta=-1, alpha=2).clamp(-_FAR, 0)
 
 
 def kernel_matrix(x: Tensor, kernel: Kernel) -> Tensor:
-    """Return the linear or RBF kernel between the rows of ``x``."""
+    r"""Return the linear kernel between the rows of ``x``, or :math:`\exp(-d^2 / \mathrm{median}\ d^2)`."""
     if kernel == "rbf":
-        return rbf_kernel(x)
+        return negative_squared_distances(unit_median(x)).exp()
     x = x - x.mean(0)
     return x @ x.T

@@ -1,0 +1,182 @@
+"""Setup, saving and loading."""
+
+from __future__ import annotations
+
+import logging
+import os
+import warnings
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from anndata import AnnData
+from scvi.data import AnnDataManager
+from scvi.model.base import BaseModelClass
+
+from scident._checks import Labels, as_list, count_matrix, listing
+from scident._files import staged
+
+from ._design import Design
+from ._fields import DESIGN_KEY, CountsField, DesignField
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_FORMAT_KEY = "scident_format_version"
+
+
+class ScreenModel(BaseModelClass):
+    """A scvi-tools model of a perturbation screen."""
+
+    @classmethod
+    def setup_anndata(
+        cls,
+        adata: AnnData,
+        *,
+        perturbation_key: str,
+        control: Labels,
+        layer: str | None = None,
+        batch_key: str | None = None,
+        size_factor_key: str | None = None,
+        categorical_covariate_keys: Labels | None = None,
+        continuous_covariate_keys: Labels | None = None,
+        allow_fractional_counts: bool = False,
+        source_registry: dict | None = None,
+    ) -> None:
+        """Check a screen and register it. Counts and ``obs`` are not changed; a view becomes a copy.
+
+        Parameters
+        ----------
+        adata
+            Cells by genes. If :func:`scident.pp.select_genes` has marked genes, only those are modelled.
+        perturbation_key
+            The ``obs`` column with each cell's perturbation. Cells with none are left out of training,
+            and can still be embedded.
+        control
+            The label or labels of the control cells.
+        layer
+            The layer with raw counts; ``X`` if ``None``.
+        batch_key
+            The ``obs`` column with the lane or run.
+        size_factor_key
+            An ``obs`` column that is proportional to each cell's depth. By default, the cell's total
+            over the modelled genes, which is poor for a panel of a few dozen genes.
+        categorical_covariate_keys, continuous_covariate_keys
+            Further ``obs`` columns for the decoder to account for.
+        allow_fractional_counts
+            Accept corrected counts that are not whole numbers.
+        source_registry
+            Passed by :meth:`load`, to read ``adata`` as the training data were read.
+        """
+        count_matrix(adata, layer)
+        arguments: dict[str, Any] = {
+            "perturbation_key": perturbation_key,
+            "control": as_list(control),
+            "layer": layer,
+            "batch_key": batch_key,
+            "size_factor_key": size_factor_key,
+            "categorical_covariate_keys": as_list(categorical_covariate_keys),
+            "continuous_covariate_keys": as_list(continuous_covariate_keys),
+            "allow_fractional_counts": allow_fractional_counts,
+        }
+        if source_registry is None:
+            design = Design.learn(adata, **arguments)
+            _announce(design, adata.n_obs)
+        else:
+            design = _design_of(source_registry)
+        # Assigning uns detaches a view from its parent. Dropping the id that copies inherit keeps this
+        # setup from replacing the original's.
+        adata.uns = {key: value for key, value in adata.uns.items() if key != "_scvi_uuid"}
+        setup = cls._get_setup_method_args(cls=cls, adata=adata, **arguments) | {_FORMAT_KEY: FORMAT_VERSION}
+        manager = AnnDataManager([CountsField(design), DesignField(design)], setup)
+        manager.register_fields(adata, source_registry)
+        cls.register_manager(manager)
+
+    @property
+    def design(self) -> Design:
+        """The columns, labels and genes that the model was set up with."""
+        return _design_of(self.registry_)
+
+    def get_var_names(self, legacy_mudata_format: bool = False) -> np.ndarray:
+        """Return the model's genes, in the order of its outputs."""
+        return np.array(self.design.genes, dtype=object)
+
+    def view_registry(self, hide_state_registries: bool = False) -> None:
+        """Print the setup. The inherited method reads an attribute that no model has."""
+        self.view_anndata_setup(hide_state_registries=hide_state_registries)
+
+    def _data(self, adata: AnnData | None) -> AnnData:
+        if adata is None and self.adata is None:
+            raise ValueError("The model was loaded without its data. Pass adata, here or to load().")
+        adata = self.adata if adata is None else adata
+        count_matrix(adata, self.design.layer)
+        return adata
+
+    def save(
+        self,
+        dir_path: str | os.PathLike[str],
+        prefix: str | None = None,
+        overwrite: bool = False,
+        save_anndata: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """Write the model to a folder. If that fails, whatever was there stays whole.
+
+        The arguments are those of scvi-tools. The file is a pickle, so load only models that you trust.
+        """
+        folder = Path(dir_path).expanduser()
+        names = ["model.pt", "adata.h5ad"] if save_anndata else ["model.pt"]
+        for path in (folder / f"{prefix or ''}{name}" for name in names):
+            if path.exists() and not overwrite:
+                raise FileExistsError(f"{path} exists. Pass overwrite=True, or choose another folder.")
+        if save_anndata:
+            self._data(None)
+        self.registry_[_FORMAT_KEY] = FORMAT_VERSION
+        with staged(folder) as scratch:
+            super().save(str(scratch), prefix, True, save_anndata, **kwargs)
+
+    @classmethod
+    def load(cls, dir_path: str | os.PathLike[str], adata: AnnData | None = None, **kwargs: Any) -> Self:
+        """Read a saved model, with ``adata``, with the data saved beside it, or with none.
+
+        ``adata`` is matched to the model by gene name. The other arguments are those of scvi-tools.
+        """
+        folder, prefix = Path(dir_path).expanduser(), kwargs.get("prefix")
+        if not (file := folder / f"{prefix or ''}model.pt").is_file():
+            raise FileNotFoundError(f"There is no {file}. Pass the folder that was given to save().")
+        version = cls.load_registry(str(folder), prefix).get(_FORMAT_KEY)
+        if version is None:
+            raise ValueError(f"{file} was not saved by scident. Load it with the class that saved it.")
+        if version > FORMAT_VERSION:
+            raise ValueError(
+                f"{file} has format {version}; this release reads up to {FORMAT_VERSION}. Upgrade scident."
+            )
+        with warnings.catch_warnings():
+            # Genes are matched by name, and every method takes its own adata.
+            warnings.filterwarnings(
+                "ignore", "`var_names` for the loaded|Save path contains no saved anndata"
+            )
+            return super().load(str(folder), adata, **kwargs)
+
+
+def _design_of(registry: dict) -> Design:
+    return Design(**registry["field_registries"][DESIGN_KEY]["state_registry"])
+
+
+def _announce(design: Design, n_cells: int) -> None:
+    if n_unlabelled := n_cells - sum(design.labels.values()):
+        logger.warning(
+            "%d of %d cells have no label in %r. They are left out of training, and still embedded.",
+            n_unlabelled,
+            n_cells,
+            design.perturbation_key,
+        )
+    if design.confounded:
+        keys = listing(dict.fromkeys(design.confounded.values()))
+        warnings.warn(
+            f"Confounded design: no control shares a level of {keys} "
+            f"with {listing(design.confounded)}. These effects are not estimable, since the model may credit "
+            "them to that covariate. Add matched controls, or leave the covariate out and accept that the "
+            "salient block holds both.",
+            stacklevel=3,
+        )

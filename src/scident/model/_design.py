@@ -1,0 +1,205 @@
+"""What setup learns about a screen, and how any AnnData is then read against it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from scident._checks import (
+    Labels,
+    Matrix,
+    as_list,
+    by_row,
+    checked_counts,
+    clean_labels,
+    complete_labels,
+    control_labels,
+    gene_positions,
+    listing,
+    numeric_column,
+    obs_column,
+    require_unique_genes,
+    row_blocks,
+)
+from scident._keys import SELECTED
+from scident.train import MIN_GROUP, CellTable
+
+# The size, relative to the median, that stands in for that of a cell with no counts.
+_EMPTY_SIZE = 1e-3
+
+
+@dataclass(frozen=True)
+class Design:
+    """The roles of an AnnData's columns, and their levels and scales. It holds plain data only.
+
+    Attributes
+    ----------
+    labels
+        Every perturbation label, controls included, with its number of cells.
+    levels
+        The levels of each categorical covariate, the batch first.
+    scales
+        The mean and standard deviation of each continuous covariate.
+    confounded
+        The labels that share no level of some covariate with the controls, and that covariate.
+    """
+
+    genes: list[str]
+    layer: str | None
+    allow_fractional_counts: bool
+    perturbation_key: str
+    labels: dict[str, int]
+    control: list[str]
+    batch_key: str | None
+    size_factor_key: str | None
+    median_size: float
+    levels: dict[str, list[str]]
+    scales: dict[str, tuple[float, float]]
+    confounded: dict[str, str]
+
+    @classmethod
+    def learn(
+        cls,
+        adata: AnnData,
+        *,
+        perturbation_key: str,
+        control: Labels,
+        layer: str | None,
+        batch_key: str | None,
+        size_factor_key: str | None,
+        categorical_covariate_keys: Labels | None,
+        continuous_covariate_keys: Labels | None,
+        allow_fractional_counts: bool,
+    ) -> Design:
+        """Check a screen and describe it."""
+        labels, controls = control_labels(adata, perturbation_key, control)
+        is_control, labelled = np.asarray(labels.isin(controls)), labels.codes >= 0
+        require_groups(is_control[labelled], f"adata.obs[{perturbation_key!r}]")
+
+        categorical, continuous = as_list(categorical_covariate_keys), as_list(continuous_covariate_keys)
+        keys = pd.Index([perturbation_key, *as_list(batch_key), *categorical, *continuous])
+        if keys.has_duplicates:
+            raise ValueError(
+                f"The column {keys[keys.duplicated()][0]!r} is given two roles. Keep one of them."
+            )
+        factors = {key: _factor(adata, key, batch_key) for key in [*as_list(batch_key), *categorical]}
+        numbers = {key: numeric_column(adata, "continuous_covariate_keys", key) for key in continuous}
+
+        require_unique_genes(adata.var_names)
+        matrix = checked_counts(adata, layer, allow_fractional=allow_fractional_counts)
+        columns = _selected(adata)
+        sizes = _sizes(adata, matrix, columns, size_factor_key)
+        if not sizes.any():
+            raise ValueError("Every cell has a count of zero for every gene. Load the raw counts.")
+        return cls(
+            genes=(adata.var_names if columns is None else adata.var_names[columns]).astype(str).tolist(),
+            layer=layer,
+            allow_fractional_counts=allow_fractional_counts,
+            perturbation_key=perturbation_key,
+            labels={label: int(n) for label, n in labels.value_counts().items()},
+            control=controls,
+            batch_key=batch_key,
+            size_factor_key=size_factor_key,
+            median_size=float(np.median(sizes[sizes > 0])),
+            levels={
+                key: factor[labelled].remove_unused_categories().categories.tolist()
+                for key, factor in factors.items()
+            },
+            scales={key: (float(x.mean()), float(x.std()) or 1.0) for key, x in numbers.items()},
+            confounded={
+                label: key
+                for key, factor in factors.items()
+                for label in labels.categories.difference(labels[factor.isin(factor[is_control])].dropna())
+            },
+        )
+
+    def columns(self, adata: AnnData) -> np.ndarray | None:
+        """Return where the model's genes are, or ``None`` if they are all there in order."""
+        if adata.var_names.tolist() == self.genes:
+            return None
+        return gene_positions(adata.var_names, self.genes, "adata lacks genes that the model was set up with")
+
+    def read_labels(self, adata: AnnData) -> pd.Categorical:
+        """Return each cell's perturbation as clean text."""
+        return clean_labels(obs_column(adata, "perturbation_key", self.perturbation_key))
+
+    def read(self, adata: AnnData, rows: np.ndarray, *, labelled: bool = True) -> CellTable:
+        """Check an AnnData and line it up with this design, for use of the given rows. It is not changed.
+
+        The labels are read only if ``labelled``, since the encoders do without.
+        """
+        matrix = by_row(checked_counts(adata, self.layer, allow_fractional=self.allow_fractional_counts))
+        columns = self.columns(adata)
+        if columns is not None and sparse.issparse(matrix):
+            matrix, columns = matrix[:, columns], None
+        sizes = _sizes(adata, matrix, columns, self.size_factor_key) / self.median_size
+        labels = self.read_labels(adata) if labelled else clean_labels(np.full(adata.n_obs, np.nan))
+        categories = np.zeros((adata.n_obs, len(self.levels)), np.int64)
+        for codes, key in zip(categories.T, self.levels, strict=True):
+            codes[:] = self._level_codes(adata, key, rows)
+        continuous = np.zeros((adata.n_obs, len(self.scales)), np.float32)
+        for values, (key, (mean, spread)) in zip(continuous.T, self.scales.items(), strict=True):
+            values[:] = (numeric_column(adata, "continuous_covariate_keys", key) - mean) / spread
+        return CellTable(
+            matrix=matrix,
+            columns=columns,
+            size=np.where(sizes > 0, sizes, _EMPTY_SIZE).astype(np.float32),
+            categories=categories,
+            continuous=continuous,
+            labels=labels.set_categories(list(self.labels)).codes.astype(np.int64),
+            control=np.asarray(labels.isin(self.control)),
+        )
+
+    def _level_codes(self, adata: AnnData, key: str, rows: np.ndarray) -> np.ndarray:
+        factor = _factor(adata, key, self.batch_key)
+        codes = factor.set_categories(self.levels[key]).codes
+        if len(new := factor[rows][codes[rows] < 0].unique()):
+            raise ValueError(
+                f"adata.obs[{key!r}] has levels that the model has not seen: {listing(new)}. They need query "
+                "mapping, which scident does not offer: set up and train on the old and new cells together."
+            )
+        return codes
+
+
+def require_groups(is_control: np.ndarray, where: str) -> None:
+    """Refuse a screen with too few controls or perturbed cells to train and validate on."""
+    n_control, n_perturbed = int(is_control.sum()), int((~is_control).sum())
+    if min(n_control, n_perturbed) < MIN_GROUP:
+        raise ValueError(
+            f"{where} gives {n_control} control and {n_perturbed} perturbed cells; each group needs "
+            f"{MIN_GROUP} or more. Check the labels named in control."
+        )
+
+
+def _factor(adata: AnnData, key: str, batch_key: str | None) -> pd.Categorical:
+    return complete_labels(adata, "batch_key" if key == batch_key else "categorical_covariate_keys", key)
+
+
+def _selected(adata: AnnData) -> np.ndarray | None:
+    """Return the positions of the genes that select_genes marked, or ``None`` for all genes."""
+    if SELECTED not in adata.var:
+        return None
+    if not pd.api.types.is_bool_dtype(marked := adata.var[SELECTED]) or not marked.any():
+        raise ValueError(
+            f"adata.var[{SELECTED!r}] must mark genes by True and False. Run select_genes again."
+        )
+    return None if marked.all() else np.flatnonzero(marked)
+
+
+def _sizes(adata: AnnData, matrix: Matrix, columns: np.ndarray | None, key: str | None) -> np.ndarray:
+    """Return the size factors: the given column, else each cell's total over the model's genes."""
+    kept = np.ones(matrix.shape[1]) if columns is None else np.bincount(columns, minlength=matrix.shape[1])
+    totals = np.concatenate([block @ kept.astype(float) for _, block in row_blocks(matrix)])
+    if key is None:
+        return totals
+    sizes = numeric_column(adata, "size_factor_key", key)
+    if (bad := (sizes < 0) | ((sizes == 0) & (totals > 0))).any():
+        raise ValueError(
+            f"size_factor_key={key!r} has {sizes[bad][0]:g} for cell {adata.obs_names[bad.argmax()]!r}. "
+            "Size factors are positive and on the scale of counts, not of their logarithm."
+        )
+    return sizes

@@ -1,0 +1,67 @@
+"""The design as fields of scvi-tools' registry, which is what gets saved and shown."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+import rich.pretty  # scvi-tools prints its registry with this, and does not import it
+import rich.table
+from anndata import AnnData
+from rich.text import Text
+from scvi import REGISTRY_KEYS
+from scvi.data.fields import BaseAnnDataField, LayerField
+
+from scident._checks import listing
+
+from ._design import Design
+
+DESIGN_KEY = REGISTRY_KEYS.LABELS_KEY
+
+
+class CountsField(LayerField):
+    """The counts, left as they are stored. Another AnnData may hold the genes in any order, and more."""
+
+    def __init__(self, design: Design):
+        super().__init__(REGISTRY_KEYS.X_KEY, design.layer, is_count_data=False, correct_data_format=False)
+        self._design = design
+
+    def transfer_field(self, state_registry: dict, adata_target: AnnData, **kwargs: Any) -> dict:
+        """Keep the model's genes, which the new data must have."""
+        self._design.columns(adata_target)
+        return {**state_registry, self.N_OBS_KEY: adata_target.n_obs}
+
+
+class DesignField(BaseAnnDataField):
+    """The perturbation column. Its state is the whole design, and nothing is written to ``obs``."""
+
+    registry_key, attr_name, attr_key, is_empty = DESIGN_KEY, "obs", "", False
+
+    def __init__(self, design: Design):
+        self._design, self.attr_key = design, design.perturbation_key
+
+    def validate_field(self, adata: AnnData) -> None:
+        """Do nothing: the design checks the data each time it reads them."""
+
+    def register_field(self, adata: AnnData) -> dict:
+        """Return the design as plain data."""
+        return asdict(self._design)
+
+    def transfer_field(self, state_registry: dict, adata_target: AnnData, **kwargs: Any) -> dict:
+        """Keep the design of the training data."""
+        return state_registry
+
+    def get_summary_stats(self, state_registry: dict) -> dict:
+        """Count the labels and batches."""
+        design = self._design
+        n_batch = 1 if design.batch_key is None else len(design.levels[design.batch_key])
+        return {"n_labels": len(design.labels), "n_batch": n_batch}
+
+    def view_state_registry(self, state_registry: dict) -> rich.table.Table:
+        """Tabulate the levels."""
+        design = self._design
+        table = rich.table.Table("Column", "Levels", title="Design")
+        perturbed = [label for label in design.labels if label not in design.control]
+        for name, levels in [("control", design.control), ("perturbed", perturbed), *design.levels.items()]:
+            table.add_row(Text(str(name)), Text(listing(levels)))
+        return table

@@ -1,0 +1,105 @@
+"""What a user should know about a fit before trusting it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy import linalg, stats
+
+from scident._checks import listing
+
+_LEVEL = 0.01
+_CONSTRAINTS = {
+    "cka": "the two blocks depend on each other",
+    "mmd": "the background differs between controls and perturbed cells",
+}
+
+
+@dataclass(frozen=True)
+class FitReport:
+    """The outcome of training, judged on held-out cells. Print it to read it.
+
+    Attributes
+    ----------
+    n_steps
+        Steps taken over all calls of ``train``.
+    converged
+        Whether the validation loss had stopped improving.
+    constraints
+        For ``cka`` and ``mmd``, where in force: ``bound``, the held-out ``value``, its
+        ``standard_error``, and whether it is ``met``, which allows two standard errors.
+    n_active_axes
+        Salient directions in which held-out perturbed cells lie further out than held-out controls.
+    n_salient_latent, n_validation
+        The number of salient axes, and of held-out cells.
+    perturbations
+        For each label, ``n_cells`` and a ``status``: ``control``, ``ok``, ``few cells`` or
+        ``not estimable``.
+    """
+
+    n_steps: int
+    converged: bool
+    constraints: pd.DataFrame
+    n_active_axes: int
+    n_salient_latent: int
+    n_validation: int
+    perturbations: pd.DataFrame
+
+    def concerns(self) -> list[str]:
+        """Return a sentence for each thing that went wrong in training."""
+        found = [
+            f"The {row.Index} constraint is not met on held-out cells ({row.value:.3g} against a bound of "
+            f"{row.bound:g}): {_CONSTRAINTS[row.Index]}."
+            for row in self.constraints.itertuples()
+            if not row.met
+        ]
+        if not self.n_active_axes:
+            found.append(
+                f"There is no salient signal: 0 of {self.n_salient_latent} axes are active in "
+                f"{self.n_validation} held-out cells. Do not interpret the salient embedding."
+            )
+        return found
+
+    def __str__(self) -> str:
+        ending = "converged" if self.converged else "stopped before converging"
+        lines = [
+            f"Trained for {self.n_steps} steps; {ending}.",
+            f"Active salient axes: {self.n_active_axes} of {self.n_salient_latent}.",
+            *(
+                f"The {row.Index} constraint is met on held-out cells ({row.value:.3g}; bound {row.bound:g})."
+                for row in self.constraints.itertuples()
+                if row.met
+            ),
+            *self.concerns(),
+        ]
+        for status in "not estimable", "few cells":
+            if len(labels := self.perturbations.index[self.perturbations["status"] == status]):
+                lines.append(f"{status.capitalize()}: {listing(labels)}.")
+        return "\n".join(lines)
+
+
+def count_active_axes(training: list[np.ndarray], held_out: list[np.ndarray]) -> int:
+    """Count the salient directions that set perturbed cells apart. Each pair is (controls, perturbed cells).
+
+    Variance alone would count the noise that the encoder passes on. So the training cells propose
+    directions, by the ratio of the groups' second moments about the controls' mean, and the held-out
+    cells test each one: a one-sided Welch test of the squared coordinates, at 1% after Holm's correction.
+    """
+    centre, n_axes = training[0].mean(axis=0), training[0].shape[1]
+    control, perturbed = ((x - centre).T.astype(float) @ (x - centre) / len(x) for x in training)
+    ridge = (1e-3 * np.trace(control + perturbed) / n_axes + 1e-12) * np.eye(n_axes)
+    directions = linalg.eigh(perturbed, control + ridge)[1]
+    control, perturbed = (np.square((x - centre) @ directions) for x in held_out)
+    moments = [
+        v for x in (perturbed, control) for v in (x.mean(axis=0), x.std(axis=0, ddof=1) + 1e-12, len(x))
+    ]
+    # A few controls can look tight by chance, so they are given at least the variance of a pooled test.
+    pvalues = np.maximum(
+        *(
+            stats.ttest_ind_from_stats(*moments, equal_var=flag, alternative="greater").pvalue
+            for flag in (False, True)
+        )
+    )
+    return int(np.cumprod(np.sort(pvalues) * np.arange(n_axes, 0, -1) < _LEVEL).sum())

@@ -1,0 +1,120 @@
+"""Two encoders and one decoder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from scvi.module.base import BaseModuleClass
+from torch import Tensor
+
+from scident.nn import CountHead, Decoder, Discriminator, Encoder, Gaussian, GeneLikelihood
+
+from ._batch import Batch
+
+# Scaling genes up lets rare markers place rare cell types. Perturbations are subtler, and the noise of rare
+# genes buries them.
+_BACKGROUND_SCALING = 0.7
+_SALIENT_SCALING = 0.5
+
+
+class Terms(NamedTuple):
+    """The parts of a training step's loss. Pairs are (control, perturbed), and means over cells.
+
+    Attributes
+    ----------
+    reconstruction, kl_background
+        Pairs.
+    kl_salient
+        For the perturbed cells.
+    gram
+        Inner products of the two reconstruction losses' gradients in the decoder's last layer.
+    means, samples
+        (background, salient) for every cell, controls included.
+    """
+
+    reconstruction: Tensor
+    kl_background: Tensor
+    kl_salient: Tensor
+    gram: Tensor
+    means: tuple[Tensor, Tensor]
+    samples: tuple[Tensor, Tensor]
+
+
+class ContrastiveModule(BaseModuleClass):
+    """The contrastive VAE. It computes loss terms and leaves their weights to the training plan.
+
+    The Lagrange multipliers are kept here, as ``multipliers`` (independence, alignment), to be saved
+    with the weights.
+    """
+
+    multipliers: Tensor
+
+    def __init__(
+        self,
+        *,
+        n_genes: int,
+        n_background_latent: int,
+        n_salient_latent: int,
+        n_hidden: int,
+        n_layers: int,
+        gene_likelihood: GeneLikelihood,
+        learn_shape: bool,
+        n_levels: Sequence[int],
+        n_continuous: int,
+        discriminator: bool,
+    ):
+        super().__init__()
+        n_latent, width = n_background_latent + n_salient_latent, min(n_hidden, n_genes)
+        # Taking a perturbation out is harder than finding it, so the background encoder has one more layer.
+        self.background_encoder = Encoder(
+            n_genes, n_background_latent, n_hidden, n_layers + 1, _BACKGROUND_SCALING
+        )
+        self.salient_encoder = Encoder(n_genes, n_salient_latent, n_hidden, n_layers, _SALIENT_SCALING)
+        self.decoder = Decoder(n_latent, width, n_layers, n_levels, n_continuous)
+        self.head = CountHead(width, n_genes, gene_likelihood, learn_shape)
+        self.discriminator = Discriminator(n_latent) if discriminator else None
+        self.register_buffer("multipliers", torch.zeros(2))
+
+    @torch.no_grad()
+    def start_from(self, mean_count: Tensor, mean_expression: Tensor, variance: Tensor) -> None:
+        """Start the decoder at each gene's mean count at size 1, and standardise the encoders' input."""
+        self.head.weight[-1].copy_(mean_count.log())
+        self.background_encoder.standardise(mean_expression, variance)
+        self.salient_encoder.standardise(mean_expression, variance)
+
+    def inference(self, batch: Batch) -> tuple[Gaussian, Gaussian]:
+        """Return the background and salient posteriors, which do not depend on any label."""
+        inputs = batch.expression, batch.log_size
+        return self.background_encoder(*inputs), self.salient_encoder(*inputs)
+
+    def generative(self, background: Tensor, salient: Tensor, batch: Batch) -> Tensor:
+        """Return the decoder's last hidden layer, with the salient latent of controls set to zero."""
+        return self.decoder(
+            background, salient * batch.perturbed[:, None], batch.categories, batch.continuous
+        )
+
+    def forward(self, batch: Batch, n_control: int) -> Terms:
+        """Return the loss terms of a batch whose first ``n_control`` cells are its controls."""
+        background, salient = self.inference(batch)
+        samples = background.sample(), salient.sample()
+        sizes = [n_control, len(batch.log_size) - n_control]
+        hidden = self.generative(*samples, batch)
+        reconstruction, gram = self.head.group_losses(hidden, batch.counts, batch.log_size, sizes)
+        return Terms(
+            reconstruction=reconstruction,
+            kl_background=torch.stack([part.mean() for part in background.kl().split(sizes)]),
+            kl_salient=salient.kl()[n_control:].mean(),
+            gram=gram,
+            means=(background.mean, salient.mean),
+            samples=samples,
+        )
+
+    def cell_losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return each cell's reconstruction loss, from one posterior draw, and its KL divergence."""
+        background, salient = self.inference(batch)
+        hidden = self.generative(background.sample(), salient.sample(), batch)
+        return self.head(
+            hidden, batch.counts, batch.log_size
+        ), background.kl() + batch.perturbed * salient.kl()

@@ -1,0 +1,9 @@
+"""Encoders, the decoder and the likelihoods."""
+
+from ._decoder import Decoder
+from ._discriminator import Discriminator
+from ._encoder import Encoder, Gaussian
+from ._likelihood import CountHead, GeneLikelihood
+from ._sparse import SparseRows
+
+__all__ = ["CountHead", "Decoder", "Discriminator", "Encoder", "Gaussian", "GeneLikelihood", "SparseRows"]

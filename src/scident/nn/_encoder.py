@@ -1,0 +1,73 @@
+"""From a cell's expression to a Gaussian over one latent block."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ._sparse import SparseRows, centred_matmul
+
+_LOG_VARIANCE_RANGE = (-15.0, 5.0)
+# This share of the mean variance is added to each gene's, so that scaling does not blow up rare genes.
+_VARIANCE_FLOOR = 0.05
+
+
+class Gaussian(NamedTuple):
+    """One Gaussian with independent axes per cell."""
+
+    mean: Tensor
+    log_variance: Tensor
+
+    def sample(self) -> Tensor:
+        """Draw once for each cell, differentiably."""
+        return torch.addcmul(self.mean, torch.exp(self.log_variance / 2), torch.randn_like(self.mean))
+
+    def kl(self) -> Tensor:
+        """Return each cell's Kullback-Leibler divergence from the standard normal."""
+        return (self.mean.square() + self.log_variance.exp() - self.log_variance - 1).sum(1) / 2
+
+
+class Encoder(nn.Module):
+    """A ReLU network beside a linear path to the mean. It sees expression and depth, and no label.
+
+    Parameters
+    ----------
+    n_genes, n_latent
+        Sizes of the input and the output.
+    n_hidden, n_layers
+        Width and number of the hidden layers.
+    scaling
+        Each gene is divided by its standard deviation to this power.
+    """
+
+    gene_scale: Tensor
+    gene_centre: Tensor
+
+    def __init__(self, n_genes: int, n_latent: int, n_hidden: int, n_layers: int, scaling: float):
+        super().__init__()
+        self.sizes, self.scaling = [n_hidden, n_latent], scaling
+        self.register_buffer("gene_scale", torch.ones(n_genes))
+        self.register_buffer("gene_centre", torch.zeros(n_genes))
+        # The first hidden layer and the linear path share one pass over the counts.
+        first = torch.empty(n_genes, n_hidden).uniform_(-(n_genes**-0.5), n_genes**-0.5)
+        self.gene_weight = nn.Parameter(torch.cat([first, torch.zeros(n_genes, n_latent)], dim=1))
+        self.depth_weight = nn.Parameter(torch.zeros(n_hidden + n_latent))
+        self.bias = nn.Parameter(torch.zeros(n_hidden + n_latent))
+        layers = [m for _ in range(n_layers - 1) for m in (nn.Linear(n_hidden, n_hidden), nn.ReLU())]
+        self.network = nn.Sequential(nn.ReLU(), *layers, nn.Linear(n_hidden, 2 * n_latent))
+
+    def standardise(self, mean: Tensor, variance: Tensor) -> None:
+        """Centre and scale the input by each gene's moments."""
+        floored = variance + _VARIANCE_FLOOR * variance.mean() + 1e-12
+        self.gene_scale.copy_(floored ** (-self.scaling / 2))
+        self.gene_centre.copy_(mean * self.gene_scale)
+
+    def forward(self, expression: SparseRows, log_size: Tensor) -> Gaussian:
+        """Return the approximate posterior of each cell."""
+        values = expression.values * self.gene_scale.index_select(0, expression.genes)
+        first = centred_matmul(expression._replace(values=values), self.gene_centre, self.gene_weight)
+        hidden, linear = torch.addr(first + self.bias, log_size, self.depth_weight).split(self.sizes, dim=1)
+        mean, log_variance = self.network(hidden).chunk(2, dim=1)
+        return Gaussian(mean + linear, log_variance.clamp(*_LOG_VARIANCE_RANGE))

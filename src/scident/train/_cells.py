@@ -1,0 +1,80 @@
+"""Checked cells, from which batches are cut."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from scident._checks import Matrix, read_rows
+from scident.module import Batch
+from scident.nn import SparseRows
+
+_BLOCK_CELLS = 1024
+
+
+@dataclass
+class CellTable:
+    """The rows of an AnnData as the model reads them.
+
+    Attributes
+    ----------
+    matrix
+        The counts, which are never written to.
+    columns
+        Where the model's genes are in ``matrix``; ``None`` if they are all there in order.
+    size
+        Size factor over its median at setup.
+    categories, continuous
+        Covariates, as level codes and standardised values.
+    labels
+        Position of each cell's label among the model's; -1 if it has none or a new one.
+    control
+        Whether each cell is a control.
+    """
+
+    matrix: Matrix
+    columns: np.ndarray | None
+    size: np.ndarray
+    categories: np.ndarray
+    continuous: np.ndarray
+    labels: np.ndarray
+    control: np.ndarray
+
+    def read(self, rows: np.ndarray) -> tuple[sparse.csr_matrix, np.ndarray]:
+        """Return these cells' counts, and ``log1p(count / size)`` for each stored entry."""
+        counts = read_rows(self.matrix, rows, self.columns)
+        return counts, np.log(1 + counts.data / np.repeat(self.size[rows], np.diff(counts.indptr)))
+
+    def batch(self, rows: np.ndarray) -> Batch:
+        """Return these cells, in this order."""
+        matrix, expression = self.read(rows)
+        counts = SparseRows.from_scipy(matrix)
+        per_cell = np.log(self.size[rows]), self.categories[rows], self.continuous[rows]
+        return Batch(
+            counts,
+            counts._replace(values=torch.from_numpy(expression)),
+            *map(torch.from_numpy, per_cell),
+            perturbed=torch.from_numpy(~self.control[rows]).float(),
+        )
+
+    @staticmethod
+    def blocks(rows: np.ndarray, size: int = _BLOCK_CELLS) -> Iterator[np.ndarray]:
+        """Cut rows into runs that are small enough to read at once."""
+        return (rows[start : start + size] for start in range(0, len(rows), size))
+
+    def gene_moments(self, rows: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each gene's mean count at size 1, and the mean and variance of its expression."""
+        sums = np.zeros((3, 1))
+        for block in self.blocks(rows):
+            counts, expression = self.read(block)
+            parts = counts.data, expression, expression.astype(float) ** 2
+            sums = sums + [np.bincount(counts.indices, part, counts.shape[1]) for part in parts]
+        total, mean, square = torch.from_numpy(sums)
+        mean, square = mean / len(rows), square / len(rows)
+        # Half a count keeps the logarithm of a silent gene finite.
+        return (total + 0.5) / self.size[rows].sum(dtype=float), mean, (square - mean**2).clamp_min(0)

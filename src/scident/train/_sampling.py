@@ -1,0 +1,73 @@
+"""Which cells are held out, and which go into each step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from scident.module import Batch
+from scident.stats import MIN_CELLS
+
+from ._cells import CellTable
+
+# The kernel estimators need MIN_CELLS, in training and again in validation.
+MIN_GROUP = 2 * MIN_CELLS
+
+_MONITORED_CELLS = 1024
+_VALIDATION_BATCHES = 8
+
+
+def stratified_split(
+    cells: CellTable, rows: np.ndarray, fraction: float, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return training and validation rows. Each label gives its share of the latter, to within a cell."""
+    held_out = []
+    for group in rows[cells.control[rows]], rows[~cells.control[rows]]:
+        shuffled = rng.permutation(group)
+        by_label = shuffled[np.argsort(cells.labels[shuffled], kind="stable")]
+        n = np.clip(round(fraction * len(group)), MIN_CELLS, len(group) - MIN_CELLS)
+        held_out.append(by_label[((np.arange(n) + rng.random()) * len(group) / n).astype(int)])
+    validation = np.sort(np.concatenate(held_out))
+    return np.setdiff1d(rows, validation), validation
+
+
+class TrainingBatches:
+    """An endless stream of ``(batch, number of controls)``, handed out ``n_steps`` at a time.
+
+    Each group is gone through in shuffled passes at its own pace, so every cell of the larger group is
+    used, and no batch is short or holds a cell twice.
+    """
+
+    def __init__(
+        self, cells: CellTable, rows: np.ndarray, batch_size: int, n_steps: int, rng: np.random.Generator
+    ):
+        groups = rows[cells.control[rows]], rows[~cells.control[rows]]
+        self.cells, self.n_steps = cells, n_steps
+        self.steps_per_pass = -(-max(map(len, groups)) // batch_size)
+        self._streams = [_passes(group, min(batch_size, len(group)), rng) for group in groups]
+
+    def __len__(self) -> int:
+        return self.n_steps
+
+    def __iter__(self) -> Iterator[tuple[Batch, int]]:
+        for _ in range(self.n_steps):
+            control, perturbed = map(next, self._streams)
+            yield self.cells.batch(np.concatenate([control, perturbed])), len(control)
+
+
+def _passes(rows: np.ndarray, size: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    while True:
+        order = rng.permutation(rows)
+        # The last batch of a pass is filled up from its start.
+        yield from np.resize(order, (-(-len(rows) // size), size))
+
+
+def validation_batches(
+    cells: CellTable, rows: np.ndarray, rng: np.random.Generator
+) -> list[tuple[Batch, int]]:
+    """Cut up to 1,024 cells of each group into disjoint batches, whose spread gives standard errors."""
+    groups = [rng.permutation(rows[cells.control[rows] == flag])[:_MONITORED_CELLS] for flag in (True, False)]
+    n = np.clip(min(map(len, groups)) // MIN_CELLS, 1, _VALIDATION_BATCHES)
+    pairs = zip(*(np.array_split(group, n) for group in groups), strict=True)
+    return [(cells.batch(np.concatenate(pair)), len(pair[0])) for pair in pairs]

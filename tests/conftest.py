@@ -1,0 +1,40 @@
+import anndata
+import pytest
+from hypothesis import settings
+from support import SHARED, quick_model
+
+from scident.datasets import demo_screen
+
+settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def _screen():
+    adata = demo_screen(n_cells=400)[:, :60].copy()
+    adata.obs["lane"] = ["a", "b"] * 200
+    return adata
+
+
+@pytest.fixture
+def screen(_screen):
+    """A small screen that a test may change."""
+    return _screen.copy()
+
+
+@pytest.fixture(scope="session")
+def model(_screen):
+    """A briefly trained model of that screen, with its lanes. Tests must not change it."""
+    return quick_model(_screen.copy(), max_steps=200, setup={"batch_key": "lane"})
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Read a file of real data, or skip."""
+
+    def read(name):
+        if not (SHARED / name).exists():
+            pytest.skip(f"{name} is not in {SHARED}")
+        return anndata.read_h5ad(SHARED / name)
+
+    return read

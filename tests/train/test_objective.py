@@ -1,0 +1,74 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.optimize import minimize_scalar
+from support import quick_model
+
+from scident.stats import cka, squared_mmd
+from scident.train import VARIANTS
+from scident.train._objective import mgda_weight
+
+
+@given(st.integers(0, 2**31), st.floats(0.1, 10), st.floats(0, 3))
+def test_mgda_weight_minimises_the_norm(seed, scale, overlap):
+    control, other = np.random.default_rng(seed).normal(size=(2, 6))
+    pair = np.stack([control, scale * (other + overlap * control)])
+    best = minimize_scalar(lambda a: np.square([a, 1 - a] @ pair).sum(), bounds=(0, 1))
+    assert mgda_weight(torch.tensor(pair @ pair.T)).item() == pytest.approx(best.x, abs=1e-3)
+
+
+@pytest.mark.parametrize("value", [0.0, 2.0])
+def test_equal_gradients_weigh_one_half(value):
+    assert mgda_weight(torch.full((2, 2), value)) == 0.5
+
+
+@pytest.fixture
+def step(screen):
+    model = quick_model(screen)
+    rows = np.argsort(screen.obs["perturbation"].to_numpy() != "control", kind="stable")
+    batch, n_control = model.design.read(screen, rows).batch(rows), model.design.labels["control"]
+    torch.manual_seed(0)
+    return model.module, batch, model.module(batch, n_control), n_control
+
+
+def test_the_published_loss_is_the_mean_of_the_two_negative_elbos(step):
+    module, batch, terms, n = step
+    torch.manual_seed(0)
+    per_cell = sum(module.cell_losses(batch))
+    loss, record = VARIANTS["SO-cVAE"].loss(module, terms, n, 1.0)
+    torch.testing.assert_close(loss, (per_cell[:n].mean() + per_cell[n:].mean()) / 2)
+    torch.testing.assert_close(record["elbo_perturbed"], -per_cell[n:].mean())
+    loss, record = VARIANTS["MO-cVAE"].loss(module, terms, n, 1.0)
+    a = record["mgda_weight"]
+    assert a != 0.5
+    torch.testing.assert_close(loss, a * per_cell[:n].mean() + (1 - a) * per_cell[n:].mean())
+
+
+def test_each_constraint_adds_its_multiplier_times_its_excess(step):
+    module, _, terms, n = step
+    module.multipliers[:] = torch.tensor([30.0, 700.0])
+    default = VARIANTS["default"]
+    free = replace(default, independence="none", alignment_bound=None)
+    z, s = terms.means
+    excess = 30 * (cka(z[n:], s[n:]) - default.cka_bound) + 700 * (
+        squared_mmd(z[:n], z[n:]) - default.alignment_bound
+    )
+    difference = default.loss(module, terms, n, 1.0)[0] - free.loss(module, terms, n, 1.0)[0]
+    torch.testing.assert_close(difference, excess, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(v, z, retain_graph=True)[0] for v in (difference, excess))
+    )
+
+
+def test_multipliers_rise_with_the_excess_and_stop_at_zero(step):
+    module = step[0]
+    module.multipliers.zero_()
+    objective = VARIANTS["MO-CO-cVAE"]
+    objective.ascend(module, {"cka": torch.tensor(0.25)})
+    assert module.multipliers.tolist() == pytest.approx([0.2, 0])
+    objective.ascend(module, {"cka": torch.tensor(-0.5)})
+    assert module.multipliers.tolist() == [0, 0]
