@@ -1,0 +1,173 @@
+"""The command line. Heavy imports wait until a command runs, so that ``--help`` is instant."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import App, Parameter
+
+from scident import __version__
+
+app = App(
+    name="scident",
+    help="Separate what a perturbation did from what cells vary in anyway.",
+    version=__version__,
+    default_parameter=Parameter(negative=()),
+)
+
+_OUTPUTS = ("annotated.h5ad", "model", "scores.csv", "summary.txt")
+
+
+@app.command
+def demo(*, out: Path = Path("scident-demo"), seed: int = 0, overwrite: bool = False) -> None:
+    """Train on a simulated screen of four programmes in four cell types, and score the result.
+
+    Parameters
+    ----------
+    out
+        Folder for the results.
+    seed
+        Seeds the screen and the training.
+    overwrite
+        Replace earlier results in the folder.
+    """
+    _require_free(out, overwrite)
+    from scident.datasets import demo_screen
+
+    _analyse(
+        demo_screen(seed=seed),
+        out,
+        setup={"perturbation_key": "perturbation", "control": "control"},
+        options={"seed": seed},
+        scoring={"cluster_key": "programme", "label_keys": ["cell_type"]},
+        n_top_genes=2000,
+    )
+
+
+@app.command
+def run(
+    data: Path,
+    /,
+    *,
+    perturbation_key: str,
+    control: Annotated[list[str], Parameter(consume_multiple=True)],
+    out: Path,
+    layer: str | None = None,
+    batch_key: str | None = None,
+    size_factor_key: str | None = None,
+    categorical_covariate_keys: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = (),
+    continuous_covariate_keys: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = (),
+    allow_fractional_counts: bool = False,
+    cluster_key: str | None = None,
+    label_keys: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = (),
+    n_top_genes: int = 2000,
+    n_background_latent: int = 10,
+    n_salient_latent: int = 10,
+    variant: str = "default",
+    max_steps: int | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> None:
+    """Train on a screen, and write its embeddings, the model and the scores.
+
+    Parameters
+    ----------
+    data
+        An h5ad file with raw counts.
+    perturbation_key
+        The obs column with each cell's perturbation.
+    control
+        The label or labels of the control cells.
+    out
+        Folder for the results.
+    layer
+        The layer with raw counts, if they are not in X.
+    batch_key
+        The obs column with the lane or run.
+    size_factor_key
+        An obs column with each cell's depth. By default, its total over the modelled genes.
+    categorical_covariate_keys
+        Further obs columns of labels to account for.
+    continuous_covariate_keys
+        Further obs columns of numbers to account for.
+    allow_fractional_counts
+        Accept corrected counts that are not whole numbers.
+    cluster_key
+        The obs column that the salient block should cluster by. By default, the perturbation.
+    label_keys
+        Obs columns to look for in each block, such as cell type.
+    n_top_genes
+        How many variable genes to model.
+    n_background_latent
+        Size of the background block.
+    n_salient_latent
+        Size of the salient block.
+    variant
+        A published variant, such as MO-CO-cVAE, in place of the default.
+    max_steps
+        Stop after this many training steps at the latest.
+    seed
+        Seeds the training.
+    overwrite
+        Replace earlier results in the folder.
+    """
+    _require_free(out, overwrite)
+    if not data.expanduser().is_file():
+        raise FileNotFoundError(f"There is no file {data}.")
+    import anndata
+
+    from scident._checks import control_labels
+
+    try:
+        adata = anndata.read_h5ad(data.expanduser())
+    except (OSError, KeyError, TypeError) as error:
+        raise ValueError(f"{data} could not be read as an h5ad file: {error}") from error
+    control_labels(adata, perturbation_key, control)
+    _analyse(
+        adata,
+        out,
+        setup={
+            "perturbation_key": perturbation_key,
+            "control": control,
+            "layer": layer,
+            "batch_key": batch_key,
+            "size_factor_key": size_factor_key,
+            "categorical_covariate_keys": categorical_covariate_keys,
+            "continuous_covariate_keys": continuous_covariate_keys,
+            "allow_fractional_counts": allow_fractional_counts,
+        },
+        options={
+            "n_background_latent": n_background_latent,
+            "n_salient_latent": n_salient_latent,
+            "variant": variant,
+            "seed": seed,
+        },
+        scoring={"cluster_key": cluster_key, "label_keys": label_keys},
+        n_top_genes=n_top_genes,
+        max_steps=max_steps,
+    )
+
+
+def _require_free(out: Path, overwrite: bool) -> None:
+    if out.expanduser().is_file():
+        raise FileExistsError(f"--out {out} is a file. Name a folder.")
+    for name in _OUTPUTS:
+        if (out.expanduser() / name).exists() and not overwrite:
+            raise FileExistsError(f"{out / name} exists. Pass --overwrite, or choose another --out.")
+
+
+def _analyse(adata: Any, out: Path, **settings: Any) -> None:
+    from scident._pipeline import analyse
+
+    print(analyse(adata, out.expanduser(), **settings))
+    print(f"Wrote {', '.join(_OUTPUTS)} to {out}.")
+
+
+def main() -> None:
+    """Run a command. A fault in the input is one line, with no traceback."""
+    try:
+        app()
+    except (ValueError, OSError, FloatingPointError) as error:
+        sys.exit(f"scident: {error}")

@@ -1,0 +1,5 @@
+"""Steps before the model."""
+
+from ._select_genes import select_genes
+
+__all__ = ["select_genes"]

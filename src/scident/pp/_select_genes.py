@@ -1,0 +1,73 @@
+"""Choosing the genes to model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import scanpy as sc
+from anndata import AnnData
+from scipy import sparse
+
+from scident._checks import (
+    as_list,
+    checked_counts,
+    complete_labels,
+    gene_positions,
+    require_unique_genes,
+    require_whole,
+)
+from scident._keys import SELECTED
+
+
+def select_genes(
+    adata: AnnData,
+    *,
+    n_top_genes: int = 2000,
+    layer: str | None = None,
+    batch_key: str | None = None,
+    keep: str | Sequence[str] = (),
+    allow_fractional_counts: bool = False,
+) -> None:
+    """Mark the most variable genes, by ``seurat_v3`` on raw counts. ``setup_anndata`` then models only those.
+
+    No gene is removed. If there are ``n_top_genes`` or fewer, all are marked.
+
+    Parameters
+    ----------
+    adata
+        Cells by genes.
+    n_top_genes
+        How many variable genes to mark.
+    layer
+        The layer with raw counts; ``X`` if ``None``.
+    batch_key
+        Rank genes within each level of this ``obs`` column, so that lane effects do not count as variation.
+    keep
+        Genes to mark as well, such as the targets of a screen.
+    allow_fractional_counts
+        Accept corrected counts that are not whole numbers.
+
+    Returns
+    -------
+    Nothing. Sets ``adata.var["scident_selected"]``.
+    """
+    require_whole(1, n_top_genes=n_top_genes)
+    counts = checked_counts(adata, layer, allow_fractional=allow_fractional_counts)
+    require_unique_genes(adata.var_names)
+    kept = gene_positions(adata.var_names, as_list(keep), "keep names genes that adata lacks")
+    batch = None if batch_key is None else complete_labels(adata, "batch_key", batch_key)
+    selected = np.ones(adata.n_vars, bool)
+    if adata.n_vars > n_top_genes:
+        bare = AnnData(sparse.csr_matrix(counts if sparse.issparse(counts) else counts[:], dtype=np.float32))
+        bare.obs["batch"] = batch
+        sc.pp.highly_variable_genes(
+            bare,
+            n_top_genes=n_top_genes,
+            flavor="seurat_v3",
+            batch_key=None if batch is None else "batch",
+            check_values=False,
+        )
+        selected = bare.var["highly_variable"].to_numpy(copy=True)
+    selected[kept] = True
+    adata.var = adata.var.assign(**{SELECTED: selected})

@@ -1,0 +1,82 @@
+import subprocess
+import sys
+
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+
+from scident import cli
+from scident.model import MOCOcVAE
+
+
+@pytest.fixture
+def scident(tmp_path, monkeypatch):
+    """Run a command line in an empty folder, and return its exit status or message."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(line):
+        monkeypatch.setattr(sys, "argv", ["scident", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code
+
+    return call
+
+
+RUN = "run screen.h5ad --perturbation-key perturbation --control control --out out --max-steps 20"
+
+
+def test_the_demo_finds_its_programmes(scident, capsys):
+    assert scident("demo") == 0
+    value = pd.read_csv("scident-demo/scores.csv").set_index(["metric", "block", "label"])["value"]
+    assert value["ARI", "salient", "programme"] > 0.8
+    assert value["accuracy", "background", "cell_type"] > 0.95
+    assert value["accuracy", "background", "is perturbed"] < 0.6
+    assert "converged" in capsys.readouterr().out
+
+
+def test_run_writes_embeddings_that_its_model_reproduces(scident, screen, tmp_path):
+    screen.obs["=1+1"] = screen.obs["cell_type"]
+    screen.write_h5ad("screen.h5ad")
+    before = (tmp_path / "screen.h5ad").read_bytes()
+    assert scident(f"{RUN} --control P1T1 --batch-key lane --n-top-genes 30 --label-keys =1+1") == 0
+    result, model = anndata.read_h5ad("out/annotated.h5ad"), MOCOcVAE.load("out/model")
+    np.testing.assert_array_equal(model.get_latent_representation(screen), result.obsm["X_scident_salient"])
+    assert (model.design.control, model.design.batch_key, len(model.design.genes)) == (
+        ["control", "P1T1"],
+        "lane",
+        30,
+    )
+    assert (result.X != screen.X).nnz == 0
+    assert (tmp_path / "screen.h5ad").read_bytes() == before
+    assert "'=1+1" in set(pd.read_csv("out/scores.csv")["label"])
+    assert "--overwrite" in scident(RUN)
+    assert scident(f"{RUN} --overwrite") == 0
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("screen.h5ad", "absent.h5ad", "no file absent.h5ad"),
+        ("screen.h5ad", "text.h5ad", "could not be read as an h5ad"),
+        ("key perturbation", "key target", "which has:"),
+        ("control control", "control Control", "closest are: 'control'"),
+        ("--out out", "--out text.h5ad", "is a file"),
+        ("--out out", "--out out --label-keys celltype", "'cell_type'"),
+        ("--out out", "--out out --label-keys constant", "two values"),
+        ("--max-steps 20", "--max-steps 0", "max_steps=0"),
+    ],
+)
+def test_bad_input_is_one_line_and_leaves_nothing(scident, screen, tmp_path, capsys, old, new, message):
+    screen.obs["constant"] = 1
+    screen.write_h5ad("screen.h5ad")
+    (tmp_path / "text.h5ad").write_text("gene,cell\n")
+    assert message in scident(RUN.replace(old, new))
+    assert not (tmp_path / "out").exists()
+    assert "Training" not in capsys.readouterr().err
+
+
+def test_help_does_not_import_torch():
+    check = "import sys, scident.cli; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
