@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from ._arguments import listing
 
-Cells = Sequence[int] | Sequence[bool] | Sequence[str] | np.ndarray | pd.Series | pd.Index | slice | None
+Cells: TypeAlias = (
+    Sequence[int] | Sequence[bool] | Sequence[str] | np.ndarray | pd.Series | pd.Index | slice | None
+)
 
 
 def cell_positions(names: pd.Index, indices: Cells) -> np.ndarray:

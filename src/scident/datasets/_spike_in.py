@@ -104,7 +104,7 @@ def spike_in_screen(
     lane = rng.integers(n_lanes, size=adata.n_obs)
 
     cell, gene = np.repeat(np.arange(adata.n_obs), np.diff(counts.indptr)), counts.indices
-    log2_kept = -_TARGET_STRENGTH[1] * log2_fold_change * (effects > 0).any(axis=1)[gene]
+    log2_kept = -_TARGET_STRENGTH[1] * log2_fold_change * (effects.max(axis=1, initial=0) > 0)[gene]
     for programme in range(n_programmes):
         log2_kept += activity[cell, programme] * effects[gene, programme]
     if n_lanes > 1:

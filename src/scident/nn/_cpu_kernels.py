@@ -17,6 +17,7 @@ _kernel = numba.njit(
     cache=True, nogil=True, error_model="numpy", fastmath={"arcp", "contract", "nsz", "reassoc"}
 )
 
+_TALLIED = 64
 _LOG_FACTORIALS = np.array([math.lgamma(n + 1) for n in range(256)])
 
 
@@ -64,36 +65,65 @@ def _log_factorial(count: f32) -> float:
 
 
 @_kernel
-def gather_rows(
-    offsets: np.ndarray, genes: np.ndarray, values: np.ndarray, weight: np.ndarray, out: np.ndarray
-) -> None:
-    """Add ``rows @ weight`` to ``out``."""
-    for cell in range(len(offsets) - 1):
-        target, start, stop = out[cell], offsets[cell], offsets[cell + 1]
-        # Four entries at a time save most of the loads and stores of the target.
-        for i in range(start, stop - 3, 4):
-            a, b, c, d = weight[genes[i]], weight[genes[i + 1]], weight[genes[i + 2]], weight[genes[i + 3]]
-            va, vb, vc, vd = values[i], values[i + 1], values[i + 2], values[i + 3]
-            for k in range(len(target)):
-                target[k] += va * a[k] + vb * b[k] + vc * c[k] + vd * d[k]
-        for i in range(stop - (stop - start) % 4, stop):
-            a, va = weight[genes[i]], values[i]
-            for k in range(len(target)):
-                target[k] += va * a[k]
+def _add_rows(rows: np.ndarray, values: np.ndarray, source: np.ndarray, target: np.ndarray) -> None:
+    """Add ``values @ source[rows]`` to ``target``; four rows at a time save most of its loads and stores."""
+    for i in range(0, len(rows) - 3, 4):
+        a, b, c, d = rows[i], rows[i + 1], rows[i + 2], rows[i + 3]
+        va, vb, vc, vd = values[i], values[i + 1], values[i + 2], values[i + 3]
+        for k in range(len(target)):
+            target[k] += va * source[a, k] + vb * source[b, k] + vc * source[c, k] + vd * source[d, k]
+    for i in range(len(rows) - len(rows) % 4, len(rows)):
+        a, va = rows[i], values[i]
+        for k in range(len(target)):
+            target[k] += va * source[a, k]
 
 
 @_kernel
-def scatter_rows(
-    offsets: np.ndarray, genes: np.ndarray, values: np.ndarray, upstream: np.ndarray, out: np.ndarray
+def centred_product(
+    offsets: np.ndarray,
+    genes: np.ndarray,
+    values: np.ndarray,
+    centre: np.ndarray,
+    weight: np.ndarray,
+    out: np.ndarray,
 ) -> None:
-    """Add ``rows.T @ upstream`` to ``out``."""
-    for cell in range(len(offsets) - 1):
-        source = upstream[cell]
+    """Write ``(rows - centre) @ weight`` to ``out``."""
+    base = np.zeros(weight.shape[1], f32)
+    _add_rows(np.arange(len(weight)).astype(np.uint32), -centre, weight, base)
+    rows = genes.view(np.uint32)
+    for cell in range(len(out)):
+        for k in range(len(base)):
+            out[cell, k] = base[k]
+        start, stop = offsets[cell], offsets[cell + 1]
+        _add_rows(rows[start:stop], values[start:stop], weight, out[cell])
+
+
+@_kernel
+def centred_product_slope(
+    offsets: np.ndarray,
+    genes: np.ndarray,
+    values: np.ndarray,
+    centre: np.ndarray,
+    upstream: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Write ``(rows - centre).T @ upstream`` to ``out``. Sorting the entries by gene visits each row once."""
+    starts = np.zeros(len(out) + 2, np.int64)
+    for entry in range(offsets[0], offsets[-1]):
+        starts[genes[entry] + 2] += 1
+    starts = np.cumsum(starts)
+    cells, by_gene = np.empty(starts[-1], np.uint32), np.empty(starts[-1], f32)
+    for cell in range(len(upstream)):
         for entry in range(offsets[cell], offsets[cell + 1]):
-            value, target = values[entry], out[genes[entry]]
-            if value != 0:
-                for k in range(len(source)):
-                    target[k] += value * source[k]
+            place = starts[genes[entry] + 1]
+            cells[place], by_gene[place], starts[genes[entry] + 1] = cell, values[entry], place + 1
+    total = np.zeros(out.shape[1], f32)
+    _add_rows(np.arange(len(upstream)).astype(np.uint32), np.ones(len(upstream), f32), upstream, total)
+    for gene in range(len(out)):
+        scale, start, stop = -centre[gene], starts[gene], starts[gene + 1]
+        for k in range(len(total)):
+            out[gene, k] = scale * total[k]
+        _add_rows(cells[start:stop], by_gene[start:stop], upstream, out[gene])
 
 
 @_kernel
@@ -110,7 +140,7 @@ def poisson_slopes(
         for gene in range(len(row)):
             row[gene] = _exp(row[gene] + offset)
             total += row[gene]
-        loss += total
+        loss += float(total)
         for entry in range(offsets[cell], offsets[cell + 1]):
             row[genes[entry]] -= values[entry]
     return loss
@@ -134,10 +164,9 @@ def nb_slopes(
     """
     n_genes = len(log_shape)
     shape = np.exp(log_shape)
-    at_shape = np.empty((n_genes, 2))
-    for gene in range(n_genes):
-        at_shape[gene, 0], at_shape[gene, 1] = _lgamma_and_digamma(np.float64(shape[gene]))
     u, softplus, sigmoid = np.empty(n_genes, f32), np.empty(n_genes, f32), np.empty(n_genes, f32)
+    # The lgamma terms depend on the gene and the count alone, so small counts are only tallied at first.
+    tally = np.zeros((n_genes, _TALLIED), np.int32)
     loss = 0.0
     for cell in range(len(logits)):
         row, offset = logits[cell], log_size[cell]
@@ -150,16 +179,29 @@ def nb_slopes(
             total += shape[gene] * softplus[gene]
             row[gene] = shape[gene] * sigmoid[gene]
             shape_slope[gene] += shape[gene] * (softplus[gene] - sigmoid[gene])
-        loss += total
+        loss += float(total)
         for entry in range(offsets[cell], offsets[cell + 1]):
             gene, count = genes[entry], values[entry]
-            if count == 1:
-                rising, rising_slope = np.float64(log_shape[gene]), 1.0
-            else:
-                lgamma, digamma = _lgamma_and_digamma(np.float64(count) + shape[gene])
-                rising, rising_slope = lgamma - at_shape[gene, 0], shape[gene] * (digamma - at_shape[gene, 1])
-            loss += count * (softplus[gene] - u[gene]) - rising + _log_factorial(count)
+            loss += count * (softplus[gene] - u[gene])
             pull = count * (f32(1) - sigmoid[gene])
             row[gene] -= pull
-            shape_slope[gene] += pull - rising_slope
+            shape_slope[gene] += pull
+            if 1 <= count <= _TALLIED and count == int(count):
+                tally[gene, int(count) - 1] += 1
+            else:
+                r = np.float64(shape[gene])
+                (upper, upper_slope), (lower, lower_slope) = (
+                    _lgamma_and_digamma(count + r),
+                    _lgamma_and_digamma(r),
+                )
+                loss += _log_factorial(count) - upper + lower
+                shape_slope[gene] -= r * (upper_slope - lower_slope)
+    for gene in range(n_genes):
+        r, reaching = np.float64(shape[gene]), tally[gene].sum()
+        for k in range(_TALLIED):  # every count above k has the factor (r + k) / (k + 1)
+            if not reaching:
+                break
+            loss -= reaching * (math.log((r + k) / (k + 1)) if k else log_shape[gene])
+            shape_slope[gene] -= reaching * r / (r + k)
+            reaching -= tally[gene, k]
     return loss

@@ -9,7 +9,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from ._cpu_kernels import gather_rows, scatter_rows
+from ._cpu_kernels import centred_product, centred_product_slope
 
 
 class SparseRows(NamedTuple):
@@ -55,13 +55,13 @@ class _CpuCentredMatmul(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, rows: SparseRows, centre: Tensor) -> Tensor:
-        ctx.arrays, ctx.centre = [part.numpy() for part in rows], centre
-        out = (-centre[None] @ weight).repeat(len(rows.offsets) - 1, 1)
-        gather_rows(*ctx.arrays, weight.detach().numpy(), out.numpy())
+        ctx.arrays, ctx.shape = [part.numpy() for part in (*rows, centre)], weight.shape
+        out = weight.new_empty(len(rows.offsets) - 1, weight.shape[1])
+        centred_product(*ctx.arrays, weight.detach().numpy(), out.numpy())
         return out
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        gradient = torch.outer(ctx.centre, -upstream.sum(0))
-        scatter_rows(*ctx.arrays, upstream.contiguous().numpy(), gradient.numpy())
+        gradient = upstream.new_empty(ctx.shape)
+        centred_product_slope(*ctx.arrays, upstream.contiguous().numpy(), gradient.numpy())
         return gradient, None, None

@@ -54,11 +54,12 @@ class CellTable:
         """Return these cells, in this order."""
         matrix, expression = self.read(rows)
         counts = SparseRows.from_scipy(matrix)
-        per_cell = np.log(self.size[rows]), self.categories[rows], self.continuous[rows]
         return Batch(
-            counts,
-            counts._replace(values=torch.from_numpy(expression)),
-            *map(torch.from_numpy, per_cell),
+            counts=counts,
+            expression=counts._replace(values=torch.from_numpy(expression)),
+            log_size=torch.from_numpy(np.log(self.size[rows])),
+            categories=torch.from_numpy(self.categories[rows]),
+            continuous=torch.from_numpy(self.continuous[rows]),
             perturbed=torch.from_numpy(~self.control[rows]).float(),
         )
 

@@ -28,7 +28,7 @@ def seeded(seed: int | None) -> Iterator[None]:
 class _Progress(Callback):
     """Counts steps. The total appears once the schedule knows it."""
 
-    def on_train_start(self, trainer: Trainer, plan: Any) -> None:
+    def __init__(self) -> None:
         self.bar = tqdm(desc="Training", unit=" steps", mininterval=1)
 
     def on_train_epoch_start(self, trainer: Trainer, plan: Any) -> None:
@@ -45,7 +45,8 @@ class _Progress(Callback):
     def on_train_end(self, *_: Any) -> None:
         self.bar.close()
 
-    on_exception = on_train_end
+    def on_exception(self, *_: Any) -> None:
+        self.bar.close()
 
 
 def fit(

@@ -14,8 +14,8 @@ from ._cells import CellTable
 # The kernel estimators need MIN_CELLS, in training and again in validation.
 MIN_GROUP = 2 * MIN_CELLS
 
-_MONITORED_CELLS = 1024
-_VALIDATION_BATCHES = 8
+_MONITORED_CELLS = 512
+_VALIDATION_BATCHES = 6
 
 
 def stratified_split(
@@ -66,7 +66,7 @@ def _passes(rows: np.ndarray, size: int, rng: np.random.Generator) -> Iterator[n
 def validation_batches(
     cells: CellTable, rows: np.ndarray, rng: np.random.Generator
 ) -> list[tuple[Batch, int]]:
-    """Cut up to 1,024 cells of each group into disjoint batches, whose spread gives standard errors."""
+    """Cut up to 512 cells of each group into disjoint batches, whose spread gives standard errors."""
     groups = [rng.permutation(rows[cells.control[rows] == flag])[:_MONITORED_CELLS] for flag in (True, False)]
     n = np.clip(min(map(len, groups)) // MIN_CELLS, 1, _VALIDATION_BATCHES)
     pairs = zip(*(np.array_split(group, n) for group in groups), strict=True)

@@ -1,0 +1,67 @@
+"""The data sets of the benchmarks."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import anndata
+import scanpy as sc
+
+from scident import datasets
+from scident.model import MOCOcVAE
+
+DATA = Path(os.environ.get("SCIDENT_BENCHMARK_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
+
+
+@dataclass(frozen=True)
+class Screen:
+    """How to load a data set, and what is known about it. Controls are labelled ``control``."""
+
+    load: Callable[[], anndata.AnnData]
+    n_latent: int = 10
+    cluster_key: str | None = None
+    background_key: str | None = None
+    size_factor_key: str | None = None
+    full_grid: bool = False
+
+    def model(self, adata, **options):
+        MOCOcVAE.setup_anndata(
+            adata, perturbation_key="perturbation", control="control", size_factor_key=self.size_factor_key
+        )
+        return MOCOcVAE(adata, n_background_latent=self.n_latent, n_salient_latent=self.n_latent, **options)
+
+
+@cache
+def kang():
+    local = DATA / "kang2018_ifnb.h5ad"
+    adata = datasets.kang_2018(local if local.exists() else None)
+    sc.pp.highly_variable_genes(adata, n_top_genes=2000, flavor="seurat_v3")
+    return adata[:, adata.var["highly_variable"]].copy()
+
+
+def spike_in(seed=0, **options):
+    return datasets.spike_in_screen(kang(), seed=seed, **options)
+
+
+def norman_23():
+    adata = anndata.read_h5ad(DATA / "norman2019_23genes.h5ad")
+    return adata[(adata.obs["gene_program"] != "unassigned") | adata.obs["is_control"]].copy()
+
+
+def papalexi():
+    return anndata.read_h5ad(DATA / "papalexi2021_sceptre.h5ad")
+
+
+SCREENS = {
+    "spike-in": Screen(spike_in, cluster_key="programme", background_key="cell_type", full_grid=True),
+    "kang": Screen(kang, background_key="cell_type"),
+    "simulator": Screen(datasets.simulate, n_latent=5, size_factor_key="size_factor", full_grid=True),
+    "simulator-2x": Screen(datasets.simulate, n_latent=10, size_factor_key="size_factor", full_grid=True),
+    "norman-23": Screen(
+        norman_23, cluster_key="gene_program", size_factor_key="total_counts", full_grid=True
+    ),
+    "norman": Screen(datasets.norman_2019, cluster_key="gene_program", full_grid=True),
+    "papalexi": Screen(papalexi, cluster_key="perturbation", size_factor_key="total_counts"),
+}
