@@ -52,7 +52,9 @@ def test_run_writes_embeddings_that_its_model_reproduces(scident, screen, tmp_pa
     assert (tmp_path / "screen.h5ad").read_bytes() == before
     assert "'=1+1" in set(pd.read_csv("out/scores.csv")["label"])
     assert "--overwrite" in scident(RUN)
-    assert scident(f"{RUN} --overwrite") == 0
+    assert scident(f"{RUN} --overwrite --frame out/frame.json") == 0
+    again = MOCOcVAE.load("out/model")
+    assert (again.salient_prior, again.frame.to_dict()) == ("supplied", model.frame.to_dict())
 
 
 @pytest.mark.parametrize(
@@ -64,12 +66,11 @@ def test_run_writes_embeddings_that_its_model_reproduces(scident, screen, tmp_pa
         ("control control", "control Control", "closest are: 'control'"),
         ("--out out", "--out text.h5ad", "is a file"),
         ("--out out", "--out out --label-keys celltype", "'cell_type'"),
-        ("--out out", "--out out --label-keys constant", "two values"),
+        ("--out out", "--out out --frame text.h5ad", "not a frame"),
         ("--max-steps 20", "--max-steps 0", "max_steps=0"),
     ],
 )
 def test_bad_input_is_one_line_and_leaves_nothing(scident, screen, tmp_path, capsys, old, new, message):
-    screen.obs["constant"] = 1
     screen.write_h5ad("screen.h5ad")
     (tmp_path / "text.h5ad").write_text("gene,cell\n")
     assert message in scident(RUN.replace(old, new))

@@ -8,9 +8,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from . import datasets, metrics, model, pp, tl
+    from . import datasets, metrics, model, pl, pp, tl
 
-__all__ = ["datasets", "metrics", "model", "pp", "tl"]
+__all__ = ["datasets", "metrics", "model", "pl", "pp", "tl"]
 __version__ = version("scident")
 
 

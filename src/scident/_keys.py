@@ -16,3 +16,12 @@ def obsm_key(key: str, block: Block) -> str:
     'X_scident_salient'
     """
     return f"X_{key}_{block}"
+
+
+def axis_names(n_axes: int, block: Block = "salient") -> list[str]:
+    """Name a block's axes.
+
+    >>> axis_names(2)
+    ['salient_1', 'salient_2']
+    """
+    return [f"{block}_{number}" for number in range(1, n_axes + 1)]

@@ -8,8 +8,8 @@ from typing import Any
 
 from anndata import AnnData
 
-from scident import metrics, pp, tl
-from scident._checks import clean_labels, obs_column
+from scident import pp, tl
+from scident._checks import obs_column
 from scident._files import staged, write_csv
 from scident.model import MOCOcVAE
 
@@ -25,11 +25,8 @@ def analyse(
     max_steps: int | None = None,
 ) -> str:
     """Select genes, train, embed and score; write the results to ``out`` and return a summary."""
-    labelled = clean_labels(obs_column(adata, "perturbation_key", setup["perturbation_key"])).notna()
-    if scoring["cluster_key"] is not None:
-        obs_column(adata, "cluster_key", scoring["cluster_key"])
-    for key in scoring["label_keys"]:
-        metrics.leakage_chance(obs_column(adata, "label_keys", key)[labelled])
+    for key in filter(None, [scoring["cluster_key"], *scoring["label_keys"]]):
+        obs_column(adata, "a column to score", key)
     shared = {key: setup[key] for key in ("layer", "batch_key", "allow_fractional_counts") if key in setup}
     pp.select_genes(adata, n_top_genes=n_top_genes, **shared)
     MOCOcVAE.setup_anndata(adata, **setup)
@@ -41,11 +38,14 @@ def analyse(
             model.train(max_steps=max_steps)
         tl.embed(adata, model)
         scores = tl.evaluate(adata, model, **scoring)
-        summary = (
-            f"{model.report()}\n\n{scores.to_string(index=False, float_format='{:.3f}'.format, na_rep='')}\n"
-        )
+        table = scores.to_string(index=False, float_format="{:.3f}".format, na_rep="")
+        if model.frame is not None:
+            model.frame.save(scratch / "frame.json")
+        summary = f"{model.report()}\n\n{model.identifiability()}\n\nScores on held-out cells:\n{table}\n"
         model.save(scratch / "model")
         adata.write_h5ad(scratch / "annotated.h5ad")
         write_csv(scores, scratch / "scores.csv")
         (scratch / "summary.txt").write_text(summary, encoding="utf-8")
+    if model.frame is None:
+        (out / "frame.json").unlink(missing_ok=True)  # an overwritten run's would not match this model
     return summary

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter
 
@@ -17,7 +17,7 @@ app = App(
     default_parameter=Parameter(negative=()),
 )
 
-_OUTPUTS = ("annotated.h5ad", "model", "scores.csv", "summary.txt")
+_OUTPUTS = ("annotated.h5ad", "frame.json", "model", "scores.csv", "summary.txt")
 
 
 @app.command
@@ -66,6 +66,8 @@ def run(
     n_background_latent: int = 10,
     n_salient_latent: int = 10,
     variant: str = "default",
+    salient_prior: Literal["fixed", "learned", "standard"] | None = None,
+    frame: Path | None = None,
     max_steps: int | None = None,
     seed: int = 0,
     overwrite: bool = False,
@@ -106,6 +108,10 @@ def run(
         Size of the salient block.
     variant
         A published variant, such as MO-CO-cVAE, in place of the default.
+    salient_prior
+        How the salient axes are set. By default they are fixed by a frame of the training cells.
+    frame
+        The frame.json of an earlier run, to land on its axes.
     max_steps
         Stop after this many training steps at the latest.
     seed
@@ -116,6 +122,8 @@ def run(
     _require_free(out, overwrite)
     if not data.expanduser().is_file():
         raise FileNotFoundError(f"There is no file {data}.")
+    if frame and salient_prior:
+        raise ValueError("--frame and --salient-prior both set the prior. Pass one of them.")
     import anndata
 
     from scident._checks import control_labels
@@ -125,6 +133,8 @@ def run(
     except (OSError, KeyError, TypeError) as error:
         raise ValueError(f"{data} could not be read as an h5ad file: {error}") from error
     control_labels(adata, perturbation_key, control)
+    from scident.model import Frame
+
     _analyse(
         adata,
         out,
@@ -142,6 +152,7 @@ def run(
             "n_background_latent": n_background_latent,
             "n_salient_latent": n_salient_latent,
             "variant": variant,
+            "salient_prior": Frame.load(frame) if frame else salient_prior,
             "seed": seed,
         },
         scoring={"cluster_key": cluster_key, "label_keys": label_keys},
@@ -162,7 +173,7 @@ def _analyse(adata: Any, out: Path, **settings: Any) -> None:
     from scident._pipeline import analyse
 
     print(analyse(adata, out.expanduser(), **settings))
-    print(f"Wrote {', '.join(_OUTPUTS)} to {out}.")
+    print(f"The results are in {out}.")
 
 
 def main() -> None:

@@ -76,6 +76,7 @@ def test_the_encoders_see_no_label(model, screen):
 def test_a_new_guide_is_a_perturbation_and_a_new_lane_is_refused(model, screen):
     screen.obs["perturbation"] = screen.obs["perturbation"].cat.rename_categories({"P1T1": "new"})
     pd.testing.assert_frame_equal(model.get_normalized_expression(screen), model.get_normalized_expression())
+    assert np.isfinite(model.get_elbo(screen))
     screen.obs["lane"] = "c"
     with pytest.raises(ValueError, match=r"'c'.*query mapping"):
         latents(model, screen)
@@ -151,8 +152,8 @@ def test_wrong_arguments_are_named(model, method, arguments, message):
         getattr(model, method)(**arguments)
 
 
-def test_the_elbo_is_the_likelihood_less_the_kl_terms(model, screen):
-    kl = {}
+def test_the_elbo_is_the_likelihood_less_the_kl_terms(screen):
+    model, kl = quick_model(screen, salient_prior="standard"), {}
     for block in "background", "salient":
         mean, variance = model.get_latent_representation(representation_kind=block, return_dist=True)
         kl[block] = (mean**2 + variance - np.log(variance) - 1).sum(axis=1) / 2

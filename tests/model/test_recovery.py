@@ -10,18 +10,22 @@ from scident.model._report import count_active_axes
 
 
 def scores(adata, model, **arguments):
-    return tl.evaluate(adata, model, **arguments).set_index(["metric", "block", "label"])["value"]
+    return tl.evaluate(adata, model, held_out=False, **arguments).set_index(["metric", "block", "label"])[
+        "value"
+    ]
 
 
-def test_kang_treatment_is_salient_and_cell_type_is_background(shared):
+@pytest.mark.parametrize("prior", ["fixed", "standard"])
+def test_kang_treatment_is_salient_and_cell_type_is_background(shared, prior):
     adata = shared("kang2018_ifnb.h5ad")
     pp.select_genes(adata)
     set_up(adata)
-    model = train(MOCOcVAE(adata, seed=0))
+    model = train(MOCOcVAE(adata, salient_prior=prior, seed=0))
     accuracy = scores(adata, model, label_keys="cell_type")["accuracy"]
     assert accuracy["background", "is perturbed"] < 0.62
     assert accuracy["salient", "is perturbed"] > 0.98
     assert accuracy["background", "cell_type"] > 0.85
+    assert tl.evaluate(adata, model).query("block == 'salient'")["value"].item() > 0.98
     assert model.report().converged
 
 

@@ -19,7 +19,7 @@ def test_embeddings_survive_an_h5ad_round_trip(model, screen, tmp_path):
 
 
 def test_the_table_holds_each_metric_on_the_right_cells(model, screen):
-    table = tl.evaluate(screen, model, cluster_key="programme", label_keys="cell_type")
+    table = tl.evaluate(screen, model, cluster_key="programme", label_keys="cell_type", held_out=False)
     value = table.set_index(["metric", "block", "label"])["value"]
     z, s = np.split(latents(model), [4], axis=1)
     hit = (screen.obs["perturbation"] != "control").to_numpy()
@@ -32,6 +32,14 @@ def test_the_table_holds_each_metric_on_the_right_cells(model, screen):
     plain = {"background": z, "salient": s}
     columns = {"cluster_key": "programme", "label_keys": "cell_type", "perturbation_key": "perturbation"}
     pd.testing.assert_frame_equal(tl.evaluate(screen, plain, control="control", **columns), table)
+
+
+def test_a_model_is_scored_on_cells_it_did_not_train_on_whatever_their_names_and_order(model, screen):
+    expected = tl.evaluate(screen, model, indices=model.validation_indices, held_out=False)
+    pd.testing.assert_frame_equal(tl.evaluate(screen, model), expected)
+    moved = screen[::-1, ::-1].copy()
+    moved.obs_names = screen.obs_names
+    assert np.flatnonzero(model.was_trained_on(moved)[::-1]).tolist() == model.train_indices.tolist()
 
 
 def test_unlabelled_cells_are_not_scored(model, screen):

@@ -35,6 +35,6 @@ def test_one_pass_covers_every_cell(sizes):
 def test_each_label_gives_its_share_to_validation(seed, sizes):
     sizes = np.array([100, 60, *sizes])
     cells, rows = table(*sizes)
-    training, validation = stratified_split(cells, rows, 0.2, np.random.default_rng(seed))
+    training, validation = stratified_split(cells, np.random.default_rng(seed).permutation(rows), 0.2)
     assert sorted([*training, *validation]) == list(rows)
     assert np.abs(np.bincount(cells.labels[validation], minlength=len(sizes)) - 0.2 * sizes).max() <= 1.5

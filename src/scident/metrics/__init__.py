@@ -2,7 +2,7 @@
 
 from ._clustering import ari, asw, nmi
 from ._correlation import cmcc, correlations, delta_mcc, linear_correlations, linear_mcc, mcc
-from ._leakage import N_FOLDS, label_leakage, leakage_chance
+from ._leakage import N_FOLDS, label_leakage
 
 __all__ = [
     "N_FOLDS",
@@ -12,7 +12,6 @@ __all__ = [
     "correlations",
     "delta_mcc",
     "label_leakage",
-    "leakage_chance",
     "linear_correlations",
     "linear_mcc",
     "mcc",

@@ -2,7 +2,10 @@
 
 from scident.train import VARIANTS, Objective
 
+from ._frame import Frame
+from ._identifiability import Identifiability
 from ._mococvae import MOCOcVAE
 from ._report import FitReport
+from ._sizes import LatentSizes
 
-__all__ = ["VARIANTS", "FitReport", "MOCOcVAE", "Objective"]
+__all__ = ["VARIANTS", "FitReport", "Frame", "Identifiability", "LatentSizes", "MOCOcVAE", "Objective"]

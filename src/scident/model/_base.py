@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import warnings
 from pathlib import Path
@@ -13,13 +12,11 @@ from anndata import AnnData
 from scvi.data import AnnDataManager
 from scvi.model.base import BaseModelClass
 
-from scident._checks import Labels, as_list, count_matrix, listing
+from scident._checks import Labels, as_list, count_matrix
 from scident._files import staged
 
 from ._design import Design
 from ._fields import DESIGN_KEY, CountsField, DesignField
-
-logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _FORMAT_KEY = "scident_format_version"
@@ -81,7 +78,7 @@ class ScreenModel(BaseModelClass):
         }
         if source_registry is None:
             design = Design.learn(adata, **arguments)
-            _announce(design, adata.n_obs)
+            design.announce(adata.n_obs)
         else:
             design = _design_of(source_registry)
         # Assigning uns detaches a view from its parent. Dropping the id that copies inherit keeps this
@@ -161,22 +158,3 @@ class ScreenModel(BaseModelClass):
 
 def _design_of(registry: dict) -> Design:
     return Design(**registry["field_registries"][DESIGN_KEY]["state_registry"])
-
-
-def _announce(design: Design, n_cells: int) -> None:
-    if n_unlabelled := n_cells - sum(design.labels.values()):
-        logger.warning(
-            "%d of %d cells have no label in %r. They are left out of training, and still embedded.",
-            n_unlabelled,
-            n_cells,
-            design.perturbation_key,
-        )
-    if design.confounded:
-        keys = listing(dict.fromkeys(design.confounded.values()))
-        warnings.warn(
-            f"Confounded design: no control shares a level of {keys} "
-            f"with {listing(design.confounded)}. These effects are not estimable, since the model may credit "
-            "them to that covariate. Add matched controls, or leave the covariate out and accept that the "
-            "salient block holds both.",
-            stacklevel=3,
-        )

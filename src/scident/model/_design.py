@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,10 +12,12 @@ from anndata import AnnData
 from scipy import sparse
 
 from scident._checks import (
+    Cells,
     Labels,
     Matrix,
     as_list,
     by_row,
+    cell_positions,
     checked_counts,
     clean_labels,
     complete_labels,
@@ -27,6 +31,8 @@ from scident._checks import (
 )
 from scident._keys import SELECTED
 from scident.train import MIN_GROUP, CellTable
+
+logger = logging.getLogger(__name__)
 
 # The size, relative to the median, that stands in for that of a cell with no counts.
 _EMPTY_SIZE = 1e-3
@@ -78,7 +84,7 @@ class Design:
         """Check a screen and describe it."""
         labels, controls = control_labels(adata, perturbation_key, control)
         is_control, labelled = np.asarray(labels.isin(controls)), labels.codes >= 0
-        require_groups(is_control[labelled], f"adata.obs[{perturbation_key!r}]")
+        _require_groups(is_control[labelled], f"adata.obs[{perturbation_key!r}]")
 
         categorical, continuous = as_list(categorical_covariate_keys), as_list(continuous_covariate_keys)
         keys = pd.Index([perturbation_key, *as_list(batch_key), *categorical, *continuous])
@@ -117,6 +123,41 @@ class Design:
             },
         )
 
+    @classmethod
+    def of_genes(
+        cls,
+        genes: list[str],
+        layer: str | None,
+        allow_fractional: bool,
+        size_key: str | None,
+        median_size: float,
+    ) -> Design:
+        """Return a design that reads counts and sizes, and no label."""
+        return cls(genes, layer, allow_fractional, "", {}, [], None, size_key, median_size, {}, {}, {})
+
+    @property
+    def perturbations(self) -> list[str]:
+        """The labels that are not controls."""
+        return [label for label in self.labels if label not in self.control]
+
+    def announce(self, n_cells: int) -> None:
+        """Tell the user of cells with no label, and of confounded labels."""
+        if n_unlabelled := n_cells - sum(self.labels.values()):
+            logger.warning(
+                "%d of %d cells have no label in %r. They are left out of training, and still embedded.",
+                n_unlabelled,
+                n_cells,
+                self.perturbation_key,
+            )
+        if self.confounded:
+            keys = listing(dict.fromkeys(self.confounded.values()))
+            warnings.warn(
+                f"Confounded design: no control shares a level of {keys} with {listing(self.confounded)}. "
+                "These effects are not estimable, since the model may credit them to that covariate. Add "
+                "matched controls, or leave the covariate out and accept that the salient block holds both.",
+                stacklevel=3,
+            )
+
     def columns(self, adata: AnnData) -> np.ndarray | None:
         """Return where the model's genes are, or ``None`` if they are all there in order."""
         if adata.var_names.tolist() == self.genes:
@@ -154,6 +195,23 @@ class Design:
             control=np.asarray(labels.isin(self.control)),
         )
 
+    def read_labelled(self, adata: AnnData, indices: Cells) -> tuple[CellTable, np.ndarray]:
+        """Read the chosen cells that have a label, to fit on.
+
+        Their rows come shuffled by a hash of their counts, so that a split or a sample of them depends
+        neither on a seed nor on the order of the file.
+        """
+        labels = self.read_labels(adata)
+        rows = np.unique(cell_positions(adata.obs_names, indices))
+        rows = rows[labels.codes[rows] >= 0]
+        cells = self.read(adata, rows)
+        if len(new := labels[rows][cells.labels[rows] < 0].unique()):
+            raise ValueError(
+                f"The labels {listing(new)} were not there at setup. Set up a new model for them."
+            )
+        _require_groups(cells.control[rows], "The selection of cells")
+        return cells, rows[np.argsort(cells.fingerprints(rows), kind="stable")]
+
     def _level_codes(self, adata: AnnData, key: str, rows: np.ndarray) -> np.ndarray:
         factor = _factor(adata, key, self.batch_key)
         codes = factor.set_categories(self.levels[key]).codes
@@ -165,7 +223,7 @@ class Design:
         return codes
 
 
-def require_groups(is_control: np.ndarray, where: str) -> None:
+def _require_groups(is_control: np.ndarray, where: str) -> None:
     """Refuse a screen with too few controls or perturbed cells to train and validate on."""
     n_control, n_perturbed = int(is_control.sum()), int((~is_control).sum())
     if min(n_control, n_perturbed) < MIN_GROUP:

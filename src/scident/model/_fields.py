@@ -61,7 +61,10 @@ class DesignField(BaseAnnDataField):
         """Tabulate the levels."""
         design = self._design
         table = rich.table.Table("Column", "Levels", title="Design")
-        perturbed = [label for label in design.labels if label not in design.control]
-        for name, levels in [("control", design.control), ("perturbed", perturbed), *design.levels.items()]:
+        for name, levels in [
+            ("control", design.control),
+            ("perturbed", design.perturbations),
+            *design.levels.items(),
+        ]:
             table.add_row(Text(str(name)), Text(listing(levels)))
         return table

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any, get_args
 
 import numpy as np
-import pandas as pd
 import torch
 from anndata import AnnData
 from lightning.pytorch import Callback
@@ -16,9 +15,6 @@ from numpy.typing import ArrayLike
 
 from scident._checks import (
     Cells,
-    cell_positions,
-    gene_positions,
-    listing,
     require_choice,
     require_fraction,
     require_positive,
@@ -29,9 +25,6 @@ from scident.nn import GeneLikelihood
 from scident.stats import MIN_CELLS
 from scident.train import (
     ROUND,
-    VARIANTS,
-    CellTable,
-    Objective,
     Schedule,
     TrainingBatches,
     TrainingPlan,
@@ -41,15 +34,15 @@ from scident.train import (
     validation_batches,
 )
 
-from ._design import require_groups
-from ._outputs import Outputs
-from ._report import FitReport, count_active_axes
+from ._findings import Findings
+from ._frame import Frame
+from ._options import read_objective, read_shapes
+from ._priors import SalientPrior, Table
 
 _MAX_STEPS = 20_000
-_FEW_CELLS = 10
 
 
-class MOCOcVAE(Outputs):
+class MOCOcVAE(Findings):
     """Split cells into a background latent, shared with controls, and a salient one that perturbations add.
 
     This is the multi-objective, constrained contrastive VAE of Lopez et al. 2024, by default with a
@@ -64,6 +57,16 @@ class MOCOcVAE(Outputs):
     variant
         A key of :data:`VARIANTS`: ``"default"``, the original ``"cVAE"``, or the paper's ``"SO-cVAE"``,
         ``"MO-cVAE"``, ``"U-cVAE"``, ``"SO-CO-cVAE"`` or ``"MO-CO-cVAE"``.
+    salient_prior
+        Where each perturbation's salient latent is centred. ``"fixed"`` takes the :class:`Frame` of the
+        training cells, which makes the axes repeat. ``"learned"`` trains the means, as iVAE does.
+        ``"standard"`` centres all at zero and uses no label but control or perturbed. Or pass a frame, or a
+        table of labels by axes, in which a missing label or a NaN is learned. If ``None``, it is ``"fixed"``
+        for the default variant and ``"standard"`` for the published ones.
+    salient_prior_variance
+        Variances to go with supplied means, as labels by axes. The rest are 1.
+    linear_start
+        Start the salient encoder as a linear map to the fixed means, and not from random weights.
     gene_likelihood
         ``"nb"`` or ``"poisson"``.
     nb_shape
@@ -73,7 +76,7 @@ class MOCOcVAE(Outputs):
         Width and number of the hidden layers. The background encoder has one layer more, and the decoder is
         no wider than the genes.
     seed
-        Fixes the starting weights, the split and training. If ``None``, it is drawn from torch's global
+        Fixes the starting weights, the batches and the noise. If ``None``, it is drawn from torch's global
         generator, which ``scvi.settings.seed`` sets.
     registry
         Passed by :meth:`load`.
@@ -98,6 +101,9 @@ class MOCOcVAE(Outputs):
         n_background_latent: int = 10,
         n_salient_latent: int = 10,
         variant: str = "default",
+        salient_prior: str | Frame | Table | None = None,
+        salient_prior_variance: Table | None = None,
+        linear_start: bool = True,
         gene_likelihood: GeneLikelihood = "nb",
         nb_shape: ArrayLike | None = None,
         n_hidden: int = 128,
@@ -122,10 +128,15 @@ class MOCOcVAE(Outputs):
                 f"{len(design.genes)} genes and n_hidden={n_hidden} the decoder could not tell all the axes "
                 "apart. Lower the latent sizes."
             )
-        self.objective = _objective(variant, objective)
+        if salient_prior is None:
+            salient_prior = "fixed" if variant == "default" else "standard"
+        self._prior = SalientPrior(salient_prior, salient_prior_variance, design, n_salient_latent)
+        self.salient_prior, self._linear_start = self._prior.kind, linear_start
+        self.frame_ = salient_prior.to_dict() if isinstance(salient_prior, Frame) else None
+        self.objective = read_objective(variant, self._prior.kind, objective)
         self.seed = int(torch.randint(2**31, ())) if seed is None else seed
         require_whole(0, seed=self.seed)
-        shapes = None if nb_shape is None else _shapes(nb_shape, design.genes, gene_likelihood)
+        shapes = None if nb_shape is None else read_shapes(nb_shape, design.genes, gene_likelihood)
 
         with seeded(self.seed):
             self.module = ContrastiveModule(
@@ -134,17 +145,19 @@ class MOCOcVAE(Outputs):
                 learn_shape=shapes is None,
                 n_levels=[len(levels) for levels in design.levels.values()],
                 n_continuous=len(design.scales),
+                n_labels=len(design.labels),
+                learn_prior=bool(np.isnan(self._prior.means).any()),
                 discriminator=self.objective.adversarial,
                 **sizes,
             )
         if shapes is not None and self.module.head.log_shape is not None:
             self.module.head.log_shape.copy_(torch.tensor(shapes).log())
-        self.outcome_: dict[str, Any] | None = None
+        self._prior.install(self.module)
 
         # Every option is saved by value, so that a later change of defaults leaves this model as it is.
         used = {k: v for k, v in asdict(self.objective).items() if k not in self.objective.unused()}
         self.init_params_ = self._get_init_params(
-            locals() | {"seed": self.seed, "nb_shape": shapes, "objective": used}
+            locals() | self._prior.arguments() | {"seed": self.seed, "nb_shape": shapes, "objective": used}
         )
         self._model_summary_string = (
             f"MOCOcVAE with {n_background_latent} background and {n_salient_latent} salient axes, "
@@ -200,13 +213,13 @@ class MOCOcVAE(Outputs):
         }
         require_whole(1, **limits)
 
-        cells, rows = self._training_cells(indices)
-        training, validation = stratified_split(
-            cells, rows, validation_size, np.random.default_rng(self.seed)
-        )
+        cells, rows = self.design.read_labelled(self._data(None), indices)
+        training, validation = stratified_split(cells, rows, validation_size)
         done = self.outcome_["n_steps"] if self.outcome_ else 0
         if not done:
             self.module.start_from(*cells.gene_moments(training))
+            if frame := self._prior.start(self.module, cells, training, self._linear_start):
+                self.frame_ = frame.to_dict()
         rng = np.random.default_rng([self.seed, 1, done])
         batches = TrainingBatches(cells, training, batch_size, ROUND, rng)
         per_unit = {"max_epochs": batches.steps_per_pass, "max_steps": 1}
@@ -215,7 +228,12 @@ class MOCOcVAE(Outputs):
         )
         schedule = Schedule(limit, batches.steps_per_pass, early_stopping, warm=done > 0)
         plan = TrainingPlan(
-            self.module, self.objective, schedule, validation_batches(cells, validation, rng), lr
+            self.module,
+            self.objective,
+            schedule,
+            validation_batches(cells, validation, rng),
+            lr,
+            torch.from_numpy(cells.labels[training[~cells.control[training]]]),
         )
         try:
             with seeded(int(rng.integers(2**31))):
@@ -229,95 +247,12 @@ class MOCOcVAE(Outputs):
                 )
         finally:
             if plan.rounds:
-                self._record(plan, done, cells, training, validation)
+                self._record(plan, cells, training, validation)
         for concern in self.report().concerns():
             warnings.warn(concern, stacklevel=2)
 
-    def report(self) -> FitReport:
-        """Return the outcome of training: convergence, constraints, active axes and each label's status."""
-        if self.outcome_ is None:
-            raise RuntimeError("The model is not trained. Call model.train() first.")
-        design = self.design
-        table = pd.Series(design.labels, name="n_cells").rename_axis(design.perturbation_key).to_frame()
-        table["status"] = np.select(
-            [
-                table.index.isin(design.control),
-                table.index.isin(design.confounded),
-                table["n_cells"] < _FEW_CELLS,
-            ],
-            ["control", "not estimable", "few cells"],
-            "ok",
-        )
-        outcome = self.outcome_ | {"constraints": pd.DataFrame(self.outcome_["constraints"])}
-        return FitReport(**outcome, n_validation=len(self.validation_indices_), perturbations=table)
-
     @property
-    def history(self) -> dict[str, pd.DataFrame] | None:
-        """A one-column table by step for each recorded value. A higher ELBO is better."""
-        if self.history_ is None:
-            return None
-        table = pd.DataFrame(self.history_).set_index("step")
-        return {name: table[[name]] for name in table}
-
-    def _training_cells(self, indices: Cells) -> tuple[CellTable, np.ndarray]:
-        adata, design = self._data(None), self.design
-        labels = design.read_labels(adata)
-        rows = np.unique(cell_positions(adata.obs_names, indices))
-        rows = rows[labels.codes[rows] >= 0]
-        cells = design.read(adata, rows)
-        if len(new := labels[rows][cells.labels[rows] < 0].unique()):
-            raise ValueError(
-                f"The labels {listing(new)} were not there at setup. Set up a new model for them."
-            )
-        require_groups(cells.control[rows], "The selection to train on")
-        return cells, rows
-
-    def _record(
-        self, plan: TrainingPlan, done: int, cells: CellTable, training: np.ndarray, validation: np.ndarray
-    ) -> None:
-        """Keep the history and the outcome, as plain data that any later release can unpickle."""
-        rounds = [
-            {"step": done + step} | {k: float(v) for k, v in row.items()} for step, row in plan.rounds.items()
-        ]
-        self.history_: list[dict[str, float]] | None = [*(self.history_ or []), *rounds]
-        self.train_indices_, self.validation_indices_ = training, validation
-        self.test_indices_ = np.setdiff1d(np.arange(len(cells.size)), np.r_[training, validation])
-        self.is_trained_ = True
-
-        def salient(rows: np.ndarray) -> list[np.ndarray]:
-            means = np.concatenate(self._map(lambda batch: self.module.inference(batch)[1].mean, cells, rows))
-            return [means[cells.control[rows]], means[~cells.control[rows]]]
-
-        held_out = salient(validation)
-        self.outcome_ = {
-            "n_steps": done + max(plan.rounds),
-            "converged": plan.schedule.stalled_at is not None and max(plan.rounds) >= plan.schedule.end,
-            "constraints": plan.constraints(plan.held_out).to_dict(),
-            "n_active_axes": count_active_axes(salient(training), held_out),
-            "n_salient_latent": held_out[0].shape[1],
-        }
-
-
-def _objective(variant: str, options: dict[str, Any]) -> Objective:
-    require_choice("variant", variant, VARIANTS)
-    for name in options:
-        require_choice("option", name, asdict(VARIANTS[variant]))
-    objective = replace(VARIANTS[variant], **options)
-    if unused := sorted(objective.unused() & set(options)):
-        raise ValueError(
-            f"{listing(unused)} would have no effect with independence={objective.independence!r}"
-            + (" and penalty='total_correlation'" if objective.adversarial else "")
-            + ". Leave it out, or change independence."
-        )
-    return objective
-
-
-def _shapes(nb_shape: ArrayLike, genes: list[str], gene_likelihood: str) -> list[float]:
-    if gene_likelihood != "nb":
-        raise ValueError(f"nb_shape has no effect with gene_likelihood={gene_likelihood!r}. Leave it out.")
-    values = np.asarray(nb_shape, float)
-    if isinstance(nb_shape, pd.Series):
-        values = values[gene_positions(nb_shape.index, genes, "nb_shape lacks genes")]
-    if values.shape not in ((), (len(genes),)) or not (np.isfinite(values) & (values > 0)).all():
-        raise ValueError(f"nb_shape needs one number above 0, or one for each of the {len(genes)} genes.")
-    return np.broadcast_to(values, len(genes)).tolist()
+    def settings(self) -> dict[str, Any]:
+        """The arguments that make this model afresh: ``MOCOcVAE(adata, **model.settings)``."""
+        supplied = {"salient_prior": self.frame} if self.frame and self.salient_prior == "supplied" else {}
+        return self.init_params_["non_kwargs"] | self.init_params_["kwargs"]["objective"] | supplied

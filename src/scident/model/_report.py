@@ -31,12 +31,15 @@ class FitReport:
         For ``cka`` and ``mmd``, where in force: ``bound``, the held-out ``value``, its
         ``standard_error``, and whether it is ``met``, which allows two standard errors.
     n_active_axes
-        Salient directions in which held-out perturbed cells lie further out than held-out controls.
+        Salient directions in which held-out perturbed cells lie further out than held-out controls,
+        or the axes of the fitted frame if those are more.
     n_salient_latent, n_validation
         The number of salient axes, and of held-out cells.
     perturbations
         For each label, ``n_cells`` and a ``status``: ``control``, ``ok``, ``few cells`` or
         ``not estimable``.
+    truncated
+        Whether the frame found more axes than there was room for.
     """
 
     n_steps: int
@@ -46,6 +49,7 @@ class FitReport:
     n_salient_latent: int
     n_validation: int
     perturbations: pd.DataFrame
+    truncated: bool
 
     def concerns(self) -> list[str]:
         """Return a sentence for each thing that went wrong in training."""
@@ -59,6 +63,10 @@ class FitReport:
             found.append(
                 f"There is no salient signal: 0 of {self.n_salient_latent} axes are active in "
                 f"{self.n_validation} held-out cells. Do not interpret the salient embedding."
+            )
+        if self.truncated:
+            found.append(
+                "The perturbations differ in more directions than there are axes. Raise n_salient_latent."
             )
         return found
 

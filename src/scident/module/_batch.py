@@ -23,6 +23,8 @@ class Batch(NamedTuple):
         Log of the size factor over its median at setup.
     categories, continuous
         Covariates, as level codes and standardised values, with the batch first.
+    labels
+        Position of each cell's label among the model's, or -1.
     perturbed
         1 for a cell with a salient latent, and 0 for a control.
     """
@@ -32,6 +34,7 @@ class Batch(NamedTuple):
     log_size: Tensor
     categories: Tensor
     continuous: Tensor
+    labels: Tensor
     perturbed: Tensor
 
     def to(self, device: torch.device) -> Batch:

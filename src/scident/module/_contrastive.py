@@ -9,7 +9,7 @@ import torch
 from scvi.module.base import BaseModuleClass
 from torch import Tensor
 
-from scident.nn import CountHead, Decoder, Discriminator, Encoder, Gaussian, GeneLikelihood
+from scident.nn import CountHead, Decoder, Discriminator, Encoder, Gaussian, GeneLikelihood, LabelPrior
 
 from ._batch import Batch
 
@@ -63,6 +63,8 @@ class ContrastiveModule(BaseModuleClass):
         learn_shape: bool,
         n_levels: Sequence[int],
         n_continuous: int,
+        n_labels: int,
+        learn_prior: bool,
         discriminator: bool,
     ):
         super().__init__()
@@ -72,6 +74,7 @@ class ContrastiveModule(BaseModuleClass):
             n_genes, n_background_latent, n_hidden, n_layers + 1, _BACKGROUND_SCALING
         )
         self.salient_encoder = Encoder(n_genes, n_salient_latent, n_hidden, n_layers, _SALIENT_SCALING)
+        self.prior = LabelPrior(n_labels, n_salient_latent, learn_prior)
         self.decoder = Decoder(n_latent, width, n_layers, n_levels, n_continuous)
         self.head = CountHead(width, n_genes, gene_likelihood, learn_shape)
         self.discriminator = Discriminator(n_latent) if discriminator else None
@@ -105,7 +108,7 @@ class ContrastiveModule(BaseModuleClass):
         return Terms(
             reconstruction=reconstruction,
             kl_background=torch.stack([part.mean() for part in background.kl().split(sizes)]),
-            kl_salient=salient.kl()[n_control:].mean(),
+            kl_salient=salient.kl(self.prior(batch.labels))[n_control:].mean(),
             gram=gram,
             means=(background.mean, salient.mean),
             samples=samples,
@@ -117,4 +120,4 @@ class ContrastiveModule(BaseModuleClass):
         hidden = self.generative(background.sample(), salient.sample(), batch)
         return self.head(
             hidden, batch.counts, batch.log_size
-        ), background.kl() + batch.perturbed * salient.kl()
+        ), background.kl() + batch.perturbed * salient.kl(self.prior(batch.labels))

@@ -4,6 +4,16 @@ from ._decoder import Decoder
 from ._discriminator import Discriminator
 from ._encoder import Encoder, Gaussian
 from ._likelihood import CountHead, GeneLikelihood
+from ._prior import LabelPrior
 from ._sparse import SparseRows
 
-__all__ = ["CountHead", "Decoder", "Discriminator", "Encoder", "Gaussian", "GeneLikelihood", "SparseRows"]
+__all__ = [
+    "CountHead",
+    "Decoder",
+    "Discriminator",
+    "Encoder",
+    "Gaussian",
+    "GeneLikelihood",
+    "LabelPrior",
+    "SparseRows",
+]

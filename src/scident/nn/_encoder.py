@@ -24,9 +24,13 @@ class Gaussian(NamedTuple):
         """Draw once for each cell, differentiably."""
         return torch.addcmul(self.mean, torch.exp(self.log_variance / 2), torch.randn_like(self.mean))
 
-    def kl(self) -> Tensor:
-        """Return each cell's Kullback-Leibler divergence from the standard normal."""
-        return (self.mean.square() + self.log_variance.exp() - self.log_variance - 1).sum(1) / 2
+    def kl(self, prior: Gaussian | None = None) -> Tensor:
+        """Return each cell's Kullback-Leibler divergence from its prior, by default the standard normal."""
+        mean, log_variance = self
+        if prior is not None:
+            mean = (mean - prior.mean) * torch.exp(prior.log_variance / -2)
+            log_variance = log_variance - prior.log_variance
+        return (mean.square() + log_variance.exp() - log_variance - 1).sum(1) / 2
 
 
 class Encoder(nn.Module):
@@ -44,12 +48,14 @@ class Encoder(nn.Module):
 
     gene_scale: Tensor
     gene_centre: Tensor
+    anchor: Tensor
 
     def __init__(self, n_genes: int, n_latent: int, n_hidden: int, n_layers: int, scaling: float):
         super().__init__()
         self.sizes, self.scaling = [n_hidden, n_latent], scaling
         self.register_buffer("gene_scale", torch.ones(n_genes))
         self.register_buffer("gene_centre", torch.zeros(n_genes))
+        self.register_buffer("anchor", torch.zeros(n_genes, n_latent))
         # The first hidden layer and the linear path share one pass over the counts.
         first = torch.empty(n_genes, n_hidden).uniform_(-(n_genes**-0.5), n_genes**-0.5)
         self.gene_weight = nn.Parameter(torch.cat([first, torch.zeros(n_genes, n_latent)], dim=1))
@@ -63,6 +69,22 @@ class Encoder(nn.Module):
         floored = variance + _VARIANCE_FLOOR * variance.mean() + 1e-12
         self.gene_scale.copy_(floored ** (-self.scaling / 2))
         self.gene_centre.copy_(mean * self.gene_scale)
+
+    @torch.no_grad()
+    def start_as(self, weights: Tensor, origin: Tensor) -> None:
+        """Make the means ``expression @ weights - origin``, on the axes that have any weight."""
+        axes, (n_hidden, n_latent) = weights.any(dim=0), self.sizes
+        self.anchor.copy_(weights / self.gene_scale[:, None])
+        self.gene_weight[:, n_hidden:] = self.anchor
+        self.bias[n_hidden:] = self.gene_centre @ self.anchor - origin
+        for parameter in self.network[-1].parameters():
+            parameter[:n_latent][axes] = 0
+
+    @torch.no_grad()
+    def decay(self, rate: float, axes: Tensor) -> None:
+        """Shrink gene weights by this share: the hidden layer's to zero, the marked axes' to their start."""
+        self.gene_weight.mul_(1 - rate * torch.cat([axes.new_ones(self.sizes[0]), axes]))
+        self.gene_weight[:, self.sizes[0] :].add_(self.anchor, alpha=rate)
 
     def forward(self, expression: SparseRows, log_size: Tensor) -> Gaussian:
         """Return the approximate posterior of each cell."""

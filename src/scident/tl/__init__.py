@@ -2,5 +2,6 @@
 
 from ._embed import embed
 from ._evaluate import evaluate
+from ._stability import Stability, stability
 
-__all__ = ["embed", "evaluate"]
+__all__ = ["Stability", "embed", "evaluate", "stability"]

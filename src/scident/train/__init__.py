@@ -2,7 +2,7 @@
 
 from ._cells import CellTable
 from ._fit import fit, seeded
-from ._objective import VARIANTS, Objective
+from ._objective import VARIANTS, WITHOUT_LABELS, Objective
 from ._plan import TrainingPlan
 from ._sampling import MIN_GROUP, TrainingBatches, stratified_split, validation_batches
 from ._schedule import ROUND, Schedule
@@ -11,6 +11,7 @@ __all__ = [
     "MIN_GROUP",
     "ROUND",
     "VARIANTS",
+    "WITHOUT_LABELS",
     "CellTable",
     "Objective",
     "Schedule",

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy import sparse
 from torch import Tensor
@@ -60,6 +61,7 @@ class CellTable:
             log_size=torch.from_numpy(np.log(self.size[rows])),
             categories=torch.from_numpy(self.categories[rows]),
             continuous=torch.from_numpy(self.continuous[rows]),
+            labels=torch.from_numpy(self.labels[rows]),
             perturbed=torch.from_numpy(~self.control[rows]).float(),
         )
 
@@ -67,6 +69,15 @@ class CellTable:
     def blocks(rows: np.ndarray, size: int = _BLOCK_CELLS) -> Iterator[np.ndarray]:
         """Cut rows into runs that are small enough to read at once."""
         return (rows[start : start + size] for start in range(0, len(rows), size))
+
+    def fingerprints(self, rows: np.ndarray) -> np.ndarray:
+        """Hash each cell's counts and size. Saved models hold these, so the formula must not change."""
+        n_genes = self.matrix.shape[1] if self.columns is None else len(self.columns)
+        keys = (pd.util.hash_array(np.arange(n_genes, dtype=np.int64)) % 2**30).astype(float)
+        sums = np.concatenate(
+            [read_rows(self.matrix, part, self.columns) @ keys for part in self.blocks(rows)]
+        )
+        return pd.util.hash_array(pd.util.hash_array(sums) ^ self.size[rows].view(np.uint32))
 
     def gene_moments(self, rows: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
         """Return each gene's mean count at size 1, and the mean and variance of its expression."""

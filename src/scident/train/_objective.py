@@ -44,10 +44,11 @@ class Objective:
         Bound on the squared MMD between the background means of controls and perturbed cells, or
         ``None`` for no alignment.
     salient_kl_weight
-        Weight of the salient KL term. At 1, weak perturbations are not worth encoding and the block
-        collapses.
+        Weight of the salient KL term. Under the standard prior, weak perturbations are not worth encoding
+        at 1, so there the default variant uses 0.3.
     control_pull
         Weight that draws the salient means of controls to zero, which shows the encoder what to ignore.
+        Under the standard prior the default variant uses 0.25.
     """
 
     weighting: Weighting = "mgda"
@@ -59,8 +60,8 @@ class Objective:
     penalty: Penalty = "hsic"
     penalty_weight: float = 10.0
     alignment_bound: float | None = 0.002
-    salient_kl_weight: float = 0.3
-    control_pull: float = 0.25
+    salient_kl_weight: float = 1.0
+    control_pull: float = 0.08
 
     def __post_init__(self) -> None:
         choices = {
@@ -169,9 +170,11 @@ _PUBLISHED = Objective(
     independence_on="samples",
     cka_bound=0.05,
     alignment_bound=None,
-    salient_kl_weight=1.0,
     control_pull=0.0,
 )
+
+# What the default variant changes under the standard prior, where only the counts speak for a weak signal.
+WITHOUT_LABELS = {"salient_kl_weight": 0.3, "control_pull": 0.25}
 
 VARIANTS = {
     "default": Objective(),

@@ -14,15 +14,8 @@ from torch import Tensor
 from scident.module import Batch, ContrastiveModule
 
 from ._objective import Objective
+from ._optimiser import Optimiser
 from ._schedule import Schedule
-
-# A gene's shape has far to move. The two matrices that decay would otherwise memorise cells; decay on the
-# salient encoder would cost weak perturbations.
-_PARAMETER_OPTIONS = {
-    "head.log_shape": {"factor": 5.0},
-    "head.weight": {"weight_decay": 0.3},
-    "background_encoder.gene_weight": {"weight_decay": 0.5},
-}
 
 
 class TrainingPlan(LightningModule):
@@ -45,24 +38,20 @@ class TrainingPlan(LightningModule):
         schedule: Schedule,
         validation: list[tuple[Batch, int]],
         lr: float,
+        labels: Tensor,
     ):
         super().__init__()
         self.module, self.objective, self.schedule = module, objective, schedule
-        self.validation, self.lr = validation, lr
+        self.validation, self.lr, self.labels = validation, lr, labels
         self.rounds: dict[int, dict[str, float]] = {}
         self.held_out = pd.DataFrame()
         self.last_finite = deepcopy(module.state_dict())
         self._records: list[dict[str, Tensor]] = []
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        """Return Adam, with the learning rate of each group set in each step."""
-        named = {name: value for name, value in self.module.named_parameters() if value.requires_grad}
-        groups = [
-            {"params": [named.pop(name)], **own} for name, own in _PARAMETER_OPTIONS.items() if name in named
-        ]
-        groups.append({"params": list(named.values())})
-        self._optimizer = torch.optim.AdamW(groups, self.lr, weight_decay=0.0, fused=True)
-        return self._optimizer
+        """Return the optimiser, whose rates are set in each step."""
+        self._optimiser = Optimiser(self.module, self.labels)
+        return self._optimiser.adam
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         """Move a batch, without Lightning's slower search for its tensors."""
@@ -71,8 +60,7 @@ class TrainingPlan(LightningModule):
     def training_step(self, batch: tuple[Batch, int], batch_idx: int) -> Tensor:
         """Return the step's loss, and move the multipliers."""
         step = self.global_step
-        for group in self._optimizer.param_groups:
-            group["lr"] = self.lr * group.get("factor", 1.0) * self.schedule.lr_factor(step)
+        self._optimiser.prepare(self.lr * self.schedule.lr_factor(step))
         loss, record = self.objective.loss(
             self.module, self.module(*batch), batch[1], self.schedule.kl_weight(step)
         )
@@ -84,6 +72,7 @@ class TrainingPlan(LightningModule):
         """Close a round."""
         training, held_out = _table(self._records), self._validate()
         self._records.clear()
+        self._optimiser.flush()
         self._require_finite(training)
         self._require_finite(held_out)
         self.last_finite, self.held_out = deepcopy(self.module.state_dict()), held_out
@@ -93,7 +82,7 @@ class TrainingPlan(LightningModule):
             **training.drop(columns=weights).mean().add_suffix("_train"),
             **held_out.drop(columns=weights).mean().add_suffix("_validation"),
             **training[weights].mean(),
-            "learning_rate": self._optimizer.param_groups[-1]["lr"],
+            "learning_rate": self.lr * self.schedule.lr_factor(self.global_step - 1),
         }
         met = self.constraints(training)["met"].all()
         self.schedule.observe(self.global_step, held_out["loss"].mean(), met)

@@ -18,18 +18,15 @@ _MONITORED_CELLS = 512
 _VALIDATION_BATCHES = 6
 
 
-def stratified_split(
-    cells: CellTable, rows: np.ndarray, fraction: float, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return training and validation rows. Each label gives its share of the latter, to within a cell."""
+def stratified_split(cells: CellTable, rows: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray]:
+    """Split shuffled rows, in order. Each label gives its share to validation, to within a cell."""
     held_out = []
     for group in rows[cells.control[rows]], rows[~cells.control[rows]]:
-        shuffled = rng.permutation(group)
-        by_label = shuffled[np.argsort(cells.labels[shuffled], kind="stable")]
+        by_label = group[np.argsort(cells.labels[group], kind="stable")]
         n = np.clip(round(fraction * len(group)), MIN_CELLS, len(group) - MIN_CELLS)
-        held_out.append(by_label[((np.arange(n) + rng.random()) * len(group) / n).astype(int)])
-    validation = np.sort(np.concatenate(held_out))
-    return np.setdiff1d(rows, validation), validation
+        held_out.append(by_label[((np.arange(n) + 0.5) * len(group) / n).astype(int)])
+    validation = np.isin(rows, np.concatenate(held_out))
+    return rows[~validation], rows[validation]
 
 
 class TrainingBatches:

@@ -1,0 +1,103 @@
+"""Choosing axes from the labels' contrasts, and the linear map from genes to them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg, stats
+from scipy.sparse.linalg import LinearOperator, eigsh
+
+from ._summary import Contrasts, Summary
+
+# An axis must beat them all, so null data give one in 2.5% of screens.
+_PERMUTATIONS = 39
+_DENSE_LABELS = 500
+# A label whose shift is not significant at this level gets a mean of zero, and so nothing to memorise.
+_LABEL_LEVEL = 1e-3
+
+
+class Axes(NamedTuple):
+    """``expression @ weights - origin`` centres controls at zero, and each label at its row of ``means``."""
+
+    means: np.ndarray
+    weights: np.ndarray
+    origin: np.ndarray
+
+
+def find_axes(summary: Summary, max_axes: int) -> tuple[Axes, int]:
+    """Return the directions in which labels differ more than shuffled labels do, and how many there are.
+
+    Cells have unit covariance about their label. Axes are ordered by the spread of the labels, weighted by
+    their sizes, and signed so that the label with the most evidence on an axis is positive. The number
+    found is counted up to one more than ``max_axes``, to show whether some were cut.
+    """
+    sums, rng = summary.contrasts.sums, np.random.default_rng(0)
+    n_possible = min(np.count_nonzero(summary.sizes) - 1, sums.shape[1])
+    values, patterns = _leading(summary.contrasts, min(max_axes + 1, n_possible))
+    threshold = 0.0
+    for _ in range(_PERMUTATIONS):
+        if not (values > threshold).any():
+            break
+        threshold = max(threshold, _leading(summary.permuted(rng), 1)[0][0] * (1 + 1e-6))
+    n_found = int((values > threshold).sum())
+    if not n_found:
+        return Axes(np.zeros((summary.n_groups - 1, 0)), np.zeros((sums.shape[1], 0)), np.zeros(0)), 0
+
+    weights = _gene_weights(summary, patterns[:, : min(n_found, max_axes)])
+    shifts, within, origin = summary.project(weights)
+    sizes = summary.sizes[:-1]
+    within += 1e-9 * np.trace(within) * np.eye(len(within))
+    rotation = linalg.eigh(shifts.T * sizes @ shifts, within)[1][:, ::-1]
+    evidence = shifts @ rotation * np.sqrt(sizes)[:, None]
+    rotation = rotation * np.sign(evidence[np.abs(evidence).argmax(axis=0), np.arange(len(within))])
+    means = shifts @ rotation
+    statistic = np.square(means).sum(axis=1) / (1 / np.maximum(sizes, 1) + 1 / summary.sizes[-1])
+    kept = statistic > stats.chi2.isf(_LABEL_LEVEL, len(within))
+    means *= (kept * (1 - len(within) / np.maximum(statistic, 1e-9)))[:, None]
+    return Axes(means + 0.0, weights @ rotation, origin @ rotation), n_found
+
+
+def map_to_means(summary: Summary, means: np.ndarray) -> Axes:
+    """Return the linear map that best takes each label to a given mean. Rows with a NaN are not used."""
+    known = ~np.isnan(means).any(axis=1)
+    targets, root = (
+        np.where(known[:, None], means, 0),
+        np.sqrt(summary.sizes * np.append(known, True))[:, None],
+    )
+    padded = np.vstack([targets, np.zeros(means.shape[1])])
+    patterns = linalg.orth(root * (padded - np.average(padded, axis=0, weights=root[:, 0] ** 2)))
+    if not patterns.size:
+        return Axes(
+            means, np.zeros((summary.contrasts.sums.shape[1], means.shape[1])), np.zeros(means.shape[1])
+        )
+    weights = _gene_weights(summary, patterns)
+    shifts, within, origin = summary.project(weights)
+    # Regress the shifts on the means and invert that, with a ridge for the directions that do not respond.
+    slope = np.linalg.lstsq(root[:-1] * targets, root[:-1] * shifts, rcond=None)[0]
+    precise = np.linalg.pinv(within) @ slope.T
+    mixing = precise @ np.linalg.inv(slope @ precise + 0.05 * np.eye(len(slope)))
+    return Axes(means, weights @ mixing, origin @ mixing)
+
+
+def _leading(contrasts: Contrasts, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the top eigenpairs of the labels' Gram matrix, counting only products of two different cells."""
+    sums, own = contrasts
+    if len(sums) <= max(_DENSE_LABELS, 2 * k):
+        values, vectors = np.linalg.eigh(sums @ sums.T - np.diag(own))
+    else:
+        gram = LinearOperator((len(sums), len(sums)), lambda v: sums @ (v @ sums) - own * v, dtype=float)
+        values, vectors = eigsh(gram, max(k, 1), which="LA", v0=np.cos(np.arange(len(sums))), tol=1e-3)
+    return values[::-1][:k], vectors[:, ::-1][:, :k]
+
+
+def _gene_weights(summary: Summary, patterns: np.ndarray) -> np.ndarray:
+    """Return the weights that read out orthonormal patterns over the labels.
+
+    A gene's scores are about standard normal if it does not respond, so they are shrunk as a group, by
+    James and Stein's rule. That silences most such genes.
+    """
+    scores = patterns.T @ summary.contrasts.sums
+    strength = np.square(scores).sum(axis=0)
+    noise = len(scores) + np.sqrt(2 * len(scores))
+    return summary.whiten.weights(scores * np.clip(1 - noise / np.maximum(strength, 1e-12), 0.02, None))

@@ -1,0 +1,60 @@
+"""Adam, with the rate and the decay that each kind of weight needs."""
+
+from __future__ import annotations
+
+import torch
+
+from scident.module import ContrastiveModule
+
+# Shapes and prior means have far to move. The two matrices that decay would otherwise memorise cells.
+_OPTIONS = {
+    "head.log_shape": {"factor": 5.0},
+    "prior.learned_mean": {"factor": 5.0},
+    "head.weight": {"weight_decay": 0.3},
+    "background_encoder.gene_weight": {"weight_decay": 0.5},
+}
+
+# Fixed means reward the salient encoder for memorising labels. Decay leaves it only what many cells agree on,
+# and a low rate keeps the noise of the batches out. Both of its ends must decay, or one would grow to make up
+# for the other. The decay grows with the room to memorise: the genes per perturbed cell, over the strength of
+# the weakest axis if that is under the noise. With no fixed means, decay would only cost weak perturbations.
+_ANCHORED_FACTOR = 0.1
+_ANCHORED_DECAY = 150.0
+_OUTPUT_DECAY = 9.0
+_MAX_ROOM = 0.5
+
+
+class Optimiser:
+    """Holds ``adam``, and does what it needs between steps. ``labels`` are those of the perturbed cells."""
+
+    def __init__(self, module: ContrastiveModule, labels: torch.Tensor):
+        options = {id(value): _OPTIONS[name] for name, value in module.named_parameters() if name in _OPTIONS}
+        strengths = module.prior.fixed_mean[labels].square().mean(dim=0)
+        self._encoder, axes = module.salient_encoder, strengths > 0
+        self._decay = None
+        if axes.any():
+            room = min(
+                len(self._encoder.gene_weight) / len(labels) / min(1.0, strengths[axes].min().item()),
+                _MAX_ROOM,
+            )
+            self._decay = _ANCHORED_FACTOR * _ANCHORED_DECAY * room, axes
+            options[id(self._encoder.gene_weight)] = {"factor": _ANCHORED_FACTOR}
+            options[id(self._encoder.network[-1].weight)] = {"weight_decay": _OUTPUT_DECAY * room}
+        trained = [value for value in module.parameters() if value.requires_grad]
+        groups = [{"params": [value], **options[id(value)]} for value in trained if id(value) in options]
+        groups.append({"params": [value for value in trained if id(value) not in options]})
+        self.adam = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
+
+    def prepare(self, lr: float) -> None:
+        """Set the rates of the next step, and apply the decay that is not toward zero."""
+        for group in self.adam.param_groups:
+            group["lr"] = lr * group.get("factor", 1.0)
+        if self._decay is not None:
+            self._encoder.decay(min(1.0, lr * self._decay[0]), self._decay[1])
+
+    @torch.no_grad()
+    def flush(self) -> None:
+        """Zero what is decaying toward the subnormal numbers, on which a step can take five times as long."""
+        for value, state in self.adam.state.items():
+            for tensor, floor in (value, 1e-10), (state["exp_avg"], 1e-30), (state["exp_avg_sq"], 1e-30):
+                tensor.masked_fill_(tensor.abs() < floor, 0)
