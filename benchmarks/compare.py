@@ -1,4 +1,4 @@
-"""The paper's comparison: every variant beside a plain VAE and ContrastiveVI.
+"""The paper's comparison: every variant under the standard prior, beside a plain VAE and ContrastiveVI.
 
 Usage: python benchmarks/compare.py [SCREEN ...] [--seeds N] [--models NAME ...]
 """
@@ -26,7 +26,7 @@ SHORT_LIST = [*PEERS, "MO-CO-cVAE", "default"]
 def fit(screen, adata, name, seed):
     if name in PEERS:
         return PEERS[name](adata, n_latent=screen.n_latent, seed=seed)
-    model = screen.model(adata, variant=name, seed=seed)
+    model = screen.model(adata, variant=name, salient_prior="standard", seed=seed)
     model.train(accelerator="cpu", enable_progress_bar=False)
     return store.latents(model)
 

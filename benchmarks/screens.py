@@ -3,10 +3,11 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import anndata
+import numpy as np
 import scanpy as sc
 
 from scident import datasets
@@ -45,6 +46,17 @@ def spike_in(seed=0, **options):
     return datasets.spike_in_screen(kang(), seed=seed, **options)
 
 
+def opposite_responses(seed=0):
+    """One perturbation that moves 100 genes one way in lymphoid cells, and the other in myeloid cells."""
+    adata = spike_in(
+        seed, n_programmes=1, targets_per_programme=1, genes_per_programme=100, control_fraction=0.5
+    )
+    myeloid = adata.obs["cell_type"].isin(["CD14 Mono", "CD16 Mono", "DC"])
+    adata.obs["perturbation"] = np.where(adata.obs.pop("responder") == myeloid, "control", "treated")
+    del adata.obs["programme"]
+    return adata
+
+
 def norman_23():
     adata = anndata.read_h5ad(DATA / "norman2019_23genes.h5ad")
     return adata[(adata.obs["gene_program"] != "unassigned") | adata.obs["is_control"]].copy()
@@ -54,11 +66,25 @@ def papalexi():
     return anndata.read_h5ad(DATA / "papalexi2021_sceptre.h5ad")
 
 
+def simulator(n_latent=5, full_grid=False, **options):
+    load = partial(datasets.simulate, **options)
+    return Screen(load, n_latent=n_latent, size_factor_key="size_factor", full_grid=full_grid)
+
+
+# Salient means at 0, and at 3 along each axis.
+MEANS = 3 * np.eye(6, 5, -1)
+
 SCREENS = {
     "spike-in": Screen(spike_in, cluster_key="programme", background_key="cell_type", full_grid=True),
     "kang": Screen(kang, background_key="cell_type"),
-    "simulator": Screen(datasets.simulate, n_latent=5, size_factor_key="size_factor", full_grid=True),
-    "simulator-2x": Screen(datasets.simulate, n_latent=10, size_factor_key="size_factor", full_grid=True),
+    "opposite-responses": Screen(opposite_responses, background_key="cell_type"),
+    "null-targets": Screen(partial(spike_in, n_null_targets=6), cluster_key="programme"),
+    "simulator": simulator(full_grid=True),
+    "simulator-2x": simulator(n_latent=10, full_grid=True),
+    "6-environments": simulator(environments=MEANS),
+    "3-environments": simulator(environments=MEANS[:3]),
+    "1-environment": simulator(environments=MEANS[1:2]),
+    "shifted-background": simulator(environments=MEANS[1:2], background_shift=[2, 0, 0, 0, 0]),
     "norman-23": Screen(
         norman_23, cluster_key="gene_program", size_factor_key="total_counts", full_grid=True
     ),
