@@ -20,7 +20,7 @@ PEERS = {
     "ContrastiveVI-long": partial(peer.contrastive_vi, steps=10_000),
 }
 MODELS = [*PEERS, *(name for name in VARIANTS if name != "default"), "default"]
-SHORT_LIST = [*PEERS, "MO-CO-cVAE", "default"]
+SHORT_LIST = ["VAE", "ContrastiveVI", "MO-CO-cVAE", "default"]
 
 
 def fit(screen, adata, name, seed):
@@ -47,7 +47,9 @@ def score(screen, adata, latents):
 def compare(key, models, n_seeds):
     screen = SCREENS[key]
     adata, rows = screen.load(), {}
-    for name in models or (MODELS if screen.full_grid else SHORT_LIST):
+    # The peer is slow to find clusters, so where there are some it also gets a long run.
+    full = [name for name in MODELS if screen.cluster_key or not name.endswith("long")]
+    for name in models or (full if screen.full_grid else SHORT_LIST):
         seeds = range(1 if name.endswith("long") else n_seeds)
         fits = (
             store.cached(key, f"{name}-{seed}", partial(fit, screen, adata, name, seed)) for seed in seeds

@@ -1,4 +1,5 @@
 import compare
+import pytest
 import store
 from screens import SCREENS, Screen
 
@@ -14,6 +15,6 @@ def test_a_comparison_writes_its_table_and_resumes(screen, tmp_path, monkeypatch
     assert table.startswith("| model | ARI | NMI | ASW | cMCC-P | cMCC-S |")
     assert [line.split()[1] for line in table.splitlines()[2:]] == models
 
-    monkeypatch.setattr(compare, "fit", None)
+    monkeypatch.setattr(compare, "fit", lambda *_: pytest.fail("fitted again"))
     compare.compare("tiny", models, 1)
     assert (tmp_path / "tiny.md").read_text(encoding="utf-8") == table

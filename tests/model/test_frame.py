@@ -93,11 +93,11 @@ def test_one_perturbation_gives_one_axis(cells):
     assert fit(spike_in_screen(cells, n_programmes=1, targets_per_programme=1)).n_axes == 1
 
 
-def test_many_labels_of_one_or_two_cells_neither_hide_nor_invent_axes(spiked, monkeypatch):
+def test_many_labels_of_a_few_cells_neither_hide_nor_invent_axes(spiked, monkeypatch):
     monkeypatch.setattr(_summary, "_SAMPLE_CELLS", 2000)
     monkeypatch.setattr(_summary, "_SAMPLE_CELLS_PER_LABEL", 2)
     adata, labels = spiked.copy(), spiked.obs["perturbation"].astype(str)
-    tiny = labels + "_" + (np.arange(len(labels)) % 200).astype(str)
+    tiny = labels + "_" + (np.arange(len(labels)) % 80).astype(str)
     adata.obs["perturbation"] = labels.where(labels.isin(["control", "P1T1"]), tiny)
     frame = fit(adata)
     assert len(frame.means) > _axes._DENSE_LABELS

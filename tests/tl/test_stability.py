@@ -63,8 +63,9 @@ def test_refits_agree_under_the_fixed_prior_and_not_under_the_standard_one():
 def test_halves_share_no_cell_and_nothing_of_the_users_changes(model, screen, monkeypatch):
     trained, scored, obs, before = [], [], screen.obs.copy(), latents(model)
     for name, seen in ("train", trained), ("get_latent_representation", scored):
+        original = getattr(MOCOcVAE, name)
 
-        def spy(self, *, original=getattr(MOCOcVAE, name), seen=seen, **kwargs):
+        def spy(self, *, original=original, seen=seen, **kwargs):
             seen.append(set(kwargs["indices"]))
             return original(self, **kwargs)
 
