@@ -131,7 +131,7 @@ def test_a_second_lab_with_other_genes_and_targets_lands_on_the_frames_axes():
     frame = Frame.fit(adata[:2000], perturbation_key="perturbation", control="control")
     lab = adata[2000:][adata[2000:].obs["perturbation"] != "P1T1"]
     model = quick_model(
-        lab[:, np.arange(299, 30, -1)].copy(), salient_prior=frame, n_salient_latent=4, max_steps=300
+        lab[:, np.arange(299, 30, -1)].copy(), salient_prior=frame, n_salient_latent=4, max_steps=1000
     )
     assert np.diag(metrics.correlations(model.get_latent_representation(), frame.transform(lab))).min() > 0.85
 

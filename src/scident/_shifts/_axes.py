@@ -33,7 +33,7 @@ def find_axes(summary: Summary, max_axes: int) -> tuple[Axes, int]:
     found is counted up to one more than ``max_axes``, to show whether some were cut.
     """
     sums, rng = summary.contrasts.sums, np.random.default_rng(0)
-    n_possible = min(np.count_nonzero(summary.sizes) - 1, sums.shape[1])
+    n_possible = min(int(np.count_nonzero(summary.sizes)) - 1, sums.shape[1])
     values, patterns = _leading(summary.contrasts, min(max_axes + 1, n_possible))
     threshold = 0.0
     for _ in range(_PERMUTATIONS):

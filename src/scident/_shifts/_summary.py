@@ -124,4 +124,8 @@ class Summary:
         values -= pd.DataFrame(values[control]).groupby(self.batch[control]).mean().to_numpy()[self.batch]
         shifts = one_hot(self.group, self.n_groups).T @ values / np.maximum(self.sizes, 1)[:, None]
         values -= shifts[self.group]
-        return shifts[:-1], values.T @ values / max(len(values) - np.count_nonzero(self.sizes), 1), origin
+        return (
+            shifts[:-1],
+            values.T @ values / max(len(values) - int(np.count_nonzero(self.sizes)), 1),
+            origin,
+        )

@@ -154,7 +154,8 @@ def _refit(
     var = pd.DataFrame({SELECTED: adata.var_names.isin(design.genes)}, adata.var_names)
     own = AnnData(adata.X if design.layer is None else adata.layers[design.layer], obs, var)
     type(model).setup_anndata(own, **model.registry["setup_args"] | {"layer": None})
-    fresh = type(model)(own, **model.settings | {"seed": int(rng.integers(2**31))})
+    settings: dict[str, Any] = model.settings | {"seed": int(rng.integers(2**31))}
+    fresh = type(model)(own, **settings)
     fresh.train(indices=training, **train_kwargs)
     fresh.deregister_manager(own)
     return np.asarray(fresh.get_latent_representation(indices=test), float)
