@@ -27,10 +27,9 @@ class Screen:
     size_factor_key: str | None = None
     full_grid: bool = False
 
-    def model(self, adata, **options):
-        MOCOcVAE.setup_anndata(
-            adata, perturbation_key="perturbation", control="control", size_factor_key=self.size_factor_key
-        )
+    def model(self, adata, setup=None, **options):
+        roles = {"perturbation_key": "perturbation", "control": "control"}
+        MOCOcVAE.setup_anndata(adata, size_factor_key=self.size_factor_key, **roles, **(setup or {}))
         return MOCOcVAE(adata, n_background_latent=self.n_latent, n_salient_latent=self.n_latent, **options)
 
 
@@ -57,8 +56,12 @@ def opposite_responses(seed=0):
     return adata
 
 
+def norman_23_whole():
+    return anndata.read_h5ad(DATA / "norman2019_23genes.h5ad")
+
+
 def norman_23():
-    adata = anndata.read_h5ad(DATA / "norman2019_23genes.h5ad")
+    adata = norman_23_whole()
     return adata[(adata.obs["gene_program"] != "unassigned") | adata.obs["is_control"]].copy()
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
+import xlsxwriter
 
 
 @contextmanager
@@ -39,10 +40,23 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
     """Write a table's columns. Text that a spreadsheet would run as a formula gets an apostrophe first."""
 
     def as_text(value: object) -> object:
-        return (
-            f"'{value}"
-            if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-            else value
-        )
+        runs = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if runs else value
 
-    table.map(as_text).rename(columns=as_text).to_csv(path, index=False, encoding="utf-8-sig")
+    texts = table.select_dtypes(exclude=["number", "bool"])
+    safe = table.assign(**{name: column.map(as_text) for name, column in texts.items()})
+    safe.rename(columns=as_text).to_csv(path, index=False, encoding="utf-8-sig", float_format="%.6g")
+
+
+def write_workbook(tables: Mapping[str, pd.DataFrame], path: Path) -> None:
+    """Write tables as sheets in which text is typed as text, so that MARCH8 does not become a date."""
+    with xlsxwriter.Workbook(path) as book:
+        for name, table in tables.items():
+            sheet = book.add_worksheet(name)
+            sheet.freeze_panes(1, 0)
+            sheet.set_column(0, table.shape[1], 16)
+            for j, (header, column) in enumerate(table.items()):
+                sheet.write_string(0, j, str(header))
+                write = sheet.write if pd.api.types.is_numeric_dtype(column) else sheet.write_string
+                for i, value in column.reset_index(drop=True).dropna().items():
+                    write(i + 1, j, value)

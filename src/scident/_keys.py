@@ -8,6 +8,31 @@ BLOCKS: tuple[Block, Block] = ("background", "salient")
 # The column of var that marks the genes to model.
 SELECTED = "scident_selected"
 
+# A target with fewer cells than this is listed, and not tested.
+MIN_TARGET_CELLS = 10
+
+# Responders closer to the controls than this, in standard deviations, cannot be counted with any precision.
+MIN_SEPARATION = 1.5
+
+# The status of a target.
+HIT, NO_EFFECT, FEW_CELLS, NOT_ESTIMABLE = "hit", "no effect found", "few cells", "not estimable"
+CONTROL_GUIDE = "control guide"
+
+# Everything that the command line may write.
+_TABLES = (
+    "hits genes guides responders programme_genes programme_targets interactions trust design lanes scores"
+)
+OUTPUTS = (
+    "report.html",
+    "summary.txt",
+    "annotated.h5ad",
+    "model",
+    "frame.json",
+    "programmes.gmt",
+    "tables.xlsx",
+    *(f"{name}.csv" for name in _TABLES.split()),
+)
+
 
 def obsm_key(key: str, block: Block) -> str:
     """Name the slot of a block's embedding.

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import App, Parameter
 
 from scident import __version__
+from scident._keys import OUTPUTS
 
 app = App(
     name="scident",
@@ -17,12 +18,10 @@ app = App(
     default_parameter=Parameter(negative=()),
 )
 
-_OUTPUTS = ("annotated.h5ad", "frame.json", "model", "scores.csv", "summary.txt")
-
 
 @app.command
 def demo(*, out: Path = Path("scident-demo"), seed: int = 0, overwrite: bool = False) -> None:
-    """Train on a simulated screen of four programmes in four cell types, and score the result.
+    """Train on a simulated screen of four programmes in four cell types, and report on it.
 
     Parameters
     ----------
@@ -43,6 +42,7 @@ def demo(*, out: Path = Path("scident-demo"), seed: int = 0, overwrite: bool = F
         options={"seed": seed},
         scoring={"cluster_key": "programme", "label_keys": ["cell_type"]},
         n_top_genes=2000,
+        source="a simulated screen",
     )
 
 
@@ -54,8 +54,13 @@ def run(
     perturbation_key: str,
     control: Annotated[list[str], Parameter(consume_multiple=True)],
     out: Path,
+    labels: Path | None = None,
     layer: str | None = None,
     batch_key: str | None = None,
+    guide_key: str | None = None,
+    replicate_key: str | None = None,
+    pair_separator: str = "+",
+    fdr: float = 0.05,
     size_factor_key: str | None = None,
     categorical_covariate_keys: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = (),
     continuous_covariate_keys: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = (),
@@ -72,22 +77,32 @@ def run(
     seed: int = 0,
     overwrite: bool = False,
 ) -> None:
-    """Train on a screen, and write its embeddings, the model and the scores.
+    """Analyse a screen, and write a report, its tables, the annotated cells and the model.
 
     Parameters
     ----------
     data
-        An h5ad file with raw counts.
+        Raw counts: an h5ad file, a zarr store, a 10x h5 file or a 10x mtx folder.
     perturbation_key
         The obs column with each cell's perturbation.
     control
         The label or labels of the control cells.
     out
         Folder for the results.
+    labels
+        A CSV or TSV table of barcodes and columns to add to obs. 10x counts need one.
     layer
         The layer with raw counts, if they are not in X.
     batch_key
         The obs column with the lane or run.
+    guide_key
+        The obs column with each cell's guide.
+    replicate_key
+        The obs column with the donor, animal or experiment, to use as the unit of the gene tests.
+    pair_separator
+        What joins the targets of a pair, as in A+B.
+    fdr
+        The false discovery rate for hits, genes and pairs.
     size_factor_key
         An obs column with each cell's depth. By default, its total over the modelled genes.
     categorical_covariate_keys
@@ -120,19 +135,34 @@ def run(
         Replace earlier results in the folder.
     """
     _require_free(out, overwrite)
-    if not data.expanduser().is_file():
-        raise FileNotFoundError(f"There is no file {data}.")
     if frame and salient_prior:
         raise ValueError("--frame and --salient-prior both set the prior. Pass one of them.")
-    import anndata
+    from anndata import AnnData
 
-    from scident._checks import control_labels
+    from scident._checks import as_list, control_labels, obs_column, require_fraction, require_positive
+    from scident._reading import ScreenFile
 
-    try:
-        adata = anndata.read_h5ad(data.expanduser())
-    except (OSError, KeyError, TypeError) as error:
-        raise ValueError(f"{data} could not be read as an h5ad file: {error}") from error
-    control_labels(adata, perturbation_key, control)
+    require_positive(fdr=fdr)
+    require_fraction(fdr=fdr)
+    numeric = as_list(size_factor_key) + list(continuous_covariate_keys)
+    file = ScreenFile(data, labels, perturbation_key, numeric)
+    cells = AnnData(obs=file.obs())
+    control_labels(cells, perturbation_key, control)
+    keys = {
+        "--batch-key": batch_key,
+        "--size-factor-key": size_factor_key,
+        "--categorical-covariate-keys": categorical_covariate_keys,
+        "--continuous-covariate-keys": continuous_covariate_keys,
+        "--guide-key": guide_key,
+        "--replicate-key": replicate_key,
+        "--cluster-key": cluster_key,
+        "--label-keys": label_keys,
+    }
+    for option, names in keys.items():
+        for name in as_list(names):
+            obs_column(cells, option, name)
+    print(f"Reading {data}", file=sys.stderr)
+    adata = file.read([*as_list(batch_key), *categorical_covariate_keys, *numeric])
     from scident.model import Frame
 
     _analyse(
@@ -147,6 +177,8 @@ def run(
             "categorical_covariate_keys": categorical_covariate_keys,
             "continuous_covariate_keys": continuous_covariate_keys,
             "allow_fractional_counts": allow_fractional_counts,
+            "guide_key": guide_key,
+            "pair_separator": pair_separator,
         },
         options={
             "n_background_latent": n_background_latent,
@@ -157,14 +189,17 @@ def run(
         },
         scoring={"cluster_key": cluster_key, "label_keys": label_keys},
         n_top_genes=n_top_genes,
+        source=data.resolve().name,
         max_steps=max_steps,
+        replicate_key=replicate_key,
+        fdr=fdr,
     )
 
 
 def _require_free(out: Path, overwrite: bool) -> None:
     if out.expanduser().is_file():
         raise FileExistsError(f"--out {out} is a file. Name a folder.")
-    for name in _OUTPUTS:
+    for name in OUTPUTS:
         if (out.expanduser() / name).exists() and not overwrite:
             raise FileExistsError(f"{out / name} exists. Pass --overwrite, or choose another --out.")
 
@@ -173,7 +208,7 @@ def _analyse(adata: Any, out: Path, **settings: Any) -> None:
     from scident._pipeline import analyse
 
     print(analyse(adata, out.expanduser(), **settings))
-    print(f"The results are in {out}.")
+    print(f"Open {out / 'report.html'}. The tables and the model are beside it.")
 
 
 def main() -> None:

@@ -10,13 +10,14 @@ from ._arguments import (
     require_whole,
 )
 from ._cells import Cells, cell_positions
-from ._counts import checked_counts, count_matrix, gene_positions, require_unique_genes
+from ._counts import checked_counts, count_matrix, gene_positions, listed_genes, require_unique_genes
 from ._labels import (
     Labels,
     as_list,
     clean_labels,
     complete_labels,
     control_labels,
+    guide_codes,
     label_text,
     match_labels,
     numeric_column,
@@ -38,7 +39,9 @@ __all__ = [
     "control_labels",
     "count_matrix",
     "gene_positions",
+    "guide_codes",
     "label_text",
+    "listed_genes",
     "listing",
     "match_labels",
     "numeric_column",

@@ -10,6 +10,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from ._arguments import closest, listing
+from ._labels import as_list
 from ._rows import Matrix, row_blocks
 
 # Whole numbers that went through float32 arithmetic, such as expm1(log1p(x)), are still counts.
@@ -51,6 +52,14 @@ def gene_positions(available: pd.Index, wanted: Iterable[str], problem: str) -> 
         )
     found = np.flatnonzero(available.isin(names))
     return found[available[found].get_indexer(names)]
+
+
+def listed_genes(available: pd.Index, gene_list: str | Iterable[str], owner: str) -> np.ndarray:
+    """Find the genes of a ``gene_list`` argument."""
+    names = [name if name in available else name.strip() for name in map(str, as_list(gene_list))]
+    if not names:
+        raise ValueError("gene_list is empty. Leave it out for the model's genes.")
+    return gene_positions(available, names, f"gene_list names genes that {owner} lacks")
 
 
 def checked_counts(adata: AnnData, layer: str | None, *, allow_fractional: bool = False) -> Matrix:

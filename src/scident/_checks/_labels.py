@@ -86,6 +86,21 @@ def control_labels(adata: AnnData, key: str, control: Labels) -> tuple[pd.Catego
     return labels, controls
 
 
+def guide_codes(
+    adata: AnnData, key: str | None, labels: pd.Categorical, rows: np.ndarray
+) -> tuple[pd.DataFrame, np.ndarray]:
+    """Return the pairs of ``perturbation`` and ``guide`` among these cells, and each cell's pair.
+
+    Cells with no guide count as one guide, which has their label's name.
+    """
+    names = pd.Series(labels[rows], dtype=object)
+    guides = names if key is None else clean_labels(obs_column(adata, "guide_key", key))[rows]
+    table = pd.DataFrame({"perturbation": names, "guide": pd.Series(guides, dtype=object)})
+    table["guide"] = table["guide"].where(table["guide"].notna(), names)
+    groups = table.groupby(["perturbation", "guide"])
+    return groups.size().reset_index(name="n_cells"), groups.ngroup().to_numpy()
+
+
 def complete_labels(adata: AnnData, argument: str, key: str) -> pd.Categorical:
     """Return a column of labels, or name the first cell that has none."""
     labels = clean_labels(obs_column(adata, argument, key))

@@ -1,6 +1,18 @@
 """The linear algebra of the frame: how perturbations shift mean expression, in units of cell noise."""
 
-from ._axes import Axes, find_axes, map_to_means
-from ._summary import Summary, expression
+from ._axes import Axes, find_axes, leading, map_to_means, read_out
+from ._summary import Contrasts, Summary, expression, one_hot
+from ._whitening import Whitening
 
-__all__ = ["Axes", "Summary", "expression", "find_axes", "map_to_means"]
+__all__ = [
+    "Axes",
+    "Contrasts",
+    "Summary",
+    "Whitening",
+    "expression",
+    "find_axes",
+    "leading",
+    "map_to_means",
+    "one_hot",
+    "read_out",
+]

@@ -34,17 +34,17 @@ def find_axes(summary: Summary, max_axes: int) -> tuple[Axes, int]:
     """
     sums, rng = summary.contrasts.sums, np.random.default_rng(0)
     n_possible = min(int(np.count_nonzero(summary.sizes)) - 1, sums.shape[1])
-    values, patterns = _leading(summary.contrasts, min(max_axes + 1, n_possible))
+    values, patterns = leading(summary.contrasts, min(max_axes + 1, n_possible))
     threshold = 0.0
     for _ in range(_PERMUTATIONS):
         if not (values > threshold).any():
             break
-        threshold = max(threshold, _leading(summary.permuted(rng), 1)[0][0] * (1 + 1e-6))
+        threshold = max(threshold, leading(summary.permuted(rng), 1)[0][0] * (1 + 1e-6))
     n_found = int((values > threshold).sum())
     if not n_found:
         return Axes(np.zeros((summary.n_groups - 1, 0)), np.zeros((sums.shape[1], 0)), np.zeros(0)), 0
 
-    weights = _gene_weights(summary, patterns[:, : min(n_found, max_axes)])
+    weights = summary.whiten.weights(read_out(sums, patterns[:, : min(n_found, max_axes)]))
     shifts, within, origin = summary.project(weights)
     sizes = summary.sizes[:-1]
     within += 1e-9 * np.trace(within) * np.eye(len(within))
@@ -71,7 +71,7 @@ def map_to_means(summary: Summary, means: np.ndarray) -> Axes:
         return Axes(
             means, np.zeros((summary.contrasts.sums.shape[1], means.shape[1])), np.zeros(means.shape[1])
         )
-    weights = _gene_weights(summary, patterns)
+    weights = summary.whiten.weights(read_out(summary.contrasts.sums, patterns))
     shifts, within, origin = summary.project(weights)
     # Regress the shifts on the means and invert that, with a ridge for the directions that do not respond.
     slope = np.linalg.lstsq(root[:-1] * targets, root[:-1] * shifts, rcond=None)[0]
@@ -80,7 +80,7 @@ def map_to_means(summary: Summary, means: np.ndarray) -> Axes:
     return Axes(means, weights @ mixing, origin @ mixing)
 
 
-def _leading(contrasts: Contrasts, k: int) -> tuple[np.ndarray, np.ndarray]:
+def leading(contrasts: Contrasts, k: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the top eigenpairs of the labels' Gram matrix, counting only products of two different cells."""
     sums, own = contrasts
     if len(sums) <= max(_DENSE_LABELS, 2 * k):
@@ -91,13 +91,13 @@ def _leading(contrasts: Contrasts, k: int) -> tuple[np.ndarray, np.ndarray]:
     return values[::-1][:k], vectors[:, ::-1][:, :k]
 
 
-def _gene_weights(summary: Summary, patterns: np.ndarray) -> np.ndarray:
-    """Return the weights that read out orthonormal patterns over the labels.
+def read_out(sums: np.ndarray, patterns: np.ndarray) -> np.ndarray:
+    """Return the whitened directions, as rows, that read out orthonormal patterns over the labels.
 
     A gene's scores are about standard normal if it does not respond, so they are shrunk as a group, by
     James and Stein's rule. That silences most such genes.
     """
-    scores = patterns.T @ summary.contrasts.sums
+    scores = patterns.T @ sums
     strength = np.square(scores).sum(axis=0)
     noise = len(scores) + np.sqrt(2 * len(scores))
-    return summary.whiten.weights(scores * np.clip(1 - noise / np.maximum(strength, 1e-12), 0.02, None))
+    return scores * np.clip(1 - noise / np.maximum(strength, 1e-12), 0.02, None)

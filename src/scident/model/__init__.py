@@ -2,10 +2,20 @@
 
 from scident.train import VARIANTS, Objective
 
+from ._design import Design
 from ._frame import Frame
 from ._identifiability import Identifiability
 from ._mococvae import MOCOcVAE
 from ._report import FitReport
 from ._sizes import LatentSizes
 
-__all__ = ["VARIANTS", "FitReport", "Frame", "Identifiability", "LatentSizes", "MOCOcVAE", "Objective"]
+__all__ = [
+    "VARIANTS",
+    "Design",
+    "FitReport",
+    "Frame",
+    "Identifiability",
+    "LatentSizes",
+    "MOCOcVAE",
+    "Objective",
+]

@@ -38,6 +38,8 @@ class ScreenModel(BaseModelClass):
         categorical_covariate_keys: Labels | None = None,
         continuous_covariate_keys: Labels | None = None,
         allow_fractional_counts: bool = False,
+        guide_key: str | None = None,
+        pair_separator: str = "+",
         source_registry: dict | None = None,
     ) -> None:
         """Check a screen and register it. Counts and ``obs`` are not changed; a view becomes a copy.
@@ -62,6 +64,11 @@ class ScreenModel(BaseModelClass):
             Further ``obs`` columns for the decoder to account for.
         allow_fractional_counts
             Accept corrected counts that are not whole numbers.
+        guide_key
+            The ``obs`` column with each cell's guide. Tests then allow for guides differing from each other.
+            Without it, each label counts as one guide.
+        pair_separator
+            What joins the targets of a combination, as in ``A+B``.
         source_registry
             Passed by :meth:`load`, to read ``adata`` as the training data were read.
         """
@@ -75,6 +82,8 @@ class ScreenModel(BaseModelClass):
             "categorical_covariate_keys": as_list(categorical_covariate_keys),
             "continuous_covariate_keys": as_list(continuous_covariate_keys),
             "allow_fractional_counts": allow_fractional_counts,
+            "guide_key": guide_key,
+            "pair_separator": pair_separator,
         }
         if source_registry is None:
             design = Design.learn(adata, **arguments)

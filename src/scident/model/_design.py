@@ -36,6 +36,8 @@ logger = logging.getLogger(__name__)
 
 # The size, relative to the median, that stands in for that of a cell with no counts.
 _EMPTY_SIZE = 1e-3
+# What stands for the empty place of a pair, besides the control labels.
+_FILLERS = ("", "control", "ctrl")
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class Design:
     levels: dict[str, list[str]]
     scales: dict[str, tuple[float, float]]
     confounded: dict[str, str]
+    guide_key: str | None = None
+    pair_separator: str = "+"
 
     @classmethod
     def learn(
@@ -80,9 +84,15 @@ class Design:
         categorical_covariate_keys: Labels | None,
         continuous_covariate_keys: Labels | None,
         allow_fractional_counts: bool,
+        guide_key: str | None = None,
+        pair_separator: str = "+",
     ) -> Design:
         """Check a screen and describe it."""
         labels, controls = control_labels(adata, perturbation_key, control)
+        if guide_key is not None:
+            obs_column(adata, "guide_key", guide_key)
+        if not isinstance(pair_separator, str) or not pair_separator:
+            raise ValueError(f"pair_separator={pair_separator!r} is not usable. Pass text, such as '+'.")
         is_control, labelled = np.asarray(labels.isin(controls)), labels.codes >= 0
         _require_groups(is_control[labelled], f"adata.obs[{perturbation_key!r}]")
 
@@ -99,6 +109,7 @@ class Design:
         matrix = checked_counts(adata, layer, allow_fractional=allow_fractional_counts)
         columns = _selected(adata)
         sizes = _sizes(adata, matrix, columns, size_factor_key)
+        sizes = sizes[labelled]
         if not sizes.any():
             raise ValueError("Every cell has a count of zero for every gene. Load the raw counts.")
         return cls(
@@ -121,6 +132,8 @@ class Design:
                 for key, factor in factors.items()
                 for label in labels.categories.difference(labels[factor.isin(factor[is_control])].dropna())
             },
+            guide_key=guide_key,
+            pair_separator=pair_separator,
         )
 
     @classmethod
@@ -139,6 +152,12 @@ class Design:
     def perturbations(self) -> list[str]:
         """The labels that are not controls."""
         return [label for label in self.labels if label not in self.control]
+
+    def parts(self, label: str) -> frozenset[str]:
+        """Return the targets that a label names: two for ``A+B``, and one for ``A`` or ``A+ctrl``."""
+        fillers = {part.strip() for name in self.control for part in name.split(self.pair_separator)}
+        parts = {part.strip() for part in label.split(self.pair_separator)}
+        return frozenset(part for part in parts - fillers if part.casefold() not in _FILLERS)
 
     def announce(self, n_cells: int) -> None:
         """Tell the user of cells with no label, and of confounded labels."""

@@ -9,6 +9,7 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._checks import Cells, listing
+from scident._keys import FEW_CELLS, MIN_TARGET_CELLS, NOT_ESTIMABLE
 from scident.train import CellTable, TrainingPlan
 
 from ._frame import Frame
@@ -17,8 +18,6 @@ from ._outputs import Outputs
 from ._probe import probe
 from ._report import FitReport, count_active_axes
 from ._sizes import LatentSizes, suggest_sizes
-
-_FEW_CELLS = 10
 
 
 class Findings(Outputs):
@@ -50,9 +49,9 @@ class Findings(Outputs):
             [
                 table.index.isin(design.control),
                 table.index.isin(design.confounded),
-                table["n_cells"] < _FEW_CELLS,
+                table["n_cells"] < MIN_TARGET_CELLS,
             ],
-            ["control", "not estimable", "few cells"],
+            ["control", NOT_ESTIMABLE, FEW_CELLS],
             "ok",
         )
         return FitReport(

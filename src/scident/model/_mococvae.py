@@ -34,6 +34,7 @@ from scident.train import (
     validation_batches,
 )
 
+from ._differential import Differential
 from ._findings import Findings
 from ._frame import Frame
 from ._options import read_objective, read_shapes
@@ -42,7 +43,7 @@ from ._priors import SalientPrior, Table
 _MAX_STEPS = 20_000
 
 
-class MOCOcVAE(Findings):
+class MOCOcVAE(Findings, Differential):
     """Split cells into a background latent, shared with controls, and a salient one that perturbations add.
 
     This is the multi-objective, constrained contrastive VAE of Lopez et al. 2024, by default with a

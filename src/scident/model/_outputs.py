@@ -15,9 +15,8 @@ from torch import Tensor
 from scident._checks import (
     Cells,
     Labels,
-    as_list,
     cell_positions,
-    gene_positions,
+    listed_genes,
     match_labels,
     require_choice,
     require_positive,
@@ -30,6 +29,8 @@ from scident.train import CellTable, seeded
 from ._base import ScreenModel
 
 _BATCH_SIZE = 512
+
+Decode = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 
 class Outputs(ScreenModel):
@@ -199,6 +200,29 @@ class Outputs(ScreenModel):
         )
         return pydata_sparse.concatenate(parts).asformat("gcxs")
 
+    def get_decoder(
+        self,
+        adata: AnnData | None = None,
+        indices: Cells = None,
+        *,
+        gene_list: str | Sequence[str] | None = None,
+    ) -> Decode:
+        """Return ``decode(background, salient, cells)``: expected counts at median depth for any latents.
+
+        Each row of the two blocks takes the batch and covariates of its entry in ``cells``, which are
+        positions among ``indices``.
+        """
+        (table, rows), genes = self._select(adata, indices, labelled=False), self._genes(gene_list)
+
+        @torch.inference_mode()
+        def decode(background: np.ndarray, salient: np.ndarray, cells: np.ndarray) -> np.ndarray:
+            latents = (np.asarray(block, np.float32) for block in (background, salient))
+            inputs = *latents, table.categories[rows[cells]], table.continuous[rows[cells]]
+            hidden = self.module.decoder(*(torch.tensor(x, device=self.module.device) for x in inputs))
+            return self.module.head.log_rate(hidden)[:, genes].exp().cpu().numpy()
+
+        return decode
+
     def _select(
         self, adata: AnnData | None, indices: Cells, labelled: bool = True
     ) -> tuple[CellTable, np.ndarray]:
@@ -237,11 +261,7 @@ class Outputs(ScreenModel):
     def _genes(self, gene_list: str | Sequence[str] | None) -> np.ndarray | slice:
         if gene_list is None:
             return slice(None)
-        if not (names := [str(name).strip() for name in as_list(gene_list)]):
-            raise ValueError("gene_list is empty. Pass None for all genes.")
-        return gene_positions(
-            pd.Index(self.design.genes), names, "gene_list names genes that the model lacks"
-        )
+        return listed_genes(pd.Index(self.design.genes), gene_list, "the model")
 
     def _batch_codes(self, transform_batch: Labels | None) -> Sequence[int | None]:
         if transform_batch is None:

@@ -9,6 +9,7 @@ import pandas as pd
 from scipy import linalg, stats
 
 from scident._checks import listing
+from scident._keys import FEW_CELLS, NOT_ESTIMABLE
 
 _LEVEL = 0.01
 _CONSTRAINTS = {
@@ -82,7 +83,7 @@ class FitReport:
             ),
             *self.concerns(),
         ]
-        for status in "not estimable", "few cells":
+        for status in NOT_ESTIMABLE, FEW_CELLS:
             if len(labels := self.perturbations.index[self.perturbations["status"] == status]):
                 lines.append(f"{status.capitalize()}: {listing(labels)}.")
         return "\n".join(lines)

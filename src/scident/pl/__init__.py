@@ -1,7 +1,26 @@
 """Figures. Each function returns a matplotlib figure, and fits nothing."""
 
 from ._agreement import axis_agreement
+from ._effects import calibration, hits, interactions
+from ._genes import counterfactual, genes, volcano
 from ._perturbations import perturbation_axes
+from ._programmes import programme_genes, programmes
+from ._quality import audit, responders, trust
 from ._training import training_curves
 
-__all__ = ["axis_agreement", "perturbation_axes", "training_curves"]
+__all__ = [
+    "audit",
+    "axis_agreement",
+    "calibration",
+    "counterfactual",
+    "genes",
+    "hits",
+    "interactions",
+    "perturbation_axes",
+    "programme_genes",
+    "programmes",
+    "responders",
+    "training_curves",
+    "trust",
+    "volcano",
+]

@@ -1,7 +1,31 @@
-"""Analyses of a trained model."""
+"""Analyses of a screen and its model."""
 
+from ._audit import Audit, audit
+from ._counterfactual import counterfactual
 from ._embed import embed
 from ._evaluate import evaluate
+from ._genes import genes
+from ._hits import hits
+from ._interactions import interactions
+from ._programmes import Programmes, programmes
+from ._responders import Responders, responders
 from ._stability import Stability, stability
+from ._trust import trust
 
-__all__ = ["Stability", "embed", "evaluate", "stability"]
+__all__ = [
+    "Audit",
+    "Programmes",
+    "Responders",
+    "Stability",
+    "audit",
+    "counterfactual",
+    "embed",
+    "evaluate",
+    "genes",
+    "hits",
+    "interactions",
+    "programmes",
+    "responders",
+    "stability",
+    "trust",
+]

@@ -1,4 +1,4 @@
-"""Arguments that may be a model or plain embeddings."""
+"""Reading the arguments that analyses share."""
 
 from __future__ import annotations
 
@@ -8,7 +8,14 @@ from anndata import AnnData
 from numpy.typing import ArrayLike
 
 from scident._checks import Labels, closest, control_labels
-from scident.model import MOCOcVAE
+from scident.model import Design, MOCOcVAE
+
+
+def design_of(model: object) -> Design:
+    """Return a model's setup, or say what should have been passed."""
+    if not isinstance(model, MOCOcVAE):
+        raise TypeError(f"model is a {type(model).__name__}. Pass the MOCOcVAE of this screen.")
+    return model.design
 
 
 def read_roles(

@@ -1,0 +1,106 @@
+"""Which perturbations did something."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import stats
+
+from scident._checks import Cells, require_fraction, require_positive
+from scident._contrasts import DistanceTest, Screen
+from scident._keys import CONTROL_GUIDE, HIT, NO_EFFECT
+from scident.model import MOCOcVAE
+
+from ._inputs import design_of
+
+
+def hits(
+    adata: AnnData,
+    model: MOCOcVAE,
+    *,
+    fdr: float = 0.05,
+    indices: Cells = None,
+    control_guides: bool = False,
+) -> pd.DataFrame:
+    """Test each perturbation for a shift in expression from the controls of its own lanes.
+
+    The test takes the model's setup and none of its weights, which have seen the labels. So it is valid on
+    the training cells, and the model need not be trained. With three control guides or more, a target has to
+    beat the differences between those as well.
+
+    Parameters
+    ----------
+    adata
+        The cells.
+    model
+        A model that was set up on this screen.
+    fdr
+        The false discovery rate at which a target is a hit.
+    indices
+        The cells to use, controls included.
+    control_guides
+        Add a row for each control guide, tested against the others. Their p-values should be uniform.
+
+    Returns
+    -------
+    One row per perturbation, indexed by label, the most significant first.
+
+    ``effect``, ``effect_low``, ``effect_high``
+        The length of the shift, in standard deviations of the screen's cells, and its 95% interval.
+    ``pvalue``, ``qvalue``
+        The second is adjusted over the tested targets, by Benjamini and Hochberg's rule.
+    ``n_cells``, ``n_matched``
+        The target's cells, and those among them that have controls in their lane.
+    ``status``
+        ``hit``, ``no effect found``, ``few cells`` (under 10 matched cells or controls), ``not estimable``
+        (no matched control) or ``control guide``.
+
+    Examples
+    --------
+    >>> import scident
+    >>> adata = scident.datasets.demo_screen(n_cells=1000)
+    >>> MOCOcVAE.setup_anndata(adata, perturbation_key="perturbation", control="control")
+    >>> hits(adata, MOCOcVAE(adata)).loc["P1T1", "status"]
+    'hit'
+    """
+    require_positive(fdr=fdr)
+    require_fraction(fdr=fdr)
+    screen = Screen(adata, design_of(model), indices)
+    test = DistanceTest(screen)
+    table = with_status(test.targets().set_axis(screen.targets), screen.obstacles(screen.matching), fdr, HIT)
+    table.insert(5, "n_cells", screen.n_cells())
+    table.insert(6, "n_matched", screen.matching.n_cells)
+    table = table.sort_values(["pvalue", "effect"], ascending=[True, False])
+    if not control_guides or not len(test.guides):
+        return table
+    guides = screen.guides.iloc[test.guides]
+    # A guide may bear the name of a target, or of another label's guide.
+    names = guides["guide"].mask(
+        guides["guide"].isin(screen.targets) | guides["guide"].duplicated(keep=False),
+        guides["perturbation"] + ": " + guides["guide"],
+    )
+    extra = test.control_guides().assign(
+        n_cells=guides["n_cells"].to_numpy(), n_matched=test.guide_matching.n_cells, status=CONTROL_GUIDE
+    )
+    return pd.concat([table, extra.set_axis(pd.Index(names, name=table.index.name))])
+
+
+def with_status(table: pd.DataFrame, obstacles: np.ndarray, fdr: float, found: str) -> pd.DataFrame:
+    """Add ``qvalue`` and ``status`` to a table of tests."""
+    qvalue, tested = np.full(len(table), np.nan), obstacles == ""
+    qvalue[tested] = stats.false_discovery_control(table["pvalue"].to_numpy()[tested])
+    return table.assign(
+        qvalue=qvalue, status=np.where(tested, np.where(qvalue <= fdr, found, NO_EFFECT), obstacles)
+    )
+
+
+def chosen_hits(adata: AnnData, model: MOCOcVAE, table: pd.DataFrame | None) -> pd.Index:
+    """Return the labels of the hits in a table of :func:`hits`, which is computed if it is ``None``."""
+    table = hits(adata, model) if table is None else table
+    if not isinstance(table, pd.DataFrame) or "status" not in table:
+        raise ValueError("hits has no status column. Pass the table of scident.tl.hits, or leave it out.")
+    found = table.index[table["status"] == HIT].astype(str)
+    if len(found) and not found.isin(model.design.read_labels(adata).categories).any():
+        raise ValueError("hits names no perturbation of adata. Its index must hold the labels.")
+    return found

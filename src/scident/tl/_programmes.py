@@ -1,0 +1,150 @@
+"""What the salient axes mean in genes, and which targets share them."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy.cluster import hierarchy
+
+from scident._checks import require_positive, require_whole
+from scident._contrasts import Screen
+from scident._files import staged
+from scident._keys import BLOCKS, axis_names
+from scident.model import MOCOcVAE
+
+from ._hits import chosen_hits
+from ._inputs import design_of
+
+_SAMPLE_CELLS = 2000
+# A gene is listed only if its score is this share of its programme's best, or more.
+_MIN_SCORE = 0.2
+# A hit is clustered only if its squared shift is this many times the noise, which fixes its direction to 20
+# degrees.
+_MIN_SIGNAL = 10
+# This share of the mean variance is added to each gene's, so that rare genes do not lead every list.
+_VARIANCE_FLOOR = 0.05
+
+
+@dataclass(frozen=True)
+class Programmes:
+    """The salient axes, read as gene programmes.
+
+    Attributes
+    ----------
+    genes
+        For each ``programme`` and ``gene``, the strongest first: the ``log2_fold_change`` for one step along
+        the axis; the ``score``, which is that step in the gene's standard deviations; and the ``list`` that
+        the gene is in, ``up``, ``down`` or none.
+    targets
+        Targets by programmes: the mean shift from matched controls, or NaN if there are none.
+    clusters
+        For each hit whose direction is clear, a number from 1, for the largest cluster. Similar targets are
+        next to each other.
+    """
+
+    genes: pd.DataFrame
+    targets: pd.DataFrame
+    clusters: pd.Series
+
+    def gene_sets(self) -> dict[str, list[str]]:
+        """Return the lists, with names such as ``salient_1_up``. Each suits ``sc.tl.score_genes``."""
+        groups = self.genes.groupby(["programme", "list"], sort=False, observed=True)["gene"]
+        return {f"{programme}_{side}": names.tolist() for (programme, side), names in groups}
+
+    def write_gmt(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the lists in the GMT format of enrichment tools."""
+        file = Path(path).expanduser()
+        if file.exists() and not overwrite:
+            raise FileExistsError(f"{file} exists. Pass overwrite=True, or choose another name.")
+        rows = ([name, "scident", *genes] for name, genes in self.gene_sets().items())
+        text = "".join("\t".join(" ".join(field.split()) for field in row) + "\n" for row in rows)
+        with staged(file.parent) as scratch:
+            (scratch / file.name).write_text(text, encoding="utf-8")
+
+
+def programmes(
+    adata: AnnData,
+    model: MOCOcVAE,
+    *,
+    hits: pd.DataFrame | None = None,
+    n_genes: int = 50,
+    max_distance: float = 0.3,
+    key_added: str | None = "scident_programmes",
+) -> Programmes:
+    """Decode each salient axis into genes, place the targets on the axes, and cluster the hits.
+
+    The axes are the active ones on which the prior has means. Under the standard prior all active axes are
+    used, and they change with the seed. With no salient signal there are no programmes.
+
+    Parameters
+    ----------
+    adata, model
+        The cells, and their trained model.
+    hits
+        The table of :func:`hits`, if you have it already.
+    n_genes
+        The most genes in a list.
+    max_distance
+        Clusters are joined while their mean cosine distance is under this.
+    key_added
+        Where in ``adata.varm`` to put the scores, as genes by programmes. ``None`` writes nothing.
+    """
+    require_whole(1, n_genes=n_genes)
+    require_positive(max_distance=max_distance)
+    screen, axes = Screen(adata, design_of(model)), model.identifiability().axes
+    placed = axes["slope"].notna()
+    used = np.flatnonzero(axes["active"] & (placed if placed.any() else bool(model.report().n_active_axes)))
+    names = pd.Index(axis_names(len(axes)), name="programme")[used]
+    background, salient = (
+        np.asarray(model.get_latent_representation(adata, screen.rows, representation_kind=block))
+        for block in BLOCKS
+    )
+    targets = pd.DataFrame(screen.matching.shift(salient[:, used]), screen.targets, names)
+    targets[screen.matching.n_cells == 0] = np.nan
+
+    # Take each axis out of real cells, and regress the change on how much was taken out.
+    cells = np.flatnonzero(~screen.control)[:_SAMPLE_CELLS]
+    decode, z, s = model.get_decoder(adata, screen.rows), background[cells], salient[cells]
+    whole, slopes = decode(z, s, cells), np.zeros((2, len(used), len(model.design.genes)))
+    for row, axis in enumerate(used):
+        without = decode(z, s * (np.arange(len(axes)) != axis), cells)
+        changes = np.log2((whole + 1e-12) / (without + 1e-12)), np.log1p(whole) - np.log1p(without)
+        slopes[:, row] = [s[:, axis] @ change / (s[:, axis] @ s[:, axis]) for change in changes]
+    variance = (
+        np.ravel(screen.expression.power(2).mean(axis=0)) - np.ravel(screen.expression.mean(axis=0)) ** 2
+    )
+    scores = slopes[1] / np.sqrt(variance + _VARIANCE_FLOOR * variance.mean())
+    if key_added is not None:
+        table = pd.DataFrame(scores.T, model.design.genes, names.tolist())
+        adata.varm = {**adata.varm, key_added: table.reindex(adata.var_names)}
+
+    noise = screen.matching.noise(np.full(len(salient), salient[screen.control][:, used].var(axis=0).sum()))
+    clear = np.square(targets).sum(axis=1) > _MIN_SIGNAL * noise
+    found = targets[clear & targets.index.isin(chosen_hits(adata, model, hits))]
+    index = pd.MultiIndex.from_product([names, model.design.genes], names=["programme", "gene"])
+    genes = pd.DataFrame({"log2_fold_change": slopes[0].ravel(), "score": scores.ravel()}, index)
+    order = np.argsort(-np.abs(scores), axis=1) + scores.shape[1] * np.arange(len(used))[:, None]
+    return Programmes(
+        _with_lists(genes.iloc[order.ravel()].reset_index(), n_genes), targets, _clusters(found, max_distance)
+    )
+
+
+def _with_lists(genes: pd.DataFrame, n_genes: int) -> pd.DataFrame:
+    side, strength = pd.Series(np.where(genes["score"] > 0, "up", "down")), genes["score"].abs()
+    strong = strength >= _MIN_SCORE * strength.groupby(genes["programme"]).transform("max")
+    return genes.assign(list=side.where(strong & (genes.groupby(["programme", side]).cumcount() < n_genes)))
+
+
+def _clusters(shifts: pd.DataFrame, max_distance: float) -> pd.Series:
+    if len(shifts) < 2:
+        return pd.Series(1, shifts.index, int, "cluster")
+    tree = hierarchy.linkage(shifts, "average", "cosine")
+    tree[:, 2] = tree[:, 2].clip(0)  # rounding can put parallel shifts under zero
+    found = pd.Series(hierarchy.fcluster(tree, max_distance, "distance"), shifts.index, name="cluster")
+    by_size = found.value_counts().rank(method="first", ascending=False).astype(int)
+    return found.map(by_size).iloc[hierarchy.leaves_list(tree)].sort_values(kind="stable")
