@@ -118,7 +118,7 @@ def halves():
 
 SECTIONS = {
     **{key: partial(seeds, key) for key in ("spike-in", "kang", "papalexi")},
-    "opposite-responses": partial(seeds, "opposite-responses", ["fixed"]),
+    **{key: partial(seeds, key, ["fixed"]) for key in ("opposite-responses", "opposite-simulated")},
     "truth": truth,
     "halves": halves,
 }

@@ -45,13 +45,18 @@ def spike_in(seed=0, **options):
     return datasets.spike_in_screen(kang(), seed=seed, **options)
 
 
-def opposite_responses(seed=0):
-    """One perturbation that moves 100 genes one way in lymphoid cells, and the other in myeloid cells."""
-    adata = spike_in(
-        seed, n_programmes=1, targets_per_programme=1, genes_per_programme=100, control_fraction=0.5
+def opposite_responses(cells, reversed_types, n_genes, seed=0):
+    """One perturbation that moves some genes one way in some cell types, and the other way in the rest."""
+    adata = datasets.spike_in_screen(
+        cells(),
+        n_programmes=1,
+        targets_per_programme=1,
+        genes_per_programme=n_genes,
+        control_fraction=0.5,
+        seed=seed,
     )
-    myeloid = adata.obs["cell_type"].isin(["CD14 Mono", "CD16 Mono", "DC"])
-    adata.obs["perturbation"] = np.where(adata.obs.pop("responder") == myeloid, "control", "treated")
+    reverse = adata.obs["cell_type"].isin(reversed_types)
+    adata.obs["perturbation"] = np.where(adata.obs.pop("responder") == reverse, "control", "treated")
     del adata.obs["programme"]
     return adata
 
@@ -80,7 +85,13 @@ MEANS = 3 * np.eye(6, 5, -1)
 SCREENS = {
     "spike-in": Screen(spike_in, cluster_key="programme", background_key="cell_type", full_grid=True),
     "kang": Screen(kang, background_key="cell_type"),
-    "opposite-responses": Screen(opposite_responses, background_key="cell_type"),
+    "opposite-responses": Screen(
+        partial(opposite_responses, kang, ["CD14 Mono", "CD16 Mono", "DC"], 100), background_key="cell_type"
+    ),
+    "opposite-simulated": Screen(
+        partial(opposite_responses, partial(datasets.demo_screen, n_cells=8000), ["D"], 40),
+        background_key="cell_type",
+    ),
     "null-targets": Screen(partial(spike_in, n_null_targets=6), cluster_key="programme"),
     "simulator": simulator(full_grid=True),
     "simulator-2x": simulator(n_latent=10, full_grid=True),

@@ -38,3 +38,10 @@ def shared():
         return anndata.read_h5ad(SHARED / name)
 
     return read
+
+
+@pytest.fixture(scope="session")
+def fitted():
+    """Four programmes of two targets each, and a converged model. Copy the cells to change them."""
+    adata = demo_screen(n_cells=2000)
+    return adata, quick_model(adata, max_steps=1200, n_background_latent=6, n_salient_latent=6, n_hidden=64)

@@ -4,6 +4,8 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+from anndata import AnnData
 
 from scident.model import MOCOcVAE
 
@@ -34,3 +36,16 @@ def latents(model, *args, **kwargs):
     return np.hstack(
         [model.get_latent_representation(*args, representation_kind=b, **kwargs) for b in blocks]
     )
+
+
+def untrained(adata, **setup):
+    set_up(adata, **setup)
+    return MOCOcVAE(adata, n_background_latent=2, n_salient_latent=2, n_hidden=8)
+
+
+def poisson_screen(labels, log_fold=0.0, n_genes=40, seed=0, **obs):
+    """Independent genes with a mean of 5 counts, times exp(log_fold), which is cells by genes."""
+    shape = len(labels), n_genes
+    counts = np.random.default_rng(seed).poisson(5 * np.exp(np.broadcast_to(log_fold, shape)))
+    obs = pd.DataFrame({"perturbation": labels, "size": 1.0, **obs}).rename(index=lambda i: f"cell{i}")
+    return AnnData(counts.astype(np.float32), obs, pd.DataFrame(index=[f"gene{j}" for j in range(n_genes)]))

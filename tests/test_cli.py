@@ -2,11 +2,14 @@ import subprocess
 import sys
 
 import anndata
+import h5py
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 
 from scident import cli
+from scident._keys import OUTPUTS
 from scident.model import MOCOcVAE
 
 
@@ -33,7 +36,8 @@ def test_the_demo_finds_its_programmes(scident, capsys):
     assert value["ARI", "salient", "programme"] > 0.8
     assert value["accuracy", "background", "cell_type"] > 0.95
     assert value["accuracy", "background", "is perturbed"] < 0.6
-    assert "converged" in capsys.readouterr().out
+    assert "8 of 8 tested perturbations changed" in capsys.readouterr().out
+    assert pd.read_csv("scident-demo/programme_targets.csv")["cluster"].value_counts().tolist() == [2] * 4
 
 
 def test_run_writes_embeddings_that_its_model_reproduces(scident, screen, tmp_path):
@@ -67,6 +71,9 @@ def test_run_writes_embeddings_that_its_model_reproduces(scident, screen, tmp_pa
         ("--out out", "--out text.h5ad", "is a file"),
         ("--out out", "--out out --label-keys celltype", "'cell_type'"),
         ("--out out", "--out out --frame text.h5ad", "not a frame"),
+        ("--out out", "--out out --guide-key sgRNA", "--guide-key='sgRNA'"),
+        ("--out out", "--out out --fdr 5", "fdr=5"),
+        ("--out out", "--out out --labels text.h5ad", "'gene'"),
         ("--max-steps 20", "--max-steps 0", "max_steps=0"),
     ],
 )
@@ -76,6 +83,40 @@ def test_bad_input_is_one_line_and_leaves_nothing(scident, screen, tmp_path, cap
     assert message in scident(RUN.replace(old, new))
     assert not (tmp_path / "out").exists()
     assert "Training" not in capsys.readouterr().err
+
+
+def test_names_stay_text_in_every_file(scident, screen, tmp_path):
+    names = {"P1T1": "MARCH8", "P1T2": "=HYPERLINK(1)", "P2T1": "007", "P2T2": "1E5", "P3T1": "MARCH8+007"}
+    labels = screen.obs.pop("perturbation").astype(str).replace(names)
+    screen.obs.assign(perturbation=labels).to_csv("labels.tsv.gz", sep="\t")
+    screen.obs = screen.obs[[]]
+    screen.var_names = ["SEPT2", "@gene", *screen.var_names[2:]]
+    screen.write_zarr("screen.zarr")
+    line = RUN.replace("h5ad", "zarr") + " --labels labels.tsv.gz --replicate-key lane --fdr 0.999"
+    assert scident(line) == 0
+    assert {path.name for path in (tmp_path / "out").iterdir()} == set(OUTPUTS)
+    book = openpyxl.load_workbook("out/tables.xlsx")
+    assert {cell.value for cell in book["hits"]["A"][1:]} == set(labels) - {"control"}
+    assert {cell.data_type for cell in (*book["hits"]["A"], *book["genes"]["B"])} == {"s"}
+    assert {"SEPT2", "@gene"} <= {cell.value for cell in book["genes"]["B"]}
+    table = pd.read_csv("out/genes.csv", dtype=str)
+    assert {"'=HYPERLINK(1)", "007", "1E5"} <= set(table["perturbation"])
+    assert ("'@gene" in set(table["gene"]), set(table["unit"])) == (True, {"replicate"})
+    assert pd.read_csv("out/interactions.csv")["perturbation"].tolist() == ["MARCH8+007"]
+
+    (tmp_path / "out" / "notes.txt").write_text("mine")
+    assert scident(f"{line} --overwrite --salient-prior standard") == 0
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {*OUTPUTS, "notes.txt"} - {"frame.json"}
+
+
+def test_a_wrong_key_fails_before_scvi_tools_or_the_counts_are_loaded(screen, tmp_path):
+    screen.write_h5ad(tmp_path / "screen.h5ad")
+    with h5py.File(tmp_path / "screen.h5ad", "r+") as file:
+        del file["X/data"]
+    code = "import sys; sys.modules['scvi'] = None; from scident.cli import main; main()"
+    line = [sys.executable, "-c", code, *RUN.split(), "--batch-key", "Lane"]
+    done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.stderr.startswith("scident: --batch-key='Lane' is not in adata.obs, which has: 'lane'")
 
 
 def test_help_does_not_import_torch():

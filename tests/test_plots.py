@@ -46,3 +46,30 @@ def test_the_heat_map_rows_belong_to_their_labels_which_stay_text(model, screen)
     assert (
         pl.perturbation_axes(screen, model, max_perturbations=3).axes[0].get_title() == "3 of 8 perturbations"
     )
+
+
+def test_result_figures_draw_the_tables_values(fitted):
+    adata, model = fitted[0].copy(), fitted[1]
+    hits, genes = tl.hits(adata, model), tl.genes(adata, model)
+    ax = pl.hits(hits, max_rows=3).axes[0]
+    top = hits["effect"].nlargest(3)
+    assert [label.get_text() for label in ax.get_yticklabels()] == top.index.tolist()
+    np.testing.assert_allclose(ax.lines[0].get_xdata(), top)
+
+    ax = pl.genes(genes, ["P2T1", "P1T1"], max_genes=4).axes[0]
+    shown = [label.get_text() for label in ax.get_xticklabels()]
+    expected = genes.query("perturbation == 'P1T1'").set_index("gene").loc[shown, "log2_fold_change"]
+    np.testing.assert_allclose(ax.collections[0].get_array()[1], expected)
+    best = genes.query("perturbation == 'P1T1'")["gene"].iloc[0]
+    assert pl.volcano(genes, "P1T1").axes[0].texts[0].get_text() == best
+
+    found = tl.programmes(adata, model, hits=hits)
+    np.testing.assert_allclose(
+        pl.programmes(found).axes[0].collections[0].get_array(), found.targets.loc[found.clusters.index]
+    )
+    assert pl.programmes(found, max_rows=4).get_suptitle() == "Top 4 of 8 clustered hits"
+    prediction = tl.counterfactual(
+        adata, model, to="P1T1", indices=adata.obs["perturbation"] == "control", n_samples=5
+    )
+    gene = pl.counterfactual(prediction).axes[0].get_yticklabels()[0].get_text()
+    assert adata.varm["true_log2_fold_change"][adata.var_names.get_loc(gene), 0] != 0

@@ -12,6 +12,8 @@ import anndata
 import h5py
 import pandas as pd
 from anndata import AnnData
+from scipy import sparse
+from scipy.io import mmread
 
 from scident._checks import clean_labels
 
@@ -39,7 +41,7 @@ class ScreenFile:
         self.path = path.expanduser()
         if not self.path.exists():
             raise FileNotFoundError(f"There is no file {path}.")
-        self._prefix = None
+        self._prefix = ""
         if self.path.name.endswith(("matrix.mtx", "matrix.mtx.gz")):
             self.path, self._prefix = self.path.parent, self.path.name.rpartition("matrix.mtx")[0]
         if self.path.is_dir():
@@ -100,14 +102,25 @@ class ScreenFile:
         # 10x names genes by symbols, of which a few repeat. Guides and antibodies are not read.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Variable names are not unique")
-            if self.kind == _H5:
-                adata = sc.read_10x_h5(self.path)
-            else:
-                zipped = (self.path / f"{self._prefix or ''}matrix.mtx.gz").exists()
-                options = {} if zipped else {"compressed": False}
-                adata = sc.read_10x_mtx(self.path, prefix=self._prefix, make_unique=False, **options)
+            adata = sc.read_10x_h5(self.path) if self.kind == _H5 else self._mtx()
         adata.var_names_make_unique()
         return adata
+
+    def _mtx(self) -> AnnData:
+        """scanpy's reader refuses features.tsv unless it is zipped, and STARsolo writes it plain."""
+
+        def find(*names: str) -> Path:
+            paths = [self.path / f"{self._prefix}{name}{suffix}" for name in names for suffix in ("", ".gz")]
+            return next((path for path in paths if path.exists()), paths[0])
+
+        barcodes, features = (
+            pd.read_csv(path, sep="\t", header=None, dtype=str, keep_default_na=False)
+            for path in (find("barcodes.tsv"), find("features.tsv", "genes.tsv"))
+        )
+        var = pd.DataFrame({"gene_ids": features[0].to_numpy()}, features.get(1, features[0]).to_numpy())
+        counts = sparse.csr_matrix(mmread(find("matrix.mtx")).T, dtype="float32")
+        adata = AnnData(counts, pd.DataFrame(index=barcodes[0].to_numpy()), var)
+        return adata[:, (features[2] == "Gene Expression").to_numpy()].copy() if 2 in features else adata
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

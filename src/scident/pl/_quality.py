@@ -48,7 +48,7 @@ def audit(result: Any) -> Figure:
 
 
 def responders(result: Any, *, max_rows: int = 30) -> Figure:
-    """Draw each guide's efficiency, from :func:`scident.tl.responders`, for hits whose responders stand out."""
+    """Draw each guide's efficiency, from :func:`scident.tl.responders`, where responders stand out."""
     require_whole(1, max_rows=max_rows)
     scored = result.targets[result.targets["separation"] >= MIN_SEPARATION]
     shown = scored.nlargest(max_rows, "separation")

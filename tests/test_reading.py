@@ -1,0 +1,155 @@
+import gzip
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+from anndata import AnnData
+from scipy import io, sparse
+
+from scident._reading import ScreenFile
+
+COUNTS = sparse.csr_matrix(np.arange(12, dtype=np.float32).reshape(4, 3))
+BARCODES = ["AAA-1", "CCC-1", "GGG-1", "TTT-1"]
+CLEAN = "barcode,target,depth\nCCC-1,007,1234.5\nAAA-1,NT,20\nGGG-1,Gène B,7\nTTT-1,,8\n"
+
+
+def write_mtx(folder, prefix="", opener=gzip.open, suffix=".gz"):
+    folder.mkdir()
+    with opener(folder / f"{prefix}matrix.mtx{suffix}", "wb") as stream:
+        io.mmwrite(stream, sparse.vstack([COUNTS.T, np.ones((1, 4))]))
+    features = [
+        "E1\tA\tGene Expression",
+        "E2\tB\tGene Expression",
+        "E3\tA\tGene Expression",
+        "g\tg\tCRISPR Guide Capture",
+    ]
+    for name, lines in ("features", features), ("barcodes", BARCODES):
+        with opener(folder / f"{prefix}{name}.tsv{suffix}", "wt") as stream:
+            stream.write("\n".join(lines) + "\n")
+    return folder / f"{prefix}matrix.mtx{suffix}" if prefix else folder
+
+
+def write_h5(path):
+    arrays = {
+        "data": COUNTS.data.astype(np.int32),
+        "indices": COUNTS.indices,
+        "indptr": COUNTS.indptr,
+        "shape": [3, 4],
+    }
+    texts = {
+        "barcodes": BARCODES,
+        "features/id": ["E1", "E2", "E3"],
+        "features/name": ["A", "B", "A"],
+        "features/feature_type": ["Gene Expression"] * 3,
+        "features/genome": ["GRCh38"] * 3,
+    }
+    with h5py.File(path, "w") as file:
+        for name, values in (
+            arrays | {name: np.array(values, "S") for name, values in texts.items()}
+        ).items():
+            file[f"matrix/{name}"] = values
+    return path
+
+
+def write_anndata(path):
+    adata = AnnData(
+        COUNTS, pd.DataFrame({"target": list("wxyz")}, BARCODES), pd.DataFrame(index=["A", "B", "A-1"])
+    )
+    (adata.write_zarr if path.suffix == ".zarr" else adata.write_h5ad)(path)
+    return path
+
+
+@pytest.fixture
+def read(tmp_path):
+    def call(text, data=None, numeric=("depth",)):
+        (tmp_path / "labels.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+        file = ScreenFile(
+            data or write_anndata(tmp_path / "a.h5ad"), tmp_path / "labels.csv", "target", numeric
+        )
+        assert "target" in file.obs()
+        return file.read(numeric)
+
+    return call
+
+
+def assert_clean(adata):
+    assert adata.obs["target"].tolist()[:3] == ["NT", "007", "Gène B"]
+    assert pd.isna(adata.obs["target"].iloc[3])
+    assert adata.obs["depth"].tolist() == [20, 1234.5, 7, 8]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda path: write_anndata(path / "a.h5ad"),
+        lambda path: write_anndata(path / "a.zarr"),
+        lambda path: write_h5(path / "a.h5"),
+        lambda path: write_mtx(path / "a"),
+        lambda path: write_mtx(path / "a", "GSM1_"),
+        lambda path: write_mtx(path / "a", "", open, ""),
+    ],
+)
+def test_every_format_gives_the_same_cells(read, tmp_path, write):
+    adata = read(CLEAN, write(tmp_path))
+    assert_clean(adata)
+    assert (adata.obs_names.tolist(), adata.var_names.tolist()) == (BARCODES, ["A", "B", "A-1"])
+    np.testing.assert_array_equal(adata.X.toarray(), COUNTS.toarray())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", ";").replace(".", ","),
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        "Labels of the screen,,\n\n" + CLEAN + ",,\n\nTotal,,1269.5\n",
+        CLEAN.replace(",", " , ").replace("\n", " \n"),
+        CLEAN.replace("\n", ",,\n"),
+        CLEAN.replace("-1", ""),
+        CLEAN.replace("barcode", ""),
+        CLEAN.replace("barcode,", ""),
+        CLEAN.replace("è", "e\u0300"),
+        CLEAN + "AAA-1,NT,20\nNNN-1,other,3\n",
+        '"target" "depth"\n"CCC-1" "007" 1234.5\n"AAA-1" "NT" 20\n"GGG-1" "Gène B" 7\n"TTT-1" NA 8\n',
+        "depth,target,cell\n1234.5,007,CCC-1\n20,NT,AAA-1\n7,Gène B,GGG-1\n8,,TTT-1",
+    ],
+)
+def test_tables_as_people_save_them(read, text):
+    assert_clean(read(text))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("target", "Gene"), "which has: .*'Gene'"),
+        (CLEAN.replace("depth", "target"), "two columns named 'target'"),
+        (CLEAN + "AAA-1,other,20\n", "Line 6 .* 'AAA-1' again"),
+        (CLEAN.replace("NT", "A,B"), "Line 3 .* 4 values for 3 columns"),
+        (CLEAN.replace("-1", "-2"), "holds the barcodes, such as 'AAA'"),
+        (CLEAN.replace("1234.5", '"1,234"'), "Line 2 .* '1,234'"),
+        (CLEAN.replace(",", ";").replace("1234.5", "1.234"), "Line 2 .* '1.234'"),
+        (CLEAN.replace("NT", '"NT'), "could not be read as a table"),
+        (CLEAN.encode("utf-16"), "Save it as CSV UTF-8"),
+        ("", "is not a column"),
+    ],
+)
+def test_unclear_tables_are_refused_with_the_cause(read, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(text)
+
+
+def test_unlisted_cells_stay_unless_they_need_a_value_and_no_column_is_lost(read, caplog):
+    short = CLEAN.replace("TTT-1,,8\n", "")
+    obs = read(short, numeric=()).obs
+    assert obs["target"].isna().tolist() == [False, False, False, True]
+    assert obs["target_in_data"].tolist() == list("wxyz")
+    assert read(short).n_obs == 3
+    assert "1 cells are not in the table" in caplog.text
+
+
+def test_10x_counts_need_labels(tmp_path):
+    with pytest.raises(ValueError, match="Pass --labels"):
+        ScreenFile(write_h5(tmp_path / "a.h5"), None, "target", ())
