@@ -36,7 +36,7 @@ class DistanceTest:
     """
 
     def __init__(self, screen: Screen, shared_axes: bool = True):
-        self._screen, self._space = screen, Space(screen.expression, screen.stratum)
+        self._screen, self._space = screen, Space(screen.expression, screen.stratum, screen.control)
         # One view leaves out each fold of the targets, and the last, for control guides, leaves out none.
         n_folds = min(_FOLDS, len(screen.targets))
         self._bases = [

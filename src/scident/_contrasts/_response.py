@@ -22,7 +22,7 @@ def held_out_scores(screen: Screen, targets: np.ndarray) -> tuple[np.ndarray, np
     Returns the score of each cell of the given targets along its own target's direction, with NaN for other
     cells, and the scores of a sample of controls along every one of those directions.
     """
-    space = Space(screen.expression, screen.stratum)
+    space = Space(screen.expression, screen.stratum, screen.control)
     # Dealing each label's cells out in turn gives every fold its share.
     fold = stats.rankdata(screen.target, "ordinal").astype(int) % _FOLDS
     column = np.full(len(screen.targets) + 1, -1)

@@ -12,12 +12,13 @@ from ._matching import Matching, dense, membership
 _SAMPLE_CELLS = 30_000
 _GRAM_CELLS = 500
 _MAX_AXES = 20
+_MIN_CONTROLS = 10
 # An axis must clear the largest eigenvalue expected of noise by this factor.
 _EDGE = 1.1
 
 
 class Space:
-    """Expression, centred within strata and whitened with no use of the labels. It stays sparse.
+    """Expression, centred within strata, and whitened with no use of the labels. It stays sparse.
 
     Attributes
     ----------
@@ -27,15 +28,17 @@ class Space:
         The mean squared inner product of two cells.
     """
 
-    def __init__(self, values: sparse.csr_matrix, stratum: np.ndarray):
+    def __init__(self, values: sparse.csr_matrix, stratum: np.ndarray, control: np.ndarray):
         self.values, self.stratum = values, stratum
         sample = np.arange(len(stratum)) < _SAMPLE_CELLS
         strata = one_hot(stratum, stratum.max() + 1)
         self.whiten = Whitening(values[sample], strata[sample], self.centres(sample))
-        self._centres = self.centres(np.ones(len(stratum), bool))
-        # A cell draws its stratum's mean toward itself.
-        sizes = np.bincount(stratum)[stratum]
-        self._unbias = sizes / np.maximum(sizes - 1, 1)
+        # Lengths are taken from the controls' mean, which is where a cell with no effect belongs.
+        anchor = control | (np.bincount(stratum, control) < _MIN_CONTROLS)[stratum]
+        self._centres = self.centres(anchor)
+        # That mean is drawn toward the cells that it is made of, and adds its own noise to the others.
+        sizes = np.bincount(stratum, anchor)[stratum]
+        self._unbias = sizes / np.maximum(np.where(anchor, sizes - 1, sizes + 1), 1)
         self.norms = self._unbias * self.whiten.squared_norms(values, self._centres, stratum)
         some = self.whiten(dense(values[:_GRAM_CELLS]) - self._centres[stratum[:_GRAM_CELLS]])
         self.overlap = np.square((some @ some.T)[np.triu_indices(len(some), 1)]).mean()
