@@ -150,6 +150,11 @@ def test_unlisted_cells_stay_unless_they_need_a_value_and_no_column_is_lost(read
     assert "1 cells are not in the table" in caplog.text
 
 
+def test_whole_numbers_saved_with_a_point_are_the_same_labels(read):
+    obs = read("barcode,target,dose\nAAA-1,1.0,0.5\nCCC-1,1,1.0\nGGG-1,20.0,2\n", numeric=()).obs[:3]
+    assert (obs["target"].tolist(), obs["dose"].tolist()) == (["1", "1", "20"], ["0.5", "1.0", "2"])
+
+
 def test_10x_counts_need_labels(tmp_path):
     with pytest.raises(ValueError, match="Pass --labels"):
         ScreenFile(write_h5(tmp_path / "a.h5"), None, "target", ())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -213,6 +214,8 @@ def _analyse(adata: Any, out: Path, **settings: Any) -> None:
 
 def main() -> None:
     """Run a command. A fault in the input is one line, with no traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label may be beyond the console's alphabet
     try:
         app()
     except (ValueError, OSError, FloatingPointError) as error:

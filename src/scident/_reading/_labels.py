@@ -82,7 +82,7 @@ class LabelTable:
                 f"{self._path} has two columns named {listing(names[names.duplicated()])}. Keep one."
             )
         padded = [(_fields(row) + [""] * width)[:width] for row in rows.values()]
-        return pd.DataFrame(padded, list(rows), names, dtype=object)
+        return pd.DataFrame(padded, list(rows), names, dtype=object).apply(_without_point)
 
     def for_cells(self, barcodes: pd.Index) -> tuple[pd.DataFrame, np.ndarray]:
         """Return a row for each cell, and which cells the table has. Its barcodes may be in any column."""
@@ -140,6 +140,11 @@ class LabelTable:
 
 def _reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+
+def _without_point(column: pd.Series) -> pd.Series:
+    """Undo the 1.0 that a column of whole numbers is saved with once it has a blank."""
+    return column.str.removesuffix(".0") if column.str.fullmatch(r"(\d+(\.0)?)?").all() else column
 
 
 def _tidy(text: str) -> str:

@@ -15,6 +15,9 @@ _PERMUTATIONS = 39
 _DENSE_LABELS = 500
 # A label whose shift is not significant at this level gets a mean of zero, and so nothing to memorise.
 _LABEL_LEVEL = 1e-3
+# In a map to given means, a squared score of a gene on a programme is shrunk by this much.
+_ENTRY_NOISE = 5
+_VARIMAX_STEPS = 50
 
 
 class Axes(NamedTuple):
@@ -71,7 +74,7 @@ def map_to_means(summary: Summary, means: np.ndarray) -> Axes:
         return Axes(
             means, np.zeros((summary.contrasts.sums.shape[1], means.shape[1])), np.zeros(means.shape[1])
         )
-    weights = summary.whiten.weights(read_out(summary.contrasts.sums, patterns))
+    weights = summary.whiten.weights(_sparse_read_out(summary.contrasts.sums, patterns))
     shifts, within, origin = summary.project(weights)
     # Regress the shifts on the means and invert that, with a ridge for the directions that do not respond.
     slope = np.linalg.lstsq(root[:-1] * targets, root[:-1] * shifts, rcond=None)[0]
@@ -101,3 +104,16 @@ def read_out(sums: np.ndarray, patterns: np.ndarray) -> np.ndarray:
     strength = np.square(scores).sum(axis=0)
     noise = len(scores) + np.sqrt(2 * len(scores))
     return scores * np.clip(1 - noise / np.maximum(strength, 1e-12), 0.02, None)
+
+
+def _sparse_read_out(sums: np.ndarray, patterns: np.ndarray) -> np.ndarray:
+    """Turn the patterns by varimax so that each gene follows few of them, and shrink each score alone.
+
+    Less of one sample's noise is left than by :func:`read_out`, so two labs' maps agree better.
+    """
+    loadings, rotation = read_out(sums, patterns).T, np.eye(patterns.shape[1])
+    for _ in range(_VARIMAX_STEPS):
+        turned = loadings @ rotation
+        rotation = linalg.polar(loadings.T @ (turned**3 - turned * np.square(turned).mean(axis=0)))[0]
+    scores = (patterns @ rotation).T @ sums
+    return scores * np.clip(1 - _ENTRY_NOISE / np.maximum(scores**2, 1e-12), 0.02, None)

@@ -42,7 +42,7 @@ def trust(adata: AnnData, model: MOCOcVAE, *, keys: Labels | None = None, seed: 
 
     Returns
     -------
-    One row per ``column`` and ``block``.
+    One row per ``column`` that varies, and ``block``.
 
     ``variance``
         The share of the block's variance that the column explains, less what chance would.
@@ -76,7 +76,7 @@ def trust(adata: AnnData, model: MOCOcVAE, *, keys: Labels | None = None, seed: 
     table = []
     for name, home, values in columns:
         levels = clean_labels(values.iloc[rows]) if home == "salient" else _levels(values.iloc[rows])
-        if home == "salient" and len(levels.categories) < 2 and name != "is perturbed":
+        if values.nunique() < 2:
             continue
         for block, latent in latents.items():
             score = _score(latent, levels.codes, seed)
