@@ -1,4 +1,4 @@
-"""The paper's comparison: every variant under the standard prior, beside a plain VAE and ContrastiveVI.
+"""The paper's comparison: every variant under the standard prior, beside cPCA, a plain VAE and ContrastiveVI.
 
 Usage: python benchmarks/compare.py [SCREEN ...] [--seeds N] [--models NAME ...]
 """
@@ -19,11 +19,13 @@ PEERS = {
     "ContrastiveVI": partial(peer.contrastive_vi, steps=3000),
     "ContrastiveVI-long": partial(peer.contrastive_vi, steps=10_000),
 }
-MODELS = [*PEERS, *(name for name in VARIANTS if name != "default"), "default"]
-SHORT_LIST = ["VAE", "ContrastiveVI", "MO-CO-cVAE", "default"]
+MODELS = ["cPCA", *PEERS, *(name for name in VARIANTS if name != "default"), "default"]
+SHORT_LIST = ["cPCA", "VAE", "ContrastiveVI", "MO-CO-cVAE", "default"]
 
 
 def fit(screen, adata, name, seed):
+    if name == "cPCA":
+        return peer.contrastive_pca(adata, screen.n_latent, screen.size_factor_key)
     if name in PEERS:
         return PEERS[name](adata, n_latent=screen.n_latent, seed=seed)
     model = screen.model(adata, variant=name, salient_prior="standard", seed=seed)
@@ -50,7 +52,7 @@ def compare(key, models, n_seeds):
     # The peer is slow to find clusters, so where there are some it also gets a long run.
     full = [name for name in MODELS if screen.cluster_key or not name.endswith("long")]
     for name in models or (full if screen.full_grid else SHORT_LIST):
-        seeds = range(1 if name.endswith("long") else n_seeds)
+        seeds = range(1 if name.endswith(("long", "PCA")) else n_seeds)
         fits = (
             store.cached(key, f"{name}-{seed}", partial(fit, screen, adata, name, seed)) for seed in seeds
         )

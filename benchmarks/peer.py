@@ -1,8 +1,11 @@
-"""ContrastiveVI with its tutorial's settings, and a plain VAE."""
+"""ContrastiveVI with its tutorial's settings, a plain VAE, and contrastive PCA."""
 
 import numpy as np
 import scvi
 import store
+from scipy import sparse
+
+from scident.linear import ContrastivePCA
 
 
 def contrastive_vi(adata, *, n_latent, seed, steps, callbacks=()):
@@ -41,3 +44,16 @@ def plain_vae(adata, *, n_latent, seed, steps):
     )
     latent = model.get_latent_representation()
     return {"background": latent, "salient": latent}
+
+
+def contrastive_pca(adata, n_latent, size_factor_key):
+    """Take cPCA of log counts, with its own choice of contrast, and PCA of the controls as the background."""
+    size = adata.obs[size_factor_key].to_numpy(float) if size_factor_key else np.ravel(adata.X.sum(axis=1))
+    values = (sparse.diags(np.median(size) / np.maximum(size, 1e-9)) @ sparse.csr_matrix(adata.X)).log1p()
+    control = (adata.obs["perturbation"] == "control").to_numpy()
+    return {
+        "background": ContrastivePCA(n_latent).fit(values[control]).transform(values),
+        "salient": ContrastivePCA(n_latent)
+        .fit(values[~control], background=values[control])
+        .transform(values),
+    }

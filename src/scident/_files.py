@@ -36,6 +36,16 @@ def staged(folder: Path) -> Iterator[Path]:
             folder.rmdir()
 
 
+@contextmanager
+def new_file(path: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
+    """Yield where to write a file that takes the place of ``path`` only if the block finishes."""
+    file = Path(path).expanduser()
+    if file.exists() and not overwrite:
+        raise FileExistsError(f"{file} exists. Pass overwrite=True, or choose another name.")
+    with staged(file.parent) as scratch:
+        yield scratch / file.name
+
+
 def write_csv(table: pd.DataFrame, path: Path) -> None:
     """Write a table's columns. Text that a spreadsheet would run as a formula gets an apostrophe first."""
 

@@ -34,7 +34,7 @@ OUTPUTS = (
 )
 
 
-def obsm_key(key: str, block: Block) -> str:
+def obsm_key(key: str, block: str) -> str:
     """Name the slot of a block's embedding.
 
     >>> obsm_key("scident", "salient")

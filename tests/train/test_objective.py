@@ -10,6 +10,7 @@ from support import quick_model
 
 from scident.stats import cka, squared_mmd
 from scident.train import VARIANTS
+from scident.train._group_objective import mgda_weights
 from scident.train._objective import mgda_weight
 
 
@@ -32,7 +33,8 @@ def step(screen):
     rows = np.argsort(screen.obs["perturbation"].to_numpy() != "control", kind="stable")
     batch, n_control = model.design.read(screen, rows).batch(rows), model.design.labels["control"]
     torch.manual_seed(0)
-    return model.module, batch, model.module(batch, n_control), n_control
+    sizes = [n_control, len(rows) - n_control]
+    return model.module, batch, model.module(batch, sizes), sizes
 
 
 def test_the_published_loss_is_the_mean_of_the_two_negative_elbos(step):
@@ -40,12 +42,12 @@ def test_the_published_loss_is_the_mean_of_the_two_negative_elbos(step):
     torch.manual_seed(0)
     per_cell = sum(module.cell_losses(batch))
     loss, record = VARIANTS["SO-cVAE"].loss(module, terms, n, 1.0)
-    torch.testing.assert_close(loss, (per_cell[:n].mean() + per_cell[n:].mean()) / 2)
-    torch.testing.assert_close(record["elbo_perturbed"], -per_cell[n:].mean())
+    torch.testing.assert_close(loss, (per_cell[: n[0]].mean() + per_cell[n[0] :].mean()) / 2)
+    torch.testing.assert_close(record["elbo_perturbed"], -per_cell[n[0] :].mean())
     loss, record = VARIANTS["MO-cVAE"].loss(module, terms, n, 1.0)
     a = record["mgda_weight"]
     assert a != 0.5
-    torch.testing.assert_close(loss, a * per_cell[:n].mean() + (1 - a) * per_cell[n:].mean())
+    torch.testing.assert_close(loss, a * per_cell[: n[0]].mean() + (1 - a) * per_cell[n[0] :].mean())
 
 
 def test_each_constraint_adds_its_multiplier_times_its_excess(step):
@@ -54,8 +56,8 @@ def test_each_constraint_adds_its_multiplier_times_its_excess(step):
     default = VARIANTS["default"]
     free = replace(default, independence="none", alignment_bound=None)
     z, s = terms.means
-    excess = 30 * (cka(z[n:], s[n:]) - default.cka_bound) + 700 * (
-        squared_mmd(z[:n], z[n:]) - default.alignment_bound
+    excess = 30 * (cka(z[n[0] :], s[n[0] :]) - default.cka_bound) + 700 * (
+        squared_mmd(z[: n[0]], z[n[0] :]) - default.alignment_bound
     )
     difference = default.loss(module, terms, n, 1.0)[0] - free.loss(module, terms, n, 1.0)[0]
     torch.testing.assert_close(difference, excess, atol=1e-4, rtol=1e-4)
@@ -72,3 +74,20 @@ def test_multipliers_rise_with_the_excess_and_stop_at_zero(step):
     assert module.multipliers.tolist() == pytest.approx([0.2, 0])
     objective.ascend(module, {"cka": torch.tensor(-0.5)})
     assert module.multipliers.tolist() == [0, 0]
+
+
+@given(st.integers(0, 1000), st.integers(2, 6), st.integers(1, 8))
+def test_the_weights_of_many_groups_meet_the_optimality_conditions(seed, n_groups, n_weights):
+    gradients = torch.tensor(np.random.default_rng(seed).normal(0.5, 1, (n_groups, n_weights)))
+    gram = gradients @ gradients.T
+    weights, slack = mgda_weights(gram), 1e-4 * gram.trace()
+    along = gram @ weights
+    assert weights.min() >= 0
+    assert weights.sum().item() == pytest.approx(1)
+    # The mix descends every loss, and at one rate all those that have weight.
+    assert (along >= weights @ along - slack).all()
+    assert (along[weights > 0] <= weights @ along + slack).all()
+
+
+def test_equal_gradients_share_the_weight():
+    torch.testing.assert_close(mgda_weights(torch.ones(4, 4)), torch.full([4], 0.25))

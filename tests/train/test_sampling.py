@@ -22,7 +22,7 @@ def test_one_pass_covers_every_cell(sizes):
     batches = TrainingBatches(cells, rows, 128, -(-max(sizes) // 128), np.random.default_rng(0))
     assert batches.steps_per_pass == len(batches)
     seen = set()
-    for batch, n_control in batches:
+    for batch, (n_control, _) in batches:
         positions = batch.counts.values.long().numpy() - 1
         assert len(set(positions)) == len(positions) == min(128, sizes[0]) + min(128, sizes[1])
         assert (positions[:n_control] < sizes[0]).all()

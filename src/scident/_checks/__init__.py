@@ -9,8 +9,17 @@ from ._arguments import (
     require_positive,
     require_whole,
 )
-from ._cells import Cells, cell_positions
-from ._counts import checked_counts, count_matrix, gene_positions, listed_genes, require_unique_genes
+from ._cells import Cells, cell_positions, embedding
+from ._counts import (
+    checked_counts,
+    checked_values,
+    count_matrix,
+    gene_positions,
+    listed_genes,
+    looks_like_counts,
+    require_unique_genes,
+    selected_genes,
+)
 from ._labels import (
     Labels,
     as_list,
@@ -33,16 +42,19 @@ __all__ = [
     "by_row",
     "cell_positions",
     "checked_counts",
+    "checked_values",
     "clean_labels",
     "closest",
     "complete_labels",
     "control_labels",
     "count_matrix",
+    "embedding",
     "gene_positions",
     "guide_codes",
     "label_text",
     "listed_genes",
     "listing",
+    "looks_like_counts",
     "match_labels",
     "numeric_column",
     "obs_column",
@@ -54,4 +66,5 @@ __all__ = [
     "require_unique_genes",
     "require_whole",
     "row_blocks",
+    "selected_genes",
 ]

@@ -1,4 +1,4 @@
-"""The one way to select cells."""
+"""The one way to select cells, and to give values for them."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
+from anndata import AnnData
+from numpy.typing import ArrayLike
 
-from ._arguments import listing
+from ._arguments import closest, listing
 
 Cells: TypeAlias = (
     Sequence[int] | Sequence[bool] | Sequence[str] | np.ndarray | pd.Series | pd.Index | slice | None
@@ -74,3 +76,21 @@ def _from_names(wanted: pd.Index, names: pd.Index) -> np.ndarray:
             f"indices is ambiguous: several cells are named {listing(repeated)}. Pass positions."
         )
     return np.flatnonzero(single)[names[single].get_indexer(wanted)]
+
+
+def embedding(adata: AnnData, values: ArrayLike | str) -> np.ndarray:
+    """Return an array, or an ``obsm`` entry, with one row for each cell."""
+    if isinstance(values, str):
+        if values not in adata.obsm:
+            raise ValueError(f"{values!r} is not in adata.obsm, which has: {closest(values, adata.obsm)}.")
+        values = adata.obsm[values]
+    if isinstance(values, pd.DataFrame) and not (
+        values.index.equals(adata.obs_names) or isinstance(values.index, pd.RangeIndex)
+    ):
+        raise ValueError("An embedding's index differs from adata.obs_names. Reindex it first.")
+    array = np.asarray(values, float)
+    if array.ndim != 2 or len(array) != adata.n_obs:
+        raise ValueError(
+            f"An embedding has shape {array.shape}. Pass cells by axes, for {adata.n_obs} cells."
+        )
+    return array

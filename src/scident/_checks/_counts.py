@@ -9,12 +9,15 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
+from scident._keys import SELECTED
+
 from ._arguments import closest, listing
 from ._labels import as_list
 from ._rows import Matrix, row_blocks
 
 # Whole numbers that went through float32 arithmetic, such as expm1(log1p(x)), are still counts.
 _ROUNDING = 1e-3
+_OR = "For values that are not counts, setup_anndata takes continuous=True."
 
 
 def count_matrix(adata: AnnData, layer: str | None) -> Matrix:
@@ -72,15 +75,48 @@ def checked_counts(adata: AnnData, layer: str | None, *, allow_fractional: bool 
     where = "adata.X" if layer is None else f"adata.layers[{layer!r}]"
     found = f"{where} has {value:g} for cell {adata.obs_names[cell]!r} and gene {adata.var_names[gene]!r}"
     if not np.isfinite(value):
-        raise ValueError(f"{found}. Counts must be finite: fix the value, or drop the cell or the gene.")
+        raise ValueError(
+            f"{found}. Counts must be finite: fix the value, or drop the cell or the gene. {_OR}"
+        )
     if value < 0:
         raise ValueError(
-            f"{found}. Counts cannot be negative; are the data scaled? {_where_counts_are(adata, layer)}"
+            f"{found}. Counts cannot be negative; are the data scaled? {_where_counts_are(adata, layer)} "
+            + _OR
         )
     raise ValueError(
         f"{found}, which is not a raw count; are the data normalised? {_where_counts_are(adata, layer)} "
-        "For corrected counts that are fractional by design, set allow_fractional_counts."
+        "For corrected counts that are fractional by design, set allow_fractional_counts. " + _OR
     )
+
+
+def checked_values(adata: AnnData, layer: str | None) -> Matrix:
+    """Return a matrix of continuous values, in which NaN marks a missing one."""
+    matrix = count_matrix(adata, layer)
+    for start, block in row_blocks(matrix):
+        if np.isinf(block.data).any():
+            entries = block.tocoo()
+            cell, gene = (axis[np.isinf(entries.data).argmax()] for axis in (entries.row, entries.col))
+            raise ValueError(
+                f"Cell {adata.obs_names[start + cell]!r} has an infinite value of {adata.var_names[gene]!r}. "
+                "Fix it, or make it NaN if it is missing."
+            )
+    return matrix
+
+
+def looks_like_counts(matrix: Matrix) -> bool:
+    """Say whether every value is a whole number from zero up."""
+    return _first_fault(matrix, False) is None
+
+
+def selected_genes(adata: AnnData) -> np.ndarray | None:
+    """Return the positions of the genes that select_genes marked, or ``None`` for all genes."""
+    if SELECTED not in adata.var:
+        return None
+    if not pd.api.types.is_bool_dtype(marked := adata.var[SELECTED]) or not marked.any():
+        raise ValueError(
+            f"adata.var[{SELECTED!r}] must mark genes by True and False. Run select_genes again."
+        )
+    return None if marked.all() else np.flatnonzero(marked)
 
 
 def _first_fault(matrix: Matrix, allow_fractional: bool) -> tuple[int, int, float] | None:

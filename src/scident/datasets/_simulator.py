@@ -9,7 +9,7 @@ import pandas as pd
 from anndata import AnnData
 from numpy.typing import ArrayLike
 
-from scident._checks import require_at_least, require_choice
+from scident._checks import require_at_least, require_choice, require_whole
 
 _WIDTH = 40
 _DEPTH = 4
@@ -82,28 +82,14 @@ def simulate(
     labels = ["perturbed"] if environments is None else [f"env{i}" for i in range(len(means))]
 
     rng = np.random.default_rng(seed)
-    widths = [p + q, *[_WIDTH] * (_DEPTH - 1), n_genes]
-    weights = [np.linalg.qr(rng.normal(size=(widths[i + 1], widths[i])))[0] for i in range(_DEPTH)]
+    weights = _network(rng, p + q, n_genes)
     n_cells = n_control + n_perturbed
     environment = np.arange(n_perturbed) % len(means)
     background = rng.normal(size=(n_cells, p))
     background[n_control:] += shift
     salient = np.vstack([np.zeros((n_control, q)), means[environment] + rng.normal(size=(n_perturbed, q))])
 
-    values = np.hstack([background, salient])
-    for weight in weights[:-1]:
-        values = values @ weight.T
-        values = np.maximum(values, _SLOPE * values)
-    values = values @ weights[-1].T
-    values -= values.mean(axis=0)
-    values /= values.std()
-
-    if noise == "gaussian":
-        observed = values + rng.normal(0, _GAUSSIAN_SD, values.shape)
-    else:
-        rate = _COUNT_SCALE * np.logaddexp(0, values)
-        observed = rng.poisson(rate if noise == "poisson" else rng.gamma(_NB_SHAPE, rate / _NB_SHAPE))
-
+    observed = _observe(rng, np.hstack([background, salient]), weights, noise)
     codes = np.r_[np.zeros(n_control, int), environment + 1]
     return AnnData(
         observed.astype(np.float32),
@@ -115,3 +101,65 @@ def simulate(
         obsm={"true_background": background, "true_salient": salient},
         uns={"true_means": pd.DataFrame(means, index=labels, columns=[f"salient_{j + 1}" for j in range(q)])},
     )
+
+
+def simulate_groups(
+    *,
+    n_groups: int = 3,
+    n_cells: int = 3000,
+    n_genes: int = 150,
+    n_shared_latent: int = 5,
+    n_private_latent: int = 3,
+    noise: Literal["poisson", "nb", "gaussian"] = "poisson",
+    seed: int = 0,
+) -> AnnData:
+    """Draw ``n_cells`` of each group from the network of :func:`simulate`, with a private block for each.
+
+    Returns
+    -------
+    An AnnData with ``obs["group"]`` and ``obs["size_factor"]``, the shared latents in
+    ``obsm["true_shared"]``, and each cell's own private latents in ``obsm["true_private"]``.
+    """
+    require_choice("noise", noise, ("poisson", "nb", "gaussian"))
+    p, q = n_shared_latent, n_private_latent
+    require_whole(1, n_groups=n_groups, n_cells=n_cells, n_shared_latent=p, n_private_latent=q)
+    require_whole(_WIDTH, n_genes=n_genes)
+    if p + n_groups * q > _WIDTH:
+        raise ValueError(
+            f"The blocks add up to {p + n_groups * q} axes; an injective network allows {_WIDTH}."
+        )
+    rng, group = np.random.default_rng(seed), np.repeat(np.arange(n_groups), n_cells)
+    weights = _network(rng, p + n_groups * q, n_genes)
+    shared, private = (rng.normal(size=(len(group), size)) for size in (p, q))
+    blocks = [private * (group == g)[:, None] for g in range(n_groups)]
+    obs = {
+        "group": pd.Categorical.from_codes(group, [f"group{g}" for g in range(n_groups)]),
+        "size_factor": 1.0,
+    }
+    return AnnData(
+        _observe(rng, np.hstack([shared, *blocks]), weights, noise).astype(np.float32),
+        obs=pd.DataFrame(obs, index=[f"cell{i}" for i in range(len(group))]),
+        var=pd.DataFrame(index=[f"gene{i}" for i in range(n_genes)]),
+        obsm={"true_shared": shared, "true_private": private},
+    )
+
+
+def _network(rng: np.random.Generator, n_latent: int, n_genes: int) -> list[np.ndarray]:
+    widths = [n_latent, *[_WIDTH] * (_DEPTH - 1), n_genes]
+    return [np.linalg.qr(rng.normal(size=(widths[i + 1], widths[i])))[0] for i in range(_DEPTH)]
+
+
+def _observe(
+    rng: np.random.Generator, values: np.ndarray, weights: list[np.ndarray], noise: str
+) -> np.ndarray:
+    for weight in weights[:-1]:
+        values = values @ weight.T
+        values = np.maximum(values, _SLOPE * values)
+    values = values @ weights[-1].T
+    values -= values.mean(axis=0)
+    values /= values.std()
+
+    if noise == "gaussian":
+        return values + rng.normal(0, _GAUSSIAN_SD, values.shape)
+    rate = _COUNT_SCALE * np.logaddexp(0, values)
+    return rng.poisson(rate if noise == "poisson" else rng.gamma(_NB_SHAPE, rate / _NB_SHAPE))

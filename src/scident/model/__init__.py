@@ -6,6 +6,7 @@ from ._design import Design
 from ._frame import Frame
 from ._identifiability import Identifiability
 from ._mococvae import MOCOcVAE
+from ._multi_group import MultiGroupVAE
 from ._report import FitReport
 from ._sizes import LatentSizes
 
@@ -17,5 +18,6 @@ __all__ = [
     "Identifiability",
     "LatentSizes",
     "MOCOcVAE",
+    "MultiGroupVAE",
     "Objective",
 ]

@@ -14,11 +14,9 @@ from scipy import sparse
 from scident._checks import (
     Cells,
     Labels,
-    Matrix,
     as_list,
     by_row,
     cell_positions,
-    checked_counts,
     clean_labels,
     complete_labels,
     control_labels,
@@ -27,15 +25,18 @@ from scident._checks import (
     numeric_column,
     obs_column,
     require_unique_genes,
-    row_blocks,
+    selected_genes,
 )
-from scident._keys import SELECTED
 from scident.train import MIN_GROUP, CellTable
+
+from ._values import cell_sizes, checked_matrix, feature_moments
 
 logger = logging.getLogger(__name__)
 
 # The size, relative to the median, that stands in for that of a cell with no counts.
 _EMPTY_SIZE = 1e-3
+# Every step takes a batch of each group, and MGDA compares all pairs of them.
+_MAX_GROUPS = 50
 # What stands for the empty place of a pair, besides the control labels.
 _FILLERS = ("", "control", "ctrl")
 
@@ -54,6 +55,10 @@ class Design:
         The mean and standard deviation of each continuous covariate.
     confounded
         The labels that share no level of some covariate with the controls, and that covariate.
+    control
+        The labels of the controls. If there are none, every label is a group with a block of its own.
+    moments
+        For continuous values, the features' means and their standard deviations; ``None`` for counts.
     """
 
     genes: list[str]
@@ -70,6 +75,7 @@ class Design:
     confounded: dict[str, str]
     guide_key: str | None = None
     pair_separator: str = "+"
+    moments: list[list[float]] | None = None
 
     @classmethod
     def learn(
@@ -86,30 +92,38 @@ class Design:
         allow_fractional_counts: bool,
         guide_key: str | None = None,
         pair_separator: str = "+",
+        continuous: bool = False,
+        grouped: bool = False,
     ) -> Design:
-        """Check a screen and describe it."""
-        labels, controls = control_labels(adata, perturbation_key, control)
+        """Check a screen and describe it. If it is ``grouped``, there are no controls."""
+        if grouped:
+            labels, controls = clean_labels(obs_column(adata, "group_key", perturbation_key)), list[str]()
+        else:
+            labels, controls = control_labels(adata, perturbation_key, control)
+        if continuous and (size_factor_key is not None or allow_fractional_counts):
+            raise ValueError("size_factor_key and allow_fractional_counts are for counts. Leave them out.")
         if guide_key is not None:
             obs_column(adata, "guide_key", guide_key)
         if not isinstance(pair_separator, str) or not pair_separator:
             raise ValueError(f"pair_separator={pair_separator!r} is not usable. Pass text, such as '+'.")
         is_control, labelled = np.asarray(labels.isin(controls)), labels.codes >= 0
-        _require_groups(is_control[labelled], f"adata.obs[{perturbation_key!r}]")
+        _require_groups(labels[labelled], controls, f"adata.obs[{perturbation_key!r}]")
 
-        categorical, continuous = as_list(categorical_covariate_keys), as_list(continuous_covariate_keys)
-        keys = pd.Index([perturbation_key, *as_list(batch_key), *categorical, *continuous])
+        categorical, numeric = as_list(categorical_covariate_keys), as_list(continuous_covariate_keys)
+        keys = pd.Index([perturbation_key, *as_list(batch_key), *categorical, *numeric])
         if keys.has_duplicates:
             raise ValueError(
                 f"The column {keys[keys.duplicated()][0]!r} is given two roles. Keep one of them."
             )
         factors = {key: _factor(adata, key, batch_key) for key in [*as_list(batch_key), *categorical]}
-        numbers = {key: numeric_column(adata, "continuous_covariate_keys", key) for key in continuous}
+        numbers = {key: numeric_column(adata, "continuous_covariate_keys", key) for key in numeric}
 
         require_unique_genes(adata.var_names)
-        matrix = checked_counts(adata, layer, allow_fractional=allow_fractional_counts)
-        columns = _selected(adata)
-        sizes = _sizes(adata, matrix, columns, size_factor_key)
-        sizes = sizes[labelled]
+        matrix, columns = (
+            checked_matrix(adata, layer, allow_fractional_counts, continuous),
+            selected_genes(adata),
+        )
+        sizes = np.ones(1) if continuous else cell_sizes(adata, matrix, columns, size_factor_key)[labelled]
         if not sizes.any():
             raise ValueError("Every cell has a count of zero for every gene. Load the raw counts.")
         return cls(
@@ -130,10 +144,11 @@ class Design:
             confounded={
                 label: key
                 for key, factor in factors.items()
-                for label in labels.categories.difference(labels[factor.isin(factor[is_control])].dropna())
+                for label in _unmatched(labels, factor, is_control)
             },
             guide_key=guide_key,
             pair_separator=pair_separator,
+            moments=feature_moments(matrix, columns) if continuous else None,
         )
 
     @classmethod
@@ -144,9 +159,24 @@ class Design:
         allow_fractional: bool,
         size_key: str | None,
         median_size: float,
+        moments: list[list[float]] | None,
     ) -> Design:
         """Return a design that reads counts and sizes, and no label."""
-        return cls(genes, layer, allow_fractional, "", {}, [], None, size_key, median_size, {}, {}, {})
+        return cls(
+            genes,
+            layer,
+            allow_fractional,
+            "",
+            {},
+            [],
+            None,
+            size_key,
+            median_size,
+            {},
+            {},
+            {},
+            moments=moments,
+        )
 
     @property
     def perturbations(self) -> list[str]:
@@ -159,6 +189,14 @@ class Design:
         parts = {part.strip() for part in label.split(self.pair_separator)}
         return frozenset(part for part in parts - fillers if part.casefold() not in _FILLERS)
 
+    def require_counts(self, analysis: str) -> None:
+        """Refuse continuous values, for which fold changes mean nothing."""
+        if self.moments is not None:
+            raise ValueError(
+                f"{analysis} reports fold changes, and needs a model of counts. For continuous values, use "
+                "tl.hits, and the differences of get_normalized_expression."
+            )
+
     def announce(self, n_cells: int) -> None:
         """Tell the user of cells with no label, and of confounded labels."""
         if n_unlabelled := n_cells - sum(self.labels.values()):
@@ -169,11 +207,14 @@ class Design:
                 self.perturbation_key,
             )
         if self.confounded:
-            keys = listing(dict.fromkeys(self.confounded.values()))
+            keys, other = (
+                listing(dict.fromkeys(self.confounded.values())),
+                "control" if self.control else "other group",
+            )
             warnings.warn(
-                f"Confounded design: no control shares a level of {keys} with {listing(self.confounded)}. "
+                f"Confounded design: no {other} shares a level of {keys} with {listing(self.confounded)}. "
                 "These effects are not estimable, since the model may credit them to that covariate. Add "
-                "matched controls, or leave the covariate out and accept that the salient block holds both.",
+                "matched cells, or leave the covariate out and accept that the effects include it.",
                 stacklevel=3,
             )
 
@@ -185,18 +226,24 @@ class Design:
 
     def read_labels(self, adata: AnnData) -> pd.Categorical:
         """Return each cell's perturbation as clean text."""
-        return clean_labels(obs_column(adata, "perturbation_key", self.perturbation_key))
+        return clean_labels(
+            obs_column(adata, "perturbation_key" if self.control else "group_key", self.perturbation_key)
+        )
 
     def read(self, adata: AnnData, rows: np.ndarray, *, labelled: bool = True) -> CellTable:
         """Check an AnnData and line it up with this design, for use of the given rows. It is not changed.
 
         The labels are read only if ``labelled``, since the encoders do without.
         """
-        matrix = by_row(checked_counts(adata, self.layer, allow_fractional=self.allow_fractional_counts))
+        matrix = by_row(
+            checked_matrix(adata, self.layer, self.allow_fractional_counts, self.moments is not None)
+        )
         columns = self.columns(adata)
         if columns is not None and sparse.issparse(matrix):
             matrix, columns = matrix[:, columns], None
-        sizes = _sizes(adata, matrix, columns, self.size_factor_key) / self.median_size
+        sizes = np.ones(adata.n_obs)
+        if self.moments is None:
+            sizes = cell_sizes(adata, matrix, columns, self.size_factor_key) / self.median_size
         labels = self.read_labels(adata) if labelled else clean_labels(np.full(adata.n_obs, np.nan))
         categories = np.zeros((adata.n_obs, len(self.levels)), np.int64)
         for codes, key in zip(categories.T, self.levels, strict=True):
@@ -212,6 +259,8 @@ class Design:
             continuous=continuous,
             labels=labels.set_categories(list(self.labels)).codes.astype(np.int64),
             control=np.asarray(labels.isin(self.control)),
+            moments=None if self.moments is None else np.array(self.moments, np.float32),
+            by_label=not self.control,
         )
 
     def read_labelled(self, adata: AnnData, indices: Cells) -> tuple[CellTable, np.ndarray]:
@@ -228,7 +277,9 @@ class Design:
             raise ValueError(
                 f"The labels {listing(new)} were not there at setup. Set up a new model for them."
             )
-        _require_groups(cells.control[rows], "The selection of cells")
+        _require_groups(
+            labels[rows].set_categories(list(self.labels)), self.control, "The selection of cells"
+        )
         return cells, rows[np.argsort(cells.fingerprints(rows), kind="stable")]
 
     def _level_codes(self, adata: AnnData, key: str, rows: np.ndarray) -> np.ndarray:
@@ -242,8 +293,18 @@ class Design:
         return codes
 
 
-def _require_groups(is_control: np.ndarray, where: str) -> None:
-    """Refuse a screen with too few controls or perturbed cells to train and validate on."""
+def _require_groups(labels: pd.Categorical, controls: list[str], where: str) -> None:
+    """Refuse groups with too few cells to train and validate on."""
+    if not controls:
+        counts = labels.value_counts()
+        if not 2 <= len(counts) <= _MAX_GROUPS:
+            raise ValueError(f"{where} gives {len(counts)} groups. Name a column with 2 to {_MAX_GROUPS}.")
+        if len(small := counts.index[counts < MIN_GROUP]):
+            raise ValueError(
+                f"{where} gives under {MIN_GROUP} cells of {listing(small)}. Merge or drop them."
+            )
+        return
+    is_control = labels.isin(controls)
     n_control, n_perturbed = int(is_control.sum()), int((~is_control).sum())
     if min(n_control, n_perturbed) < MIN_GROUP:
         raise ValueError(
@@ -252,31 +313,14 @@ def _require_groups(is_control: np.ndarray, where: str) -> None:
         )
 
 
+def _unmatched(labels: pd.Categorical, factor: pd.Categorical, is_control: np.ndarray) -> pd.Index:
+    """Return the labels that share no level with the controls or, if there are none, with another label."""
+    if is_control.any():
+        matched = factor.isin(factor[is_control])
+    else:
+        matched = pd.Series(labels).groupby(factor.codes).transform("nunique").to_numpy() > 1
+    return labels.categories.difference(labels[matched].dropna())
+
+
 def _factor(adata: AnnData, key: str, batch_key: str | None) -> pd.Categorical:
     return complete_labels(adata, "batch_key" if key == batch_key else "categorical_covariate_keys", key)
-
-
-def _selected(adata: AnnData) -> np.ndarray | None:
-    """Return the positions of the genes that select_genes marked, or ``None`` for all genes."""
-    if SELECTED not in adata.var:
-        return None
-    if not pd.api.types.is_bool_dtype(marked := adata.var[SELECTED]) or not marked.any():
-        raise ValueError(
-            f"adata.var[{SELECTED!r}] must mark genes by True and False. Run select_genes again."
-        )
-    return None if marked.all() else np.flatnonzero(marked)
-
-
-def _sizes(adata: AnnData, matrix: Matrix, columns: np.ndarray | None, key: str | None) -> np.ndarray:
-    """Return the size factors: the given column, else each cell's total over the model's genes."""
-    kept = np.ones(matrix.shape[1]) if columns is None else np.bincount(columns, minlength=matrix.shape[1])
-    totals = np.concatenate([block @ kept.astype(float) for _, block in row_blocks(matrix)])
-    if key is None:
-        return totals
-    sizes = numeric_column(adata, "size_factor_key", key)
-    if (bad := (sizes < 0) | ((sizes == 0) & (totals > 0))).any():
-        raise ValueError(
-            f"size_factor_key={key!r} has {sizes[bad][0]:g} for cell {adata.obs_names[bad.argmax()]!r}. "
-            "Size factors are positive and on the scale of counts, not of their logarithm."
-        )
-    return sizes

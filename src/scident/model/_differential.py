@@ -82,6 +82,7 @@ class Differential(Outputs):
         scvi-tools' columns, by gene, with ``comparison``, ``group1`` and ``group2``. ``scale1`` and
         ``scale2`` are counts in a cell of median depth.
         """
+        self.design.require_counts("differential_expression")
         require_choice("mode", mode, ("change", "vanilla"))
         require_positive(delta=delta)
         require_fraction(fdr_target=fdr_target)

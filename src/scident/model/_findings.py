@@ -6,35 +6,24 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData
 
-from scident._checks import Cells, listing
+from scident._checks import listing
 from scident._keys import FEW_CELLS, MIN_TARGET_CELLS, NOT_ESTIMABLE
-from scident.train import CellTable, TrainingPlan
+from scident.train import CellTable
 
 from ._frame import Frame
 from ._identifiability import Identifiability, assess
-from ._outputs import Outputs
 from ._probe import probe
 from ._report import FitReport, count_active_axes
 from ._sizes import LatentSizes, suggest_sizes
+from ._training import Training
 
 
-class Findings(Outputs):
-    """The record of training, as plain data that any release can unpickle, and the reports that read it."""
+class Findings(Training):
+    """The reports on a contrastive fit."""
 
     salient_prior: str
-    history_: list[dict[str, float]] | None
     frame_: dict[str, Any] | None = None
-    outcome_: dict[str, Any] | None = None
-
-    @property
-    def history(self) -> dict[str, pd.DataFrame] | None:
-        """A one-column table by step for each recorded value. A higher ELBO is better."""
-        if self.history_ is None:
-            return None
-        table = pd.DataFrame(self.history_).set_index("step")
-        return {name: table[[name]] for name in table}
 
     @property
     def frame(self) -> Frame | None:
@@ -73,7 +62,11 @@ class Findings(Outputs):
                 f"The axes {listing(tied.index[tied])} have neighbours of near-equal strength. They repeat "
                 "across seeds, but a frame from other cells may mix them: share this one."
             )
-        if (shape := self.module.head.log_shape) is not None and shape.requires_grad:
+        if (
+            self.design.moments is None
+            and (shape := self.module.head.log_shape) is not None
+            and shape.requires_grad
+        ):
             notes.append("The proof takes the negative binomial shapes as known, and here they are learned.")
         if not report.converged:
             notes.append("Training stopped before it converged, and the theory is about the optimum.")
@@ -84,28 +77,10 @@ class Findings(Outputs):
         """Say how many axes of each block held-out cells need. Ask a model that was given plenty."""
         return suggest_sizes(self._outcome()["probe"], self.module.prior.fixed_mean.shape[1], self.frame)
 
-    def was_trained_on(self, adata: AnnData | None = None, indices: Cells = None) -> np.ndarray:
-        """Mark the cells that the frame or the weights were fitted to. They are known by their counts."""
-        cells, rows = self._select(adata, indices, labelled=False)
-        return np.isin(cells.fingerprints(rows), self._outcome()["trained_on"])
+    def _concerns(self) -> list[str]:
+        return self.report().concerns()
 
-    def _outcome(self) -> dict[str, Any]:
-        if self.outcome_ is None:
-            raise RuntimeError("The model is not trained. Call model.train() first.")
-        return self.outcome_
-
-    def _record(
-        self, plan: TrainingPlan, cells: CellTable, training: np.ndarray, validation: np.ndarray
-    ) -> None:
-        before = self.outcome_ or {"n_steps": 0, "trained_on": np.zeros(0, np.uint64)}
-        self.history_ = (self.history_ or []) + [
-            {"step": before["n_steps"] + step} | {name: float(value) for name, value in row.items()}
-            for step, row in plan.rounds.items()
-        ]
-        self.train_indices_, self.validation_indices_ = np.sort(training), np.sort(validation)
-        self.test_indices_ = np.setdiff1d(np.arange(len(cells.size)), np.r_[training, validation])
-        self.is_trained_ = True
-
+    def _assess(self, cells: CellTable, training: np.ndarray, validation: np.ndarray) -> dict[str, Any]:
         def salient(rows: np.ndarray) -> list[np.ndarray]:
             means = np.concatenate(self._map(lambda batch: self.module.inference(batch)[1].mean, cells, rows))
             return [means[cells.control[rows]], means[~cells.control[rows]]]
@@ -114,14 +89,10 @@ class Findings(Outputs):
         if self.frame is not None and self.salient_prior == "fixed":
             n_active = max(n_active, self.frame.n_axes)  # these passed a test of their own, on more cells
         perturbed = training[~cells.control[training]]
-        self.outcome_ = {
-            "n_steps": before["n_steps"] + max(plan.rounds),
-            "converged": plan.schedule.stalled_at is not None and max(plan.rounds) >= plan.schedule.end,
-            "constraints": plan.constraints(plan.held_out).to_dict(),
+        return {
             "n_active_axes": n_active,
             "probe": probe(self.module, cells, validation),
             "training_sizes": np.bincount(
                 cells.labels[perturbed], minlength=len(self.design.labels)
             ).tolist(),
-            "trained_on": np.union1d(before["trained_on"], cells.fingerprints(training)),
         }

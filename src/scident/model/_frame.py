@@ -13,7 +13,7 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._checks import Cells, Labels, cell_positions, require_whole
-from scident._files import staged
+from scident._files import new_file
 from scident._keys import axis_names
 from scident._shifts import Summary, expression, find_axes
 from scident.train import CellTable
@@ -45,6 +45,9 @@ class Frame:
         The size factor that counts as 1 in that map.
     truncated
         Whether there were more axes than ``max_axes``.
+    moments
+        For continuous values, the features' means and standard deviations. The map then takes values over the
+        second, with the first for a missing one.
 
     Examples
     --------
@@ -59,6 +62,7 @@ class Frame:
     origin: pd.Series
     median_size: float
     truncated: bool
+    moments: list[list[float]] | None = None
 
     @classmethod
     def fit(
@@ -72,6 +76,7 @@ class Frame:
         size_factor_key: str | None = None,
         categorical_covariate_keys: Labels | None = None,
         allow_fractional_counts: bool = False,
+        continuous: bool = False,
         indices: Cells = None,
         max_axes: int = 50,
     ) -> Frame:
@@ -91,6 +96,7 @@ class Frame:
             categorical_covariate_keys=categorical_covariate_keys,
             continuous_covariate_keys=None,
             allow_fractional_counts=allow_fractional_counts,
+            continuous=continuous,
         )
         design.announce(adata.n_obs)
         return cls.from_cells(design, *design.read_labelled(adata, indices), max_axes)
@@ -109,6 +115,7 @@ class Frame:
             origin=pd.Series(axes.origin, names, float),
             median_size=design.median_size,
             truncated=n_found > max_axes,
+            moments=design.moments,
         )
 
     @property
@@ -141,7 +148,12 @@ class Frame:
         Name a ``size_factor_key`` if the frame was fitted with one.
         """
         design = Design.of_genes(
-            self.weights.index.tolist(), layer, allow_fractional_counts, size_factor_key, self.median_size
+            self.weights.index.tolist(),
+            layer,
+            allow_fractional_counts,
+            size_factor_key,
+            self.median_size,
+            self.moments,
         )
         rows = cell_positions(adata.obs_names, None)
         cells = design.read(adata, rows, labelled=False)
@@ -155,6 +167,7 @@ class Frame:
             "format_version": _FORMAT_VERSION,
             "median_size": self.median_size,
             "truncated": self.truncated,
+            "moments": self.moments,
             "origin": self.origin.tolist(),
             "n_cells": self.n_cells.to_dict(),
             "means": dict(zip(self.means.index, self.means.to_numpy().tolist(), strict=True)),
@@ -180,15 +193,13 @@ class Frame:
             origin=pd.Series(data["origin"], names, float),
             median_size=float(data["median_size"]),
             truncated=bool(data["truncated"]),
+            moments=data["moments"],
         )
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the frame as JSON. If that fails, whatever was there stays whole."""
-        file = Path(path).expanduser()
-        if file.exists() and not overwrite:
-            raise FileExistsError(f"{file} exists. Pass overwrite=True, or choose another name.")
-        with staged(file.parent) as scratch:
-            (scratch / file.name).write_text(json.dumps(self.to_dict()), encoding="utf-8")
+        with new_file(path, overwrite) as file:
+            file.write_text(json.dumps(self.to_dict()), encoding="utf-8")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Frame:

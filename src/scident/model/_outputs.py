@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -22,7 +22,7 @@ from scident._checks import (
     require_positive,
     require_whole,
 )
-from scident._keys import BLOCKS, Block
+from scident._keys import BLOCKS
 from scident.module import Batch, ContrastiveModule
 from scident.train import CellTable, seeded
 
@@ -47,13 +47,14 @@ class Outputs(ScreenModel):
     """
 
     module: ContrastiveModule
+    blocks: ClassVar[tuple[str, str]] = BLOCKS
 
     def get_latent_representation(
         self,
         adata: AnnData | None = None,
         indices: Cells = None,
         *,
-        representation_kind: Block = "salient",
+        representation_kind: str = "salient",
         give_mean: bool = True,
         return_dist: bool = False,
         batch_size: int = _BATCH_SIZE,
@@ -64,14 +65,14 @@ class Outputs(ScreenModel):
         The encoders see no label. So the salient value of a control is an estimate from its counts, near
         zero and not exactly zero, and shows how far noise alone moves a cell.
         """
-        require_choice("representation_kind", representation_kind, BLOCKS)
+        require_choice("representation_kind", representation_kind, self.blocks)
         if return_dist and not give_mean:
             raise ValueError(
                 "give_mean=False asks for a draw and return_dist=True for the distribution. Pick one."
             )
 
         def compute(batch: Batch) -> Tensor:
-            posterior = self.module.inference(batch)[BLOCKS.index(representation_kind)]
+            posterior = self.module.inference(batch)[self.blocks.index(representation_kind)]
             if return_dist:
                 return torch.stack([posterior.mean, posterior.log_variance.exp()], dim=1)
             return posterior.mean if give_mean else posterior.sample()
@@ -126,7 +127,7 @@ class Outputs(ScreenModel):
             hidden = [
                 self.module.generative(latents[0], latents[1], _in_batch(batch, code)) for code in batches
             ]
-            return scale * self.module.head.log_rate(torch.stack(hidden))[..., genes].exp().mean(0)
+            return scale * self.module.head.mean(torch.stack(hidden))[..., genes].mean(0)
 
         def compute(batch: Batch) -> Tensor:
             posteriors = self.module.inference(batch)
@@ -219,7 +220,7 @@ class Outputs(ScreenModel):
             latents = (np.asarray(block, np.float32) for block in (background, salient))
             inputs = *latents, table.categories[rows[cells]], table.continuous[rows[cells]]
             hidden = self.module.decoder(*(torch.tensor(x, device=self.module.device) for x in inputs))
-            return self.module.head.log_rate(hidden)[:, genes].exp().cpu().numpy()
+            return self.module.head.mean(hidden)[:, genes].cpu().numpy()
 
         return decode
 

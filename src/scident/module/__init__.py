@@ -2,5 +2,6 @@
 
 from ._batch import Batch
 from ._contrastive import ContrastiveModule, Terms
+from ._groups import MultiGroupModule
 
-__all__ = ["Batch", "ContrastiveModule", "Terms"]
+__all__ = ["Batch", "ContrastiveModule", "MultiGroupModule", "Terms"]

@@ -9,7 +9,16 @@ import torch
 from scvi.module.base import BaseModuleClass
 from torch import Tensor
 
-from scident.nn import CountHead, Decoder, Discriminator, Encoder, Gaussian, GeneLikelihood, LabelPrior
+from scident.nn import (
+    CountHead,
+    Decoder,
+    Discriminator,
+    Encoder,
+    Gaussian,
+    GaussianHead,
+    GeneLikelihood,
+    LabelPrior,
+)
 
 from ._batch import Batch
 
@@ -66,6 +75,7 @@ class ContrastiveModule(BaseModuleClass):
         n_labels: int,
         learn_prior: bool,
         discriminator: bool,
+        linear_decoder: bool = False,
     ):
         super().__init__()
         n_latent, width = n_background_latent + n_salient_latent, min(n_hidden, n_genes)
@@ -75,15 +85,19 @@ class ContrastiveModule(BaseModuleClass):
         )
         self.salient_encoder = Encoder(n_genes, n_salient_latent, n_hidden, n_layers, _SALIENT_SCALING)
         self.prior = LabelPrior(n_labels, n_salient_latent, learn_prior)
-        self.decoder = Decoder(n_latent, width, n_layers, n_levels, n_continuous)
-        self.head = CountHead(width, n_genes, gene_likelihood, learn_shape)
+        self.decoder = Decoder(n_latent, width, n_layers, n_levels, n_continuous, linear_decoder)
+        self.head = (
+            GaussianHead(width, n_genes)
+            if gene_likelihood == "gaussian"
+            else CountHead(width, n_genes, gene_likelihood, learn_shape)
+        )
         self.discriminator = Discriminator(n_latent) if discriminator else None
         self.register_buffer("multipliers", torch.zeros(2))
 
     @torch.no_grad()
     def start_from(self, mean_count: Tensor, mean_expression: Tensor, variance: Tensor) -> None:
         """Start the decoder at each gene's mean count at size 1, and standardise the encoders' input."""
-        self.head.weight[-1].copy_(mean_count.log())
+        self.head.start_from(mean_count, mean_expression)
         self.background_encoder.standardise(mean_expression, variance)
         self.salient_encoder.standardise(mean_expression, variance)
 
@@ -98,17 +112,16 @@ class ContrastiveModule(BaseModuleClass):
             background, salient * batch.perturbed[:, None], batch.categories, batch.continuous
         )
 
-    def forward(self, batch: Batch, n_control: int) -> Terms:
-        """Return the loss terms of a batch whose first ``n_control`` cells are its controls."""
+    def forward(self, batch: Batch, sizes: Sequence[int]) -> Terms:
+        """Return the loss terms of a batch of ``sizes[0]`` controls and then ``sizes[1]`` perturbed cells."""
         background, salient = self.inference(batch)
         samples = background.sample(), salient.sample()
-        sizes = [n_control, len(batch.log_size) - n_control]
         hidden = self.generative(*samples, batch)
         reconstruction, gram = self.head.group_losses(hidden, batch.counts, batch.log_size, sizes)
         return Terms(
             reconstruction=reconstruction,
-            kl_background=torch.stack([part.mean() for part in background.kl().split(sizes)]),
-            kl_salient=salient.kl(self.prior(batch.labels))[n_control:].mean(),
+            kl_background=torch.stack([part.mean() for part in background.kl().split(list(sizes))]),
+            kl_salient=self._salient_kl(salient, batch)[sizes[0] :].mean(),
             gram=gram,
             means=(background.mean, salient.mean),
             samples=samples,
@@ -118,6 +131,8 @@ class ContrastiveModule(BaseModuleClass):
         """Return each cell's reconstruction loss, from one posterior draw, and its KL divergence."""
         background, salient = self.inference(batch)
         hidden = self.generative(background.sample(), salient.sample(), batch)
-        return self.head(
-            hidden, batch.counts, batch.log_size
-        ), background.kl() + batch.perturbed * salient.kl(self.prior(batch.labels))
+        kl = background.kl() + batch.perturbed * self._salient_kl(salient, batch)
+        return self.head(hidden, batch.counts, batch.log_size), kl
+
+    def _salient_kl(self, salient: Gaussian, batch: Batch) -> Tensor:
+        return salient.kl(self.prior(batch.labels))

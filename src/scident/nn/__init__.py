@@ -3,6 +3,7 @@
 from ._decoder import Decoder
 from ._discriminator import Discriminator
 from ._encoder import Encoder, Gaussian
+from ._gaussian import GaussianHead
 from ._likelihood import CountHead, GeneLikelihood
 from ._prior import LabelPrior
 from ._sparse import SparseRows
@@ -13,6 +14,7 @@ __all__ = [
     "Discriminator",
     "Encoder",
     "Gaussian",
+    "GaussianHead",
     "GeneLikelihood",
     "LabelPrior",
     "SparseRows",

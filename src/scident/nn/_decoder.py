@@ -27,12 +27,20 @@ class Decoder(nn.Module):
         Number of levels of each categorical covariate.
     n_continuous
         Number of continuous covariates.
+    linear
+        Use one layer and no LeakyReLU.
     """
 
     first_level: Tensor
 
     def __init__(
-        self, n_latent: int, n_hidden: int, n_layers: int, n_levels: Sequence[int], n_continuous: int
+        self,
+        n_latent: int,
+        n_hidden: int,
+        n_layers: int,
+        n_levels: Sequence[int],
+        n_continuous: int,
+        linear: bool = False,
     ):
         super().__init__()
         self.first = nn.Linear(n_latent + n_continuous, n_hidden)
@@ -41,7 +49,7 @@ class Decoder(nn.Module):
         layers = [
             m for _ in range(n_layers - 1) for m in (nn.Linear(n_hidden, n_hidden), nn.LeakyReLU(_SLOPE))
         ]
-        self.rest = nn.Sequential(nn.LeakyReLU(_SLOPE), *layers)
+        self.rest = nn.Identity() if linear else nn.Sequential(nn.LeakyReLU(_SLOPE), *layers)
 
     def forward(self, background: Tensor, salient: Tensor, categories: Tensor, continuous: Tensor) -> Tensor:
         """Return the last hidden layer."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, Literal
 
@@ -13,7 +13,8 @@ from torch.nn.functional import pad, softplus
 from ._cpu_kernels import nb_slopes, poisson_slopes
 from ._sparse import SparseRows
 
-GeneLikelihood = Literal["nb", "poisson"]
+GeneLikelihood = Literal["nb", "poisson", "gaussian"]
+Slopes = Callable[[Tensor, SparseRows, Tensor, Tensor | None], tuple[Tensor, Tensor]]
 
 # Past 10,000 the negative binomial is Poisson for any real count, and float32 loses the difference.
 _LOG_SHAPE_RANGE = (-9.2, 9.2)
@@ -42,6 +43,10 @@ class CountHead(nn.Module):
         self.weight = nn.Parameter(torch.empty(n_hidden + 1, n_genes).uniform_(-1, 1) / n_hidden**0.5)
         self.log_shape = nn.Parameter(torch.zeros(n_genes), learn_shape) if gene_likelihood == "nb" else None
 
+    def start_from(self, mean_count: Tensor, mean_expression: Tensor) -> None:
+        """Start at each gene's mean count."""
+        self.weight[-1].copy_(mean_count.log())
+
     def bounded_log_shape(self) -> Tensor | None:
         """Return :math:`\\log r` as the likelihood uses it, or ``None`` for Poisson."""
         return None if self.log_shape is None else self.log_shape.clamp(*_LOG_SHAPE_RANGE)
@@ -49,6 +54,10 @@ class CountHead(nn.Module):
     def log_rate(self, hidden: Tensor) -> Tensor:
         """Return :math:`W h + b`, the log of the mean at size 1."""
         return hidden @ self.weight[:-1] + self.weight[-1]
+
+    def mean(self, hidden: Tensor) -> Tensor:
+        """Return the expected counts at size 1."""
+        return self.log_rate(hidden).exp()
 
     def forward(self, hidden: Tensor, counts: SparseRows, log_size: Tensor) -> Tensor:
         """Return each cell's negative log likelihood, by the plain formula in double precision."""
@@ -67,7 +76,11 @@ class CountHead(nn.Module):
         With gradients turned off it is zero.
         """
         weight = self.weight if torch.is_grad_enabled() else self.weight.detach()
-        return _GroupLosses.apply(hidden, weight, self.bounded_log_shape(), counts, log_size, sizes)
+        shapes = self.bounded_log_shape()
+        return _GroupLosses.apply(hidden, weight, shapes, counts, log_size, sizes, self._slopes(hidden))
+
+    def _slopes(self, hidden: Tensor) -> Slopes:
+        return cpu_slopes if hidden.is_cpu else torch_slopes
 
     def sample(self, hidden: Tensor, log_size: Tensor) -> Tensor:
         """Draw counts."""
@@ -121,11 +134,11 @@ class _GroupLosses(torch.autograd.Function):
         counts: SparseRows,
         log_size: Tensor,
         sizes: Sequence[int],
+        compute: Slopes,
     ) -> tuple[Tensor, Tensor]:
         hidden = pad(hidden, (0, 1), value=1.0)
         slopes = hidden @ weight
         layer = hidden.new_empty(len(sizes), *weight.shape)
-        compute = cpu_slopes if hidden.is_cpu else torch_slopes
         losses, shape_slopes = [], []
         for group, (start, stop) in enumerate(pairwise(accumulate(sizes, initial=0))):
             rows = counts._replace(offsets=counts.offsets[start : stop + 1])
@@ -152,5 +165,5 @@ class _GroupLosses(torch.autograd.Function):
             (slopes @ weight[:-1].T) * per_cell[:, None],
             mixed if ctx.needs_input_grad[1] else None,
             upstream @ shape_slopes if ctx.needs_input_grad[2] else None,
-            *[None] * 3,
+            *[None] * 4,
         )

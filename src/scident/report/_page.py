@@ -9,7 +9,6 @@ import platform
 import warnings
 from collections.abc import Mapping
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -18,7 +17,7 @@ from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
 
 from scident import pl
-from scident._files import staged
+from scident._files import new_file
 from scident._keys import CONTROL_GUIDE
 
 from ._results import Results
@@ -49,9 +48,6 @@ def write(
     settings
         Anything to record beside the model's settings.
     """
-    file = Path(path).expanduser()
-    if file.exists() and not overwrite:
-        raise FileExistsError(f"{file} exists. Pass overwrite=True, or choose another name.")
     model = results.model
     recorded = {**model.registry["setup_args"], **model.settings, "fdr": results.fdr, **(settings or {})}
     if model.salient_prior == "supplied":
@@ -76,8 +72,8 @@ def write(
             settings={name: value for name, value in recorded.items() if value is not None and value != []},
             versions={"Python": platform.python_version()} | {name: version(name) for name in _PACKAGES},
         )
-    with staged(file.parent) as scratch:
-        (scratch / file.name).write_text(page, encoding="utf-8")
+    with new_file(path, overwrite) as file:
+        file.write_text(page, encoding="utf-8")
 
 
 def _number(value: Any, style: str = ".2f") -> str:

@@ -64,6 +64,7 @@ def counterfactual(
     ``log2_fold_change`` from the cells as they are to the prediction.
     """
     design = design_of(model)
+    design.require_counts("tl.counterfactual")
     require_positive(interval=interval)
     require_fraction(interval=interval)
     require_whole(2, n_samples=n_samples)

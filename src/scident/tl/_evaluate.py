@@ -11,11 +11,20 @@ from anndata import AnnData
 from numpy.typing import ArrayLike
 
 from scident import metrics
-from scident._checks import Cells, Labels, as_list, cell_positions, clean_labels, obs_column, require_whole
+from scident._checks import (
+    Cells,
+    Labels,
+    as_list,
+    cell_positions,
+    clean_labels,
+    embedding,
+    obs_column,
+    require_whole,
+)
 from scident._keys import BLOCKS, Block
 from scident.model import MOCOcVAE
 
-from ._inputs import embedding, read_roles
+from ._inputs import read_roles
 
 _METHODS: dict[str, Literal["pearson", "spearman"]] = {"cMCC-P": "pearson", "cMCC-S": "spearman"}
 

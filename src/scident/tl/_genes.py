@@ -67,6 +67,7 @@ def genes(
     ``not estimable``. A target that cannot be tested has one row, with no gene.
     """
     design = design_of(model)
+    design.require_counts("tl.genes")
     screen = Screen(adata, design, indices)
     columns = listed_genes(adata.var_names, design.genes if gene_list is None else gene_list, "adata")
     columns = pd.unique(columns)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,7 +12,7 @@ from scipy.cluster import hierarchy
 
 from scident._checks import require_positive, require_whole
 from scident._contrasts import Screen
-from scident._files import staged
+from scident._files import new_file
 from scident._keys import BLOCKS, axis_names
 from scident.model import MOCOcVAE
 
@@ -58,13 +57,10 @@ class Programmes:
 
     def write_gmt(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the lists in the GMT format of enrichment tools."""
-        file = Path(path).expanduser()
-        if file.exists() and not overwrite:
-            raise FileExistsError(f"{file} exists. Pass overwrite=True, or choose another name.")
         rows = ([name, "scident", *genes] for name, genes in self.gene_sets().items())
         text = "".join("\t".join(" ".join(field.split()) for field in row) + "\n" for row in rows)
-        with staged(file.parent) as scratch:
-            (scratch / file.name).write_text(text, encoding="utf-8")
+        with new_file(path, overwrite) as file:
+            file.write_text(text, encoding="utf-8")
 
 
 def programmes(
@@ -94,6 +90,7 @@ def programmes(
     key_added
         Where in ``adata.varm`` to put the scores, as genes by programmes. ``None`` writes nothing.
     """
+    design_of(model).require_counts("tl.programmes")
     require_whole(1, n_genes=n_genes)
     require_positive(max_distance=max_distance)
     screen, axes = Screen(adata, design_of(model)), model.identifiability().axes

@@ -12,12 +12,20 @@ import pandas as pd
 from anndata import AnnData
 from numpy.typing import ArrayLike
 
-from scident._checks import Cells, Labels, cell_positions, require_choice, require_fraction, require_whole
+from scident._checks import (
+    Cells,
+    Labels,
+    cell_positions,
+    embedding,
+    require_choice,
+    require_fraction,
+    require_whole,
+)
 from scident._keys import SELECTED
 from scident.model import MOCOcVAE
 
 from ._agreement import agreement
-from ._inputs import embedding, read_roles
+from ._inputs import read_roles
 
 _MIN_CELLS = 3
 

@@ -2,6 +2,7 @@
 
 from ._cells import CellTable
 from ._fit import fit, seeded
+from ._group_objective import GroupObjective
 from ._objective import VARIANTS, WITHOUT_LABELS, Objective
 from ._plan import TrainingPlan
 from ._sampling import MIN_GROUP, TrainingBatches, stratified_split, validation_batches
@@ -13,6 +14,7 @@ __all__ = [
     "VARIANTS",
     "WITHOUT_LABELS",
     "CellTable",
+    "GroupObjective",
     "Objective",
     "Schedule",
     "TrainingBatches",

@@ -36,6 +36,10 @@ class CellTable:
         Position of each cell's label among the model's; -1 if it has none or a new one.
     control
         Whether each cell is a control.
+    moments
+        For continuous values, each feature's mean and standard deviation; ``None`` for counts.
+    by_label
+        Whether each label is a group of its own in training. Otherwise there are controls, and the rest.
     """
 
     matrix: Matrix
@@ -45,10 +49,25 @@ class CellTable:
     continuous: np.ndarray
     labels: np.ndarray
     control: np.ndarray
+    moments: np.ndarray | None = None
+    by_label: bool = False
+
+    def groups(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Split rows into the groups that have an ELBO each."""
+        if self.by_label:
+            return [rows[self.labels[rows] == label] for label in np.unique(self.labels[rows])]
+        return [rows[self.control[rows]], rows[~self.control[rows]]]
 
     def read(self, rows: np.ndarray) -> tuple[sparse.csr_matrix, np.ndarray]:
-        """Return these cells' counts, and ``log1p(count / size)`` for each stored entry."""
+        """Return these cells' counts, and ``log1p(count / size)`` for each stored entry.
+
+        Continuous values come over their standard deviation, and again with the mean in place of NaN.
+        """
         counts = read_rows(self.matrix, rows, self.columns)
+        if self.moments is not None:
+            mean, spread = self.moments[:, counts.indices]
+            counts.data /= spread
+            return counts, np.where(np.isnan(counts.data), mean / spread, counts.data)
         return counts, np.log(1 + counts.data / np.repeat(self.size[rows], np.diff(counts.indptr)))
 
     def batch(self, rows: np.ndarray) -> Batch:
@@ -74,9 +93,13 @@ class CellTable:
         """Hash each cell's counts and size. Saved models hold these, so the formula must not change."""
         n_genes = self.matrix.shape[1] if self.columns is None else len(self.columns)
         keys = (pd.util.hash_array(np.arange(n_genes, dtype=np.int64)) % 2**30).astype(float)
-        sums = np.concatenate(
-            [read_rows(self.matrix, part, self.columns) @ keys for part in self.blocks(rows)]
-        )
+
+        def total(part: np.ndarray) -> np.ndarray:
+            block = read_rows(self.matrix, part, self.columns)
+            block.data[np.isnan(block.data)] = 0
+            return block @ keys
+
+        sums = np.concatenate([total(part) for part in self.blocks(rows)])
         return pd.util.hash_array(pd.util.hash_array(sums) ^ self.size[rows].view(np.uint32))
 
     def gene_moments(self, rows: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:

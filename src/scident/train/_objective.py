@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
@@ -105,9 +106,10 @@ class Objective:
         return {"cka_bound", *(kernels if self.adversarial else ())}
 
     def loss(
-        self, module: ContrastiveModule, terms: Terms, n_control: int, kl_weight: float
+        self, module: ContrastiveModule, terms: Terms, sizes: Sequence[int], kl_weight: float
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the loss of a step, and the values to record, of which ``"loss"`` is the one to monitor."""
+        n_control = sizes[0]
         shared = terms.reconstruction + kl_weight * terms.kl_background
         salient = kl_weight * self.salient_kl_weight * terms.kl_salient
         pull = self.control_pull * terms.means[1][:n_control].square().sum(1).mean()
@@ -135,6 +137,15 @@ class Objective:
             "cka": lambda: cka(*blocks, self.kernel, self.estimator),
             "mmd": lambda: squared_mmd(terms.means[0][:n_control], terms.means[0][n_control:]),
         }
+        return self._constrain(module, loss, record, measures)
+
+    def _constrain(
+        self,
+        module: ContrastiveModule,
+        loss: Tensor,
+        record: dict[str, Tensor],
+        measures: Mapping[str, Callable[[], Tensor]],
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         for name, bound in self.bounds.items():
             multiplier = record[f"{name}_multiplier"] = module.multipliers[_MULTIPLIERS[name][0]].clone()
             # A slack constraint needs no gradient. On a GPU, asking would cost more than it saves.

@@ -36,7 +36,7 @@ class TrainingPlan(LightningModule):
         module: ContrastiveModule,
         objective: Objective,
         schedule: Schedule,
-        validation: list[tuple[Batch, int]],
+        validation: list[tuple[Batch, list[int]]],
         lr: float,
         labels: Tensor,
     ):
@@ -57,7 +57,7 @@ class TrainingPlan(LightningModule):
         """Move a batch, without Lightning's slower search for its tensors."""
         return batch[0].to(device), batch[1]
 
-    def training_step(self, batch: tuple[Batch, int], batch_idx: int) -> Tensor:
+    def training_step(self, batch: tuple[Batch, list[int]], batch_idx: int) -> Tensor:
         """Return the step's loss, and move the multipliers."""
         step = self.global_step
         self._optimiser.prepare(self.lr * self.schedule.lr_factor(step))
@@ -103,8 +103,8 @@ class TrainingPlan(LightningModule):
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             torch.manual_seed(0)
             records = [
-                self.objective.loss(self.module, self.module(batch.to(self.device), n), n, 1.0)[1]
-                for batch, n in self.validation
+                self.objective.loss(self.module, self.module(batch.to(self.device), sizes), sizes, 1.0)[1]
+                for batch, sizes in self.validation
             ]
         self.module.train()
         return _table(records)

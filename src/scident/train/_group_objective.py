@@ -1,0 +1,61 @@
+"""The loss of a model of several groups."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.optimize import nnls
+from torch import Tensor
+
+from scident.module import ContrastiveModule, Terms
+from scident.stats import cka, squared_mmd
+
+from ._objective import Objective
+
+
+@dataclass(frozen=True)
+class GroupObjective(Objective):
+    """The groups' ELBOs, with bounds on the mean CKA within groups and the mean MMD around a ring of them."""
+
+    def loss(
+        self, module: ContrastiveModule, terms: Terms, sizes: Sequence[int], kl_weight: float
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the loss of a step, and the values to record."""
+        kl, n = terms.kl_background + self.salient_kl_weight * terms.kl_salient, len(sizes)
+        weights = mgda_weights(terms.gram) if self.weighting == "mgda" else kl.new_full([n], 1 / n)
+        elbo = -(terms.reconstruction + terms.kl_background + terms.kl_salient).detach()
+        record = {
+            "reconstruction_loss": terms.reconstruction.detach().mean(),
+            "loss": (terms.reconstruction + kl).detach().mean(),
+        }
+        for g in range(n):
+            record[f"elbo_{g}"], record[f"group_{g}_weight"] = elbo[g], weights[g]
+        shared, private = (block.split(list(sizes)) for block in terms.means)
+        ring = range(n if n > 2 else 1)
+        measures = {
+            "cka": lambda: torch.stack(
+                [cka(*pair, self.kernel, self.estimator) for pair in zip(shared, private, strict=True)]
+            ).mean(),
+            "mmd": lambda: torch.stack([squared_mmd(shared[g], shared[g - 1]) for g in ring]).mean(),
+        }
+        return self._constrain(module, weights @ (terms.reconstruction + kl_weight * kl), record, measures)
+
+
+def mgda_weights(gram: Tensor) -> Tensor:
+    """Return the weights, summing to 1, that make a mix of gradients with these inner products shortest.
+
+    Non-negative least squares with the sum as one more equation has the same answer, up to its scale.
+
+    >>> mgda_weights(torch.diag(torch.tensor([1.0, 2.0, 2.0]))).numpy().round(3).tolist()
+    [0.5, 0.25, 0.25]
+    """
+    matrix, n = gram.cpu().double().numpy(), len(gram)
+    if not 0 < np.trace(matrix) < np.inf:
+        return gram.new_full([n], 1 / n)
+    # The ridge shares the weight evenly between equal gradients.
+    root = np.linalg.cholesky(matrix / np.trace(matrix) + 1e-5 * np.eye(n)).T
+    weights = nnls(np.vstack([root, np.ones(n)]), np.eye(n + 1)[-1])[0]
+    return gram.new_tensor(weights / weights.sum())
