@@ -96,9 +96,8 @@ table = metrics.correlations(found, sources)
 assert (np.abs(table).max(axis=0) > 0.99).all()
 print(table.round(2))
 for name, pair in ("Laplace", sources[:, :2]), ("Gaussian", rng.normal(size=(5000, 2))):
-    print(
-        f"{name}, turned by 45 degrees: squares correlate {np.corrcoef(turn(pair, np.pi / 4).T ** 2)[0, 1]:.2f}"
-    )
+    dependence = np.corrcoef(turn(pair, np.pi / 4).T ** 2)[0, 1]
+    print(f"{name}, turned by 45 degrees: squares correlate {dependence:.2f}")
 
 # %% [markdown]
 # ## A triangular flow keeps its axes; an alternating one loses them

@@ -159,3 +159,25 @@ def test_one_perturbation_pins_its_own_direction_because_controls_pin_the_origin
     assert found.axes["status"].tolist() == ["exact", "not identified", "not identified"]
     assert (found.rank, found.rank_without_controls) == (1, 0)
     assert "salient_2, salient_3: not identified" in repr(found)
+
+
+def test_random_weights_find_the_true_axes_too():
+    adata = simulate(
+        n_control=1500,
+        n_perturbed=3000,
+        n_genes=60,
+        n_background_latent=3,
+        n_salient_latent=3,
+        environments=3 * np.eye(4, 3, -1),
+        seed=1,
+    )
+    model = quick_model(
+        adata,
+        max_steps=700,
+        setup={"size_factor_key": "size_factor"},
+        salient_prior=adata.uns["true_means"],
+        linear_start=False,
+        n_background_latent=3,
+    )
+    found = model.get_latent_representation()[1500:]
+    assert np.diag(metrics.correlations(found, adata.obsm["true_salient"][1500:])).min() > 0.85

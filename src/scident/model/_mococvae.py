@@ -138,6 +138,10 @@ class MOCOcVAE(PerturbationSetup, Findings, Differential):
         if frame := self._prior.start(self.module, cells, training, self._linear_start):
             self.frame_ = frame.to_dict()
 
+    def _needs_prior_at_once(self) -> bool:
+        # Random weights would settle on axes of their own during a warm-up, and no step undoes a reflection.
+        return not self._linear_start and bool(self.module.prior.fixed_mean.any())
+
     @property
     def settings(self) -> dict[str, Any]:
         """The arguments that make this model afresh: ``MOCOcVAE(adata, **model.settings)``."""

@@ -145,7 +145,9 @@ class Training(Outputs):
         limit = min(
             (n * per_unit[k] for k, n in limits.items()), default=max(_MAX_STEPS, 2 * batches.steps_per_pass)
         )
-        schedule = Schedule(limit, batches.steps_per_pass, early_stopping, warm=done > 0)
+        schedule = Schedule(
+            limit, batches.steps_per_pass, early_stopping, warm=done > 0 or self._needs_prior_at_once()
+        )
         plan = TrainingPlan(
             self.module,
             self.objective,
@@ -209,6 +211,10 @@ class Training(Outputs):
 
     def _start(self, cells: CellTable, training: np.ndarray) -> None:
         """Prepare for the first step."""
+
+    def _needs_prior_at_once(self) -> bool:
+        """Say whether to do without the warm-up of the KL terms."""
+        return False
 
     def _assess(self, cells: CellTable, training: np.ndarray, validation: np.ndarray) -> dict[str, Any]:
         """Return what else to record of the fit."""

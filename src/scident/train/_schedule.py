@@ -29,7 +29,7 @@ class Schedule:
     early_stopping
         If false, all ``max_steps`` are taken.
     warm
-        Whether the weights are trained already, so that the KL terms need no warm-up.
+        Whether the KL terms have their full weight from the first step.
     """
 
     max_steps: int
