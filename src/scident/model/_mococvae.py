@@ -51,7 +51,8 @@ class MOCOcVAE(PerturbationSetup, Findings, Differential):
     salient_prior_variance
         Variances to go with supplied means, as labels by axes. The rest are 1.
     linear_start
-        Start the salient encoder as a linear map to the fixed means, and not from random weights.
+        Start the salient encoder as a linear map to the fixed means, and not from random weights, which
+        can miss weak perturbations.
     gene_likelihood
         ``"nb"``, the default for counts; ``"poisson"``; or ``"gaussian"``, for data set up as ``continuous``.
     decoder
