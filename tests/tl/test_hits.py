@@ -13,18 +13,26 @@ def targets(n_targets, n_cells, n_controls):
     return np.r_[["control"] * n_controls, np.repeat([f"t{k:03}" for k in range(n_targets)], n_cells)]
 
 
-def test_null_targets_have_uniform_pvalues_beside_strong_ones_and_uneven_lanes():
-    labels, rng = targets(300, 20, 3000), np.random.default_rng(0)
+def lane_screen_hits(seed):
+    labels, rng = targets(300, 20, 3000), np.random.default_rng(seed)
     lane = np.where(rng.random(len(labels)) < np.where(labels == "control", 0.8, 0.3), "a", "b")
     real = np.isin(labels, [f"t{k:03}" for k in range(50)])
     effects = np.outer(lane == "b", rng.normal(0, 0.5, 100)) + np.outer(real, rng.normal(0, 0.15, 100))
-    adata = poisson_screen(labels, effects, 100, lane=lane)
-    table = tl.hits(adata, untrained(adata, batch_key="lane", **SIZE)).sort_index()
-    assert (table["status"][:50] == "hit").all()
+    adata = poisson_screen(labels, effects, 100, seed, lane=lane)
+    return tl.hits(adata, untrained(adata, batch_key="lane", **SIZE)).sort_index()
+
+
+def test_null_targets_have_uniform_pvalues_beside_strong_ones_and_uneven_lanes():
+    tables = [lane_screen_hits(seed) for seed in range(6)]
+    # A screen's targets share the noise of its controls, so only whole screens are independent.
+    null = pd.concat([table[50:] for table in tables])
     for level in 0.02, 0.1, 0.5:
-        assert stats.binomtest((table["pvalue"][50:] < level).sum(), 250, level).pvalue > 0.01
-    assert (table["status"][50:] == "hit").sum() <= 7
-    np.testing.assert_allclose(table["qvalue"], stats.false_discovery_control(table["pvalue"]))
+        error = np.sqrt(level * (1 - level) / len(null))
+        assert (null["pvalue"] < level).mean() == pytest.approx(level, abs=3 * error)
+    assert (null["status"] == "hit").sum() <= 1.5 * 0.05 * 50 * len(tables)
+    for table in tables:
+        assert (table["status"][:50] == "hit").all()
+        np.testing.assert_allclose(table["qvalue"], stats.false_discovery_control(table["pvalue"]))
 
 
 def test_intervals_cover_the_true_distance():
