@@ -8,9 +8,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from . import datasets, flows, linear, metrics, model, pl, pp, report, tl
+    from . import datasets, flows, io, linear, metrics, model, pl, pp, report, tl
 
-__all__ = ["datasets", "flows", "linear", "metrics", "model", "pl", "pp", "report", "tl"]
+__all__ = ["datasets", "flows", "io", "linear", "metrics", "model", "pl", "pp", "report", "tl"]
 __version__ = version("scident")
 
 

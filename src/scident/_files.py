@@ -11,6 +11,8 @@ from pathlib import Path
 import pandas as pd
 import xlsxwriter
 
+PARTIAL = ".partial-"
+
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
@@ -21,7 +23,7 @@ def staged(folder: Path) -> Iterator[Path]:
     created = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
+        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder) as scratch:
             yield Path(scratch)
             files = sorted(path for path in Path(scratch).rglob("*") if path.is_file())
             for file in files:

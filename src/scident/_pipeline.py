@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 import warnings
 from pathlib import Path
@@ -10,11 +11,13 @@ from typing import Any
 import pandas as pd
 from anndata import AnnData
 
-from scident import pp, report, tl
-from scident._files import staged, write_csv, write_workbook
+from scident import io, pp, report, tl
+from scident._checks import clean_labels, complete_labels
+from scident._files import PARTIAL, staged, write_csv, write_workbook
 from scident._keys import OUTPUTS
 from scident.model import MOCOcVAE
 
+_CHECKPOINT = "checkpoint.pt"
 # A spreadsheet opens about a million rows. The workbook is for reading, and takes fewer.
 _CSV_GENE_ROWS = 1_000_000
 _SHEET_GENE_ROWS = 50_000
@@ -33,7 +36,10 @@ def analyse(
     replicate_key: str | None = None,
     fdr: float = 0.05,
 ) -> str:
-    """Run every analysis, write the results to ``out`` and return a summary. A failure writes nothing."""
+    """Run every analysis, write the results to ``out`` and return a summary.
+
+    A failure leaves only the checkpoint of the training, from which the same call goes on.
+    """
 
     def some(*keys: str) -> dict[str, Any]:
         return {key: setup[key] for key in keys if key in setup}
@@ -42,15 +48,18 @@ def analyse(
     _say(str(audit))
     pp.select_genes(adata, n_top_genes=n_top_genes, **some("layer", "batch_key", "allow_fractional_counts"))
     MOCOcVAE.setup_anndata(adata, **setup)
+    if replicate_key is not None:  # a gap in it must not come to light only after the training
+        labelled = clean_labels(adata.obs[setup["perturbation_key"]]).notna()
+        complete_labels(AnnData(obs=adata.obs.loc[labelled, [replicate_key]]), "replicate_key", replicate_key)
     model = MOCOcVAE(adata, **options)
     # Staging first shows a folder that cannot be written before the training, not after it.
     with staged(out) as scratch:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=__name__)  # the summary has them
+            model.train(max_steps=max_steps, checkpoint=out / _CHECKPOINT)
         _say("Testing targets and genes")
         hits = tl.hits(adata, model, fdr=fdr, control_guides=True)
         genes = tl.genes(adata, model, replicate_key=replicate_key, gene_list=_tested_genes(adata, model))
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module=__name__)  # the summary has them
-            model.train(max_steps=max_steps)
         _say("Finding responders and programmes")
         tl.embed(adata, model)
         results = report.Results(
@@ -73,7 +82,7 @@ def analyse(
         if model.frame is not None:
             model.frame.save(scratch / "frame.json")
         model.save(scratch / "model")
-        adata.write_h5ad(scratch / "annotated.h5ad")
+        io.write_h5ad(adata, scratch / "annotated.h5ad")
         table = scores.to_string(index=False, float_format="{:.3f}".format, na_rep="")
         parts = "\n".join(results.findings()), model.report(), model.identifiability()
         summary = "".join(f"{part}\n\n" for part in parts) + f"Scores on held-out cells:\n{table}\n"
@@ -81,6 +90,9 @@ def analyse(
         stale = set(OUTPUTS) - {path.name for path in scratch.iterdir()}
     for name in stale:
         (out / name).unlink(missing_ok=True)  # an overwritten run's would not match this model
+    (out / _CHECKPOINT).unlink()
+    for folder in out.glob(f"{PARTIAL}*"):  # what a killed run could not clear away
+        shutil.rmtree(folder)
     return summary
 
 

@@ -80,6 +80,8 @@ def run(
 ) -> None:
     """Analyse a screen, and write a report, its tables, the annotated cells and the model.
 
+    If the run is killed, the same command goes on from the last checkpoint of its training.
+
     Parameters
     ----------
     data
@@ -140,7 +142,14 @@ def run(
         raise ValueError("--frame and --salient-prior both set the prior. Pass one of them.")
     from anndata import AnnData
 
-    from scident._checks import as_list, control_labels, obs_column, require_fraction, require_positive
+    from scident._checks import (
+        as_list,
+        control_labels,
+        obs_column,
+        require_fraction,
+        require_positive,
+        require_within_limits,
+    )
     from scident._reading import ScreenFile
 
     require_positive(fdr=fdr)
@@ -148,7 +157,8 @@ def run(
     numeric = as_list(size_factor_key) + list(continuous_covariate_keys)
     file = ScreenFile(data, labels, perturbation_key, numeric)
     cells = AnnData(obs=file.obs())
-    control_labels(cells, perturbation_key, control)
+    named, controls = control_labels(cells, perturbation_key, control)
+    require_within_limits(cells.n_obs, 1, len(named.categories) - len(controls))
     keys = {
         "--batch-key": batch_key,
         "--size-factor-key": size_factor_key,

@@ -10,11 +10,12 @@ from scipy import sparse
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from scident import metrics
-from scident._shifts import _axes, _summary
+from scident._shifts import Stream, _axes, _summary
 from scident._shifts._summary import one_hot
 from scident._shifts._whitening import Whitening
 from scident.datasets import demo_screen, spike_in_screen
 from scident.model import Frame
+from scident.train import CellTable
 
 
 def fit(adata, **arguments):
@@ -169,6 +170,6 @@ def test_whitening_matches_dense_algebra(seed):
     white = whiten(residuals)
     np.testing.assert_allclose(white.T @ white / 300, np.eye(8), atol=1e-6)
     np.testing.assert_allclose(residuals @ whiten.weights(np.eye(8)), white, atol=1e-8)
-    np.testing.assert_allclose(
-        whiten.squared_norms(sparse.csr_matrix(dense), centres, batch), (white**2).sum(axis=1)
-    )
+    cells = CellTable(sparse.csr_matrix(dense), None, np.ones(300), *[None] * 4)
+    stream = Stream(cells, np.arange(300), lambda cells, rows: cells.matrix[rows])
+    np.testing.assert_allclose(whiten.squared_norms(stream, centres, batch), (white**2).sum(axis=1))

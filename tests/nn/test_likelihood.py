@@ -62,7 +62,7 @@ def test_the_training_path_has_the_plain_values_and_gradients(seed, likelihood, 
 @given(seeds, likelihoods)
 def test_the_gpu_formula_matches_the_cpu_kernel_on_a_run_of_fractional_rows(seed, likelihood):
     head, _, (hidden, rows, log_size) = problem(seed, likelihood)
-    run = SparseRows(rows.offsets[3:8], rows.genes, rows.values * 0.7)
+    run = rows._replace(values=rows.values * 0.7).run(3, 7)
     results = []
     for compute in cpu_slopes, torch_slopes:
         logits = head.log_rate(hidden[3:7]).detach()

@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from scident.nn import Decoder, Discriminator, Gaussian, SparseRows
-from scident.nn._sparse import centred_matmul
+from scident.nn import Decoder, DenseRows, Discriminator, Gaussian, SparseRows
 
 
 @given(st.integers(0, 2**31), st.floats(0, 1), st.integers(1, 40))
@@ -19,8 +18,10 @@ def test_sparse_layer_matches_dense(seed, density, width):
         torch.randn(6, width),
     )
     rows, dense = SparseRows.from_scipy(matrix), torch.tensor(matrix.toarray())
-    assert torch.equal(rows.to_dense(23), dense)
-    outputs = centred_matmul(rows, centre, weight), (dense - centre) @ weight
+    assert torch.equal(rows.to_dense(), dense)
+    scale = torch.rand(23)
+    outputs = rows.product(scale, centre, weight), DenseRows(dense).product(scale, centre, weight)
+    torch.testing.assert_close(outputs[1], (dense * scale - centre) @ weight)
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(*(torch.autograd.grad(out, weight, upstream)[0] for out in outputs))
 

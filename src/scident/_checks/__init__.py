@@ -32,7 +32,8 @@ from ._labels import (
     numeric_column,
     obs_column,
 )
-from ._rows import Matrix, by_row, read_rows, row_blocks
+from ._limits import require_within_limits
+from ._rows import Matrix, by_row, on_disk, read_rows, row_blocks, row_slices
 
 __all__ = [
     "Cells",
@@ -58,6 +59,7 @@ __all__ = [
     "match_labels",
     "numeric_column",
     "obs_column",
+    "on_disk",
     "read_rows",
     "require_at_least",
     "require_choice",
@@ -65,6 +67,8 @@ __all__ = [
     "require_positive",
     "require_unique_genes",
     "require_whole",
+    "require_within_limits",
     "row_blocks",
+    "row_slices",
     "selected_genes",
 ]

@@ -12,15 +12,26 @@ from scipy import sparse
 Matrix = Any
 
 _BLOCK_ENTRIES = 2**23
+# A file is read in slices of up to this many rows. Asking it for single rows costs far more than the waste.
+_PAGE = 1024
+
+
+def on_disk(matrix: Matrix) -> bool:
+    """Say whether a matrix is backed by a file."""
+    return not (sparse.issparse(matrix) or isinstance(matrix, np.ndarray))
+
+
+def row_slices(shape: tuple[int, int]) -> Iterator[slice]:
+    """Cut a matrix into runs of rows of bounded size."""
+    step = max(1, _BLOCK_ENTRIES // shape[1])
+    return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
 
 
 def row_blocks(matrix: Matrix) -> Iterator[tuple[int, sparse.csr_matrix]]:
     """Yield ``(first row, rows as CSR)`` in blocks of bounded size."""
     if getattr(matrix, "format", None) == "csc":
         matrix = matrix[:].tocsr()
-    step = max(1, _BLOCK_ENTRIES // matrix.shape[1])
-    for start in range(0, matrix.shape[0], step):
-        yield start, _as_csr(matrix[start : start + step])
+    return ((rows.start, _as_csr(matrix[rows])) for rows in row_slices(matrix.shape))
 
 
 def by_row(matrix: Matrix) -> Matrix:
@@ -34,15 +45,24 @@ def by_row(matrix: Matrix) -> Matrix:
 
 def read_rows(matrix: Matrix, rows: np.ndarray, columns: np.ndarray | None = None) -> sparse.csr_matrix:
     """Copy rows, in the order asked, as float32 CSR with sorted entries and no repeated or zero one."""
-    if sparse.issparse(matrix):
-        block = _as_csr(matrix[rows])
-    else:  # files return their rows sorted
+    if on_disk(matrix):
         unique, inverse = np.unique(rows, return_inverse=True)
-        block = _as_csr(matrix[unique])[inverse]
-    block = block if columns is None else block[:, columns]
+        runs = np.split(unique, np.flatnonzero(np.diff((unique - unique[0]) // _PAGE)) + 1)
+        parts = [_read_run(matrix, run, columns) for run in runs]
+        block = parts[0] if len(parts) == 1 else sparse.vstack(parts, "csr")
+        block = block if np.array_equal(unique, rows) else block[inverse]
+    else:
+        block = _as_csr(matrix[rows])
+        block = block if columns is None else block[:, columns]
     block.sum_duplicates()
     block.eliminate_zeros()
     return block
+
+
+def _read_run(matrix: Matrix, rows: np.ndarray, columns: np.ndarray | None) -> sparse.csr_matrix:
+    block = matrix[int(rows[0]) : int(rows[-1]) + 1]
+    block = block if block.shape[0] == len(rows) else block[rows - rows[0]]
+    return _as_csr(block if columns is None else block[:, columns])
 
 
 def _as_csr(block: Matrix) -> sparse.csr_matrix:

@@ -39,11 +39,9 @@ class DistanceTest:
         self._screen, self._space = screen, Space(screen.expression, screen.stratum, screen.control)
         # One view leaves out each fold of the targets, and the last, for control guides, leaves out none.
         n_folds = min(_FOLDS, len(screen.targets))
-        self._bases = [
-            self._space.axes(np.where(screen.target % n_folds == fold, -1, screen.target))
-            for fold in range(n_folds + 1 if shared_axes else 0)
-        ]
-        self._norms = np.column_stack([self._space.norms, *map(self._space.norms_along, self._bases)])
+        axes = self._space.axes(screen.target, screen.target % n_folds, n_folds)
+        self._bases = list(axes) if shared_axes else []
+        self._norms = np.column_stack([self._space.norms, self._space.norms_along(self._bases)])
         self._resampling = Resampling(lambda m: self._measure(m)[0], screen.control, screen.stratum)
 
         codes = np.where(screen.control, screen.guide, -1)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse, special, stats
 
-from scident._shifts import one_hot
+from scident._shifts import Stream, one_hot
 
 from ._matching import Matching, dense, membership
 
@@ -37,7 +37,7 @@ class Units(NamedTuple):
 
 
 def gene_tests(
-    rates: sparse.csr_matrix, target: np.ndarray, stratum: np.ndarray, units: Units
+    rates: Stream, target: np.ndarray, stratum: np.ndarray, units: Units
 ) -> tuple[dict[str, np.ndarray], Matching, bool]:
     """Return arrays of targets by genes, the matching, and whether any units could be compared.
 
@@ -47,10 +47,8 @@ def gene_tests(
     member = membership(target, target.max() + 1)
     matching = Matching.of(member, target < 0, stratum)
     between, size = _Between(target, stratum, units, matching), np.maximum(matching.size, 1e-12)[:, None]
-    step, rates = max(1, _BLOCK_ENTRIES // max(between.n_units, member.shape[0])), rates.tocsc()
     parts = []
-    for start in range(0, rates.shape[1], step):
-        block = rates[:, start : start + step].tocsr()
+    for block in rates.column_blocks(max(1, _BLOCK_ENTRIES // max(between.n_units, member.shape[0]))):
         second, third = _cumulants(block, target, stratum)
         second = np.maximum(second, 1e-30)
         shift = matching.shift(block)

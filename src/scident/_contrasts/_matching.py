@@ -85,7 +85,8 @@ class Matching:
 
     def shift(self, values: Any) -> np.ndarray:
         """Return each group's difference from its controls in each column."""
-        return dense(self.own @ values) - self.baseline(values)
+        sums = dense(sparse.vstack([self.own, self.controls], "csr") @ values)
+        return sums[: len(self.reference)] - self.reference @ sums[len(self.reference) :]
 
     def noise(self, variances: np.ndarray) -> np.ndarray:
         """Return the variance of that difference, given each cell's."""

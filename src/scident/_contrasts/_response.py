@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import islice
+
 import numpy as np
 from scipy import sparse, special, stats
 
@@ -29,29 +31,35 @@ def held_out_scores(screen: Screen, targets: np.ndarray) -> tuple[np.ndarray, np
     column[targets] = np.arange(len(targets))
     group, centres = column[screen.target], space.centres(screen.control)
     scored = (group >= 0) & np.isin(screen.stratum, screen.stratum[screen.control])
-    controls = np.flatnonzero(screen.control)[:_MAX_CONTROLS]
+    sampled = screen.control & (np.cumsum(screen.control) <= _MAX_CONTROLS)
+    controls, sample = np.flatnonzero(sampled), space.values.take(sampled)
+    bases = list(islice(space.axes(screen.target, fold, _FOLDS), _FOLDS))
+    outside = space.norms[:, None] - space.norms_along(bases)
     own, reference = np.full(len(group), np.nan), np.zeros((len(controls), len(targets)))
-    for held_out in (fold == k for k in range(_FOLDS)):
+    for k, basis in enumerate(bases):
+        held_out = fold == k
         member = membership(np.where(held_out, -1, group), len(targets))
         matching = Matching.of(member, screen.control & ~held_out, screen.stratum)
-        basis = space.axes(np.where(held_out, -1, screen.target))
-        weights = space.whiten.weights(_directions(space, matching, basis))
+        weights = space.whiten.weights(_directions(space, matching, basis, outside[:, k]))
         origins = centres @ weights
-        cells = np.flatnonzero(held_out & scored)
-        block = space.values[cells]
-        block.data *= weights[block.indices, np.repeat(group[cells], np.diff(block.indptr))]
-        own[cells] = block @ np.ones(block.shape[1]) - origins[screen.stratum[cells], group[cells]]
-        cells = controls[held_out[controls]]
-        reference[held_out[controls]] = space.values[cells] @ weights - origins[screen.stratum[cells]]
+        for cells, block in space.values.blocks(held_out & scored):
+            terms = block.data * weights[block.indices, np.repeat(group[cells], np.diff(block.indptr))]
+            own[cells] = sparse.csr_matrix((terms, block.indices, block.indptr), block.shape).sum(axis=1).A1
+            own[cells] -= origins[screen.stratum[cells], group[cells]]
+        some = held_out[controls]
+        reference[some] = sample[some] @ weights - origins[screen.stratum[controls[some]]]
     return own, reference
 
 
-def _directions(space: Space, matching: Matching, basis: np.ndarray) -> np.ndarray:
-    """Return unit rows: each shift within the shared axes, plus as much of the rest as is not noise."""
+def _directions(space: Space, matching: Matching, basis: np.ndarray, outside: np.ndarray) -> np.ndarray:
+    """Return unit rows: each shift within the shared axes, plus as much of the rest as is not noise.
+
+    ``outside`` is each cell's squared length outside those axes.
+    """
     shift, root = space.shift(matching), np.sqrt(np.maximum(matching.size, 1e-12))[:, None]
     shared = shift @ basis.T @ basis
     rest = shift - shared
-    noise = matching.noise(space.norms - space.norms_along(basis))
+    noise = matching.noise(outside)
     kept = np.clip(1 - noise / np.maximum(np.square(rest).sum(axis=1), 1e-30), 0.01, None)[:, None]
     thinned = np.vstack([read_out(row[None], np.ones((1, 1))) for row in rest * root]) / root
     # Thinning drops most of the noise, so what it leaves is scaled to carry the signal that there is.

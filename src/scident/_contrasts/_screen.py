@@ -12,8 +12,9 @@ from scipy import sparse
 
 from scident._checks import Cells, by_row, cell_positions, count_matrix, guide_codes
 from scident._keys import FEW_CELLS, MIN_TARGET_CELLS, NOT_ESTIMABLE
-from scident._shifts import expression
+from scident._shifts import Stream
 from scident.model import Design
+from scident.train import CellTable
 
 from ._matching import Matching, membership
 
@@ -53,9 +54,9 @@ class Screen:
         self.guides, self.guide = guide_codes(adata, design.guide_key, labels, self.rows)
 
     @cached_property
-    def expression(self) -> sparse.csr_matrix:
+    def expression(self) -> Stream:
         """``log1p(count / size)`` of the model's genes."""
-        return sparse.vstack([expression(self.cells, part) for part in self.cells.blocks(self.rows)], "csr")
+        return Stream(self.cells, self.rows)
 
     @cached_property
     def matching(self) -> Matching:
@@ -66,11 +67,9 @@ class Screen:
         """Match other groups of these cells."""
         return Matching.of(membership(codes, n_groups), self.control, self.stratum)
 
-    def rates(self, columns: np.ndarray) -> sparse.csr_matrix:
+    def rates(self, columns: np.ndarray) -> Stream:
         """Return ``count / size`` for any columns of the AnnData."""
-        cells = replace(self.cells, matrix=by_row(self._matrix), columns=columns)
-        counts = sparse.vstack([cells.read(part)[0] for part in cells.blocks(self.rows)], "csr")
-        return sparse.diags(1 / cells.size[self.rows].astype(float)) @ counts
+        return Stream(replace(self.cells, matrix=by_row(self._matrix), columns=columns), self.rows, _rates)
 
     @staticmethod
     def obstacles(matching: Matching) -> np.ndarray:
@@ -81,3 +80,9 @@ class Screen:
     def n_cells(self) -> pd.Series:
         """Count each target's cells."""
         return pd.Series(np.bincount(self.target[~self.control]), self.targets, name="n_cells")
+
+
+def _rates(cells: CellTable, rows: np.ndarray) -> sparse.csr_matrix:
+    counts = cells.counts(rows)
+    counts.data /= np.repeat(cells.size[rows], np.diff(counts.indptr))
+    return counts

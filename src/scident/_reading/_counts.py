@@ -11,15 +11,20 @@ from pathlib import Path
 import anndata
 import h5py
 import pandas as pd
+import zarr
 from anndata import AnnData
 from scipy import sparse
 from scipy.io import mmread
 
 from scident._checks import clean_labels
+from scident.io import read_backed
 
 from ._labels import LabelTable
 
 logger = logging.getLogger(__name__)
+
+# A matrix that stores more entries than this stays on disk.
+_LOADED_ENTRIES = 2**27
 
 _H5AD, _ZARR, _H5, _MTX = "an h5ad file", "a zarr store", "a 10x h5 file", "a 10x mtx folder"
 
@@ -66,8 +71,6 @@ class ScreenFile:
                 with h5py.File(self.path) as file:
                     own = anndata.io.read_elem(file["obs"])
             elif self.kind == _ZARR:
-                import zarr
-
                 own = anndata.io.read_elem(zarr.open_group(self.path, mode="r")["obs"])
         if self._table is None:
             return own.reset_index(drop=True).rename(index=str)
@@ -96,7 +99,7 @@ class ScreenFile:
 
     def _counts(self) -> AnnData:
         if self.kind in (_H5AD, _ZARR):
-            return anndata.read_h5ad(self.path) if self.kind == _H5AD else anndata.read_zarr(self.path)
+            return read_backed(self.path, load_up_to=_LOADED_ENTRIES)
         import scanpy as sc
 
         # 10x names genes by symbols, of which a few repeat. Guides and antibodies are not read.

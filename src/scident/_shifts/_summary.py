@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from scipy import sparse
 
 from scident.train import CellTable
 
+from ._stream import Stream
 from ._whitening import Whitening
 
 _SAMPLE_CELLS = 30_000
@@ -30,12 +30,6 @@ class Contrasts(NamedTuple):
 
     sums: np.ndarray
     own: np.ndarray
-
-
-def expression(cells: CellTable, rows: np.ndarray) -> sparse.csr_matrix:
-    """Return ``log1p(count / size)``."""
-    counts, values = cells.read(rows)
-    return sparse.csr_matrix((values.astype(float), counts.indices, counts.indptr), counts.shape)
 
 
 def one_hot(codes: np.ndarray, n_levels: int) -> sparse.csr_matrix:
@@ -60,40 +54,27 @@ class Summary:
     def __init__(self, cells: CellTable, rows: np.ndarray, n_labels: int):
         batch = np.unique(cells.categories[rows], axis=0, return_inverse=True)[1].ravel()
         matched = np.isin(batch, batch[cells.control[rows]])
-        self.cells, self.rows, self.n_groups = cells, rows[matched], n_labels + 1
+        self.values, self.n_groups = Stream(cells, rows[matched]), n_labels + 1
         self.batch = np.unique(batch[matched], return_inverse=True)[1]
         self.n_batches = self.batch.max() + 1
-        self.group = np.where(cells.control, n_labels, cells.labels)[self.rows]
+        self.group = np.where(cells.control, n_labels, cells.labels)[rows[matched]]
         self.sizes = np.bincount(self.group, minlength=self.n_groups)
 
         # Large labels are capped, and small ones, whose sums are furthest from Gaussian, keep their size.
         rank = pd.Series(self.group).groupby(self.group).cumcount().to_numpy()
         limit = max(_SAMPLE_CELLS, _SAMPLE_CELLS_PER_LABEL * n_labels)
         self._picked = np.sort(np.argsort(rank, kind="stable")[:limit])
-        self._sample = sparse.vstack(
-            [expression(cells, part) for part in cells.blocks(self.rows[self._picked])], "csr"
-        )
+        self._sample = self.values.take(np.isin(np.arange(len(rank)), self._picked))
         member = one_hot(self.batch[self._picked], self.n_batches)
         self._centres = (member.T @ self._sample).toarray() / np.maximum(member.getnnz(axis=0), 1)[:, None]
         self.whiten = Whitening(self._sample, member, self._centres)
 
-        sums = np.zeros((self.n_groups + self.n_batches, self._sample.shape[1]))
-        norms = np.zeros(len(self.rows))
-        for part, block in self._blocks():
-            both = sparse.hstack(
-                [one_hot(self.group[part], self.n_groups), one_hot(self.batch[part], self.n_batches)]
-            )
-            entries = (both.T @ block).tocoo()
-            sums[entries.row, entries.col] += entries.data
-            norms[part] = self.whiten.squared_norms(block, self._centres, self.batch[part])
+        both = sparse.hstack([one_hot(self.group, self.n_groups), one_hot(self.batch, self.n_batches)])
+        sums = both.T @ self.values
+        norms = self.whiten.squared_norms(self.values, self._centres, self.batch)
         self._norms = norms[self._picked]
         centres = sums[self.n_groups :] / np.bincount(self.batch)[:, None]
         self.contrasts = self._contrasts(sums[: self.n_groups], centres, self.group, self.batch, norms)
-
-    def _blocks(self) -> Iterator[tuple[np.ndarray, sparse.csr_matrix]]:
-        """Read the cells in the order in which they are stored."""
-        for part in self.cells.blocks(np.argsort(self.rows)):
-            yield part, expression(self.cells, self.rows[part])
 
     def _contrasts(
         self, sums: np.ndarray, centres: np.ndarray, group: np.ndarray, batch: np.ndarray, norms: np.ndarray
@@ -116,9 +97,7 @@ class Summary:
         Returns each label's mean shift from the controls of the same batches, the covariance of cells about
         their label and batch, and the controls' mean.
         """
-        values = np.zeros((len(self.rows), weights.shape[1]))
-        for part, block in self._blocks():
-            values[part] = block @ weights
+        values = self.values.map(lambda _, block: block @ weights)
         control = self.group == self.n_groups - 1
         origin = values[control].mean(axis=0)
         values -= pd.DataFrame(values[control]).groupby(self.batch[control]).mean().to_numpy()[self.batch]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import numpy as np
 from scipy import sparse
 
+from ._stream import Stream
+
 _RANK = 50
 _ITERATIONS = 8
 # This share of the mean variance is added to each gene's, so that no single count can make an axis.
@@ -61,11 +63,17 @@ class Whitening:
         """Turn rows in the whitened space into the gene weights, as columns, that project on them."""
         return (self._shrink(directions) * self.scale).T
 
-    def squared_norms(self, block: sparse.csr_matrix, centres: np.ndarray, batch: np.ndarray) -> np.ndarray:
-        """Return the squared length of each whitened row of ``block - centres[batch]``, sparsely."""
-        scaled, origins = block @ sparse.diags(self.scale), centres * self.scale
-        cross = scaled.data * origins[np.repeat(batch, np.diff(scaled.indptr)), scaled.indices]
-        own = sparse.csr_matrix((scaled.data**2 - 2 * cross, scaled.indices, scaled.indptr), scaled.shape)
-        plain = own @ np.ones(block.shape[1]) + np.square(origins).sum(axis=1)[batch]
-        along = scaled @ self.components - (origins @ self.components)[batch]
-        return plain - along**2 @ (1 - (1 - self.shrinkage) ** 2)
+    def squared_norms(self, values: Stream, centres: np.ndarray, batch: np.ndarray) -> np.ndarray:
+        """Return the squared length of each whitened row of ``values - centres[batch]``, sparsely."""
+        precision, directions = self.scale**2, self.scale[:, None] * self.components
+        pulls, offsets, origins = 2 * centres * precision, centres**2 @ precision, centres @ directions
+
+        def compute(part: np.ndarray, block: sparse.csr_matrix) -> np.ndarray:
+            entries = np.repeat(batch[part] * len(precision), np.diff(block.indptr)) + block.indices
+            terms = block.data * (block.data * precision.take(block.indices) - pulls.take(entries))
+            own = sparse.csr_matrix((terms, block.indices, block.indptr), block.shape)
+            along = block @ directions - origins[batch[part]]
+            plain = own @ np.ones(len(precision)) + offsets[batch[part]]
+            return plain - along**2 @ (1 - (1 - self.shrinkage) ** 2)
+
+        return values.map(compute)

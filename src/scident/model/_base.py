@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from anndata import AnnData
@@ -36,6 +36,13 @@ class ScreenModel(BaseModelClass):
             design.announce(adata.n_obs)
         else:
             design = _design_of(source_registry)
+        cls._enrol(adata, arguments, design, source_registry)
+
+    @classmethod
+    def _enrol(
+        cls, adata: AnnData, arguments: dict[str, Any], design: Design, source_registry: dict | None = None
+    ) -> None:
+        """Give scvi-tools a manager for these cells."""
         # Assigning uns detaches a view from its parent. Dropping the id that copies inherit keeps this
         # setup from replacing the original's.
         adata.uns = {key: value for key, value in adata.uns.items() if key != "_scvi_uuid"}
@@ -88,10 +95,13 @@ class ScreenModel(BaseModelClass):
             super().save(str(scratch), prefix, True, save_anndata, **kwargs)
 
     @classmethod
-    def load(cls, dir_path: str | os.PathLike[str], adata: AnnData | None = None, **kwargs: Any) -> Self:
+    def load(
+        cls, dir_path: str | os.PathLike[str], adata: AnnData | Literal[False] | None = None, **kwargs: Any
+    ) -> Self:
         """Read a saved model, with ``adata``, with the data saved beside it, or with none.
 
-        ``adata`` is matched to the model by gene name. The other arguments are those of scvi-tools.
+        ``adata`` is matched to the model by gene name, and ``False`` leaves saved data unread. The other
+        arguments are those of scvi-tools.
         """
         folder, prefix = Path(dir_path).expanduser(), kwargs.get("prefix")
         if not (file := folder / f"{prefix or ''}model.pt").is_file():

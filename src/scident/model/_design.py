@@ -25,6 +25,7 @@ from scident._checks import (
     numeric_column,
     obs_column,
     require_unique_genes,
+    require_within_limits,
     selected_genes,
 )
 from scident.train import MIN_GROUP, CellTable
@@ -59,6 +60,8 @@ class Design:
         The labels of the controls. If there are none, every label is a group with a block of its own.
     moments
         For continuous values, the features' means and their standard deviations; ``None`` for counts.
+    reference_width
+        For a query, the width of the reference's decoder; otherwise ``None``.
     """
 
     genes: list[str]
@@ -76,6 +79,7 @@ class Design:
     guide_key: str | None = None
     pair_separator: str = "+"
     moments: list[list[float]] | None = None
+    reference_width: int | None = None
 
     @classmethod
     def learn(
@@ -94,8 +98,12 @@ class Design:
         pair_separator: str = "+",
         continuous: bool = False,
         grouped: bool = False,
+        genes: list[str] | None = None,
     ) -> Design:
-        """Check a screen and describe it. If it is ``grouped``, there are no controls."""
+        """Check a screen and describe it. If it is ``grouped``, there are no controls.
+
+        ``genes`` takes the place of the marks of ``select_genes``.
+        """
         if grouped:
             labels, controls = clean_labels(obs_column(adata, "group_key", perturbation_key)), list[str]()
         else:
@@ -119,10 +127,12 @@ class Design:
         numbers = {key: numeric_column(adata, "continuous_covariate_keys", key) for key in numeric}
 
         require_unique_genes(adata.var_names)
-        matrix, columns = (
-            checked_matrix(adata, layer, allow_fractional_counts, continuous),
-            selected_genes(adata),
+        columns = (
+            selected_genes(adata) if genes is None else gene_positions(adata.var_names, genes, "adata lacks")
         )
+        n_genes = adata.n_vars if columns is None else len(columns)
+        require_within_limits(adata.n_obs, n_genes, len(labels.categories) - len(controls))
+        matrix = checked_matrix(adata, layer, allow_fractional_counts, continuous)
         sizes = np.ones(1) if continuous else cell_sizes(adata, matrix, columns, size_factor_key)[labelled]
         if not sizes.any():
             raise ValueError("Every cell has a count of zero for every gene. Load the raw counts.")
@@ -288,7 +298,7 @@ class Design:
         if len(new := factor[rows][codes[rows] < 0].unique()):
             raise ValueError(
                 f"adata.obs[{key!r}] has levels that the model has not seen: {listing(new)}. They need query "
-                "mapping, which scident does not offer: set up and train on the old and new cells together."
+                "mapping: use MOCOcVAE.load_query_data(adata, model), or train on all the cells together."
             )
         return codes
 

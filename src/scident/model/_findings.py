@@ -49,7 +49,7 @@ class Findings(Training):
             constraints=pd.DataFrame(outcome["constraints"]),
             n_active_axes=outcome["n_active_axes"],
             n_salient_latent=self.module.prior.fixed_mean.shape[1],
-            n_validation=len(self.validation_indices_),
+            n_validation=outcome["n_validation"],
             perturbations=table,
             truncated=self.frame_ is not None and self.frame_["truncated"],
         )
@@ -64,8 +64,8 @@ class Findings(Training):
             )
         if (
             self.design.moments is None
-            and (shape := self.module.head.log_shape) is not None
-            and shape.requires_grad
+            and self.module.head.log_shape is not None
+            and self.init_params_["non_kwargs"]["nb_shape"] is None
         ):
             notes.append("The proof takes the negative binomial shapes as known, and here they are learned.")
         if not report.converged:
@@ -91,6 +91,7 @@ class Findings(Training):
         perturbed = training[~cells.control[training]]
         return {
             "n_active_axes": n_active,
+            "n_validation": len(validation),
             "probe": probe(self.module, cells, validation),
             "training_sizes": np.bincount(
                 cells.labels[perturbed], minlength=len(self.design.labels)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -13,21 +13,22 @@ from numpy.typing import ArrayLike
 from scident._checks import (
     require_whole,
 )
-from scident.module import ContrastiveModule
+from scident.module import ContrastiveModule, QueryModule
 from scident.nn import GeneLikelihood
 from scident.train import (
     CellTable,
 )
 
 from ._differential import Differential
-from ._findings import Findings
 from ._frame import Frame
+from ._hub import Sharing
 from ._options import read_objective, read_shapes
 from ._priors import SalientPrior, Table
+from ._query import QueryMapping
 from ._setup import PerturbationSetup
 
 
-class MOCOcVAE(PerturbationSetup, Findings, Differential):
+class MOCOcVAE(PerturbationSetup, QueryMapping, Differential, Sharing):
     """Split cells into a background latent, shared with controls, and a salient one that perturbations add.
 
     This is the multi-objective, constrained contrastive VAE of Lopez et al. 2024, by default with a
@@ -117,8 +118,16 @@ class MOCOcVAE(PerturbationSetup, Findings, Differential):
         self.salient_prior, self._linear_start = self._prior.kind, linear_start
         self.frame_ = salient_prior.to_dict() if isinstance(salient_prior, Frame) else None
         self.objective = read_objective(variant, self._prior.kind, objective)
-        learned = {"learn_shape": nb_shape is None, "learn_prior": bool(np.isnan(self._prior.means).any())}
-        gene_likelihood = self._build(ContrastiveModule, gene_likelihood, decoder, seed, **learned, **sizes)
+        parts: dict[str, Any] = {
+            "learn_shape": nb_shape is None,
+            "learn_prior": bool(np.isnan(self._prior.means).any()),
+        }
+        kind = ContrastiveModule
+        if design.reference_width is not None:
+            kind, parts["width"] = QueryModule, design.reference_width
+            # The constraints are on the encoders, which do not move.
+            self.objective = replace(self.objective, independence="none", alignment_bound=None)
+        gene_likelihood = self._build(kind, gene_likelihood, decoder, seed, **parts, **sizes)
         shapes = None if nb_shape is None else read_shapes(nb_shape, design.genes, gene_likelihood)
         if shapes is not None and self.module.head.log_shape is not None:
             self.module.head.log_shape.copy_(torch.tensor(shapes).log())

@@ -14,7 +14,7 @@ from scident.module import MultiGroupModule
 from scident.nn import GeneLikelihood
 from scident.train import GroupObjective
 
-from ._training import Training
+from ._hub import Sharing
 
 _NOT_ROLES = ("cls", "adata", "group_key", "source_registry")
 _UNMET = {
@@ -23,7 +23,7 @@ _UNMET = {
 }
 
 
-class MultiGroupVAE(Training):
+class MultiGroupVAE(Sharing):
     """Split cells into a latent that all groups share, and a private one for each group.
 
     This is the model of multiGroupVI (Weinberger et al. 2022), with the decoder, the weighting and the

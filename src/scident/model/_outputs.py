@@ -246,10 +246,7 @@ class Outputs(ScreenModel):
         require_whole(1, batch_size=batch_size)
         device = self.module.device
         with seeded(seed):
-            return [
-                store(compute(cells.batch(part).to(device)).cpu().numpy())
-                for part in cells.blocks(rows, batch_size)
-            ]
+            return [store(compute(b.to(device)).cpu().numpy()) for b in cells.batches(rows, batch_size)]
 
     def _losses(self, adata: AnnData | None, indices: Cells, batch_size: int, seed: int | None) -> np.ndarray:
         def compute(batch: Batch) -> Tensor:

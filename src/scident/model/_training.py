@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
+import logging
+import os
 import warnings
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any, get_args
 
 import numpy as np
@@ -12,13 +16,22 @@ import torch
 from anndata import AnnData
 from lightning.pytorch import Callback
 
-from scident._checks import Cells, require_choice, require_fraction, require_positive, require_whole
+from scident._checks import (
+    Cells,
+    require_at_least,
+    require_choice,
+    require_fraction,
+    require_positive,
+    require_whole,
+)
 from scident.module import ContrastiveModule
 from scident.nn import GaussianHead, GeneLikelihood
 from scident.stats import MIN_CELLS
 from scident.train import (
     ROUND,
     CellTable,
+    Checkpoint,
+    Hardware,
     Objective,
     Schedule,
     TrainingBatches,
@@ -30,6 +43,8 @@ from scident.train import (
 )
 
 from ._outputs import Outputs
+
+logger = logging.getLogger(__name__)
 
 _MAX_STEPS = 20_000
 
@@ -69,6 +84,7 @@ class Training(Outputs):
                 "latent sizes."
             )
         self.seed = int(torch.randint(2**31, ())) if seed is None else seed
+        self._seed_was_drawn = seed is None
         require_whole(0, seed=self.seed)
         with seeded(self.seed):
             self.module = kind(
@@ -95,8 +111,12 @@ class Training(Outputs):
         validation_size: float = 0.1,
         batch_size: int = 128,
         lr: float = 3e-3,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_interval: float = 30.0,
         accelerator: str = "auto",
-        device: int | None = None,
+        devices: int | Sequence[int] = 1,
+        num_nodes: int = 1,
+        mixed_precision: bool = False,
         enable_progress_bar: bool = True,
         callbacks: Sequence[Callback] = (),
     ) -> None:
@@ -117,60 +137,102 @@ class Training(Outputs):
         validation_size
             Share of each label's cells to hold out.
         batch_size
-            Cells of each group in a step.
+            Cells of each group in a step, on each device.
         lr
             Peak learning rate.
-        accelerator, device
-            Lightning's name for the hardware, and the number of the GPU to use.
+        checkpoint, checkpoint_interval
+            A file for the state of the run, which is written this many seconds apart, and at the end. If it
+            exists, the run that it holds is finished, with the result that it would have had.
+        accelerator
+            ``"cpu"`` or ``"cuda"``. By default a CUDA GPU is used if there is one.
+        devices, num_nodes
+            How many devices to use on each machine, or a list of the GPUs' numbers, and how many machines.
+            Several train by Lightning's DDP, which runs your whole script once for each.
+        mixed_precision
+            On a GPU, take the encoders' first product in bfloat16. All else stays in float32 or better.
         enable_progress_bar, callbacks
             As in Lightning, where an epoch is a round of 100 steps.
         """
         require_whole(MIN_CELLS, batch_size=batch_size)
         require_positive(lr=lr, validation_size=validation_size)
         require_fraction(validation_size=validation_size)
+        require_at_least(0, checkpoint_interval=checkpoint_interval)
+        hardware = Hardware(accelerator, devices, num_nodes)
         limits = {
             k: v for k, v in {"max_epochs": max_epochs, "max_steps": max_steps}.items() if v is not None
         }
         require_whole(1, **limits)
+        file = None if checkpoint is None else Checkpoint(checkpoint, checkpoint_interval)
 
+        if self.design.reference_width is not None:
+            if self.outcome_ is None:
+                raise ValueError("adata is set up as a query. Call setup_anndata to fit a model of its own.")
+            if self.module.decoder.fixed_levels.all():
+                logger.warning("The query has no new lane or level, so there is nothing to train.")
+                return
         cells, rows = self.design.read_labelled(self._data(None), indices)
         training, validation = stratified_split(cells, rows, validation_size)
         done = self.outcome_["n_steps"] if self.outcome_ else 0
+        if file:
+            options = {"max_epochs": max_epochs, "max_steps": max_steps, "batch_size": batch_size, "lr": lr}
+            options |= {"early_stopping": early_stopping, "devices": hardware.n_processes}
+            options["accelerator"] = hardware.arguments()["accelerator"]
+            done = self._claim(file, options, cells, training, done)
         if not done:
             self.module.start_from(*cells.gene_moments(training))
             self._start(cells, training)
         rng = np.random.default_rng([self.seed, 1, done])
-        batches = TrainingBatches(cells, training, batch_size, ROUND, rng)
+        batches = TrainingBatches(cells, training, batch_size, ROUND, rng, hardware.n_processes)
         per_unit = {"max_epochs": batches.steps_per_pass, "max_steps": 1}
         limit = min(
             (n * per_unit[k] for k, n in limits.items()), default=max(_MAX_STEPS, 2 * batches.steps_per_pass)
         )
         schedule = Schedule(
-            limit, batches.steps_per_pass, early_stopping, warm=done > 0 or self._needs_prior_at_once()
+            int(limit),
+            batches.steps_per_pass,
+            bool(early_stopping),
+            warm=done > 0 or self._needs_prior_at_once(),
         )
         plan = TrainingPlan(
             self.module,
             self.objective,
             schedule,
+            batches,
             validation_batches(cells, validation, rng),
-            lr,
-            torch.from_numpy(cells.labels[training[~cells.control[training]]]),
+            lr=float(lr),
+            labels=torch.from_numpy(cells.labels[training[~cells.control[training]]]),
+            seed=int(rng.integers(2**31)),
+            mixed_precision=mixed_precision,
+            checkpoint=file,
         )
+        if plan.step:
+            logger.warning("Going on from step %d, which %s holds.", plan.step, checkpoint)
         try:
-            with seeded(int(rng.integers(2**31))):
-                fit(
-                    plan,
-                    batches,
-                    accelerator=accelerator,
-                    device=device,
-                    enable_progress_bar=enable_progress_bar,
-                    callbacks=callbacks,
-                )
+            fit(plan, hardware, enable_progress_bar, callbacks)
         finally:
             if plan.rounds:
-                self._record(plan, cells, training, validation)
+                self._record(plan, cells, training, validation, done)
         for concern in self._concerns():
             warnings.warn(concern, stacklevel=2)
+
+    def _claim(
+        self, file: Checkpoint, options: dict[str, Any], cells: CellTable, training: np.ndarray, done: int
+    ) -> int:
+        """Check that a checkpoint is of this run, and return the steps that the model had before the run."""
+        before = file.saved["steps_before"] if file.saved else done
+        if file.saved and done < before:
+            raise ValueError(f"{file.path} trains on from a model of {before} steps. Load that model first.")
+        if file.saved and done >= before + file.saved["state"]["schedule"]["end"]:
+            raise ValueError(f"The model has finished the run in {file.path}. Name a new file to train on.")
+        settings = self.init_params_["non_kwargs"]
+        if file.saved and self._seed_was_drawn:
+            self.seed = settings["seed"] = int(file.saved["run"]["seed"])
+        columns = cells.fingerprints(training), *(x.numpy() for x in cells.columns_of(training))
+        options = settings | asdict(self.objective) | options
+        run: dict[str, Any] = {name: _digest(str(value).encode()) for name, value in options.items()}
+        run |= {"seed": int(self.seed), "the training cells": _digest(b"".join(x.tobytes() for x in columns))}
+        file.claim(run, before)
+        return before
 
     @property
     def history(self) -> dict[str, pd.DataFrame] | None:
@@ -191,22 +253,22 @@ class Training(Outputs):
         return self.outcome_
 
     def _record(
-        self, plan: TrainingPlan, cells: CellTable, training: np.ndarray, validation: np.ndarray
+        self, plan: TrainingPlan, cells: CellTable, training: np.ndarray, validation: np.ndarray, done: int
     ) -> None:
-        before = self.outcome_ or {"n_steps": 0, "trained_on": np.zeros(0, np.uint64)}
-        self.history_ = (self.history_ or []) + [
-            {"step": before["n_steps"] + step} | {name: float(value) for name, value in row.items()}
-            for step, row in plan.rounds.items()
-        ]
+        trained_on = self.outcome_["trained_on"] if self.outcome_ else np.zeros(0, np.uint64)
+        earlier = [row for row in self.history_ or [] if row["step"] <= done]
+        self.history_ = earlier + [{"step": done + step} | row for step, row in plan.rounds.items()]
         self.train_indices_, self.validation_indices_ = np.sort(training), np.sort(validation)
         self.test_indices_ = np.setdiff1d(np.arange(len(cells.size)), np.r_[training, validation])
         self.is_trained_ = True
-
+        if self.design.reference_width is not None:  # the rest is about the encoders, which did not move
+            self._outcome()["n_steps"] = done + max(plan.rounds)
+            return
         self.outcome_ = {
-            "n_steps": before["n_steps"] + max(plan.rounds),
+            "n_steps": done + max(plan.rounds),
             "converged": plan.schedule.stalled_at is not None and max(plan.rounds) >= plan.schedule.end,
             "constraints": plan.constraints(plan.held_out).to_dict(),
-            "trained_on": np.union1d(before["trained_on"], cells.fingerprints(training)),
+            "trained_on": np.union1d(trained_on, cells.fingerprints(training)),
         } | self._assess(cells, training, validation)
 
     def _start(self, cells: CellTable, training: np.ndarray) -> None:
@@ -223,3 +285,7 @@ class Training(Outputs):
     def _concerns(self) -> list[str]:
         """Return what to warn of after training."""
         raise NotImplementedError
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

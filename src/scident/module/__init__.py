@@ -3,5 +3,6 @@
 from ._batch import Batch
 from ._contrastive import ContrastiveModule, Terms
 from ._groups import MultiGroupModule
+from ._query import QueryModule
 
-__all__ = ["Batch", "ContrastiveModule", "MultiGroupModule", "Terms"]
+__all__ = ["Batch", "ContrastiveModule", "MultiGroupModule", "QueryModule", "Terms"]

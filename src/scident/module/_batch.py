@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from scident.nn import SparseRows
+from scident.nn import DenseRows, Rows, send
 
 
 class Batch(NamedTuple):
@@ -29,8 +29,8 @@ class Batch(NamedTuple):
         1 for a cell with a salient latent, and 0 for a control.
     """
 
-    counts: SparseRows
-    expression: SparseRows
+    counts: Rows
+    expression: Rows
     log_size: Tensor
     categories: Tensor
     continuous: Tensor
@@ -38,9 +38,13 @@ class Batch(NamedTuple):
     perturbed: Tensor
 
     def to(self, device: torch.device) -> Batch:
-        """Move every tensor."""
+        """Move every tensor. Off the CPU, the two matrices are dense."""
         if device == self.log_size.device:
             return self
-        counts = SparseRows(*(part.to(device) for part in self.counts))
-        expression = counts._replace(values=self.expression.values.to(device))
-        return Batch(counts, expression, *(part.to(device) for part in self[2:]))
+        return Batch(self.counts.to(device), self.expression.to(device), *(send(x, device) for x in self[2:]))
+
+    def halved(self) -> Batch:
+        """Have the encoders take their first product in bfloat16, if the batch is dense."""
+        if not isinstance(self.expression, DenseRows):
+            return self
+        return self._replace(expression=self.expression._replace(precision=torch.bfloat16))

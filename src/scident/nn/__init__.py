@@ -6,16 +6,19 @@ from ._encoder import Encoder, Gaussian
 from ._gaussian import GaussianHead
 from ._likelihood import CountHead, GeneLikelihood
 from ._prior import LabelPrior
-from ._sparse import SparseRows
+from ._rows import DenseRows, Rows, SparseRows, send
 
 __all__ = [
     "CountHead",
     "Decoder",
+    "DenseRows",
     "Discriminator",
     "Encoder",
     "Gaussian",
     "GaussianHead",
     "GeneLikelihood",
     "LabelPrior",
+    "Rows",
     "SparseRows",
+    "send",
 ]

@@ -32,6 +32,7 @@ class Decoder(nn.Module):
     """
 
     first_level: Tensor
+    fixed_levels: Tensor
 
     def __init__(
         self,
@@ -44,8 +45,9 @@ class Decoder(nn.Module):
     ):
         super().__init__()
         self.first = nn.Linear(n_latent + n_continuous, n_hidden)
-        self.level_effects = nn.Parameter(torch.zeros(sum(n_levels), n_hidden))
+        self.level_effects = nn.Parameter(torch.zeros(sum(n_levels), n_hidden), bool(n_levels))
         self.register_buffer("first_level", torch.tensor([0, *accumulate(n_levels)][:-1], dtype=torch.long))
+        self.register_buffer("fixed_levels", None)  # marks the effects that training must not move
         layers = [
             m for _ in range(n_layers - 1) for m in (nn.Linear(n_hidden, n_hidden), nn.LeakyReLU(_SLOPE))
         ]
@@ -55,7 +57,8 @@ class Decoder(nn.Module):
         """Return the last hidden layer."""
         hidden = self.first(torch.cat([background, salient, continuous], dim=1))
         if len(self.first_level):
-            hidden = hidden + nn.functional.embedding(categories + self.first_level, self.level_effects).sum(
-                1
-            )
+            effects: Tensor = self.level_effects
+            if self.fixed_levels is not None:
+                effects = torch.where(self.fixed_levels[:, None], effects.detach(), effects)
+            hidden = hidden + nn.functional.embedding(categories + self.first_level, effects).sum(1)
         return self.rest(hidden)

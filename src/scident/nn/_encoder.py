@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ._sparse import SparseRows, centred_matmul
+from ._rows import Rows
 
 _LOG_VARIANCE_RANGE = (-15.0, 5.0)
 # This share of the mean variance is added to each gene's, so that scaling does not blow up rare genes.
@@ -86,10 +86,9 @@ class Encoder(nn.Module):
         self.gene_weight.mul_(1 - rate * torch.cat([axes.new_ones(self.sizes[0]), axes]))
         self.gene_weight[:, self.sizes[0] :].add_(self.anchor, alpha=rate)
 
-    def forward(self, expression: SparseRows, log_size: Tensor) -> Gaussian:
+    def forward(self, expression: Rows, log_size: Tensor) -> Gaussian:
         """Return the approximate posterior of each cell."""
-        values = expression.values * self.gene_scale.index_select(0, expression.genes)
-        first = centred_matmul(expression._replace(values=values), self.gene_centre, self.gene_weight)
+        first = expression.product(self.gene_scale, self.gene_centre, self.gene_weight)
         hidden, linear = torch.addr(first + self.bias, log_size, self.depth_weight).split(self.sizes, dim=1)
         mean, log_variance = self.network(hidden).chunk(2, dim=1)
         return Gaussian(mean + linear, log_variance.clamp(*_LOG_VARIANCE_RANGE))

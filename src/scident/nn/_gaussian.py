@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._likelihood import CountHead, Slopes
-from ._sparse import SparseRows
+from ._rows import Rows
 
 # Without a floor, one feature that a latent copies would have an unbounded likelihood.
 _LOG_SD_RANGE = (-3.5, 5.0)
@@ -40,7 +40,7 @@ class GaussianHead(CountHead):
         """Return the expected values, in the data's units."""
         return self.log_rate(hidden) * self.scale
 
-    def forward(self, hidden: Tensor, counts: SparseRows, log_size: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, counts: Rows, log_size: Tensor) -> Tensor:
         """Return each cell's negative log likelihood."""
         return _losses(self.log_rate(hidden), counts, self.bounded_log_shape())[0].sum(1)
 
@@ -49,19 +49,19 @@ class GaussianHead(CountHead):
         mean = self.mean(hidden)
         return mean + torch.randn_like(mean) * self.bounded_log_shape().exp() * self.scale
 
-    def _slopes(self, hidden: Tensor) -> Slopes:
+    def _slopes(self, counts: Rows) -> Slopes:
         return _slopes
 
 
-def _losses(mean: Tensor, values: SparseRows, log_sd: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _losses(mean: Tensor, values: Rows, log_sd: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return each entry's loss, its standardised error, and whether it was seen."""
-    dense = values.to_dense(mean.shape[1])
+    dense = values.to_dense()
     seen = ~dense.isnan()
     error = (mean - dense.nan_to_num(0)) * seen / log_sd.exp()
     return error.square() / 2 + seen * (log_sd + math.log(2 * math.pi) / 2), error, seen
 
 
-def _slopes(mean: Tensor, values: SparseRows, _: Tensor, log_sd: Tensor | None) -> tuple[Tensor, Tensor]:
+def _slopes(mean: Tensor, values: Rows, _: Tensor, log_sd: Tensor | None) -> tuple[Tensor, Tensor]:
     assert log_sd is not None
     losses, error, seen = _losses(mean, values, log_sd)
     mean.copy_(error / log_sd.exp())

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, softplus
 
 from ._cpu_kernels import nb_slopes, poisson_slopes
-from ._sparse import SparseRows
+from ._rows import Rows, SparseRows
 
 GeneLikelihood = Literal["nb", "poisson", "gaussian"]
-Slopes = Callable[[Tensor, SparseRows, Tensor, Tensor | None], tuple[Tensor, Tensor]]
+Slopes = Callable[[Tensor, Rows, Tensor, Tensor | None], tuple[Tensor, Tensor]]
 
 # Past 10,000 the negative binomial is Poisson for any real count, and float32 loses the difference.
 _LOG_SHAPE_RANGE = (-9.2, 9.2)
@@ -59,15 +59,15 @@ class CountHead(nn.Module):
         """Return the expected counts at size 1."""
         return self.log_rate(hidden).exp()
 
-    def forward(self, hidden: Tensor, counts: SparseRows, log_size: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, counts: Rows, log_size: Tensor) -> Tensor:
         """Return each cell's negative log likelihood, by the plain formula in double precision."""
         log_mean = (self.log_rate(hidden) + log_size[:, None]).double()
-        dense = counts.to_dense(log_mean.shape[1]).double()
+        dense = counts.to_dense().double()
         log_shape = self.bounded_log_shape()
         return _plain_loss(log_mean, dense, None if log_shape is None else log_shape.double()).sum(1).float()
 
     def group_losses(
-        self, hidden: Tensor, counts: SparseRows, log_size: Tensor, sizes: Sequence[int]
+        self, hidden: Tensor, counts: Rows, log_size: Tensor, sizes: Sequence[int]
     ) -> tuple[Tensor, Tensor]:
         """Return the mean negative log likelihood of each run of cells, and their gradients' Gram matrix.
 
@@ -77,10 +77,10 @@ class CountHead(nn.Module):
         """
         weight = self.weight if torch.is_grad_enabled() else self.weight.detach()
         shapes = self.bounded_log_shape()
-        return _GroupLosses.apply(hidden, weight, shapes, counts, log_size, sizes, self._slopes(hidden))
+        return _GroupLosses.apply(hidden, weight, shapes, counts, log_size, sizes, self._slopes(counts))
 
-    def _slopes(self, hidden: Tensor) -> Slopes:
-        return cpu_slopes if hidden.is_cpu else torch_slopes
+    def _slopes(self, counts: Rows) -> Slopes:
+        return cpu_slopes if isinstance(counts, SparseRows) else torch_slopes
 
     def sample(self, hidden: Tensor, log_size: Tensor) -> Tensor:
         """Draw counts."""
@@ -101,23 +101,24 @@ def _plain_loss(log_mean: Tensor, counts: Tensor, log_shape: Tensor | None) -> T
 
 
 def torch_slopes(
-    logits: Tensor, counts: SparseRows, log_size: Tensor, log_shape: Tensor | None
+    logits: Tensor, counts: Rows, log_size: Tensor, log_shape: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Return the summed loss and its gradient in the log shapes; overwrite ``logits`` with their gradient."""
     with torch.enable_grad():
         inputs = [t.detach().requires_grad_() for t in (logits, log_shape) if t is not None]
         shape = None if log_shape is None else inputs[1].double()
-        loss = _plain_loss(inputs[0] + log_size[:, None], counts.to_dense(logits.shape[1]), shape).sum()
+        loss = _plain_loss(inputs[0] + log_size[:, None], counts.to_dense(), shape).sum()
         slopes = torch.autograd.grad(loss, inputs)
     logits.copy_(slopes[0])
     return loss.detach().float(), torch.zeros_like(logits[0]) if log_shape is None else slopes[1]
 
 
 def cpu_slopes(
-    logits: Tensor, counts: SparseRows, log_size: Tensor, log_shape: Tensor | None
+    logits: Tensor, counts: Rows, log_size: Tensor, log_shape: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Do the work of :func:`torch_slopes` in one pass, with a closed-form gradient."""
-    arrays = [t.numpy() for t in (*counts, log_size, logits)]
+    assert isinstance(counts, SparseRows)
+    arrays = [*counts.arrays(), log_size.numpy(), logits.numpy()]
     shape_slope = torch.zeros_like(logits[0])
     if log_shape is None:
         return torch.tensor(poisson_slopes(*arrays)), shape_slope
@@ -131,7 +132,7 @@ class _GroupLosses(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         log_shape: Tensor | None,
-        counts: SparseRows,
+        counts: Rows,
         log_size: Tensor,
         sizes: Sequence[int],
         compute: Slopes,
@@ -141,7 +142,7 @@ class _GroupLosses(torch.autograd.Function):
         layer = hidden.new_empty(len(sizes), *weight.shape)
         losses, shape_slopes = [], []
         for group, (start, stop) in enumerate(pairwise(accumulate(sizes, initial=0))):
-            rows = counts._replace(offsets=counts.offsets[start : stop + 1])
+            rows = counts.run(start, stop)
             loss, shape_slope = compute(slopes[start:stop], rows, log_size[start:stop], log_shape)
             losses.append(loss / (stop - start))
             shape_slopes.append(shape_slope / (stop - start))

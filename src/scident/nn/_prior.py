@@ -20,7 +20,7 @@ class LabelPrior(nn.Module):
 
     def __init__(self, n_labels: int, n_latent: int, learnable: bool):
         super().__init__()
-        shape = (n_labels + 1, n_latent)
+        self._learnable, shape = learnable, (n_labels + 1, n_latent)
         self.register_buffer("fixed_mean", torch.zeros(shape))
         self.register_buffer("log_variance", torch.zeros(shape))
         self.register_buffer("is_learned", torch.zeros(shape, dtype=torch.bool))
@@ -34,7 +34,7 @@ class LabelPrior(nn.Module):
     def forward(self, labels: Tensor) -> Gaussian:
         """Return each cell's prior."""
         mean = self.fixed_mean
-        if self.learned_mean.requires_grad:
+        if self._learnable:
             mean = torch.where(self.is_learned, self.learned_mean, mean)
         rows = labels % len(mean)
         return Gaussian(mean.index_select(0, rows), self.log_variance.index_select(0, rows))

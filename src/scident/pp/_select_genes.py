@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-import scanpy as sc
 from anndata import AnnData
-from scipy import sparse
 
 from scident._checks import (
     as_list,
@@ -18,6 +16,8 @@ from scident._checks import (
     require_whole,
 )
 from scident._keys import SELECTED
+
+from ._variance import standardised_variances
 
 
 def select_genes(
@@ -59,15 +59,10 @@ def select_genes(
     batch = None if batch_key is None else complete_labels(adata, "batch_key", batch_key)
     selected = np.ones(adata.n_vars, bool)
     if adata.n_vars > n_top_genes:
-        bare = AnnData(sparse.csr_matrix(counts if sparse.issparse(counts) else counts[:], dtype=np.float32))
-        bare.obs["batch"] = batch
-        sc.pp.highly_variable_genes(
-            bare,
-            n_top_genes=n_top_genes,
-            flavor="seurat_v3",
-            batch_key=None if batch is None else "batch",
-            check_values=False,
-        )
-        selected = bare.var["highly_variable"].to_numpy(copy=True)
+        codes = np.zeros(adata.n_obs, int) if batch is None else batch.codes
+        ranks = np.argsort(np.argsort(-standardised_variances(counts, codes)))
+        top = np.ma.masked_greater_equal(ranks.astype(float), n_top_genes)
+        order = np.lexsort([-(ranks < n_top_genes).sum(axis=0), np.ma.median(top, axis=0).filled(np.inf)])
+        selected[order[n_top_genes:]] = False
     selected[kept] = True
     adata.var = adata.var.assign(**{SELECTED: selected})

@@ -97,8 +97,9 @@ def programmes(
     placed = axes["slope"].notna()
     used = np.flatnonzero(axes["active"] & (placed if placed.any() else bool(model.report().n_active_axes)))
     names = pd.Index(axis_names(len(axes)), name="programme")[used]
+    rows, back = np.unique(screen.rows, return_inverse=True)  # a file is quick to read in order
     background, salient = (
-        np.asarray(model.get_latent_representation(adata, screen.rows, representation_kind=block))
+        np.asarray(model.get_latent_representation(adata, rows, representation_kind=block))[back]
         for block in BLOCKS
     )
     targets = pd.DataFrame(screen.matching.shift(salient[:, used]), screen.targets, names)
@@ -112,9 +113,7 @@ def programmes(
         without = decode(z, s * (np.arange(len(axes)) != axis), cells)
         changes = np.log2((whole + 1e-12) / (without + 1e-12)), np.log1p(whole) - np.log1p(without)
         slopes[:, row] = [s[:, axis] @ change / (s[:, axis] @ s[:, axis]) for change in changes]
-    variance = (
-        np.ravel(screen.expression.power(2).mean(axis=0)) - np.ravel(screen.expression.mean(axis=0)) ** 2
-    )
+    variance = screen.cells.gene_moments(screen.rows)[2].numpy()
     scores = slopes[1] / np.sqrt(variance + _VARIANCE_FLOOR * variance.mean())
     if key_added is not None:
         table = pd.DataFrame(scores.T, model.design.genes, names.tolist())

@@ -1,12 +1,15 @@
 """Batches, the objective, the schedule and the Lightning plan."""
 
 from ._cells import CellTable
-from ._fit import fit, seeded
+from ._checkpoint import Checkpoint
+from ._fit import Hardware, fit, seeded
 from ._group_objective import GroupObjective
 from ._objective import VARIANTS, WITHOUT_LABELS, Objective
 from ._plan import TrainingPlan
-from ._sampling import MIN_GROUP, TrainingBatches, stratified_split, validation_batches
+from ._ranks import Ranks
+from ._sampling import TrainingBatches
 from ._schedule import ROUND, Schedule
+from ._split import MIN_GROUP, stratified_split, validation_batches
 
 __all__ = [
     "MIN_GROUP",
@@ -14,8 +17,11 @@ __all__ = [
     "VARIANTS",
     "WITHOUT_LABELS",
     "CellTable",
+    "Checkpoint",
     "GroupObjective",
+    "Hardware",
     "Objective",
+    "Ranks",
     "Schedule",
     "TrainingBatches",
     "TrainingPlan",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -11,11 +12,14 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from scident._checks import Matrix, read_rows
+from scident._checks import Matrix, on_disk, read_rows
 from scident.module import Batch
 from scident.nn import SparseRows
 
 _BLOCK_CELLS = 1024
+# A buffer holds about this many stored entries, of eight bytes each.
+BUFFER_ENTRIES = 2**25
+_SAMPLED_CELLS = 64
 
 
 @dataclass
@@ -52,37 +56,67 @@ class CellTable:
     moments: np.ndarray | None = None
     by_label: bool = False
 
+    @property
+    def n_genes(self) -> int:
+        """The number of the model's genes."""
+        return self.matrix.shape[1] if self.columns is None else len(self.columns)
+
+    @cached_property
+    def capacity(self) -> int:
+        """How many of these cells a buffer holds."""
+        sample = self.counts(np.linspace(0, len(self.size) - 1, _SAMPLED_CELLS).astype(int))
+        return max(1, BUFFER_ENTRIES * _SAMPLED_CELLS // max(sample.nnz, _SAMPLED_CELLS))
+
+    def counts(self, rows: np.ndarray) -> sparse.csr_matrix:
+        """Copy these cells' values of the model's genes."""
+        return read_rows(self.matrix, rows, self.columns)
+
     def groups(self, rows: np.ndarray) -> list[np.ndarray]:
         """Split rows into the groups that have an ELBO each."""
         if self.by_label:
             return [rows[self.labels[rows] == label] for label in np.unique(self.labels[rows])]
         return [rows[self.control[rows]], rows[~self.control[rows]]]
 
-    def read(self, rows: np.ndarray) -> tuple[sparse.csr_matrix, np.ndarray]:
+    def read(
+        self, rows: np.ndarray, counts: sparse.csr_matrix | None = None
+    ) -> tuple[sparse.csr_matrix, np.ndarray]:
         """Return these cells' counts, and ``log1p(count / size)`` for each stored entry.
 
         Continuous values come over their standard deviation, and again with the mean in place of NaN.
+        If the rows' ``counts`` are at hand, they are not read again.
         """
-        counts = read_rows(self.matrix, rows, self.columns)
+        counts = self.counts(rows) if counts is None else counts
         if self.moments is not None:
             mean, spread = self.moments[:, counts.indices]
             counts.data /= spread
             return counts, np.where(np.isnan(counts.data), mean / spread, counts.data)
         return counts, np.log(1 + counts.data / np.repeat(self.size[rows], np.diff(counts.indptr)))
 
-    def batch(self, rows: np.ndarray) -> Batch:
+    def batch(self, rows: np.ndarray, matrix: sparse.csr_matrix | None = None) -> Batch:
         """Return these cells, in this order."""
-        matrix, expression = self.read(rows)
+        matrix, expression = self.read(rows, matrix)
         counts = SparseRows.from_scipy(matrix)
-        return Batch(
-            counts=counts,
-            expression=counts._replace(values=torch.from_numpy(expression)),
-            log_size=torch.from_numpy(np.log(self.size[rows])),
-            categories=torch.from_numpy(self.categories[rows]),
-            continuous=torch.from_numpy(self.continuous[rows]),
-            labels=torch.from_numpy(self.labels[rows]),
-            perturbed=torch.from_numpy(~self.control[rows]).float(),
-        )
+        return Batch(counts, counts._replace(values=torch.from_numpy(expression)), *self.columns_of(rows))
+
+    def columns_of(self, rows: np.ndarray) -> list[Tensor]:
+        """Return the fields of a batch that follow its two matrices."""
+        perturbed = (~self.control[rows]).astype(np.float32)
+        fields = np.log(self.size[rows]), self.categories[rows], self.continuous[rows], self.labels[rows]
+        return [torch.from_numpy(field) for field in (*fields, perturbed)]
+
+    def batches(self, rows: np.ndarray, size: int) -> Iterator[Batch]:
+        """Yield these cells, in this order. A file is read for a buffer of them at a time."""
+        if not on_disk(self.matrix):
+            yield from map(self.batch, self.blocks(rows, size))
+            return
+        for window in self.blocks(rows, size * max(1, self.capacity // size)):
+            counts = self.counts(window)
+            for start in range(0, len(window), size):
+                yield self.batch(window[start : start + size], counts[start : start + size])
+
+    def in_file_order(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """Cut the positions of ``rows`` into blocks, such that reading them is one pass over the file."""
+        return self.blocks(np.argsort(rows))
 
     @staticmethod
     def blocks(rows: np.ndarray, size: int = _BLOCK_CELLS) -> Iterator[np.ndarray]:
@@ -91,21 +125,18 @@ class CellTable:
 
     def fingerprints(self, rows: np.ndarray) -> np.ndarray:
         """Hash each cell's counts and size. Saved models hold these, so the formula must not change."""
-        n_genes = self.matrix.shape[1] if self.columns is None else len(self.columns)
-        keys = (pd.util.hash_array(np.arange(n_genes, dtype=np.int64)) % 2**30).astype(float)
-
-        def total(part: np.ndarray) -> np.ndarray:
-            block = read_rows(self.matrix, part, self.columns)
+        keys = (pd.util.hash_array(np.arange(self.n_genes, dtype=np.int64)) % 2**30).astype(float)
+        sums = np.zeros(len(rows))
+        for part in self.in_file_order(rows):
+            block = self.counts(rows[part])
             block.data[np.isnan(block.data)] = 0
-            return block @ keys
-
-        sums = np.concatenate([total(part) for part in self.blocks(rows)])
+            sums[part] = block @ keys
         return pd.util.hash_array(pd.util.hash_array(sums) ^ self.size[rows].view(np.uint32))
 
     def gene_moments(self, rows: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
         """Return each gene's mean count at size 1, and the mean and variance of its expression."""
         sums = np.zeros((3, 1))
-        for block in self.blocks(rows):
+        for block in self.blocks(np.sort(rows)):
             counts, expression = self.read(block)
             parts = counts.data, expression, expression.astype(float) ** 2
             sums = sums + [np.bincount(counts.indices, part, counts.shape[1]) for part in parts]

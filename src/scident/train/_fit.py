@@ -1,4 +1,4 @@
-"""Running a training plan."""
+"""Running a training plan on Lightning."""
 
 from __future__ import annotations
 
@@ -6,14 +6,17 @@ import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.strategies import DDPStrategy
 from tqdm.auto import tqdm
 
+from scident._checks import require_choice, require_whole
+
 from ._plan import TrainingPlan
-from ._sampling import TrainingBatches
 
 
 @contextmanager
@@ -25,15 +28,47 @@ def seeded(seed: int | None) -> Iterator[None]:
         yield
 
 
+@dataclass(frozen=True)
+class Hardware:
+    """Where to train. The arguments are those of ``train``."""
+
+    accelerator: str
+    devices: int | Sequence[int]
+    num_nodes: int
+
+    def __post_init__(self) -> None:
+        require_choice("accelerator", self.accelerator, ("auto", "cpu", "gpu", "cuda"))
+        require_whole(1, devices=self._per_node, num_nodes=self.num_nodes)
+
+    @property
+    def _per_node(self) -> int:
+        return len(self.devices) if isinstance(self.devices, list | tuple) else self.devices  # type: ignore[return-value]
+
+    @property
+    def n_processes(self) -> int:
+        """One for each device of each machine."""
+        return self._per_node * self.num_nodes
+
+    def arguments(self) -> dict[str, Any]:
+        """Return Lightning's. It is kept from Apple's GPUs, which lack the likelihood's double precision."""
+        cuda = torch.cuda.is_available() if self.accelerator == "auto" else self.accelerator != "cpu"
+        return {
+            "accelerator": "cuda" if cuda else "cpu",
+            "devices": self.devices,
+            "num_nodes": self.num_nodes,
+            "strategy": DDPStrategy(broadcast_buffers=False) if self.n_processes > 1 else "auto",
+        }
+
+
 class _Progress(Callback):
     """Counts steps. The total appears once the schedule knows it."""
 
-    def __init__(self) -> None:
-        self.bar = tqdm(desc="Training", unit=" steps", mininterval=1)
+    def __init__(self, plan: TrainingPlan, shown: bool):
+        self.bar = tqdm(desc="Training", unit=" steps", mininterval=1, initial=plan.step, disable=not shown)
 
     def on_train_epoch_start(self, trainer: Trainer, plan: Any) -> None:
         if plan.rounds:
-            last = plan.rounds[trainer.global_step]
+            last = plan.rounds[plan.step]
             shown = {name: f"{last[f'{name}_validation']:.4g}" for name in ["loss", *plan.objective.bounds]}
             self.bar.set_postfix(shown, refresh=False)
         if not plan.schedule.early_stopping or plan.schedule.end < plan.schedule.max_steps:
@@ -49,30 +84,25 @@ class _Progress(Callback):
         self.bar.close()
 
 
-def fit(
-    plan: TrainingPlan,
-    batches: TrainingBatches,
-    *,
-    accelerator: str,
-    device: int | None,
-    enable_progress_bar: bool,
-    callbacks: Sequence[Callback],
-) -> None:
-    """Train on one device. If that fails or is interrupted, the weights are those of the last good round."""
+def fit(plan: TrainingPlan, hardware: Hardware, progress: bool, callbacks: Sequence[Callback]) -> None:
+    """Take the steps that are left. After a failure or an interrupt, the last good weights stay."""
     with _quiet_lightning():
         trainer = Trainer(
-            accelerator=accelerator,
-            devices=1 if device is None else [device],
+            **hardware.arguments(),
             max_epochs=-1,
-            max_steps=plan.schedule.max_steps,
-            callbacks=[*callbacks, *([_Progress()] if enable_progress_bar else [])],
+            max_steps=plan.schedule.end - plan.step,
+            callbacks=list(callbacks),
             logger=False,
             enable_checkpointing=False,
             enable_model_summary=False,
             enable_progress_bar=False,
+            use_distributed_sampler=False,
         )
         try:
-            trainer.fit(plan.train(), batches)
+            if plan.step < plan.schedule.end:
+                trainer.callbacks.append(_Progress(plan, progress and trainer.is_global_zero))  # type: ignore[attr-defined]
+                with seeded(plan.seed + trainer.global_rank):
+                    trainer.fit(plan.train())
         except BaseException:
             plan.module.load_state_dict(plan.last_finite)
             raise

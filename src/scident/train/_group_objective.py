@@ -15,6 +15,10 @@ from scident.stats import cka, squared_mmd
 
 from ._objective import Objective
 
+# The ridge shares the weight evenly between equal gradients.
+_RIDGE = 1e-5
+_ACTIVE_SET_STEPS = 8
+
 
 @dataclass(frozen=True)
 class GroupObjective(Objective):
@@ -52,10 +56,23 @@ def mgda_weights(gram: Tensor) -> Tensor:
     >>> mgda_weights(torch.diag(torch.tensor([1.0, 2.0, 2.0]))).numpy().round(3).tolist()
     [0.5, 0.25, 0.25]
     """
-    matrix, n = gram.cpu().double().numpy(), len(gram)
+    if not gram.is_cpu:
+        return _active_set_weights(gram)
+    matrix, n = gram.double().numpy(), len(gram)
     if not 0 < np.trace(matrix) < np.inf:
         return gram.new_full([n], 1 / n)
-    # The ridge shares the weight evenly between equal gradients.
-    root = np.linalg.cholesky(matrix / np.trace(matrix) + 1e-5 * np.eye(n)).T
+    root = np.linalg.cholesky(matrix / np.trace(matrix) + _RIDGE * np.eye(n)).T
     weights = nnls(np.vstack([root, np.ones(n)]), np.eye(n + 1)[-1])[0]
     return gram.new_tensor(weights / weights.sum())
+
+
+def _active_set_weights(gram: Tensor) -> Tensor:
+    """Solve the same problem in a fixed number of steps, so that nothing is read back from a GPU."""
+    eye = torch.eye(len(gram), dtype=torch.double, device=gram.device)
+    matrix, active = gram / gram.trace().clamp_min(1e-30) + _RIDGE * eye, torch.ones_like(eye[0])
+    for _ in range(_ACTIVE_SET_STEPS):
+        system = torch.where(torch.outer(active, active) > 0, matrix, eye)
+        weights = torch.linalg.solve_ex(system, active).result
+        active = torch.where(active > 0, weights > 0, matrix @ weights < 1).double()
+    weights = weights.clamp_min(0)
+    return (weights / weights.sum()).to(gram)

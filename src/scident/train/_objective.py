@@ -13,6 +13,8 @@ from scident._checks import require_at_least, require_choice, require_fraction, 
 from scident.module import ContrastiveModule, Terms
 from scident.stats import Estimator, Kernel, cka, hsic, squared_mmd
 
+from ._ranks import Ranks
+
 Weighting = Literal["equal", "mgda"]
 Independence = Literal["none", "penalty", "constraint"]
 Penalty = Literal["hsic", "total_correlation"]
@@ -113,7 +115,7 @@ class Objective:
         shared = terms.reconstruction + kl_weight * terms.kl_background
         salient = kl_weight * self.salient_kl_weight * terms.kl_salient
         pull = self.control_pull * terms.means[1][:n_control].square().sum(1).mean()
-        weight = mgda_weight(terms.gram) if self.weighting == "mgda" else shared.new_tensor(0.5)
+        weight = mgda_weight(terms.gram) if self.weighting == "mgda" else shared.new_full([], 0.5)
         loss = torch.lerp(shared[1] + salient, shared[0], weight) + pull
         with torch.no_grad():
             elbo = -terms.reconstruction - terms.kl_background
@@ -155,11 +157,11 @@ class Objective:
         return loss, record
 
     @torch.no_grad()
-    def ascend(self, module: ContrastiveModule, record: dict[str, Tensor]) -> None:
-        """Take one step of projected gradient ascent on each multiplier."""
+    def ascend(self, module: ContrastiveModule, record: dict[str, Tensor], ranks: Ranks) -> None:
+        """Take one step of projected gradient ascent on each multiplier, by the mean over the processes."""
         for name, bound in self.bounds.items():
             slot, rate = _MULTIPLIERS[name]
-            module.multipliers[slot].add_(record[name] - bound, alpha=rate).clamp_(min=0)
+            module.multipliers[slot].add_(ranks.mean(record[name]) - bound, alpha=rate).clamp_(min=0)
 
 
 def mgda_weight(gram: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ class Optimiser:
         strengths = module.prior.fixed_mean[labels].square().mean(dim=0)
         self._encoder, axes = module.salient_encoder, strengths > 0
         self._decay = None
-        if axes.any():
+        if axes.any() and self._encoder.gene_weight.requires_grad:
             room = min(
                 len(self._encoder.gene_weight) / len(labels) / min(1.0, strengths[axes].min().item()),
                 _MAX_ROOM,

@@ -13,8 +13,11 @@ from torch import Tensor
 
 from scident.module import Batch, ContrastiveModule
 
+from ._checkpoint import Checkpoint
 from ._objective import Objective
 from ._optimiser import Optimiser
+from ._ranks import Ranks
+from ._sampling import TrainingBatches
 from ._schedule import Schedule
 
 
@@ -25,6 +28,8 @@ class TrainingPlan(LightningModule):
 
     Attributes
     ----------
+    step
+        The number of steps taken, by the run that is resumed too.
     rounds
         The recorded means of each round, by the number of steps taken at its end.
     held_out
@@ -36,41 +41,78 @@ class TrainingPlan(LightningModule):
         module: ContrastiveModule,
         objective: Objective,
         schedule: Schedule,
+        batches: TrainingBatches,
         validation: list[tuple[Batch, list[int]]],
+        *,
         lr: float,
         labels: Tensor,
+        seed: int,
+        mixed_precision: bool,
+        checkpoint: Checkpoint | None,
     ):
         super().__init__()
-        self.module, self.objective, self.schedule = module, objective, schedule
-        self.validation, self.lr, self.labels = validation, lr, labels
+        self.module, self.objective, self.schedule, self.batches = module, objective, schedule, batches
+        self.validation, self.lr, self.labels, self.seed = validation, lr, labels, seed
+        self._mixed_precision, self._checkpoint = mixed_precision, checkpoint
+        self.step, self.held_out = 0, pd.DataFrame()
         self.rounds: dict[int, dict[str, float]] = {}
-        self.held_out = pd.DataFrame()
-        self.last_finite = deepcopy(module.state_dict())
         self._records: list[dict[str, Tensor]] = []
+        self._saved = state = checkpoint.saved["state"] if checkpoint and checkpoint.saved else None
+        if state:
+            module.load_state_dict(state["module"])
+            vars(schedule).update(state["schedule"])
+            self.rounds, self.held_out = state["rounds"], pd.DataFrame(state["held_out"])
+            self.step = max(self.rounds)
+        self.last_finite = deepcopy(module.state_dict())
+
+    def setup(self, stage: str) -> None:
+        """Learn which process this is."""
+        self._ranks = Ranks(self.global_rank, self.trainer.world_size)
+        if len(set(self._ranks.gather(self.step))) > 1:
+            raise ValueError("The processes found different checkpoints. Put the file on a shared disk.")
+
+    def train_dataloader(self) -> TrainingBatches:
+        """Return this process's batches, from the next step on."""
+        self.batches.start(self._ranks, self.device, self.step)
+        return self.batches
+
+    def on_train_start(self) -> None:
+        """Put the processes in one state, and the noise where a resumed run left it."""
+        self._ranks.copy_buffers(self.module)
+        self.validation = [(batch.to(self.device), sizes) for batch, sizes in self.validation]
+        if self._saved:
+            self._generator().set_state(self._saved["noise"][self._ranks.own])
+
+    def _generator(self) -> torch.Generator:
+        on_cpu = self.device.type == "cpu"
+        return torch.default_generator if on_cpu else torch.cuda.default_generators[self.device.index]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """Return the optimiser, whose rates are set in each step."""
         self._optimiser = Optimiser(self.module, self.labels)
+        if self._saved:
+            self._optimiser.adam.load_state_dict(self._saved["optimiser"])
         return self._optimiser.adam
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         """Move a batch, without Lightning's slower search for its tensors."""
-        return batch[0].to(device), batch[1]
+        moved = batch[0].to(device)
+        return moved.halved() if self._mixed_precision else moved, batch[1]
 
     def training_step(self, batch: tuple[Batch, list[int]], batch_idx: int) -> Tensor:
         """Return the step's loss, and move the multipliers."""
-        step = self.global_step
-        self._optimiser.prepare(self.lr * self.schedule.lr_factor(step))
-        loss, record = self.objective.loss(
-            self.module, self.module(*batch), batch[1], self.schedule.kl_weight(step)
-        )
-        self.objective.ascend(self.module, record)
+        self._optimiser.prepare(self.lr * self.schedule.lr_factor(self.step))
+        terms = self.module(*batch)
+        terms = terms._replace(gram=self._ranks.mean(terms.gram))
+        loss, record = self.objective.loss(self.module, terms, batch[1], self.schedule.kl_weight(self.step))
+        self.objective.ascend(self.module, record, self._ranks)
+        self.step += 1
         self._records.append({name: value.detach() for name, value in record.items()})
         return loss
 
     def on_train_epoch_end(self) -> None:
         """Close a round."""
-        training, held_out = _table(self._records), self._validate()
+        training, held_out = self._table(self._records), self._validate()
         self._records.clear()
         self._optimiser.flush()
         self._require_finite(training)
@@ -78,16 +120,31 @@ class TrainingPlan(LightningModule):
         self.last_finite, self.held_out = deepcopy(self.module.state_dict()), held_out
 
         weights = [name for name in training if name.endswith(("_weight", "_multiplier"))]
-        self.rounds[self.global_step] = {
+        row = {
             **training.drop(columns=weights).mean().add_suffix("_train"),
             **held_out.drop(columns=weights).mean().add_suffix("_validation"),
             **training[weights].mean(),
-            "learning_rate": self.lr * self.schedule.lr_factor(self.global_step - 1),
+            "learning_rate": self.lr * self.schedule.lr_factor(self.step - 1),
         }
+        self.rounds[self.step] = {name: float(value) for name, value in row.items()}
         met = self.constraints(training)["met"].all()
-        self.schedule.observe(self.global_step, held_out["loss"].mean(), met)
-        if self.global_step >= self.schedule.end:
+        self.schedule.observe(self.step, float(held_out["loss"].mean()), met)
+        if self.step >= self.schedule.end:
             self.trainer.should_stop = True
+        if self._checkpoint and self._ranks.gather(self._checkpoint.due or self.trainer.should_stop)[0]:
+            self._save(self._checkpoint)
+
+    def _save(self, checkpoint: Checkpoint) -> None:
+        state = {
+            "module": self.module.state_dict(),
+            "optimiser": self._optimiser.adam.state_dict(),
+            "schedule": vars(self.schedule),
+            "rounds": self.rounds,
+            "held_out": self.held_out.to_dict("list"),
+            "noise": self._ranks.gather(self._generator().get_state()),
+        }
+        if self._ranks.own == 0:
+            checkpoint.write(state)
 
     def constraints(self, values: pd.DataFrame) -> pd.DataFrame:
         """Judge each constraint on several batches: it is met unless two standard errors above its bound."""
@@ -101,24 +158,24 @@ class TrainingPlan(LightningModule):
         self.module.eval()
         # The same noise in every round makes small gains visible.
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            torch.manual_seed(0)
+            self._generator().manual_seed(0)
             records = [
-                self.objective.loss(self.module, self.module(batch.to(self.device), sizes), sizes, 1.0)[1]
+                self.objective.loss(self.module, self.module(batch, sizes), sizes, 1.0)[1]
                 for batch, sizes in self.validation
             ]
         self.module.train()
-        return _table(records)
+        return self._table(records)
 
     def _require_finite(self, values: pd.DataFrame) -> None:
         bad = np.argwhere(~np.isfinite(values.to_numpy()))
         if len(bad):
             raise FloatingPointError(
-                f"Training diverged by step {self.global_step}: {values.columns[bad[0, 1]]} is not finite. "
+                f"Training diverged by step {self.step}: {values.columns[bad[0, 1]]} is not finite. "
                 f"The model keeps the weights of step {max(self.rounds, default=0)}. "
                 f"Train again with a learning rate under lr={self.lr:g}."
             )
 
-
-def _table(records: list[dict[str, Tensor]]) -> pd.DataFrame:
-    values = torch.stack([value for record in records for value in record.values()]).view(len(records), -1)
-    return pd.DataFrame(values.cpu().double().numpy(), columns=list(records[0]))
+    def _table(self, records: list[dict[str, Tensor]]) -> pd.DataFrame:
+        """Return the means over the processes, on which they all take the same decisions."""
+        values = self._ranks.mean(torch.stack([value for record in records for value in record.values()]))
+        return pd.DataFrame(values.view(len(records), -1).cpu().double().numpy(), columns=list(records[0]))

@@ -1,72 +1,114 @@
-"""Which cells are held out, and which go into each step."""
+"""Which cells go into each step, from memory, from a device, or from a file through a shuffle buffer."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
+import torch
+from scipy import sparse
 
+from scident._checks import on_disk
 from scident.module import Batch
 from scident.stats import MIN_CELLS
 
 from ._cells import CellTable
+from ._ranks import Ranks
+from ._resident import Resident
+from ._split import shard
 
-# The kernel estimators need MIN_CELLS, in training and again in validation.
-MIN_GROUP = 2 * MIN_CELLS
+# A buffer is filled with this many runs of the file, so that it mixes the labels of a sorted one.
+_RUNS = 512
 
-_MONITORED_CELLS = 512
-_VALIDATION_BATCHES = 6
-
-
-def stratified_split(cells: CellTable, rows: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray]:
-    """Split shuffled rows, in order. Each label gives its share to validation, to within a cell."""
-    held_out = []
-    for group in cells.groups(rows):
-        by_label = group[np.argsort(cells.labels[group], kind="stable")]
-        n = np.clip(round(fraction * len(group)), MIN_CELLS, len(group) - MIN_CELLS)
-        held_out.append(by_label[((np.arange(n) + 0.5) * len(group) / n).astype(int)])
-    validation = np.isin(rows, np.concatenate(held_out))
-    return rows[~validation], rows[validation]
+Pick = tuple[np.ndarray, np.ndarray]
 
 
 class TrainingBatches:
     """An endless stream of ``(batch, cells of each group)``, handed out ``n_steps`` at a time.
 
     Each group is gone through in shuffled passes at its own pace, so every cell of the larger group is
-    used, and no batch is short or holds a cell twice.
+    used, and no batch is short or holds a cell twice. A group on disk that fits in a buffer gives the very
+    batches that it would from memory.
     """
 
     def __init__(
-        self, cells: CellTable, rows: np.ndarray, batch_size: int, n_steps: int, rng: np.random.Generator
+        self,
+        cells: CellTable,
+        rows: np.ndarray,
+        batch_size: int,
+        n_steps: int,
+        rng: np.random.Generator,
+        n_shards: int = 1,
     ):
-        groups = cells.groups(rows)
-        self.cells, self.n_steps = cells, n_steps
-        self.steps_per_pass = -(-max(map(len, groups)) // batch_size)
-        self._streams = [_passes(group, min(batch_size, len(group)), rng) for group in groups]
+        self.cells, self.n_steps, self._batch_size, self._rng = cells, n_steps, batch_size, rng
+        self._groups = cells.groups(rows)
+        if min(map(len, self._groups)) < MIN_CELLS * n_shards:
+            raise ValueError(
+                f"A group has {min(map(len, self._groups))} training cells, and each of the {n_shards} "
+                f"processes needs {MIN_CELLS}. Use fewer devices."
+            )
+        self.steps_per_pass = -(-max(map(len, self._groups)) // (batch_size * n_shards))
+
+    def start(self, ranks: Ranks, device: torch.device, step: int = 0) -> None:
+        """Take this process's shard, and go to a step. Nothing is read for the steps before it."""
+        cells, rng = self.cells, self._rng.spawn(ranks.own)[-1] if ranks.own else self._rng
+        room = len(cells.size)
+        if on_disk(cells.matrix):
+            room = max(2 * cells.capacity // len(self._groups), 2 * self._batch_size)
+        groups = [
+            shard(
+                np.sort(rows) if len(rows) > room * ranks.size else rows, cells.labels, ranks.own, ranks.size
+            )
+            for rows in self._groups
+        ]
+        self._resident = Resident.if_it_fits(cells, np.concatenate(groups), device)
+        if self._resident is not None:
+            room = len(cells.size)
+        # A small group is spread thinly over the file. It is read no more often than the largest.
+        streams = [
+            _picks(rows, min(self._batch_size, len(rows)), room, max(map(len, groups)) // len(rows), rng)
+            for rows in groups
+        ]
+        self._steps = islice(zip(*streams, strict=True), step, None)
+        self._buffers: dict[int, tuple[np.ndarray, sparse.csr_matrix]] = {}
 
     def __len__(self) -> int:
         return self.n_steps
 
     def __iter__(self) -> Iterator[tuple[Batch, list[int]]]:
-        for _ in range(self.n_steps):
-            yield _joined(self.cells, list(map(next, self._streams)))
+        for picks in islice(self._steps, self.n_steps):
+            rows = np.concatenate([pool[chosen] for pool, chosen in picks])
+            if self._resident is not None:
+                batch = self._resident.batch(rows)
+            elif on_disk(self.cells.matrix):
+                parts = [self._buffer(group, pool)[chosen] for group, (pool, chosen) in enumerate(picks)]
+                batch = self.cells.batch(rows, sparse.vstack(parts, "csr"))
+            else:
+                batch = self.cells.batch(rows)
+            yield batch, [len(chosen) for _, chosen in picks]
+
+    def _buffer(self, group: int, pool: np.ndarray) -> sparse.csr_matrix:
+        if group not in self._buffers or self._buffers[group][0] is not pool:
+            self._buffers.pop(group, None)  # the old one goes before the new one is read
+            self._buffers[group] = pool, self.cells.counts(pool)
+        return self._buffers[group][1]
 
 
-def _joined(cells: CellTable, groups: Sequence[np.ndarray]) -> tuple[Batch, list[int]]:
-    return cells.batch(np.concatenate(groups)), list(map(len, groups))
-
-
-def _passes(rows: np.ndarray, size: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+def _picks(rows: np.ndarray, size: int, room: int, repeats: int, rng: np.random.Generator) -> Iterator[Pick]:
+    """Yield the rows of a buffer, and a batch's positions among them."""
+    n_pools = -(-len(rows) // room)
     while True:
-        order = rng.permutation(rows)
-        # The last batch of a pass is filled up from its start.
-        yield from np.resize(order, (-(-len(rows) // size), size))
-
-
-def validation_batches(
-    cells: CellTable, rows: np.ndarray, rng: np.random.Generator
-) -> list[tuple[Batch, list[int]]]:
-    """Cut up to 512 cells of each group into disjoint batches, whose spread gives standard errors."""
-    groups = [rng.permutation(group)[:_MONITORED_CELLS] for group in cells.groups(rows)]
-    n = np.clip(min(map(len, groups)) // MIN_CELLS, 1, _VALIDATION_BATCHES)
-    return [_joined(cells, parts) for parts in zip(*(np.array_split(g, n) for g in groups), strict=True)]
+        pools = [rows]
+        if n_pools > 1:
+            # Each pool takes one run from every stretch of the file, and the runs move from pass to pass.
+            runs = np.array_split(np.roll(rows, rng.integers(len(rows))), n_pools * min(_RUNS, room))
+            dealt = rng.permuted(np.arange(len(runs)).reshape(-1, n_pools), axis=1)
+            pools = [np.sort(np.concatenate([runs[k] for k in column])) for column in dealt.T]
+        for pool in pools:
+            for _ in range(repeats):
+                # The last batch of a pass is filled up from its start.
+                for chosen in np.resize(
+                    rng.permutation(len(pool)), (-(-len(pool) // size), min(size, len(pool)))
+                ):
+                    yield pool, chosen

@@ -1,0 +1,194 @@
+"""A second screen on the axes of the first."""
+
+from __future__ import annotations
+
+import logging
+import os
+from copy import deepcopy
+from dataclasses import replace
+from functools import reduce
+from operator import add
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from anndata import AnnData
+from torch import Tensor
+
+from scident._checks import clean_labels, count_matrix, listing, obs_column
+from scident._keys import MIN_TARGET_CELLS
+from scident._shifts import one_hot
+from scident.train import CellTable, seeded
+
+from ._design import Design
+from ._findings import Findings
+from ._panel import Panel
+
+logger = logging.getLogger(__name__)
+
+_MIN_SHARED = 0.5
+_FIXED_ROLES = ("categorical_covariate_keys", "continuous_covariate_keys", "continuous")
+
+
+class QueryMapping(Findings):
+    """A model that other screens can be mapped onto."""
+
+    @classmethod
+    def load_query_data(
+        cls, adata: AnnData, reference_model: Self | str | os.PathLike[str], **setup: Any
+    ) -> Self:
+        """Map a screen with new lanes, new guides or other genes onto a reference, which is not changed.
+
+        The result is a model of ``adata`` with the reference's encoders, and embeds it at once. Each new lane
+        is centred on its controls. ``train()`` then fits only the new lanes' effects on expression, for the
+        methods that decode. It moves no embedding.
+
+        Parameters
+        ----------
+        adata
+            The new cells, with controls, and half of the reference's genes or more. A lane or a label that
+            bears a name from the reference is taken to be the same.
+        reference_model
+            A trained model, or the folder of one. Its cells are not needed.
+        **setup
+            The arguments of :meth:`setup_anndata` that differ here, such as ``control`` or ``batch_key``.
+        """
+        reference = reference_model
+        if isinstance(reference, str | os.PathLike):
+            reference = cls.load(reference, adata=False)
+        if not isinstance(reference, cls):
+            raise TypeError(f"reference_model is a {type(reference).__name__}. Pass a {cls.__name__}.")
+        outcome, old = reference._outcome(), reference.design
+        arguments = _arguments(adata, reference.registry_["setup_args"], old, setup)
+        kept = _shared_genes(adata, old)
+        own = Design.learn(adata, genes=[old.genes[j] for j in kept], **arguments)
+        own.announce(adata.n_obs)
+        source = deepcopy(reference.module).cpu()
+        with seeded(0):
+            panel = Panel(source, old, kept)
+            share = panel.share_of_counts() if old.size_factor_key is None and old.moments is None else 1.0
+            design = _merged(old, own, kept, share, source.decoder.first.out_features)
+            cells, rows = design.read_labelled(adata, None)
+            state = panel.state(cells.size[rows])
+
+        cls._enrol(adata, arguments, design)
+        model = cls(adata, **_settings(reference, design, kept))
+        model.module.load_state_dict(_grown(state, model.module.state_dict(), old, design))
+        model.module.eval()
+        model.is_trained_, model.frame_ = True, deepcopy(reference.frame_)
+        sizes = outcome["training_sizes"] + [0] * (len(design.labels) - len(old.labels))
+        model.outcome_ = deepcopy(outcome) | {"training_sizes": sizes}
+        model._centre(cells, np.sort(rows), len(old.labels))
+        model.module.to(reference.module.device)
+        return model
+
+    def _centre(self, cells: CellTable, rows: np.ndarray, n_old_labels: int) -> None:
+        """Put the controls of each new level at zero, and each new label's prior at its cells."""
+        module = self.module
+        salient = np.concatenate(self._map(lambda batch: module.inference(batch)[1].mean, cells, rows))
+        control, new = cells.control[rows], ~module.decoder.fixed_levels.numpy()
+        if new.any():
+            codes = cells.categories[rows] + module.decoder.first_level.numpy()
+            member = reduce(add, (one_hot(column, len(new)) for column in codes.T))
+            usable = new & (member[control].getnnz(axis=0) >= MIN_TARGET_CELLS)
+            if (new & ~usable).any():
+                logger.warning(
+                    "These new lanes or levels have under %d controls, and are not centred on them: %s.",
+                    MIN_TARGET_CELLS,
+                    listing(np.concatenate(list(self.design.levels.values()))[new & ~usable].tolist()),
+                )
+            matched = member[control][:, usable]
+            offsets = np.linalg.pinv((matched.T @ matched).toarray()) @ (matched.T @ salient[control])
+            module.level_offsets[usable] = torch.from_numpy(offsets).float()
+            salient = salient - member[:, usable] @ offsets
+        if self.salient_prior != "standard":
+            means = pd.DataFrame(salient[~control]).groupby(cells.labels[rows][~control]).mean()
+            means = means[means.index >= n_old_labels]
+            module.prior.fixed_mean[means.index.tolist()] = torch.tensor(means.to_numpy()).float()
+
+
+def _arguments(adata: AnnData, saved: dict[str, Any], old: Design, setup: dict[str, Any]) -> dict[str, Any]:
+    """Return the reference's setup, with what differs."""
+    if refused := [name for name in setup if name not in saved or name in _FIXED_ROLES]:
+        free = [name for name in saved if name not in _FIXED_ROLES]
+        raise ValueError(f"A query cannot set {listing(refused)}. It can set {', '.join(free)}.")
+    arguments = saved | setup
+    count_matrix(adata, arguments["layer"])
+    if old.batch_key is not None and arguments["batch_key"] is None:
+        raise ValueError("The reference has a batch_key, so the query needs one. One new lane may fill it.")
+    if (arguments["size_factor_key"] is None) != (old.size_factor_key is None):
+        raise ValueError(
+            f"The reference has size_factor_key={old.size_factor_key!r}. The query must measure depth alike."
+        )
+    if "control" not in setup:
+        labels = clean_labels(obs_column(adata, "perturbation_key", arguments["perturbation_key"]))
+        arguments["control"] = [name for name in old.control if name in labels.categories] or old.control
+    return arguments
+
+
+def _shared_genes(adata: AnnData, old: Design) -> np.ndarray:
+    genes = pd.Index(old.genes)
+    present = genes.isin(adata.var_names.astype(str))
+    lacking = listing(genes[~present])
+    found = f"adata has {present.sum()} of the reference's {len(genes)} genes, and lacks {lacking}"
+    if present.mean() < _MIN_SHARED:
+        raise ValueError(f"{found}. A query needs half of them. Do both name their genes alike?")
+    if not present.all():
+        logger.warning("%s. What those add to the latents is predicted from the others.", found)
+    return np.flatnonzero(present)
+
+
+def _merged(old: Design, own: Design, kept: np.ndarray, share: float, width: int) -> Design:
+    """Return the query's design, with the reference's scales, and its labels and levels first."""
+    if clash := [label for label in own.control if label in old.perturbations]:
+        raise ValueError(f"The controls {listing(clash)} are perturbations in the reference. Rename them.")
+    return replace(
+        own,
+        labels=dict.fromkeys(old.labels, 0) | own.labels,
+        control=list(dict.fromkeys(old.control + own.control)),
+        levels={key: list(dict.fromkeys(_levels(old, own, key) + own.levels[key])) for key in own.levels},
+        scales=old.scales,
+        median_size=old.median_size * share,
+        moments=None if old.moments is None else np.array(old.moments)[:, kept].tolist(),
+        reference_width=width,
+    )
+
+
+def _levels(old: Design, design: Design, key: str) -> list[str]:
+    """Return the reference's levels of one of the query's covariates."""
+    return old.levels.get(old.batch_key or "" if key == design.batch_key else key, [])
+
+
+def _settings(reference: Findings, design: Design, kept: np.ndarray) -> dict[str, Any]:
+    saved = reference.init_params_
+    settings = saved["non_kwargs"] | saved["kwargs"]["objective"]
+    if settings["nb_shape"] is not None:
+        settings["nb_shape"] = np.array(settings["nb_shape"])[kept]
+    if isinstance(means := settings["salient_prior"], dict):
+        zeros = [0.0] * settings["n_salient_latent"]
+        settings["salient_prior"] = dict.fromkeys(design.perturbations, zeros) | means
+    return settings
+
+
+def _grown(
+    state: dict[str, Tensor], fresh: dict[str, Tensor], old: Design, design: Design
+) -> dict[str, Tensor]:
+    """Put the reference's rows into the larger tables of labels and levels."""
+    by_level = ["decoder.level_effects", "level_offsets"]
+    own = [*by_level, "decoder.first_level", "decoder.fixed_levels"]
+    grown = {name: value if name in own else state[name] for name, value in fresh.items()}
+    for name in (name for name in fresh if name.startswith("prior.")):
+        grown[name] = torch.zeros_like(fresh[name])
+        grown[name][: len(old.labels)] = state[name][:-1]
+    source = 0
+    for start, (key, levels) in zip(
+        fresh["decoder.first_level"].tolist(), design.levels.items(), strict=True
+    ):
+        n = len(_levels(old, design, key))
+        for name in state.keys() & by_level:
+            grown[name][start : start + n] = state[name][source : source + n]
+        effects, new = grown["decoder.level_effects"], slice(start + n, start + len(levels))
+        effects[new] = effects[start : start + n].sum(0) / max(n, 1)
+        grown["decoder.fixed_levels"][new], source = False, source + n
+    return grown

@@ -1,0 +1,38 @@
+"""The score of ``seurat_v3`` (Stuart et al. 2019), in two passes. scanpy's own needs the counts in memory."""
+
+from __future__ import annotations
+
+import numpy as np
+from skmisc.loess import loess
+
+from scident._checks import Matrix, row_blocks
+
+_SPAN = 0.3
+
+
+def standardised_variances(counts: Matrix, batch: np.ndarray) -> np.ndarray:
+    """Return batches by genes: the variance of clipped counts, over that of genes with a like mean."""
+    _, batch, sizes = np.unique(batch, return_inverse=True, return_counts=True)
+    n = sizes[:, None]
+    total, squares = _sums(counts, batch, np.full((len(n), counts.shape[1]), np.inf))
+    mean = total / n
+    variance, expected = (squares - n * mean**2) / np.maximum(n - 1, 1), np.ones_like(mean)
+    for row, varies in enumerate(variance > 0):
+        if varies.any():
+            curve = loess(np.log10(mean[row, varies]), np.log10(variance[row, varies]), span=_SPAN, degree=2)
+            curve.fit()
+            expected[row, varies] = 10**curve.outputs.fitted_values
+    total, squares = _sums(counts, batch, mean + np.sqrt(n * expected))
+    return ((n * mean**2 + squares - 2 * total * mean) / (np.maximum(n - 1, 1) * expected))[n[:, 0] > 1]
+
+
+def _sums(counts: Matrix, batch: np.ndarray, ceiling: np.ndarray) -> np.ndarray:
+    """Return the sums of the counts under a ceiling, and of their squares, as batches by genes."""
+    sums = np.zeros((2, ceiling.size))
+    for start, block in row_blocks(counts):
+        block.sum_duplicates()
+        owner = np.repeat(batch[start : start + block.shape[0]], np.diff(block.indptr))
+        place = owner * ceiling.shape[1] + block.indices
+        values = np.minimum(block.data, ceiling.take(place))
+        sums += [np.bincount(place, terms, ceiling.size) for terms in (values, values**2)]
+    return sums.reshape(2, *ceiling.shape)

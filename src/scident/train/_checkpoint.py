@@ -1,0 +1,81 @@
+"""The state of a run on disk, from which a killed one goes on."""
+
+from __future__ import annotations
+
+import io
+import logging
+import os
+import pickle
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from scident._checks import listing
+from scident._files import new_file, staged
+
+logger = logging.getLogger(__name__)
+
+_FORMAT_KEY = "scident_checkpoint_version"
+_FORMAT_VERSION = 1
+
+
+class Checkpoint:
+    """One file of tensors and plain data, which is replaced whole or not at all.
+
+    Parameters
+    ----------
+    path, interval
+        The file, and the least seconds between two writes.
+
+    Attributes
+    ----------
+    saved
+        What the file held at the start, or ``None`` if there was none.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], interval: float):
+        self.path, self._interval, self._last = Path(path).expanduser(), interval, time.monotonic()
+        self.saved = self._read() if self.path.exists() else None
+        self._header: dict[str, Any] = {}
+
+    def _read(self) -> dict[str, Any]:
+        problem = f"{self.path} is not a checkpoint of scident. Name a new file for the checkpoint."
+        try:
+            content = torch.load(self.path, "cpu", weights_only=True)
+        except (OSError, RuntimeError, EOFError, LookupError, pickle.UnpicklingError) as error:
+            raise ValueError(problem) from error
+        if not isinstance(content, dict) or _FORMAT_KEY not in content:
+            raise ValueError(problem)
+        if content[_FORMAT_KEY] > _FORMAT_VERSION:
+            raise ValueError(f"{self.path} has format {content[_FORMAT_KEY]}, which needs a newer scident.")
+        return content
+
+    def claim(self, run: dict[str, Any], steps_before: int) -> None:
+        """Say which run this is, and refuse the file of another, or a folder that cannot be written."""
+        if self.saved and (changed := [key for key in run if run[key] != self.saved["run"].get(key)]):
+            raise ValueError(
+                f"{self.path} is the checkpoint of a run that differs in {listing(changed)}. Repeat that run "
+                "to finish it, or delete the file to start afresh."
+            )
+        self._header = {_FORMAT_KEY: _FORMAT_VERSION, "run": run, "steps_before": steps_before}
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with staged(self.path.parent):
+            pass
+
+    @property
+    def due(self) -> bool:
+        """Whether it is time to write."""
+        return time.monotonic() - self._last >= self._interval
+
+    def write(self, state: dict[str, Any]) -> None:
+        """Replace the file. A full disk is no reason to stop the training."""
+        content = io.BytesIO()
+        torch.save(self._header | {"state": state}, content)
+        try:
+            with new_file(self.path, overwrite=True) as file:
+                file.write_bytes(content.getbuffer())
+        except OSError as error:
+            logger.warning("Training goes on, but %s could not be updated: %s", self.path, error)
+        self._last = time.monotonic()

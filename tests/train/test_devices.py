@@ -1,0 +1,180 @@
+"""The GPU's path, without a GPU: its values on a CPU, and its step on tensors that cannot be read."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import latents, quick_model, train
+
+from scident import datasets
+from scident.model import MOCOcVAE, MultiGroupVAE
+from scident.train import Ranks
+from scident.train._group_objective import _active_set_weights, mgda_weights
+from scident.train._optimiser import Optimiser
+from scident.train._resident import Resident
+
+
+def grouped(screen):
+    MultiGroupVAE.setup_anndata(screen, group_key="cell_type")
+    return train(MultiGroupVAE(screen, n_hidden=32, seed=0), max_steps=2)
+
+
+def continuous(screen):
+    screen.X = np.log1p(screen.X.toarray())
+    screen.X[::3, 5] = np.nan
+    return quick_model(screen, setup={"continuous": True})
+
+
+MODELS = {
+    "default": lambda screen: quick_model(screen, setup={"batch_key": "lane"}),
+    "poisson": lambda screen: quick_model(screen, gene_likelihood="poisson", kernel="rbf", weighting="equal"),
+    "cVAE": lambda screen: quick_model(screen, variant="cVAE", salient_prior="learned"),
+    "continuous": continuous,
+    "grouped": grouped,
+}
+
+
+def one_step(model, batch, sizes):
+    torch.manual_seed(0)
+    loss, record = model.objective.loss(model.module, model.module(batch, sizes), sizes, 1.0)
+    return loss, record, [value for value in model.module.parameters() if value.requires_grad]
+
+
+def some_cells(model):
+    cells, rows = model.design.read_labelled(model.adata, None)
+    groups = [group[:30] for group in cells.groups(rows)]
+    model.module.multipliers.fill_(1)
+    return cells, rows, np.concatenate(groups), list(map(len, groups))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_resident_cells_give_the_loss_and_gradients_of_sparse_ones(screen, name):
+    model, results = MODELS[name](screen), []
+    cells, rows, chosen, sizes = some_cells(model)
+    dense = Resident(cells, rows, torch.device("cpu")).batch(chosen)
+    for batch in cells.batch(chosen), dense:
+        loss, _, weights = one_step(model, batch, sizes)
+        results.append([loss, *torch.autograd.grad(loss, weights)])
+    torch.testing.assert_close(*results, rtol=2e-3, atol=2e-4)
+
+
+def test_mixed_precision_barely_moves_the_gradient(screen):
+    model, gradients = quick_model(screen, variant="MO-cVAE"), []
+    cells, rows, chosen, sizes = some_cells(model)
+    dense = Resident(cells, rows, torch.device("cpu")).batch(chosen)
+    for batch in dense, dense.halved():
+        loss, _, weights = one_step(model, batch, sizes)
+        gradients.append(torch.cat([part.flatten() for part in torch.autograd.grad(loss, weights)]))
+    assert 0 < (gradients[1] - gradients[0]).norm() < 0.02 * gradients[0].norm()
+
+
+@pytest.mark.parametrize("resident", [True, False])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_step_reads_nothing_back_from_the_device(screen, name, resident):
+    model, device = MODELS[name](screen), torch.device("meta")
+    cells, rows, chosen, sizes = some_cells(model)
+    optimiser = Optimiser(model.module, torch.from_numpy(cells.labels[rows]))
+    if optimiser._decay:
+        optimiser._decay = optimiser._decay[0], optimiser._decay[1].to(device)
+    model.module.to(device)
+    batch = Resident(cells, rows, device).batch(chosen) if resident else cells.batch(chosen).to(device)
+    optimiser.prepare(0.1)
+    loss, record, weights = one_step(model, batch.halved(), sizes)
+    model.objective.ascend(model.module, record, Ranks())
+    loss.backward()
+    assert all(weight.grad.is_meta for weight in weights)
+    with pytest.raises(RuntimeError, match="meta"):
+        loss.item()
+
+
+@given(st.integers(0, 2**31), st.integers(2, 12), st.floats(0, 2))
+def test_weights_in_fixed_steps_are_as_good_as_the_exact_ones(seed, n_groups, common):
+    torch.manual_seed(seed)
+    gradients = torch.randn(n_groups, 30) * torch.rand(n_groups, 1).add(0.2) + common * torch.randn(30)
+    gram = gradients @ gradients.T
+    torch.testing.assert_close(_active_set_weights(gram), mgda_weights(gram), atol=1e-3, rtol=0)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("mixed_precision", [False, True])
+def test_a_gpu_finds_the_axes_of_a_cpu(fitted, mixed_precision):
+    adata, on_cpu = fitted
+    model = MOCOcVAE(adata, **on_cpu.settings)
+    model.train(accelerator="cuda", mixed_precision=mixed_precision, max_steps=1200)
+    axes = [m.get_latent_representation()[:, :4].T for m in (model, on_cpu)]
+    assert np.diag(np.corrcoef(*axes), 4).min() > 0.98
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"devices": 0}, "devices"), ({"num_nodes": 0}, "num_nodes"), ({"devices": 64}, "Use fewer devices")],
+)
+def test_impossible_hardware_is_refused(screen, options, message):
+    with pytest.raises(ValueError, match=message):
+        quick_model(screen, training=options)
+
+
+TWO_PROCESSES = """
+import anndata, torch
+from lightning.pytorch import Callback
+from scident.model import MOCOcVAE
+
+class Watch(Callback):
+    def __init__(self, crash=None):
+        self.cells, self.crash = set(), crash
+
+    def on_train_batch_end(self, trainer, plan, loss, batch, index):
+        if plan.step < 20:
+            self.cells |= set(batch[0].continuous.flatten().tolist())
+        if plan.step == self.crash:
+            raise MemoryError
+
+adata = anndata.read_h5ad("screen.h5ad")
+adata.obs["number"] = range(adata.n_obs)
+roles = {"perturbation_key": "perturbation", "control": "control"}
+
+def fit(name, watch, covariates=None, seed=0, **options):
+    MOCOcVAE.setup_anndata(adata, continuous_covariate_keys=covariates, **roles)
+    model = MOCOcVAE(adata, n_background_latent=6, n_salient_latent=6, n_hidden=64, seed=seed)
+    try:
+        model.train(accelerator="cpu", devices=2, callbacks=[watch], checkpoint_interval=0, **options)
+    except MemoryError:
+        return
+    model.save(f"{name}{torch.distributed.get_rank()}")
+    torch.save(watch.cells, f"{name}{torch.distributed.get_rank()}/cells.pt")
+
+fit("unseeded", Watch(), "number", seed=None, max_steps=20)
+fit("converged", Watch(), batch_size=64)
+fit("unbroken", Watch(), max_steps=130)
+fit("crashed", Watch(110), max_steps=130, checkpoint="run.pt")
+fit("resumed", Watch(50), max_steps=130, checkpoint="run.pt")
+"""
+
+
+def test_two_processes_share_the_cells_stay_equal_resume_and_match_one(fitted, tmp_path):
+    adata, single = fitted
+    datasets.demo_screen(n_cells=2000).write_h5ad(tmp_path / "screen.h5ad")
+    (tmp_path / "train.py").write_text(TWO_PROCESSES)
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1"}
+    subprocess.run([sys.executable, "train.py"], cwd=tmp_path, env=environment, check=True, timeout=400)
+
+    def load(name):
+        return MOCOcVAE.load(tmp_path / name)
+
+    for pair in ("unseeded0", "unseeded1"), ("converged0", "converged1"), ("resumed1", "unbroken0"):
+        first, second = map(load, pair)
+        torch.testing.assert_close(first.module.state_dict(), second.module.state_dict(), rtol=0, atol=0)
+        pd.testing.assert_frame_equal(pd.DataFrame(first.history_), pd.DataFrame(second.history_))
+    shards = [torch.load(tmp_path / f"unseeded{rank}" / "cells.pt") for rank in range(2)]
+    assert len(shards[0] | shards[1]) == len(shards[0]) + len(shards[1]) == len(single.train_indices_)
+
+    model, held_out = load("converged0"), adata[single.validation_indices_]
+    assert model.report().converged
+    assert np.diag(np.corrcoef(*(latents(m, held_out)[:, 6:10].T for m in (model, single))), 4).min() > 0.98
+    assert model.get_elbo(held_out, seed=0) == pytest.approx(single.get_elbo(held_out, seed=0), rel=0.01)
