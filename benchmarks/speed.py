@@ -1,9 +1,13 @@
-"""Training cells a second through train(), beside ContrastiveVI. Run it on a quiet machine.
+"""Training speed beside ContrastiveVI, and beside the least that a step could cost. Use a quiet machine.
 
-Both take steps of 128 controls and 128 perturbed cells of Kang, with hidden layers 128 wide. The clock runs
-from the first step to the end of training, so it includes scident's validation. The two take turns.
+Both models take steps of 128 controls and 128 perturbed cells, with hidden layers 128 wide. The clock runs
+from the first step to the end of training, so it includes scident's validation. All take turns.
 """
 
+import time
+from functools import partial
+
+import compare
 import pandas as pd
 import peer
 import store
@@ -11,7 +15,10 @@ import torch
 from lightning.pytorch.callbacks import Timer
 from screens import SCREENS
 
+from scident import metrics
+
 CELLS_PER_STEP = 256
+BUDGETS = (200, 300, 400, 600, 800, 1200, 1600)
 
 
 def time_scident(adata, seed, steps):
@@ -29,20 +36,84 @@ def time_peer(adata, seed, steps):
     return timer.time_elapsed()
 
 
-if __name__ == "__main__":
+def time_floor(adata, seed, steps, sparse):
+    """Time each layer's product and its gradients, and Adam, on the model's own weights."""
+    model = SCREENS["kang"].model(adata, seed=seed)
+    module, (cells, rows) = model.module, model.design.read_labelled(adata, None)
+    expression, encoders = cells.batch(rows[:CELLS_PER_STEP]).expression, module.children()
+    encoders, dense = [next(encoders), next(encoders)], expression.to_dense()
+    inner = [module.head.weight, *(m.weight.T for m in module.modules() if isinstance(m, torch.nn.Linear))]
+    layers = [(w.detach(), *(torch.randn(CELLS_PER_STEP, n) for n in w.shape)) for w in inner]
+    upstream, weights = torch.randn(CELLS_PER_STEP, sum(encoders[0].sizes)), list(module.parameters())
+    for weight in weights:
+        weight.grad = torch.randn_like(weight)
+    adam, start = torch.optim.AdamW(weights, fused=True), time.perf_counter()
+    for _ in range(steps):
+        for e in encoders:
+            if sparse:
+                torch.autograd.grad(
+                    expression.product(e.gene_scale, e.gene_centre, e.gene_weight), e.gene_weight, upstream
+                )
+            else:
+                _ = dense @ e.gene_weight.detach(), dense.T @ upstream
+        for weight, inputs, slopes in layers:
+            _ = inputs @ weight, inputs.T @ slopes, slopes @ weight.T
+        adam.step()
+    return time.perf_counter() - start
+
+
+def steps():
+    """Seconds a step on Kang, five times over."""
     adata = SCREENS["kang"].load()
-    runs = {"ContrastiveVI": (time_peer, 200), "scident": (time_scident, 800)}
+    runs = {
+        "ContrastiveVI": (time_peer, 200),
+        "scident": (time_scident, 800),
+        "its products and Adam alone": (partial(time_floor, sparse=True), 400),
+        "the same, with dense first layers": (partial(time_floor, sparse=False), 400),
+    }
     for clock, _ in runs.values():
-        clock(adata, 0, 5)  # compiles the kernels and warms the caches
+        clock(adata, 0, 5)  # compiles the loops and warms the caches
     seconds = pd.DataFrame(
-        [{name: clock(adata, seed, n) / n for name, (clock, n) in runs.items()} for seed in range(3)]
+        [{name: clock(adata, seed, n) / n for name, (clock, n) in runs.items()} for seed in range(5)]
     )
     columns = {
         "ms a step": 1000 * seconds,
         "thousand cells a second": CELLS_PER_STEP / seconds / 1000,
-        "ratio": seconds.rdiv(seconds["ContrastiveVI"], axis=0),
+        "time over scident's": seconds.div(seconds["scident"], axis=0),
     }
-    table = pd.DataFrame(
-        {name: values.apply(store.mean_and_spread, digits=1) for name, values in columns.items()}
-    )
+    table = pd.DataFrame({name: x.apply(store.mean_and_spread, digits=2) for name, x in columns.items()})
     store.report("speed", table.rename_axis(f"{torch.get_num_threads()} threads"))
+
+
+def time_to_quality():
+    """Seconds of the shortest run that reaches the NMI of the peer's long run, from setup on."""
+    screen, rows = SCREENS["spike-in"], {}
+    adata = screen.load()
+    perturbed = (adata.obs["perturbation"] != "control").to_numpy()
+
+    def nmi(latents):
+        return metrics.nmi(latents["salient"][perturbed], adata.obs["programme"][perturbed])
+
+    def add(name, n_steps, seconds, latents):
+        rows[name] = {"steps": n_steps, "seconds": round(seconds), "NMI": round(nmi(latents), 3)}
+
+    # The peer's long fits are cached, so their time is that of 200 steps now, scaled up.
+    per_step = time_peer(adata, 0, 200) / 200
+    for name, n_steps in ("ContrastiveVI", 3000), ("ContrastiveVI-long", 10_000):
+        latents = store.cached("spike-in", f"{name}-0", partial(compare.fit, screen, adata, name, 0))
+        add(name, n_steps, per_step * n_steps, latents)
+    goal = max(row["NMI"] for row in rows.values())
+    for seed in range(3):
+        for budget in BUDGETS:
+            start, model = time.perf_counter(), screen.model(adata, salient_prior="standard", seed=seed)
+            model.train(max_steps=budget, accelerator="cpu", enable_progress_bar=False)
+            seconds, latents = time.perf_counter() - start, store.latents(model)
+            if nmi(latents) >= goal:
+                break
+        add(f"scident, seed {seed}", budget, seconds, latents)
+    store.report("time-to-quality", pd.DataFrame.from_dict(rows, "index"))
+
+
+if __name__ == "__main__":
+    steps()
+    time_to_quality()

@@ -99,24 +99,30 @@ def test_training_through_small_buffers_on_a_sorted_file_finds_the_same_axes(fit
     assert metrics.label_leakage(latents(model, adata)[:, :6], adata.obs["cell_type"]) > 0.95
 
 
-def test_the_counts_are_never_all_in_memory(tmp_path, small_buffers, monkeypatch):
-    monkeypatch.setattr("scident._checks._rows._BLOCK_ENTRIES", 2**17)
+def test_the_counts_are_never_all_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr("scident._checks._rows._BLOCK_ENTRIES", 2**19)
+    monkeypatch.setattr("scident.train._cells.BUFFER_ENTRIES", 2**19)
+    monkeypatch.setattr("scident._shifts._stream._COLUMN_ENTRIES", 2**19)
     monkeypatch.setattr("scident._shifts._summary._SAMPLE_CELLS", 400)
     monkeypatch.setattr("scident._contrasts._space._SAMPLE_CELLS", 500)
     monkeypatch.setattr("scident._contrasts._null._DRAWS", 100)
     adata = poisson_screen(np.repeat(["a", "b", "c", "control"], 7000), n_genes=400)
     adata.X = sparse.csr_matrix(adata.X)
-    backed, peaks = stored(adata, tmp_path / "screen.h5ad"), []
-    for cells in backed[::70].to_memory(), backed:  # the first compiles and imports
-        tracemalloc.start()
+    backed = stored(adata, tmp_path / "screen.h5ad")
+
+    def analyse(cells):
         pp.select_genes(cells, n_top_genes=390)
         model = quick_model(cells)
         tl.embed(cells, model)
         tl.hits(cells, model)
         tl.genes(cells, model)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[1] < 0.6 * 8 * adata.X.nnz
+
+    analyse(adata[::50].copy())  # compiles the loops
+    tracemalloc.start()
+    analyse(backed)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 0.6 * 8 * adata.X.nnz
 
 
 @pytest.mark.parametrize(

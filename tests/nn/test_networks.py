@@ -8,7 +8,7 @@ from scipy import sparse
 from scident.nn import Decoder, DenseRows, Discriminator, Gaussian, SparseRows
 
 
-@given(st.integers(0, 2**31), st.floats(0, 1), st.integers(1, 40))
+@given(st.integers(0, 2**31), st.floats(0, 1), st.sampled_from([1, 7, 31, 32, 33, 64, 138]))
 def test_sparse_layer_matches_dense(seed, density, width):
     torch.manual_seed(seed)
     matrix = sparse.random(6, 23, density, "csr", np.float32, random_state=seed)
@@ -24,6 +24,27 @@ def test_sparse_layer_matches_dense(seed, density, width):
     torch.testing.assert_close(outputs[1], (dense * scale - centre) @ weight)
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(*(torch.autograd.grad(out, weight, upstream)[0] for out in outputs))
+
+
+@given(st.integers(0, 2**31), st.booleans())
+def test_the_fused_draw_has_the_plain_values_and_gradients(seed, standard):
+    torch.manual_seed(seed)
+    leaves, upstream, results = (
+        [torch.randn(7, 3, requires_grad=True) for _ in range(3)],
+        torch.randn(7, 3),
+        [],
+    )
+    posterior, prior = Gaussian(*leaves[:2]), None if standard else Gaussian(leaves[2], torch.randn(7, 3))
+
+    def plain(sizes, prior):
+        return posterior.sample(), torch.stack([part.mean() for part in posterior.kl(prior).split(sizes)])
+
+    for compute in posterior.draw_and_kl, plain:
+        torch.manual_seed(0)
+        draw, kl = compute([2, 5], prior)
+        loss = (draw * upstream).sum() + kl @ torch.tensor([0.3, 2.0])
+        results.append([draw, kl, *torch.autograd.grad(loss, leaves[: 2 if standard else 3])])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
 def test_kl_matches_torch():

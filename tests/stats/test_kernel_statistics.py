@@ -75,7 +75,24 @@ def test_mmd_matches_the_sums_over_pairs(seed):
     assert value == pytest.approx(sum(within) - 2 * k[:4, 4:].mean(), abs=1e-6)
 
 
-@given(seeds)
-def test_the_closed_form_mmd_gradient_matches_finite_differences(seed):
-    x, y = (torch.tensor(a, requires_grad=True) for a in draw(seed, 7, 2, 2))
-    assert torch.autograd.gradcheck(lambda a, b: squared_mmd(a[:4], b), (x, y), atol=1e-4)
+def assert_like_double_precision(statistic, blocks):
+    """Single precision takes the tuned path, and double precision the plain formula and autograd."""
+    results = []
+    for dtype in torch.float32, torch.float64:
+        inputs = [torch.tensor(block, dtype=dtype, requires_grad=True) for block in blocks]
+        value = statistic(*inputs)
+        results.append([value.float(), *(slope.float() for slope in torch.autograd.grad(3 * value, inputs))])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
+
+
+@given(seeds, st.integers(2, 70), st.integers(2, 70))
+def test_the_mmd_loop_has_the_plain_value_and_gradient(seed, m, n):
+    (pooled,) = draw(seed, m + n, 3)
+    pooled[0] += 30
+    assert_like_double_precision(squared_mmd, [pooled[:m], 0.7 * pooled[m:] + 0.5])
+
+
+@given(seeds, st.integers(6, 70), st.sampled_from(["unbiased", "biased"]))
+def test_linear_cka_from_covariances_has_the_plain_value_and_gradient(seed, n, estimator):
+    x, y = draw(seed, n, 3, 5)
+    assert_like_double_precision(lambda *blocks: cka(*blocks, "linear", estimator), [x + y[:, :1] + 2, y])

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from anndata.abc import CSRDataset
 from scipy import sparse
 
 # A dense or sparse matrix, in memory or backed by a file.
@@ -31,7 +32,8 @@ def row_blocks(matrix: Matrix) -> Iterator[tuple[int, sparse.csr_matrix]]:
     """Yield ``(first row, rows as CSR)`` in blocks of bounded size."""
     if getattr(matrix, "format", None) == "csc":
         matrix = matrix[:].tocsr()
-    return ((rows.start, _as_csr(matrix[rows])) for rows in row_slices(matrix.shape))
+    read = _slicer(matrix)
+    return ((rows.start, _as_csr(read(rows.start, rows.stop))) for rows in row_slices(matrix.shape))
 
 
 def by_row(matrix: Matrix) -> Matrix:
@@ -48,7 +50,8 @@ def read_rows(matrix: Matrix, rows: np.ndarray, columns: np.ndarray | None = Non
     if on_disk(matrix):
         unique, inverse = np.unique(rows, return_inverse=True)
         runs = np.split(unique, np.flatnonzero(np.diff((unique - unique[0]) // _PAGE)) + 1)
-        parts = [_read_run(matrix, run, columns) for run in runs]
+        read = _slicer(matrix)
+        parts = [_pick(read(int(run[0]), int(run[-1]) + 1), run - run[0], columns) for run in runs]
         block = parts[0] if len(parts) == 1 else sparse.vstack(parts, "csr")
         block = block if np.array_equal(unique, rows) else block[inverse]
     else:
@@ -59,9 +62,25 @@ def read_rows(matrix: Matrix, rows: np.ndarray, columns: np.ndarray | None = Non
     return block
 
 
-def _read_run(matrix: Matrix, rows: np.ndarray, columns: np.ndarray | None) -> sparse.csr_matrix:
-    block = matrix[int(rows[0]) : int(rows[-1]) + 1]
-    block = block if block.shape[0] == len(rows) else block[rows - rows[0]]
+def _slicer(matrix: Matrix) -> Callable[[int, int], Matrix]:
+    """Return a reader of runs of rows. anndata's own takes milliseconds a call, and a buffer has hundreds."""
+    if not isinstance(matrix, CSRDataset):
+        return lambda start, stop: matrix[start:stop]
+    (values, genes, offsets), n_genes = (
+        (matrix.group[key] for key in ("data", "indices", "indptr")),
+        matrix.shape[1],
+    )
+
+    def read(start: int, stop: int) -> sparse.csr_matrix:
+        ends = offsets[start : stop + 1]
+        entries = slice(int(ends[0]), int(ends[-1]))
+        return sparse.csr_matrix((values[entries], genes[entries], ends - ends[0]), (stop - start, n_genes))
+
+    return read
+
+
+def _pick(block: Matrix, rows: np.ndarray, columns: np.ndarray | None) -> sparse.csr_matrix:
+    block = block if block.shape[0] == len(rows) else block[rows]
     return _as_csr(block if columns is None else block[:, columns])
 
 

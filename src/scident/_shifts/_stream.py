@@ -5,11 +5,11 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from typing import Any
 
 import h5py
 import numba
 import numpy as np
-from anndata.io import sparse_dataset, write_elem
 from scipy import sparse
 
 from scident.train import CellTable
@@ -84,19 +84,26 @@ class Stream:
             parts: list[np.ndarray] = []
             pieces, ends = [], np.zeros(self.shape[1] + 1, np.int64)
             for part, block in self.blocks():
-                piece, name = block.tocsc(), str(len(parts))
-                ends += piece.indptr
+                piece = block.tocsc()
+                arrays, ends = [piece.data, piece.indices], ends + piece.indptr
                 if self._kept is None:
-                    write_elem(file, name, piece)
-                    piece = sparse_dataset(file[name])
+                    arrays = [file.create_dataset(None, data=array) for array in arrays]
                 parts.append(part)
-                pieces.append(piece)
+                pieces.append((*arrays, piece.indptr, len(part)))
             order, start = np.argsort(np.concatenate(parts)), 0
             while start < self.shape[1]:
                 fitting = int(np.searchsorted(ends, ends[start] + _COLUMN_ENTRIES, "right")) - 1
                 stop = min(max(fitting, start + 1), start + most)
-                yield sparse.vstack([x[:, start:stop].tocsr() for x in pieces], "csr")[order].astype(float)
+                yield sparse.vstack([_columns(*x, start, stop) for x in pieces], "csr")[order].astype(float)
                 start = stop
+
+
+def _columns(
+    values: Any, cells: Any, ends: np.ndarray, n_cells: int, start: int, stop: int
+) -> sparse.csr_matrix:
+    """Cut a run out of the three arrays of CSC, which may be on disk."""
+    entries, offsets = slice(int(ends[start]), int(ends[stop])), ends[start : stop + 1] - ends[start]
+    return sparse.csc_matrix((values[entries], cells[entries], offsets), (n_cells, stop - start)).tocsr()
 
 
 @numba.njit(cache=True, nogil=True)

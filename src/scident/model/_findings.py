@@ -80,9 +80,15 @@ class Findings(Training):
     def _concerns(self) -> list[str]:
         return self.report().concerns()
 
+    def _salient_means(self, cells: CellTable, rows: np.ndarray) -> np.ndarray:
+        ordered, back = np.unique(rows, return_inverse=True)  # a file is quick to read in order
+        return np.concatenate(self._map(lambda batch: self.module.inference(batch)[1].mean, cells, ordered))[
+            back
+        ]
+
     def _assess(self, cells: CellTable, training: np.ndarray, validation: np.ndarray) -> dict[str, Any]:
         def salient(rows: np.ndarray) -> list[np.ndarray]:
-            means = np.concatenate(self._map(lambda batch: self.module.inference(batch)[1].mean, cells, rows))
+            means = self._salient_means(cells, rows)
             return [means[cells.control[rows]], means[~cells.control[rows]]]
 
         n_active = count_active_axes(salient(training[:50_000]), salient(validation))

@@ -79,14 +79,14 @@ class QueryMapping(Findings):
         model.is_trained_, model.frame_ = True, deepcopy(reference.frame_)
         sizes = outcome["training_sizes"] + [0] * (len(design.labels) - len(old.labels))
         model.outcome_ = deepcopy(outcome) | {"training_sizes": sizes}
-        model._centre(cells, np.sort(rows), len(old.labels))
+        model._centre(cells, rows, len(old.labels))
         model.module.to(reference.module.device)
         return model
 
     def _centre(self, cells: CellTable, rows: np.ndarray, n_old_labels: int) -> None:
         """Put the controls of each new level at zero, and each new label's prior at its cells."""
         module = self.module
-        salient = np.concatenate(self._map(lambda batch: module.inference(batch)[1].mean, cells, rows))
+        salient = self._salient_means(cells, rows)
         control, new = cells.control[rows], ~module.decoder.fixed_levels.numpy()
         if new.any():
             codes = cells.categories[rows] + module.decoder.first_level.numpy()

@@ -116,13 +116,15 @@ class ContrastiveModule(BaseModuleClass):
     def forward(self, batch: Batch, sizes: Sequence[int]) -> Terms:
         """Return the loss terms of a batch of ``sizes[0]`` controls and then ``sizes[1]`` perturbed cells."""
         background, salient = self.inference(batch)
-        samples = background.sample(), salient.sample()
+        z, kl_background = background.draw_and_kl(sizes)
+        s, kl_salient = salient.draw_and_kl(sizes, self.prior(batch.labels))
+        samples = z, s
         hidden = self.generative(*samples, batch)
         reconstruction, gram = self.head.group_losses(hidden, batch.counts, batch.log_size, sizes)
         return Terms(
             reconstruction=reconstruction,
-            kl_background=torch.stack([part.mean() for part in background.kl().split(list(sizes))]),
-            kl_salient=self._salient_kl(salient, batch)[sizes[0] :].mean(),
+            kl_background=kl_background,
+            kl_salient=kl_salient[1],
             gram=gram,
             means=(background.mean, salient.mean),
             samples=samples,

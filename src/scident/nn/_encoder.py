@@ -2,35 +2,15 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor, nn
 
+from ._posterior import Gaussian
 from ._rows import Rows
 
 _LOG_VARIANCE_RANGE = (-15.0, 5.0)
 # This share of the mean variance is added to each gene's, so that scaling does not blow up rare genes.
 _VARIANCE_FLOOR = 0.05
-
-
-class Gaussian(NamedTuple):
-    """One Gaussian with independent axes per cell."""
-
-    mean: Tensor
-    log_variance: Tensor
-
-    def sample(self) -> Tensor:
-        """Draw once for each cell, differentiably."""
-        return torch.addcmul(self.mean, torch.exp(self.log_variance / 2), torch.randn_like(self.mean))
-
-    def kl(self, prior: Gaussian | None = None) -> Tensor:
-        """Return each cell's Kullback-Leibler divergence from its prior, by default the standard normal."""
-        mean, log_variance = self
-        if prior is not None:
-            mean = (mean - prior.mean) * torch.exp(prior.log_variance / -2)
-            log_variance = log_variance - prior.log_variance
-        return (mean.square() + log_variance.exp() - log_variance - 1).sum(1) / 2
 
 
 class Encoder(nn.Module):
@@ -89,6 +69,8 @@ class Encoder(nn.Module):
     def forward(self, expression: Rows, log_size: Tensor) -> Gaussian:
         """Return the approximate posterior of each cell."""
         first = expression.product(self.gene_scale, self.gene_centre, self.gene_weight)
-        hidden, linear = torch.addr(first + self.bias, log_size, self.depth_weight).split(self.sizes, dim=1)
+        hidden, linear = torch.addcmul(first + self.bias, log_size[:, None], self.depth_weight).split(
+            self.sizes, dim=1
+        )
         mean, log_variance = self.network(hidden).chunk(2, dim=1)
         return Gaussian(mean + linear, log_variance.clamp(*_LOG_VARIANCE_RANGE))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, softplus
 
-from ._cpu_kernels import nb_slopes, poisson_slopes
+from ._count_loops import nb_slopes, poisson_slopes
 from ._rows import Rows, SparseRows
 
 GeneLikelihood = Literal["nb", "poisson", "gaussian"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from ._encoder import Gaussian
+from ._posterior import Gaussian
 
 
 class LabelPrior(nn.Module):

@@ -9,7 +9,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from ._cpu_kernels import centred_product, centred_product_slope
+from ._sparse_loops import centred_product, centred_product_slope
 
 
 class SparseRows(NamedTuple):

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ._kernels import Kernel, kernel_matrix
+from ._loops import WithSlopes, in_loops
 
 Estimator = Literal["unbiased", "biased"]
 
 MIN_CELLS = 4
+_CONSTANT = 1e-20
 
 
 def _hsic_matrix(x: Tensor, y: Tensor, kernel: Kernel, estimator: Estimator) -> Tensor:
@@ -47,5 +50,27 @@ def cka(x: Tensor, y: Tensor, kernel: Kernel = "linear", estimator: Estimator = 
     >>> round(float(cka(x, -3 * x)), 4)
     1.0
     """
+    if kernel == "linear" and in_loops(x, y):
+        return WithSlopes.apply(*_linear_cka(x.detach().numpy(), y.detach().numpy(), estimator), x, y)
     values = _hsic_matrix(x, y, kernel, estimator)
-    return values[0, 1] * values.diagonal().clamp_min(1e-20).rsqrt().prod()
+    return values[0, 1] * values.diagonal().clamp_min(_CONSTANT).rsqrt().prod()
+
+
+def _linear_cka(x: np.ndarray, y: np.ndarray, estimator: Estimator) -> tuple[float, list[np.ndarray]]:
+    """Return the value and its slopes, from covariances and with no matrix of cells by cells."""
+    n, p = x.shape
+    both = np.hstack([x, y], dtype=float)
+    both -= both.sum(0) / n
+    block = np.repeat(np.eye(2), [p, y.shape[1]], axis=0)
+    products, lengths = both.T @ both, both**2 @ block
+    # Zeroing the kernels' diagonals leaves terms in the cells' squared lengths.
+    diagonal = n / (n - 2) * lengths - lengths.sum(0) / ((n - 1) * (n - 2))
+    diagonal *= estimator == "unbiased"
+    values = block.T @ products**2 @ block - lengths.T @ diagonal
+    own = np.maximum(values.diagonal(), _CONSTANT * n * n)
+    factor = own.prod() ** -0.5
+    value = values[0, 1] * factor
+    mixing = np.array([[-value / own[0], factor], [factor, -value / own[1]]])
+    slopes = both @ (products * (block @ mixing @ block.T)) - both * (diagonal @ mixing @ block.T)
+    slopes = (2 * (slopes - slopes.sum(0) / n)).astype(np.float32)
+    return value, [slopes[:, :p], slopes[:, p:]]

@@ -9,9 +9,9 @@ from torch import Tensor
 
 Kernel = Literal["linear", "rbf"]
 
-_MEDIAN_PAIRS = 1024
+MEDIAN_PAIRS = 1024
 # Past this squared distance a kernel is nil, and its powers would be subnormal numbers, which are slow.
-_FAR = 16.0
+FAR = 16.0
 
 
 def unit_median(x: Tensor) -> Tensor:
@@ -22,7 +22,7 @@ def unit_median(x: Tensor) -> Tensor:
     """
     n = len(x)
     with torch.no_grad():
-        lags = torch.arange(1, n // 2 + 1, max(1, n * (n // 2) // _MEDIAN_PAIRS), device=x.device)
+        lags = torch.arange(1, n // 2 + 1, max(1, n * (n // 2) // MEDIAN_PAIRS), device=x.device)
         second = ((torch.arange(n, device=x.device) + lags[:, None]) % n).flatten()
         gaps = x.index_select(0, second).view(len(lags), n, -1) - x
         middle = gaps.square_().sum(-1).flatten().median(0, keepdim=True).indices
@@ -33,7 +33,7 @@ def unit_median(x: Tensor) -> Tensor:
 def negative_squared_distances(x: Tensor) -> Tensor:
     """Return the exponents of the RBF kernel between rows that :func:`unit_median` has scaled."""
     norms = x.square().sum(1)
-    return torch.addmm(norms[:, None] + norms, x, x.T, beta=-1, alpha=2).clamp(-_FAR, 0)
+    return torch.addmm(norms[:, None] + norms, x, x.T, beta=-1, alpha=2).clamp(-FAR, 0)
 
 
 def kernel_matrix(x: Tensor, kernel: Kernel) -> Tensor:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+import numpy as np
 import torch
+from numpy import float32 as f32
 from torch import Tensor
 
-from ._kernels import negative_squared_distances, unit_median
+from ._kernels import FAR, MEDIAN_PAIRS, negative_squared_distances, unit_median
+from ._loops import WithSlopes, exp, in_loops, kernel
 
 
 def squared_mmd(x: Tensor, y: Tensor) -> Tensor:
@@ -16,24 +17,72 @@ def squared_mmd(x: Tensor, y: Tensor) -> Tensor:
     The kernel is the mean of two RBF kernels, at a quarter of the pooled median squared distance and at
     the median. The estimate has mean zero when both sets have one distribution, so it can be negative.
     """
-    return _SquaredMmd.apply(unit_median(torch.cat([x, y])), len(x))
+    if not in_loops(x, y):
+        return plain_squared_mmd(x, y)
+    value, slopes = _value_and_slopes(
+        np.concatenate([x.detach().numpy(), y.detach().numpy()]).T.copy(), len(x)
+    )
+    return WithSlopes.apply(value, [slopes[: len(x)], slopes[len(x) :]], x, y)
 
 
-class _SquaredMmd(torch.autograd.Function):
-    """A weighted sum over pairs. Its closed-form gradient takes a third of autograd's passes over them."""
+def plain_squared_mmd(x: Tensor, y: Tensor) -> Tensor:
+    """Do the same in plain torch."""
+    m, n = len(x), len(y)
+    wide = negative_squared_distances(unit_median(torch.cat([x, y]))).exp()
+    k = (wide + wide**4) / 2
+    k = k - k.diagonal().diag_embed()
+    return k[:m, :m].sum() / (m * (m - 1)) + k[m:, m:].sum() / (n * (n - 1)) - 2 * k[:m, m:].mean()
 
-    @staticmethod
-    def forward(ctx: Any, pooled: Tensor, m: int) -> Tensor:
-        n = len(pooled) - m
-        wide = negative_squared_distances(pooled).exp_().fill_diagonal_(0)
-        narrow = wide.square().square_()
-        weights = torch.full_like(wide, -1 / (2 * m * n))
-        weights[:m, :m], weights[m:, m:] = 1 / (2 * m * (m - 1)), 1 / (2 * n * (n - 1))
-        ctx.save_for_backward(pooled, wide, narrow, weights)
-        return (wide + narrow).mul_(weights).sum()
 
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        pooled, wide, narrow, weights = ctx.saved_tensors
-        pull = wide.add(narrow, alpha=4).mul_(weights)
-        return (pull @ pooled - pull.sum(1, keepdim=True) * pooled) * (4 * upstream), None
+@kernel
+def _median_pair(x: np.ndarray) -> tuple[int, int]:
+    """Return the two columns whose distance is the median of :func:`unit_median`."""
+    n = x.shape[1]
+    lags = np.arange(1, n // 2 + 1, max(1, n * (n // 2) // MEDIAN_PAIRS))
+    squares = np.zeros((len(lags), n), f32)
+    for row, lag in enumerate(lags):
+        for axis in x:
+            for i in range(n):
+                squares[row, i] += (axis[i + lag if i + lag < n else i + lag - n] - axis[i]) ** 2
+    flat = squares.ravel()
+    if np.isnan(flat).any():
+        return 0, 1
+    middle = np.argmax(flat == np.partition(flat, (len(flat) - 1) // 2)[(len(flat) - 1) // 2])
+    return middle % n, (middle % n + lags[middle // n]) % n
+
+
+@kernel
+def _value_and_slopes(x: np.ndarray, m: int) -> tuple[float, np.ndarray]:
+    """Take axes by cells, of which the first ``m`` are one set, and give the slopes as cells by axes."""
+    (n_axes, total), (first, second) = x.shape, _median_pair(x)
+    gap, n = x[:, first] - x[:, second], total - m
+    median = max((gap * gap).sum(), f32(1e-12))
+    weights = np.full((2, total), -1 / (2 * m * n), f32)
+    weights[0, :m], weights[1, m:] = 1 / (2 * m * (m - 1)), 1 / (2 * n * (n - 1))
+    value, stretch, inverse = 0.0, 0.0, f32(1) / median
+    squares, pull, slopes = np.empty(total, f32), np.empty(total, f32), np.empty((total, n_axes), f32)
+    for i in range(total):
+        weight, own, spread = weights[int(i >= m)], f32(0), f32(0)
+        squares[:] = 0
+        for k in range(n_axes):
+            here = x[k, i]
+            for j in range(total):
+                squares[j] += (x[k, j] - here) * (x[k, j] - here)
+        for j in range(total):
+            distance = squares[j] * inverse
+            wide = exp(f32(-FAR) if distance > f32(FAR) else -distance)
+            narrow = wide * wide * wide * wide
+            own += weight[j] * (wide + narrow)
+            pull[j] = f32(0) if distance > f32(FAR) else weight[j] * (wide + f32(4) * narrow)
+            spread += pull[j] * distance
+        value, stretch = value + own - 2 * weight[i], stretch + spread
+        for k in range(n_axes):
+            here, moved = x[k, i], f32(0)
+            for j in range(total):
+                moved += pull[j] * (x[k, j] - here)
+            slopes[i, k] = 4 * inverse * moved
+    # The median is the bandwidth, so its own pair of cells moves every term.
+    for k in range(n_axes):
+        slopes[first, k] += 2 * stretch * inverse * gap[k]
+        slopes[second, k] -= 2 * stretch * inverse * gap[k]
+    return value, slopes
