@@ -70,6 +70,7 @@ def test_missing_genes_neither_shrink_nor_fake_a_shift(labs, caplog):
     part = clean[:, np.random.default_rng(0).permutation(clean.n_vars)].copy()
     part.var_names = [name if j >= 100 else f"other {j}" for j, name in enumerate(part.var_names)]
     model = MOCOcVAE.load_query_data(part, reference)
+    assert "The lanes 'one' are taken to be the reference's" in caplog.text
     assert "200 of the reference's 300 genes" in caplog.text
     ours, theirs = shifts(model, part), shifts(reference, clean)
     assert (ours * theirs).sum().sum() / (theirs**2).sum().sum() == pytest.approx(1, abs=0.12)

@@ -82,7 +82,8 @@ class Stream:
             if self._kept is None:
                 file = stack.enter_context(h5py.File(stack.enter_context(tempfile.TemporaryFile()), "w"))
             parts: list[np.ndarray] = []
-            pieces, ends = [], np.zeros(self.shape[1] + 1, np.int64)
+            pieces: list[Any] = []
+            ends = np.zeros(self.shape[1] + 1, np.int64)
             for part, block in self.blocks():
                 piece = block.tocsc()
                 arrays, ends = [piece.data, piece.indices], ends + piece.indptr
@@ -94,12 +95,12 @@ class Stream:
             while start < self.shape[1]:
                 fitting = int(np.searchsorted(ends, ends[start] + _COLUMN_ENTRIES, "right")) - 1
                 stop = min(max(fitting, start + 1), start + most)
-                yield sparse.vstack([_columns(*x, start, stop) for x in pieces], "csr")[order].astype(float)
+                yield sparse.vstack([_columns(start, stop, *x) for x in pieces], "csr")[order].astype(float)
                 start = stop
 
 
 def _columns(
-    values: Any, cells: Any, ends: np.ndarray, n_cells: int, start: int, stop: int
+    start: int, stop: int, values: Any, cells: Any, ends: np.ndarray, n_cells: int
 ) -> sparse.csr_matrix:
     """Cut a run out of the three arrays of CSC, which may be on disk."""
     entries, offsets = slice(int(ends[start]), int(ends[stop])), ends[start : stop + 1] - ends[start]

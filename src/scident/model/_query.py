@@ -64,6 +64,12 @@ class QueryMapping(Findings):
         kept = _shared_genes(adata, old)
         own = Design.learn(adata, genes=[old.genes[j] for j in kept], **arguments)
         own.announce(adata.n_obs)
+        if own.batch_key and (
+            known := [x for x in own.levels[own.batch_key] if x in _levels(old, own, own.batch_key)]
+        ):
+            logger.warning(
+                "The lanes %s are taken to be the reference's. Rename them if they are new.", listing(known)
+            )
         source = deepcopy(reference.module).cpu()
         with seeded(0):
             panel = Panel(source, old, kept)

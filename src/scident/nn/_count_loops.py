@@ -84,7 +84,7 @@ def nb_slopes(
     ``r softplus(u) + x softplus(-u) - lgamma(x + r) + lgamma(r) + lgamma(x + 1)``. Only the first term is
     there when x is 0.
     """
-    n_genes = len(log_shape)
+    n_genes, unsigned = len(log_shape), genes.view(np.uint32)  # which spares the test for a negative index
     shape = np.exp(log_shape)
     u, softplus, sigmoid = np.empty(n_genes, f32), np.empty(n_genes, f32), np.empty(n_genes, f32)
     # The lgamma terms depend on the gene and the count alone, so small counts are only tallied at first.
@@ -102,7 +102,7 @@ def nb_slopes(
             shape_slope[gene] += shape[gene] * (softplus[gene] - sigmoid[gene])
         loss += float(total)
         for entry in range(np.uint64(offsets[cell]), np.uint64(offsets[cell + 1])):
-            gene, count = np.uint32(genes[entry]), values[entry]
+            gene, count = unsigned[entry], values[entry]
             loss += count * (softplus[gene] - u[gene])
             pull = count * (f32(1) - sigmoid[gene])
             row[gene] -= pull

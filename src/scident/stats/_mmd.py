@@ -75,7 +75,7 @@ def _value_and_slopes(x: np.ndarray, m: int) -> tuple[float, np.ndarray]:
             own += weight[j] * (wide + narrow)
             pull[j] = f32(0) if distance > f32(FAR) else weight[j] * (wide + f32(4) * narrow)
             spread += pull[j] * distance
-        value, stretch = value + own - 2 * weight[i], stretch + spread
+        value, stretch = value + float(own) - 2 * weight[i], stretch + float(spread)
         for k in range(n_axes):
             here, moved = x[k, i], f32(0)
             for j in range(total):
