@@ -1,9 +1,14 @@
+import os
+
 import anndata
 import pytest
 from hypothesis import settings
 from support import SHARED, quick_model
 
 from scident.datasets import demo_screen
+
+# The workers start after this. Each takes one thread, since busy processes slow each other's threads badly.
+os.environ |= {f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS")}
 
 settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

@@ -161,7 +161,7 @@ def test_two_processes_share_the_cells_stay_equal_resume_and_match_one(fitted, t
     adata, single = fitted
     datasets.demo_screen(n_cells=2000).write_h5ad(tmp_path / "screen.h5ad")
     (tmp_path / "train.py").write_text(TWO_PROCESSES)
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1"}
+    environment = os.environ | {"MASTER_ADDR": "127.0.0.1"}
     subprocess.run([sys.executable, "train.py"], cwd=tmp_path, env=environment, check=True, timeout=400)
 
     def load(name):
