@@ -7,6 +7,7 @@ extra, 12 GB of memory and a quiet machine.
 import sys
 import time
 import tracemalloc
+from functools import partial
 
 import anndata
 import numpy as np
@@ -58,18 +59,18 @@ def scale():
             [sparse.csr_matrix(rng.poisson(x), dtype=np.float32) for x in rates], "csr"
         ).log1p()
 
+    def with_package(target, background):
+        model, dense = contrastive.CPCA(standardize=False), target.toarray()
+        # By default it would first reduce the genes to 1,000 principal components.
+        model.fit(dense, background.toarray(), preprocess_with_pca_dim=2000)
+        return model.transform(dense, alpha_selection="manual", alpha_value=2)
+
     target, background = draw(6), draw(4)
     exact = linalg.eigh(np.cov(target.toarray().T) - 2 * np.cov(background.toarray().T))[1][:, -2:]
     truth = target @ exact
     methods = {
         "scident": lambda: ContrastivePCA(alpha=2).fit_transform(target, background=background),
-        "contrastive": lambda: contrastive.CPCA(standardize=False).fit_transform(
-            target.toarray(),
-            background.toarray(),
-            preprocess_with_pca_dim=2000,
-            alpha_selection="manual",
-            alpha_value=2,
-        ),
+        "contrastive": lambda: partial(with_package, target, background),
     }
     rows = {}
     for name, method in methods.items():

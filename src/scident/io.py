@@ -36,16 +36,20 @@ def read_backed(path: str | os.PathLike[str], *, load_up_to: int = 0) -> AnnData
     """
     source = Path(path).expanduser()
     store = zarr.open_group(source, mode="r") if source.is_dir() else h5py.File(source)
+    if "obs" not in store or "var" not in store:
+        raise ValueError(f"{path} holds no AnnData. Pass an h5ad file or a zarr store that anndata wrote.")
 
     def read(load: Callable[[Any], Any], name: str, element: Any, *, iospec: Any) -> Any:
         if _MATRICES.fullmatch(name):
-            if iospec.encoding_type == "array" and element.size > load_up_to:
+            if hasattr(element, "shape") and element.size > load_up_to:
                 return element
             if iospec.encoding_type.endswith("_matrix") and element["data"].size > load_up_to:
                 return sparse_dataset(element)
         return load(element)
 
-    return read_dispatched(store, read)
+    content = read_dispatched(store, read)
+    # anndata 0.7 did not mark the root of a file, which then reads as a plain mapping.
+    return content if isinstance(content, AnnData) else AnnData(**content)
 
 
 def write_h5ad(adata: AnnData, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:

@@ -1,6 +1,7 @@
 import tracemalloc
 
 import anndata
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -64,6 +65,49 @@ def test_small_matrices_can_be_loaded_after_all(screen, tmp_path):
     screen.write_h5ad(tmp_path / "screen.h5ad")
     adata = io.read_backed(tmp_path / "screen.h5ad", load_up_to=screen.X.nnz)
     assert (on_disk(adata.X), on_disk(adata.layers["dense"])) == (False, True)
+
+
+@pytest.mark.filterwarnings("ignore::anndata.OldFormatWarning")
+@pytest.mark.parametrize("storage", [np.asarray, sparse.csr_matrix])
+def test_a_file_of_anndata_0_7_opens_and_is_copied(screen, tmp_path, storage):
+    counts = screen.X.toarray()
+    screen.X = storage(counts)
+    screen.raw = screen
+    screen.write_h5ad(tmp_path / "old.h5ad")
+    with h5py.File(tmp_path / "old.h5ad", "r+") as file:
+        for name in ["/", "raw", "layers", "obsm"] + ["X", "raw/X"] * (storage is np.asarray):
+            file[name].attrs.clear()
+    backed = io.read_backed(tmp_path / "old.h5ad")
+    assert on_disk(backed.X)
+    io.write_h5ad(backed, tmp_path / "copy.h5ad")
+    copy = anndata.read_h5ad(tmp_path / "copy.h5ad")
+    pd.testing.assert_frame_equal(copy.obs, screen.obs)
+    for matrix in copy.X, copy.raw.X:
+        np.testing.assert_array_equal(sparse.csr_matrix(matrix).toarray(), counts)
+
+
+def test_a_file_of_something_else_is_refused(tmp_path):
+    with h5py.File(tmp_path / "other.h5", "w") as file:
+        file["matrix"] = [1, 2]
+    with pytest.raises(ValueError, match="holds no AnnData"):
+        io.read_backed(tmp_path / "other.h5")
+
+
+@pytest.mark.parametrize("name", ["screen.h5ad", "screen.zarr"])
+@pytest.mark.parametrize("storage", [np.asarray, sparse.csr_matrix])
+def test_a_subset_of_cells_on_disk_can_be_copied(screen, tmp_path, name, storage):
+    counts, kept = screen.X.toarray(), np.arange(screen.n_obs) % 3 > 0
+    screen.X = screen.layers["counts"] = storage(counts)
+    screen.raw = screen
+    subset = stored(screen, tmp_path / name)[kept].copy()
+    for matrix in subset.X, subset.layers["counts"], subset.raw.X:
+        np.testing.assert_array_equal(sparse.csr_matrix(matrix).toarray(), counts[kept])
+
+
+def test_counts_in_dask_are_refused_with_the_way_out(screen):
+    screen.X = pytest.importorskip("dask.array").from_array(screen.X.toarray())
+    with pytest.raises(TypeError, match="read_backed"):
+        set_up(screen)
 
 
 def test_every_analysis_of_a_sorted_file_is_that_of_memory(fitted, tmp_path, request):

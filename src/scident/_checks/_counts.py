@@ -31,6 +31,10 @@ def count_matrix(adata: AnnData, layer: str | None) -> Matrix:
     matrix = adata.X if layer is None else adata.layers[layer]
     if matrix is None or not adata.n_obs or not adata.n_vars:
         raise ValueError(f"adata.X is empty (shape {adata.shape}). {_where_counts_are(adata, layer)}")
+    if hasattr(matrix, "dask"):
+        raise TypeError(
+            "The counts are a dask array. To leave them on disk, open the file with scident.io.read_backed."
+        )
     return matrix
 
 

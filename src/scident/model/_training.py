@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import os
 import warnings
@@ -36,6 +35,7 @@ from scident.train import (
     Schedule,
     TrainingBatches,
     TrainingPlan,
+    describe_run,
     fit,
     seeded,
     stratified_split,
@@ -219,20 +219,11 @@ class Training(Outputs):
         self, file: Checkpoint, options: dict[str, Any], cells: CellTable, training: np.ndarray, done: int
     ) -> int:
         """Check that a checkpoint is of this run, and return the steps that the model had before the run."""
-        before = file.saved["steps_before"] if file.saved else done
-        if file.saved and done < before:
-            raise ValueError(f"{file.path} trains on from a model of {before} steps. Load that model first.")
-        if file.saved and done >= before + file.saved["state"]["schedule"]["end"]:
-            raise ValueError(f"The model has finished the run in {file.path}. Name a new file to train on.")
         settings = self.init_params_["non_kwargs"]
         if file.saved and self._seed_was_drawn:
             self.seed = settings["seed"] = int(file.saved["run"]["seed"])
-        columns = cells.fingerprints(training), *(x.numpy() for x in cells.columns_of(training))
         options = settings | asdict(self.objective) | options
-        run: dict[str, Any] = {name: _digest(str(value).encode()) for name, value in options.items()}
-        run |= {"seed": int(self.seed), "the training cells": _digest(b"".join(x.tobytes() for x in columns))}
-        file.claim(run, before)
-        return before
+        return file.claim(describe_run(options, self.seed, cells, training), done)
 
     @property
     def history(self) -> dict[str, pd.DataFrame] | None:
@@ -285,7 +276,3 @@ class Training(Outputs):
     def _concerns(self) -> list[str]:
         """Return what to warn of after training."""
         raise NotImplementedError
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()

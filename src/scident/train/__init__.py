@@ -1,7 +1,7 @@
 """Batches, the objective, the schedule and the Lightning plan."""
 
 from ._cells import CellTable
-from ._checkpoint import Checkpoint
+from ._checkpoint import Checkpoint, describe_run
 from ._fit import Hardware, fit, seeded
 from ._group_objective import GroupObjective
 from ._objective import VARIANTS, WITHOUT_LABELS, Objective
@@ -25,6 +25,7 @@ __all__ = [
     "Schedule",
     "TrainingBatches",
     "TrainingPlan",
+    "describe_run",
     "fit",
     "seeded",
     "stratified_split",

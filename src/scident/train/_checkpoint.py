@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import logging
 import os
@@ -10,15 +11,28 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from scident._checks import listing
 from scident._files import new_file, staged
 
+from ._cells import CellTable
+
 logger = logging.getLogger(__name__)
 
 _FORMAT_KEY = "scident_checkpoint_version"
 _FORMAT_VERSION = 1
+
+
+def describe_run(
+    options: dict[str, Any], seed: int, cells: CellTable, training: np.ndarray
+) -> dict[str, Any]:
+    """Return what tells one run from another: its seed, and hashes of its options and its cells."""
+    columns = cells.fingerprints(training), *(x.numpy() for x in cells.columns_of(training))
+    parts = {name: str(value).encode() for name, value in options.items()}
+    parts["the training cells"] = b"".join(x.tobytes() for x in columns)
+    return {name: hashlib.sha256(part).hexdigest() for name, part in parts.items()} | {"seed": int(seed)}
 
 
 class Checkpoint:
@@ -52,17 +66,25 @@ class Checkpoint:
             raise ValueError(f"{self.path} has format {content[_FORMAT_KEY]}, which needs a newer scident.")
         return content
 
-    def claim(self, run: dict[str, Any], steps_before: int) -> None:
-        """Say which run this is, and refuse the file of another, or a folder that cannot be written."""
+    def claim(self, run: dict[str, Any], done: int) -> int:
+        """Refuse the file of another run, or a folder that cannot be written.
+
+        ``done`` is the steps that the model has had. Returns those that it had before this run.
+        """
+        before = self.saved["steps_before"] if self.saved else done
+        if done < before:
+            raise ValueError(f"{self.path} trains on from a model of {before} steps. Load that model first.")
+        if self.saved and done >= before + self.saved["state"]["schedule"]["end"]:
+            raise ValueError(f"The model has finished the run in {self.path}. Name a new file to train on.")
         if self.saved and (changed := [key for key in run if run[key] != self.saved["run"].get(key)]):
             raise ValueError(
                 f"{self.path} is the checkpoint of a run that differs in {listing(changed)}. Repeat that run "
                 "to finish it, or delete the file to start afresh."
             )
-        self._header = {_FORMAT_KEY: _FORMAT_VERSION, "run": run, "steps_before": steps_before}
+        self._header = {_FORMAT_KEY: _FORMAT_VERSION, "run": run, "steps_before": before}
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with staged(self.path.parent):
-            pass
+            return before
 
     @property
     def due(self) -> bool:
