@@ -9,7 +9,7 @@ from scipy import sparse
 from support import latents, poisson_screen, quick_model, set_up, untrained
 
 from scident import io, metrics, pp, tl
-from scident._checks import on_disk
+from scident._checks import by_row, on_disk, read_rows, row_blocks
 from scident.model import Frame
 
 
@@ -102,6 +102,22 @@ def test_a_subset_of_cells_on_disk_can_be_copied(screen, tmp_path, name, storage
     subset = stored(screen, tmp_path / name)[kept].copy()
     for matrix in subset.X, subset.layers["counts"], subset.raw.X:
         np.testing.assert_array_equal(sparse.csr_matrix(matrix).toarray(), counts[kept])
+
+
+@pytest.mark.parametrize("storage", [sparse.csr_matrix, sparse.csr_array])
+def test_rows_of_a_matrix_with_two_index_types_are_read_without_copying_it(storage, monkeypatch):
+    monkeypatch.setattr("scident._checks._rows._BLOCK_ENTRIES", 5000)
+    counts = np.random.default_rng(0).poisson(2, (4000, 200)).astype(np.float32)
+    matrix = storage(counts)
+    matrix.indptr = matrix.indptr.astype(np.int64)
+    tracemalloc.start()
+    picked, first = read_rows(by_row(matrix), np.array([7, 3])), next(row_blocks(matrix))[1]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < matrix.indices.nbytes / 4
+    np.testing.assert_array_equal(picked.toarray(), counts[[7, 3]])
+    np.testing.assert_array_equal(first.toarray(), counts[:25])
+    assert (matrix.indptr.dtype, matrix.indices.dtype) == (np.int64, np.int32)
 
 
 def test_counts_in_dask_are_refused_with_the_way_out(screen):

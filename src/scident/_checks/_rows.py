@@ -30,8 +30,7 @@ def row_slices(shape: tuple[int, int]) -> Iterator[slice]:
 
 def row_blocks(matrix: Matrix) -> Iterator[tuple[int, sparse.csr_matrix]]:
     """Yield ``(first row, rows as CSR)`` in blocks of bounded size."""
-    if getattr(matrix, "format", None) == "csc":
-        matrix = matrix[:].tocsr()
+    matrix = matrix if isinstance(matrix, np.ndarray) else by_row(matrix)
     read = _slicer(matrix)
     return ((rows.start, _as_csr(read(rows.start, rows.stop))) for rows in row_slices(matrix.shape))
 
@@ -42,6 +41,12 @@ def by_row(matrix: Matrix) -> Matrix:
         return matrix[:].tocsr()
     if isinstance(matrix, np.ndarray):
         return sparse.vstack([block for _, block in row_blocks(matrix)], format="csr")
+    if (
+        isinstance(matrix, sparse.csr_matrix | sparse.csr_array)
+        and matrix.indices.dtype != matrix.indptr.dtype
+    ):
+        # anndata leaves the index types as a file has them, and SciPy then casts all indices for each read.
+        return sparse.csr_matrix((matrix.data, matrix.indices, matrix.indptr), matrix.shape)
     return matrix
 
 
