@@ -70,7 +70,7 @@ def scale():
     truth = target @ exact
     methods = {
         "scident": lambda: ContrastivePCA(alpha=2).fit_transform(target, background=background),
-        "contrastive": lambda: partial(with_package, target, background),
+        "contrastive": partial(with_package, target, background),
     }
     rows = {}
     for name, method in methods.items():
