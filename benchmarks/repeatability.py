@@ -60,7 +60,8 @@ def seeds(key, names=tuple(SEEDS)):
     for name, runs in fits.items():
         rows[name] = {"seeds": len(runs)} | weakest(adata, [run["salient"] for run in runs], test, n_axes)
         rows[name] |= quality(screen, adata, runs, "salient", test, perturbed)
-    rows["the frame's linear map"] = quality(screen, adata, fits["fixed"][:1], "linear", test, perturbed)
+    if linear := quality(screen, adata, fits["fixed"][:1], "linear", test, perturbed):
+        rows["the frame's linear map"] = linear
     store.report(f"seeds-{key}", pd.DataFrame(rows).T.fillna("").rename_axis(f"{n_axes} axes in the frame"))
 
 
