@@ -31,6 +31,6 @@ if __name__ == "__main__":
         for genes in np.ones(adata.n_vars, bool), panel:
             ours = shifts(MOCOcVAE.load_query_data(adata[held][:, genes].copy(), reference))
             slope = (ours * theirs).sum().sum() / (theirs**2).sum().sum()
-            row = {"axes": ours.shape[1], **ours.corrwith(theirs, axis=1).round(3), "slope": round(slope, 2)}
+            row = {"axes": ours.shape[1], **ours.corrwith(theirs, axis=1).round(3), "slope": f"{slope:.2f}"}
             rows[f"{replicate}, {genes.sum()} genes"] = row
     store.report("query", pd.DataFrame.from_dict(rows, "index").rename_axis("held out"))
