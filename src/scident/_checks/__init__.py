@@ -33,7 +33,7 @@ from ._labels import (
     obs_column,
 )
 from ._limits import require_within_limits
-from ._rows import Matrix, by_row, on_disk, read_rows, row_blocks, row_slices
+from ._rows import Matrix, by_row, on_disk, read_rows, row_blocks, row_slices, sliceable
 
 __all__ = [
     "Cells",
@@ -71,4 +71,5 @@ __all__ = [
     "row_blocks",
     "row_slices",
     "selected_genes",
+    "sliceable",
 ]

@@ -30,17 +30,21 @@ def row_slices(shape: tuple[int, int]) -> Iterator[slice]:
 
 def row_blocks(matrix: Matrix) -> Iterator[tuple[int, sparse.csr_matrix]]:
     """Yield ``(first row, rows as CSR)`` in blocks of bounded size."""
-    matrix = matrix if isinstance(matrix, np.ndarray) else by_row(matrix)
-    read = _slicer(matrix)
+    read = _slicer(sliceable(matrix))
     return ((rows.start, _as_csr(read(rows.start, rows.stop))) for rows in row_slices(matrix.shape))
 
 
 def by_row(matrix: Matrix) -> Matrix:
     """Return the matrix in a form whose rows are quick to read. CSR and rows on disk are not copied."""
-    if getattr(matrix, "format", None) == "csc":
-        return matrix[:].tocsr()
     if isinstance(matrix, np.ndarray):
         return sparse.vstack([block for _, block in row_blocks(matrix)], format="csr")
+    return sliceable(matrix)
+
+
+def sliceable(matrix: Matrix) -> Matrix:
+    """Return the matrix in a form whose runs of rows are quick to cut. Dense values stay dense."""
+    if getattr(matrix, "format", None) == "csc":
+        return matrix[:].tocsr()
     if (
         isinstance(matrix, sparse.csr_matrix | sparse.csr_array)
         and matrix.indices.dtype != matrix.indptr.dtype

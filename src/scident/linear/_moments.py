@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg, sparse
 
-from scident._checks import Matrix, by_row
+from scident._checks import Matrix, sliceable
 
 _BLOCK_ENTRIES = 2**22
 # Each covariance matrix takes 0.8 GB at this size.
@@ -24,7 +24,7 @@ class Moments(NamedTuple):
 
 
 def _blocks(values: Matrix) -> Iterator[np.ndarray]:
-    values = by_row(values) if sparse.issparse(values) else values
+    values = sliceable(values)
     step = max(1, _BLOCK_ENTRIES // values.shape[1])
     for start in range(0, values.shape[0], step):
         block = values[start : start + step]
