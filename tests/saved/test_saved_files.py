@@ -1,0 +1,83 @@
+"""Files that earlier releases saved open whole."""
+
+import shutil
+from pathlib import Path
+
+import anndata
+import numpy as np
+import pytest
+from saved_outputs import SETUP, SIZES, TRAINING, outputs
+from support import SHARED, latents, set_up, train
+
+from scident.flows import TriangularFlow
+from scident.linear import ContrastivePCA
+from scident.model import Frame, MOCOcVAE, MultiGroupVAE
+
+FORMATS = sorted(Path(__file__).parent.glob("format-*"))
+
+
+def assert_close(found, expected, name, tolerance=1e-4):
+    scale = np.abs(expected).max()
+    np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance * scale, err_msg=name)
+
+
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+def test_every_kind_of_file_gives_the_outputs_of_its_release(folder):
+    found = outputs(anndata.read_h5ad(folder / "cells.h5ad"), folder)
+    expected = dict(np.load(folder / "expected.npz"))
+    assert found.keys() == expected.keys()
+    for name, values in expected.items():
+        assert_close(found[name], values, name)
+
+
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize(("name", "tolerance"), [("finished.pt", 1e-4), ("stopped.pt", 0.02)])
+def test_a_checkpoint_ends_in_the_model_of_its_release(folder, name, tolerance, tmp_path):
+    cells = anndata.read_h5ad(folder / "cells.h5ad")
+    set_up(cells, **SETUP)
+    checkpoint = shutil.copy(folder / name, tmp_path)
+    model = train(MOCOcVAE(cells, **SIZES), max_steps=TRAINING["max_steps"], checkpoint=checkpoint)
+    model.save(tmp_path / "model")
+    expected = latents(MOCOcVAE.load(folder / "model"), cells)
+    assert_close(latents(model), expected, name, tolerance)
+    assert_close(latents(MOCOcVAE.load(tmp_path / "model"), cells), expected, name, tolerance)
+
+
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+def test_an_earlier_model_reports_trains_on_and_is_saved_again(folder, tmp_path):
+    cells = anndata.read_h5ad(folder / "cells.h5ad")
+    model = MOCOcVAE.load(folder / "model", cells)
+    assert model.report().perturbations["n_cells"].sum() == cells.n_obs
+    assert "salient axes" in str(model.identifiability())
+    train(model, max_steps=5).save(tmp_path)
+    loaded = MOCOcVAE.load(tmp_path, cells)
+    assert loaded.report().n_steps == TRAINING["max_steps"] + 5
+    np.testing.assert_array_equal(latents(loaded), latents(model))
+
+
+def test_a_second_set_of_format_1_opens(tmp_path):
+    folder = SHARED.parent / "format-1"
+    if not folder.exists():
+        pytest.skip(f"there is no {folder}")
+    cells = anndata.read_h5ad(folder / "cells.h5ad")
+    model = MOCOcVAE.load(folder / "model", cells)
+    groups = MultiGroupVAE.load(folder / "multi_group", cells)
+    embedded = ContrastivePCA.load(folder / "cpca.npz").transform(cells.X.log1p())
+    found = {
+        "model_salient": model.get_latent_representation(),
+        "model_background": model.get_latent_representation(representation_kind="background"),
+        "model_expression": model.get_normalized_expression(indices=range(50)),
+        "frame": Frame.load(folder / "frame.json").transform(cells),
+        "multi_group_shared": groups.get_latent_representation(),
+        "cpca": embedded,
+        "flow_log_prob": TriangularFlow.load(folder / "flow.npz").log_prob(embedded),
+    }
+    expected = np.load(folder / "expected.npz")
+    for name, values in found.items():
+        assert_close(values, expected[name], name)
+
+    set_up(cells, batch_key="lane")
+    resumed = MOCOcVAE(cells, **model.settings)
+    checkpoint = shutil.copyfile(folder / "checkpoint.pt", tmp_path / "checkpoint.pt")
+    train(resumed, checkpoint=checkpoint)
+    assert_close(resumed.get_latent_representation(), expected["model_salient"], "checkpoint")
