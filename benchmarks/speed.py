@@ -16,6 +16,8 @@ from lightning.pytorch.callbacks import Timer
 from screens import SCREENS
 
 from scident import metrics
+from scident.model._setup import training_cells
+from scident.train import make_batch
 
 CELLS_PER_STEP = 256
 BUDGETS = (200, 300, 400, 600, 800, 1200, 1600)
@@ -39,8 +41,8 @@ def time_peer(adata, seed, steps):
 def time_floor(adata, seed, steps, sparse):
     """Time each layer's product and its gradients, and Adam, on the model's own weights."""
     model = SCREENS["kang"].model(adata, seed=seed)
-    module, (cells, rows) = model.module, model.design.read_labelled(adata, None)
-    expression, encoders = cells.batch(rows[:CELLS_PER_STEP]).expression, module.children()
+    module, (cells, rows) = model.module, training_cells(adata, model.design, None)
+    expression, encoders = make_batch(cells, rows[:CELLS_PER_STEP]).expression, module.children()
     encoders, dense = [next(encoders), next(encoders)], expression.to_dense()
     inner = [module.head.weight, *(m.weight.T for m in module.modules() if isinstance(m, torch.nn.Linear))]
     layers = [(w.detach(), *(torch.randn(CELLS_PER_STEP, n) for n in w.shape)) for w in inner]

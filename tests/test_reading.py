@@ -7,7 +7,7 @@ import pytest
 from anndata import AnnData
 from scipy import io, sparse
 
-from scident._reading import ScreenFile
+from scident.io._formats import ScreenFile
 
 COUNTS = sparse.csr_matrix(np.arange(12, dtype=np.float32).reshape(4, 3))
 BARCODES = ["AAA-1", "CCC-1", "GGG-1", "TTT-1"]

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from importlib import import_module
 from importlib.metadata import version
-from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import datasets, flows, io, linear, metrics, model, pl, pp, report, tl
+    from ._screen import Design
 
-__all__ = ["datasets", "flows", "io", "linear", "metrics", "model", "pl", "pp", "report", "tl"]
+__all__ = ["Design", "datasets", "flows", "io", "linear", "metrics", "model", "pl", "pp", "report", "tl"]
 __version__ = version("scident")
 
+_HOMES = {"Design": "_screen"}
 
-def __getattr__(name: str) -> ModuleType:
-    # Subpackages load on first use, so that `scident --help` does not wait for torch.
+
+def __getattr__(name: str) -> Any:
+    # Each part loads on first use, so that only what trains waits for torch.
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     if name in __all__:
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"scident has no attribute {name!r}. Its parts are: {', '.join(__all__)}.")

@@ -15,7 +15,11 @@ MIN_TARGET_CELLS = 10
 MIN_SEPARATION = 1.5
 
 # The status of a target.
-HIT, NO_EFFECT, FEW_CELLS, NOT_ESTIMABLE = "hit", "no effect found", "few cells", "not estimable"
+OK = "ok"
+HIT = "hit"
+NO_EFFECT = "no effect found"
+FEW_CELLS = "few cells"
+NOT_ESTIMABLE = "not estimable"
 CONTROL_GUIDE = "control guide"
 
 # Everything that the command line may write.

@@ -142,15 +142,10 @@ def run(
         raise ValueError("--frame and --salient-prior both set the prior. Pass one of them.")
     from anndata import AnnData
 
-    from scident._checks import (
-        as_list,
-        control_labels,
-        obs_column,
-        require_fraction,
-        require_positive,
-        require_within_limits,
-    )
-    from scident._reading import ScreenFile
+    from scident._arguments import require_fraction, require_positive
+    from scident._labels import as_list, control_labels, obs_column
+    from scident._screen import require_within_limits
+    from scident.io._formats import ScreenFile
 
     require_positive(fdr=fdr)
     require_fraction(fdr=fdr)
@@ -216,7 +211,7 @@ def _require_free(out: Path, overwrite: bool) -> None:
 
 
 def _analyse(adata: Any, out: Path, **settings: Any) -> None:
-    from scident._pipeline import analyse
+    from scident._analysis import analyse
 
     print(analyse(adata, out.expanduser(), **settings))
     print(f"Open {out / 'report.html'}. The tables and the model are beside it.")

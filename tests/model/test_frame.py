@@ -10,12 +10,11 @@ from scipy import sparse
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from scident import metrics
-from scident._shifts import Stream, _axes, _summary
-from scident._shifts._summary import one_hot
-from scident._shifts._whitening import Whitening
+from scident._frame import _axes, _summary
+from scident._screen import CellTable, Stream, one_hot
+from scident._screen._whitening import Whitening
 from scident.datasets import demo_screen, spike_in_screen
 from scident.model import Frame
-from scident.train import CellTable
 
 
 def fit(adata, **arguments):

@@ -6,6 +6,7 @@ from support import quick_model
 
 from scident.model._identifiability import assess
 from scident.model._probe import probe
+from scident.model._setup import training_cells
 from scident.model._sizes import suggest_sizes
 from scident.nn import LabelPrior
 
@@ -70,7 +71,7 @@ def test_a_failed_assumption_withdraws_the_claim(probed, expected, reason):
 
 def test_the_probe_sees_a_decoder_that_merges_or_ignores_axes(screen):
     model = quick_model(screen, max_steps=100)
-    cells, rows = model.design.read_labelled(screen, None)
+    cells, rows = training_cells(screen, model.design, None)
     assert model.identifiability().injective
     first = model.module.decoder.first.weight.data
     first[:, 1] = 2 * first[:, 0]

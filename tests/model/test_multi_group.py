@@ -6,6 +6,7 @@ from support import train
 from scident import metrics, tl
 from scident.datasets import simulate_groups
 from scident.model import MultiGroupVAE
+from scident.train import make_batch
 
 
 def fitted(adata, max_steps=10, setup=None, **options):
@@ -41,7 +42,7 @@ def test_each_block_is_recovered_and_keeps_to_itself(noise):
 
 def test_the_loss_is_the_mean_negative_elbo(cells):
     model = fitted(cells, weighting="equal", cka_bound=None, alignment_bound=None, private_kl_weight=1)
-    batch = model.design.read(cells, np.arange(180)).batch(np.arange(180))
+    batch = make_batch(model.design.read(cells, np.arange(180)), np.arange(180))
     torch.manual_seed(0)
     loss = model.objective.loss(model.module, model.module(batch, [60] * 3), [60] * 3, 1.0)[0]
     assert loss.item() == pytest.approx(-model.get_elbo(seed=0), rel=1e-4)
@@ -50,7 +51,7 @@ def test_the_loss_is_the_mean_negative_elbo(cells):
 
 def test_a_group_uses_only_its_own_block(cells):
     model = fitted(cells)
-    batch = model.design.read(cells, np.arange(180)).batch(np.array([0, 60, 120]))
+    batch = make_batch(model.design.read(cells, np.arange(180)), np.array([0, 60, 120]))
     private = torch.ones(3, 6, requires_grad=True)
     model.module.generative(torch.ones(3, 3), private, batch).sum().backward()
     assert (private.grad != 0).tolist() == np.repeat(np.eye(3, dtype=bool), 2, axis=1).tolist()

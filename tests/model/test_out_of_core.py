@@ -9,14 +9,14 @@ from scipy import sparse
 from support import latents, poisson_screen, quick_model, set_up, untrained
 
 from scident import io, metrics, pp, tl
-from scident._checks import by_row, on_disk, read_rows, row_blocks
+from scident._rows import by_row, on_disk, read_rows, row_blocks
 from scident.model import Frame
 
 
 @pytest.fixture
 def small_buffers(monkeypatch):
-    monkeypatch.setattr("scident.train._cells.BUFFER_ENTRIES", 40_000)
-    monkeypatch.setattr("scident._shifts._stream._COLUMN_ENTRIES", 50_000)
+    monkeypatch.setattr("scident._screen._cells.BUFFER_ENTRIES", 40_000)
+    monkeypatch.setattr("scident._screen._stream._COLUMN_ENTRIES", 50_000)
 
 
 def stored(adata, path, **options):
@@ -52,7 +52,7 @@ def test_a_layer_on_disk_gives_the_fit_of_memory_and_is_copied_whole(screen, tmp
 
 
 def test_a_copy_is_written_in_several_blocks(screen, tmp_path, monkeypatch):
-    monkeypatch.setattr("scident._checks._rows._BLOCK_ENTRIES", 5000)
+    monkeypatch.setattr("scident._rows._BLOCK_ENTRIES", 5000)
     screen.layers["by column"], screen.layers["dense"] = screen.X.tocsc(), screen.X.toarray()
     io.write_h5ad(stored(screen, tmp_path / "a.zarr"), tmp_path / "b.h5ad")
     copy = anndata.read_h5ad(tmp_path / "b.h5ad")
@@ -106,7 +106,7 @@ def test_a_subset_of_cells_on_disk_can_be_copied(screen, tmp_path, name, storage
 
 @pytest.mark.parametrize("storage", [sparse.csr_matrix, sparse.csr_array])
 def test_rows_of_a_matrix_with_two_index_types_are_read_without_copying_it(storage, monkeypatch):
-    monkeypatch.setattr("scident._checks._rows._BLOCK_ENTRIES", 5000)
+    monkeypatch.setattr("scident._rows._BLOCK_ENTRIES", 5000)
     counts = np.random.default_rng(0).poisson(2, (4000, 200)).astype(np.float32)
     matrix = storage(counts)
     matrix.indptr = matrix.indptr.astype(np.int64)
@@ -160,12 +160,12 @@ def test_training_through_small_buffers_on_a_sorted_file_finds_the_same_axes(fit
 
 
 def test_the_counts_are_never_all_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr("scident._checks._rows._BLOCK_ENTRIES", 2**19)
-    monkeypatch.setattr("scident.train._cells.BUFFER_ENTRIES", 2**19)
-    monkeypatch.setattr("scident._shifts._stream._COLUMN_ENTRIES", 2**19)
-    monkeypatch.setattr("scident._shifts._summary._SAMPLE_CELLS", 400)
-    monkeypatch.setattr("scident._contrasts._space._SAMPLE_CELLS", 500)
-    monkeypatch.setattr("scident._contrasts._null._DRAWS", 100)
+    monkeypatch.setattr("scident._rows._BLOCK_ENTRIES", 2**19)
+    monkeypatch.setattr("scident._screen._cells.BUFFER_ENTRIES", 2**19)
+    monkeypatch.setattr("scident._screen._stream._COLUMN_ENTRIES", 2**19)
+    monkeypatch.setattr("scident._frame._summary._SAMPLE_CELLS", 400)
+    monkeypatch.setattr("scident._effects._space._SAMPLE_CELLS", 500)
+    monkeypatch.setattr("scident._effects._null._DRAWS", 100)
     adata = poisson_screen(np.repeat(["a", "b", "c", "control"], 7000), n_genes=400)
     adata.X = sparse.csr_matrix(adata.X)
     backed = stored(adata, tmp_path / "screen.h5ad")

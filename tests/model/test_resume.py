@@ -55,7 +55,7 @@ def test_a_resumed_run_is_the_unbroken_one(screen, tmp_path, caplog, options):
 
 
 def test_it_resumes_in_the_middle_of_a_shuffle_buffer(screen, tmp_path, monkeypatch):
-    monkeypatch.setattr("scident.train._cells.BUFFER_ENTRIES", 1000)
+    monkeypatch.setattr("scident._screen._cells.BUFFER_ENTRIES", 1000)
     screen.write_h5ad(tmp_path / "screen.h5ad")
     backed, file = io.read_backed(tmp_path / "screen.h5ad"), tmp_path / "run.pt"
     crashed(backed, file)

@@ -85,7 +85,7 @@ def test_saving_overwrites_only_the_model_and_only_when_asked(model, screen, tmp
 def test_a_newer_format_is_refused(model, tmp_path):
     model.save(tmp_path)
     saved = torch.load(tmp_path / "model.pt", weights_only=False)
-    assert saved["attr_dict"]["registry_"]["scident_format_version"] == 1
+    assert saved["attr_dict"]["registry_"]["scident_format_version"] == 2
     saved["attr_dict"]["registry_"]["scident_format_version"] = 99
     torch.save(saved, tmp_path / "model.pt")
     with pytest.raises(ValueError, match=r"format 99.*Upgrade"):

@@ -1,6 +1,5 @@
 """What is computed from a folder of saved files, when it is written and again by each later release."""
 
-
 from scident import flows, linear
 from scident.model import Frame, MOCOcVAE, MultiGroupVAE
 

@@ -14,7 +14,8 @@ from support import latents, quick_model, train
 
 from scident import datasets
 from scident.model import MOCOcVAE, MultiGroupVAE
-from scident.train import Ranks
+from scident.model._setup import training_cells
+from scident.train import Ranks, make_batch
 from scident.train._group_objective import _active_set_weights, mgda_weights
 from scident.train._optimiser import Optimiser
 from scident.train._resident import Resident
@@ -47,7 +48,7 @@ def one_step(model, batch, sizes):
 
 
 def some_cells(model):
-    cells, rows = model.design.read_labelled(model.adata, None)
+    cells, rows = training_cells(model.adata, model.design, None)
     groups = [group[:30] for group in cells.groups(rows)]
     model.module.multipliers.fill_(1)
     return cells, rows, np.concatenate(groups), list(map(len, groups))
@@ -58,7 +59,7 @@ def test_resident_cells_give_the_loss_and_gradients_of_sparse_ones(screen, name)
     model, results = MODELS[name](screen), []
     cells, rows, chosen, sizes = some_cells(model)
     dense = Resident(cells, rows, torch.device("cpu")).batch(chosen)
-    for batch in cells.batch(chosen), dense:
+    for batch in make_batch(cells, chosen), dense:
         loss, _, weights = one_step(model, batch, sizes)
         results.append([loss, *torch.autograd.grad(loss, weights)])
     torch.testing.assert_close(*results, rtol=2e-3, atol=2e-4)
@@ -83,7 +84,7 @@ def test_a_step_reads_nothing_back_from_the_device(screen, name, resident):
     if optimiser._decay:
         optimiser._decay = optimiser._decay[0], optimiser._decay[1].to(device)
     model.module.to(device)
-    batch = Resident(cells, rows, device).batch(chosen) if resident else cells.batch(chosen).to(device)
+    batch = Resident(cells, rows, device).batch(chosen) if resident else make_batch(cells, chosen).to(device)
     optimiser.prepare(0.1)
     loss, record, weights = one_step(model, batch.halved(), sizes)
     model.objective.ascend(model.module, record, Ranks())

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from scipy.optimize import minimize_scalar
 from support import quick_model
 
-from scident.stats import cka, squared_mmd
-from scident.train import VARIANTS, Ranks
+from scident.nn import cka, squared_mmd
+from scident.train import VARIANTS, Ranks, make_batch
 from scident.train._group_objective import mgda_weights
 from scident.train._objective import mgda_weight
 
@@ -31,7 +31,7 @@ def test_equal_gradients_weigh_one_half(value):
 def step(screen):
     model = quick_model(screen)
     rows = np.argsort(screen.obs["perturbation"].to_numpy() != "control", kind="stable")
-    batch, n_control = model.design.read(screen, rows).batch(rows), model.design.labels["control"]
+    batch, n_control = make_batch(model.design.read(screen, rows), rows), model.design.labels["control"]
     torch.manual_seed(0)
     sizes = [n_control, len(rows) - n_control]
     return model.module, batch, model.module(batch, sizes), sizes

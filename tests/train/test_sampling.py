@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from scident.train import CellTable, Ranks, TrainingBatches, stratified_split
+from scident._screen import CellTable
+from scident.train import Ranks, TrainingBatches, stratified_split
 from scident.train._split import shard
 
 CPU = torch.device("cpu")
@@ -58,7 +59,7 @@ def test_shards_part_the_cells_and_each_label_evenly(seed, sizes, n_shards):
 
 
 def test_buffers_mix_a_sorted_file_and_miss_no_cell(tmp_path, monkeypatch):
-    monkeypatch.setattr("scident.train._cells.BUFFER_ENTRIES", 2560)
+    monkeypatch.setattr("scident._screen._cells.BUFFER_ENTRIES", 2560)
     cells, rows = table(5120, *[256] * 100)
     with h5py.File(tmp_path / "counts.h5", "w") as file:
         cells.matrix = file.create_dataset("X", data=cells.matrix.toarray())

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from scident._checks import require_whole
+from scident._arguments import require_whole
 
 from ._spike_in import spike_in_screen
 

@@ -7,7 +7,7 @@ import os
 import anndata
 from scipy import sparse
 
-from scident._checks import obs_column
+from scident._labels import obs_column
 
 from ._download import Remote, fetch
 

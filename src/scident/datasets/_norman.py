@@ -15,7 +15,7 @@ import pandas as pd
 import scanpy as sc
 from scipy import sparse
 
-from scident._checks import require_choice, require_whole
+from scident._arguments import require_choice, require_whole
 
 from ._download import Remote, fetch
 from ._norman_labels import PROGRAMME_OF, perturbation_label

@@ -9,7 +9,7 @@ import pandas as pd
 from anndata import AnnData
 from numpy.typing import ArrayLike
 
-from scident._checks import require_at_least, require_choice, require_whole
+from scident._arguments import require_at_least, require_choice, require_whole
 
 _WIDTH = 40
 _DEPTH = 4

@@ -7,7 +7,8 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from scident._checks import checked_counts, require_at_least, require_fraction
+from scident._arguments import require_at_least, require_fraction
+from scident._counts import checked_counts
 
 _TARGET_STRENGTH = (0.7, 1.3)
 _CELL_STRENGTH_SD = 0.2

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from tqdm.auto import tqdm
 
-from scident._checks import require_whole
+from scident._arguments import require_whole
 from scident._saving import SavedEstimator
 from scident.train import Schedule, seeded
 

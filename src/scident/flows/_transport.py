@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from scident._checks import require_whole
+from scident._arguments import require_whole
 
 from ._base import Bijection, Flow
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from scident._checks import require_choice, require_whole
+from scident._arguments import require_choice, require_whole
 
 from ._base import Bijection, Flow
 

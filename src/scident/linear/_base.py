@@ -16,21 +16,11 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm.auto import trange
 
-from scident._checks import (
-    Labels,
-    Matrix,
-    checked_counts,
-    checked_values,
-    clean_labels,
-    control_labels,
-    gene_positions,
-    listing,
-    looks_like_counts,
-    obs_column,
-    require_unique_genes,
-    require_whole,
-    selected_genes,
-)
+from scident._arguments import listing, require_whole
+from scident._counts import checked_counts, checked_values, looks_like_counts
+from scident._gene_names import gene_positions, require_unique_genes, selected_genes
+from scident._labels import Labels, clean_labels, control_labels, obs_column
+from scident._rows import Matrix
 from scident._saving import SavedEstimator
 
 from ._moments import Moments, moments, project

@@ -11,7 +11,8 @@ from sklearn.cluster import KMeans, SpectralClustering
 from sklearn.metrics import silhouette_score
 from tqdm.auto import tqdm
 
-from scident._checks import Matrix, require_at_least
+from scident._arguments import require_at_least
+from scident._rows import Matrix
 
 from ._base import QUIET_SECONDS, TargetAndBackground
 from ._moments import project, top_axes

@@ -11,7 +11,9 @@ from numpy.typing import ArrayLike
 from scipy import linalg
 from sklearn.utils.validation import check_is_fitted
 
-from scident._checks import Matrix, label_text, listing
+from scident._arguments import listing
+from scident._labels import label_text
+from scident._rows import Matrix
 
 from ._base import Grouped
 from ._moments import Moments, log_likelihood, posterior, top_axes

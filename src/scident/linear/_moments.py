@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg, sparse
 
-from scident._checks import Matrix, sliceable
+from scident._rows import Matrix, sliceable
 
 _BLOCK_ENTRIES = 2**22
 # Each covariance matrix takes 0.8 GB at this size.

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from scipy import linalg
 from sklearn.utils.validation import check_is_fitted
 
-from scident._checks import Matrix
+from scident._rows import Matrix
 
 from ._base import Grouped
 from ._moments import Moments, log_likelihood, posterior, project, top_axes

@@ -7,7 +7,8 @@ from typing import Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from scident._checks import Matrix, require_fraction, require_whole
+from scident._arguments import require_fraction, require_whole
+from scident._rows import Matrix
 
 from ._base import TargetAndBackground
 from ._moments import log_likelihood, moments, posterior, top_axes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from scident._checks import clean_labels
+from scident._labels import clean_labels
 
 
 def embedding(argument: str, values: ArrayLike, n_cells: int | None = None) -> np.ndarray:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from scipy.optimize import linear_sum_assignment
 from scipy.stats import rankdata
 
-from scident._checks import require_choice
+from scident._arguments import require_choice
 
 from ._arrays import embedding
 

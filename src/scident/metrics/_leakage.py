@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.neighbors import KNeighborsClassifier
 
-from scident._checks import require_whole
+from scident._arguments import require_whole
 
 from ._arrays import labelled
 

@@ -1,9 +1,8 @@
 """The scvi-tools model classes."""
 
+from scident._frame import Frame
 from scident.train import VARIANTS, Objective
 
-from ._design import Design
-from ._frame import Frame
 from ._identifiability import Identifiability
 from ._mococvae import MOCOcVAE
 from ._multi_group import MultiGroupVAE
@@ -12,7 +11,6 @@ from ._sizes import LatentSizes
 
 __all__ = [
     "VARIANTS",
-    "Design",
     "FitReport",
     "Frame",
     "Identifiability",

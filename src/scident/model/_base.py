@@ -12,13 +12,14 @@ from anndata import AnnData
 from scvi.data import AnnDataManager
 from scvi.model.base import BaseModelClass
 
-from scident._checks import count_matrix
+from scident._counts import count_matrix
 from scident._files import staged
+from scident._keys import FEW_CELLS, MIN_TARGET_CELLS, NOT_ESTIMABLE, OK
+from scident._screen import FittedDesign
 
-from ._design import Design
 from ._fields import DESIGN_KEY, CountsField, DesignField
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FORMAT_KEY = "scident_format_version"
 
 
@@ -26,21 +27,12 @@ class ScreenModel(BaseModelClass):
     """A scvi-tools model of a perturbation screen."""
 
     @classmethod
-    def _register(
-        cls, adata: AnnData, arguments: dict[str, Any], roles: dict[str, Any], source_registry: dict | None
-    ) -> None:
-        """Do the work of ``setup_anndata``, given its arguments and those of :meth:`Design.learn`."""
-        count_matrix(adata, arguments["layer"])
-        if source_registry is None:
-            design = Design.learn(adata, **roles)
-            design.announce(adata.n_obs)
-        else:
-            design = _design_of(source_registry)
-        cls._enrol(adata, arguments, design, source_registry)
-
-    @classmethod
     def _enrol(
-        cls, adata: AnnData, arguments: dict[str, Any], design: Design, source_registry: dict | None = None
+        cls,
+        adata: AnnData,
+        arguments: dict[str, Any],
+        design: FittedDesign,
+        source_registry: dict | None = None,
     ) -> None:
         """Give scvi-tools a manager for these cells."""
         # Assigning uns detaches a view from its parent. Dropping the id that copies inherit keeps this
@@ -52,9 +44,9 @@ class ScreenModel(BaseModelClass):
         cls.register_manager(manager)
 
     @property
-    def design(self) -> Design:
-        """The columns, labels and genes that the model was set up with."""
-        return _design_of(self.registry_)
+    def design(self) -> FittedDesign:
+        """The model's :class:`scident.Design`, with the ``genes`` and ``labels`` that it was set up with."""
+        return registered_design(self.registry_)
 
     def get_var_names(self, legacy_mudata_format: bool = False) -> np.ndarray:
         """Return the model's genes, in the order of its outputs."""
@@ -118,8 +110,19 @@ class ScreenModel(BaseModelClass):
             warnings.filterwarnings(
                 "ignore", "`var_names` for the loaded|Save path contains no saved anndata"
             )
-            return super().load(str(folder), adata, **kwargs)
+            model = super().load(str(folder), adata, **kwargs)
+        state = model.registry_["field_registries"][DESIGN_KEY]["state_registry"]
+        if version == 1 and model.outcome_ is not None and state["control"]:
+            model.outcome_["perturbations"] = _label_table_of_format_1(state)
+        return model
 
 
-def _design_of(registry: dict) -> Design:
-    return Design(**registry["field_registries"][DESIGN_KEY]["state_registry"])
+def _label_table_of_format_1(state: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 kept the labels' sizes and the confounded ones, and no status."""
+    status = {label: FEW_CELLS if n < MIN_TARGET_CELLS else OK for label, n in state["labels"].items()}
+    status |= dict.fromkeys(state["confounded"], NOT_ESTIMABLE) | dict.fromkeys(state["control"], "control")
+    return {"n_cells": state["labels"], "status": status}
+
+
+def registered_design(registry: dict) -> FittedDesign:
+    return FittedDesign.from_state(registry["field_registries"][DESIGN_KEY]["state_registry"])

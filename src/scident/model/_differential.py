@@ -10,18 +10,9 @@ import pandas as pd
 from anndata import AnnData
 from scvi.model.base import DifferentialComputation
 
-from scident._checks import (
-    Cells,
-    Labels,
-    cell_positions,
-    clean_labels,
-    match_labels,
-    obs_column,
-    require_choice,
-    require_fraction,
-    require_positive,
-    require_whole,
-)
+from scident._arguments import require_choice, require_fraction, require_positive, require_whole
+from scident._labels import Labels, clean_labels, match_labels, obs_column
+from scident._selection import Cells, cell_positions
 
 from ._outputs import Outputs
 

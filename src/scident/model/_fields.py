@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from typing import Any
 
 import rich.pretty  # scvi-tools prints its registry with this, and does not import it
@@ -12,9 +11,8 @@ from rich.text import Text
 from scvi import REGISTRY_KEYS
 from scvi.data.fields import BaseAnnDataField, LayerField
 
-from scident._checks import listing
-
-from ._design import Design
+from scident._arguments import listing
+from scident._screen import FittedDesign
 
 DESIGN_KEY = REGISTRY_KEYS.LABELS_KEY
 
@@ -22,7 +20,7 @@ DESIGN_KEY = REGISTRY_KEYS.LABELS_KEY
 class CountsField(LayerField):
     """The counts, left as they are stored. Another AnnData may hold the genes in any order, and more."""
 
-    def __init__(self, design: Design):
+    def __init__(self, design: FittedDesign):
         super().__init__(REGISTRY_KEYS.X_KEY, design.layer, is_count_data=False, correct_data_format=False)
         self._design = design
 
@@ -37,7 +35,7 @@ class DesignField(BaseAnnDataField):
 
     registry_key, attr_name, attr_key, is_empty = DESIGN_KEY, "obs", "", False
 
-    def __init__(self, design: Design):
+    def __init__(self, design: FittedDesign):
         self._design, self.attr_key = design, design.perturbation_key
 
     def validate_field(self, adata: AnnData) -> None:
@@ -45,7 +43,7 @@ class DesignField(BaseAnnDataField):
 
     def register_field(self, adata: AnnData) -> dict:
         """Return the design as plain data."""
-        return asdict(self._design)
+        return self._design.to_state()
 
     def transfer_field(self, state_registry: dict, adata_target: AnnData, **kwargs: Any) -> dict:
         """Keep the design of the training data."""

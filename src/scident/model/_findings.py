@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from scident._checks import listing
-from scident._keys import FEW_CELLS, MIN_TARGET_CELLS, NOT_ESTIMABLE
-from scident.train import CellTable
+from scident._arguments import listing
+from scident._frame import Frame
+from scident._screen import CellTable
 
-from ._frame import Frame
 from ._identifiability import Identifiability, assess
 from ._probe import probe
 from ._report import FitReport, count_active_axes
+from ._setup import label_table
 from ._sizes import LatentSizes, suggest_sizes
 from ._training import Training
 
@@ -32,17 +32,8 @@ class Findings(Training):
 
     def report(self) -> FitReport:
         """Return the outcome of training: convergence, constraints, active axes and each label's status."""
-        outcome, design = self._outcome(), self.design
-        table = pd.Series(design.labels, name="n_cells").rename_axis(design.perturbation_key).to_frame()
-        table["status"] = np.select(
-            [
-                table.index.isin(design.control),
-                table.index.isin(design.confounded),
-                table["n_cells"] < MIN_TARGET_CELLS,
-            ],
-            ["control", NOT_ESTIMABLE, FEW_CELLS],
-            "ok",
-        )
+        outcome = self._outcome()
+        table = pd.DataFrame(outcome["perturbations"]).rename_axis(self.design.perturbation_key)
         return FitReport(
             n_steps=outcome["n_steps"],
             converged=outcome["converged"],
@@ -63,7 +54,7 @@ class Findings(Training):
                 "across seeds, but a frame from other cells may mix them: share this one."
             )
         if (
-            self.design.moments is None
+            not self.design.continuous
             and self.module.head.log_shape is not None
             and self.init_params_["non_kwargs"]["nb_shape"] is None
         ):
@@ -98,6 +89,7 @@ class Findings(Training):
         return {
             "n_active_axes": n_active,
             "n_validation": len(validation),
+            "perturbations": label_table(self.adata, self.design),
             "probe": probe(self.module, cells, validation),
             "training_sizes": np.bincount(
                 cells.labels[perturbed], minlength=len(self.design.labels)

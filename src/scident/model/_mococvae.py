@@ -10,25 +10,23 @@ import torch
 from anndata import AnnData
 from numpy.typing import ArrayLike
 
-from scident._checks import (
-    require_whole,
-)
+from scident._arguments import require_whole
+from scident._counts import count_matrix
+from scident._frame import Frame
+from scident._screen import CellTable, Design
 from scident.module import ContrastiveModule, QueryModule
 from scident.nn import GeneLikelihood
-from scident.train import (
-    CellTable,
-)
 
+from ._base import registered_design
 from ._differential import Differential
-from ._frame import Frame
 from ._hub import Sharing
 from ._options import read_objective, read_shapes
 from ._priors import SalientPrior, Table
 from ._query import QueryMapping
-from ._setup import PerturbationSetup
+from ._setup import fit_design
 
 
-class MOCOcVAE(PerturbationSetup, QueryMapping, Differential, Sharing):
+class MOCOcVAE(QueryMapping, Differential, Sharing):
     """Split cells into a background latent, shared with controls, and a salient one that perturbations add.
 
     This is the multi-objective, constrained contrastive VAE of Lopez et al. 2024, by default with a
@@ -143,6 +141,32 @@ class MOCOcVAE(PerturbationSetup, QueryMapping, Differential, Sharing):
             f"{gene_likelihood} likelihood for {len(design.genes)} genes, weighting "
             f"{self.objective.weighting} and independence {self.objective.independence}."
         )
+
+    @classmethod
+    def setup_anndata(
+        cls,
+        adata: AnnData,
+        design: Design | None = None,
+        *,
+        source_registry: dict | None = None,
+        **keywords: Any,
+    ) -> None:
+        """Check a screen and register it. Counts and ``obs`` are not changed; a view becomes a copy.
+
+        Parameters
+        ----------
+        adata
+            Cells by genes. If :func:`scident.pp.select_genes` has marked genes, only those are modelled.
+        design, **keywords
+            A :class:`scident.Design`, or its keywords: ``perturbation_key``, ``control``, ``layer``,
+            ``batch_key`` and so on. Cells with no label are left out of training, and can still be embedded.
+        source_registry
+            Passed by :meth:`load`, to read ``adata`` as the training data were read.
+        """
+        design = Design(**Design.of(design, keywords).keywords)
+        count_matrix(adata, design.layer)
+        fitted = fit_design(adata, design) if source_registry is None else registered_design(source_registry)
+        cls._enrol(adata, design.keywords, fitted, source_registry)
 
     def _start(self, cells: CellTable, training: np.ndarray) -> None:
         if frame := self._prior.start(self.module, cells, training, self._linear_start):

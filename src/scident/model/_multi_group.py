@@ -9,14 +9,28 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from scident._checks import Cells, Labels, as_list, match_labels, require_whole
+from scident._arguments import require_choice, require_whole
+from scident._counts import count_matrix
+from scident._labels import match_labels
+from scident._screen import Design
+from scident._selection import Cells
 from scident.module import MultiGroupModule
 from scident.nn import GeneLikelihood
 from scident.train import GroupObjective
 
+from ._base import registered_design
 from ._hub import Sharing
+from ._setup import fit_groups
 
-_NOT_ROLES = ("cls", "adata", "group_key", "source_registry")
+_KEYWORDS = (
+    "layer",
+    "batch_key",
+    "size_factor_key",
+    "categorical_covariate_keys",
+    "continuous_covariate_keys",
+    "allow_fractional_counts",
+    "continuous",
+)
 _UNMET = {
     "cka": "the shared and private blocks depend on each other",
     "mmd": "the shared block differs by group",
@@ -113,29 +127,20 @@ class MultiGroupVAE(Sharing):
 
     @classmethod
     def setup_anndata(
-        cls,
-        adata: AnnData,
-        *,
-        group_key: str,
-        layer: str | None = None,
-        batch_key: str | None = None,
-        size_factor_key: str | None = None,
-        categorical_covariate_keys: Labels | None = None,
-        continuous_covariate_keys: Labels | None = None,
-        allow_fractional_counts: bool = False,
-        continuous: bool = False,
-        source_registry: dict | None = None,
+        cls, adata: AnnData, *, group_key: str, source_registry: dict | None = None, **keywords: Any
     ) -> None:
         """Check the cells and register them. ``group_key`` is the ``obs`` column with 2 to 50 groups.
 
-        Cells with no group are left out of training, and have no private block. The other arguments are those
-        of :meth:`MOCOcVAE.setup_anndata`.
+        Cells with no group are left out of training, and have no private block. The other keywords are those
+        of :class:`scident.Design` that describe the counts and the covariates.
         """
-        shared = {name: value for name, value in locals().items() if name not in _NOT_ROLES}
-        for name in "categorical_covariate_keys", "continuous_covariate_keys":
-            shared[name] = as_list(shared[name])
-        roles = shared | {"perturbation_key": group_key, "control": [], "grouped": True}
-        cls._register(adata, {"group_key": group_key} | shared, roles, source_registry)
+        for name in keywords:
+            require_choice("keyword", name, _KEYWORDS)
+        design = Design(perturbation_key=group_key, control=[], **keywords)
+        count_matrix(adata, design.layer)
+        fitted = fit_groups(adata, design) if source_registry is None else registered_design(source_registry)
+        arguments = {"group_key": group_key} | {name: getattr(design, name) for name in _KEYWORDS}
+        cls._enrol(adata, arguments, fitted, source_registry)
 
     @property
     def groups(self) -> list[str]:

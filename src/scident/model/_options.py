@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from scident._checks import gene_positions, listing, require_choice
+from scident._arguments import listing, require_choice
+from scident._gene_names import gene_positions
 from scident.train import VARIANTS, WITHOUT_LABELS, Objective
 
 

@@ -12,19 +12,14 @@ import torch
 from anndata import AnnData
 from torch import Tensor
 
-from scident._checks import (
-    Cells,
-    Labels,
-    cell_positions,
-    listed_genes,
-    match_labels,
-    require_choice,
-    require_positive,
-    require_whole,
-)
+from scident._arguments import require_choice, require_positive, require_whole
+from scident._gene_names import listed_genes
 from scident._keys import BLOCKS
+from scident._labels import Labels, match_labels
+from scident._screen import CellTable
+from scident._selection import Cells, cell_positions
 from scident.module import Batch, ContrastiveModule
-from scident.train import CellTable, seeded
+from scident.train import batches_in_order, seeded
 
 from ._base import ScreenModel
 
@@ -246,7 +241,9 @@ class Outputs(ScreenModel):
         require_whole(1, batch_size=batch_size)
         device = self.module.device
         with seeded(seed):
-            return [store(compute(b.to(device)).cpu().numpy()) for b in cells.batches(rows, batch_size)]
+            return [
+                store(compute(b.to(device)).cpu().numpy()) for b in batches_in_order(cells, rows, batch_size)
+            ]
 
     def _losses(self, adata: AnnData | None, indices: Cells, batch_size: int, seed: int | None) -> np.ndarray:
         def compute(batch: Batch) -> Tensor:

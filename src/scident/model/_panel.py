@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scident._screen import FittedDesign
 from scident.module import ContrastiveModule
 from scident.nn import Gaussian, GaussianHead
-
-from ._design import Design
 
 _CELLS = 8000
 _BLOCK = 500
@@ -25,7 +24,7 @@ class Panel:
     """
 
     @torch.no_grad()
-    def __init__(self, module: ContrastiveModule, design: Design, kept: np.ndarray):
+    def __init__(self, module: ContrastiveModule, design: FittedDesign, kept: np.ndarray):
         self._module, self._kept = module, torch.from_numpy(kept)
         self._missing = ~torch.isin(torch.arange(len(design.genes)), self._kept)
         labels = torch.multinomial(

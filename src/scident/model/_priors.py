@@ -10,13 +10,11 @@ import numpy as np
 import pandas as pd
 import torch
 
-from scident._checks import label_text, listing, match_labels, require_choice
-from scident._shifts import Summary, map_to_means
+from scident._arguments import listing, require_choice
+from scident._frame import Frame, Summary, map_to_means
+from scident._labels import label_text, match_labels
+from scident._screen import CellTable, FittedDesign
 from scident.module import ContrastiveModule
-from scident.train import CellTable
-
-from ._design import Design
-from ._frame import Frame
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +30,7 @@ class SalientPrior:
         ``"fixed"``, ``"learned"``, ``"standard"`` or ``"supplied"``.
     """
 
-    def __init__(self, prior: str | Frame | Table, variance: Table | None, design: Design, n_axes: int):
+    def __init__(self, prior: str | Frame | Table, variance: Table | None, design: FittedDesign, n_axes: int):
         self._design, self._variances = design, None
         if isinstance(prior, str):
             require_choice("salient_prior", prior, ("fixed", "learned", "standard"))
@@ -82,7 +80,7 @@ class SalientPrior:
         return frame
 
 
-def _supplied_means(prior: Frame | Table, design: Design, n_axes: int) -> np.ndarray:
+def _supplied_means(prior: Frame | Table, design: FittedDesign, n_axes: int) -> np.ndarray:
     """Return labels by axes, with NaN for what is learned. Axes beyond the given ones have mean zero."""
     if isinstance(prior, Frame):
         # A frame may come from a screen with other targets.
@@ -99,7 +97,7 @@ def _supplied_means(prior: Frame | Table, design: Design, n_axes: int) -> np.nda
     return means
 
 
-def _supplied_variances(table: Table, design: Design, n_axes: int) -> np.ndarray:
+def _supplied_variances(table: Table, design: FittedDesign, n_axes: int) -> np.ndarray:
     """Return labels by axes, with 1 for whatever is not given."""
     variances = _aligned("salient_prior_variance", table, design, n_axes, unlisted=1.0, neutral=1.0)
     if not (variances > 0).all():
@@ -108,13 +106,13 @@ def _supplied_variances(table: Table, design: Design, n_axes: int) -> np.ndarray
     return variances
 
 
-def _by_label(values: np.ndarray, design: Design) -> dict[str, list[float]]:
+def _by_label(values: np.ndarray, design: FittedDesign) -> dict[str, list[float]]:
     rows = zip(design.labels, values.tolist(), strict=True)
     return {label: row for label, row in rows if label not in design.control}
 
 
 def _aligned(
-    argument: str, given: Table, design: Design, n_axes: int, unlisted: float, neutral: float
+    argument: str, given: Table, design: FittedDesign, n_axes: int, unlisted: float, neutral: float
 ) -> np.ndarray:
     if isinstance(given, Mapping):
         given = pd.DataFrame([np.atleast_1d(row) for row in given.values()], list(given))

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scident._screen import CellTable
 from scident.module import Batch, ContrastiveModule
-from scident.train import CellTable
+from scident.train import make_batch
 
 _MAX_CELLS = 1000
 _JACOBIAN_CELLS = 200
@@ -25,7 +26,7 @@ def probe(module: ContrastiveModule, cells: CellTable, held_out: np.ndarray) -> 
     regress the salient means on the prior's.
     """
     perturbed = held_out[~cells.control[held_out]]
-    batch = cells.batch(perturbed[:_MAX_CELLS]).to(module.device)
+    batch = make_batch(cells, perturbed[:_MAX_CELLS]).to(module.device)
     with torch.no_grad():
         background, salient = (posterior.mean for posterior in module.inference(batch))
         latents, prior = torch.cat([background, salient], dim=1), module.prior(batch.labels).mean
@@ -41,7 +42,7 @@ def probe(module: ContrastiveModule, cells: CellTable, held_out: np.ndarray) -> 
         scale = prior.square().sum(0).clamp_min(1e-12)
         slope = (salient * prior).sum(0) / scale
         error = ((salient - slope * prior).square().mean(0) / scale).sqrt()
-    few = cells.batch(perturbed[:_JACOBIAN_CELLS]).to(module.device)
+    few = make_batch(cells, perturbed[:_JACOBIAN_CELLS]).to(module.device)
     return {
         "variance": variance.tolist(),
         "gain": gain.tolist(),

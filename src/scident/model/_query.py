@@ -16,14 +16,16 @@ import torch
 from anndata import AnnData
 from torch import Tensor
 
-from scident._checks import clean_labels, count_matrix, listing, obs_column
+from scident._arguments import listing
+from scident._counts import count_matrix
 from scident._keys import MIN_TARGET_CELLS
-from scident._shifts import one_hot
-from scident.train import CellTable, seeded
+from scident._labels import clean_labels, obs_column
+from scident._screen import CellTable, Design, FittedDesign, one_hot
+from scident.train import seeded
 
-from ._design import Design
 from ._findings import Findings
 from ._panel import Panel
+from ._setup import fit_design, label_table, training_cells
 
 logger = logging.getLogger(__name__)
 
@@ -60,10 +62,9 @@ class QueryMapping(Findings):
         if not isinstance(reference, cls):
             raise TypeError(f"reference_model is a {type(reference).__name__}. Pass a {cls.__name__}.")
         outcome, old = reference._outcome(), reference.design
-        arguments = _arguments(adata, reference.registry_["setup_args"], old, setup)
+        arguments = _arguments(adata, old.keywords, old, setup)
         kept = _shared_genes(adata, old)
-        own = Design.learn(adata, genes=[old.genes[j] for j in kept], **arguments)
-        own.announce(adata.n_obs)
+        own = fit_design(adata, Design(**arguments), [old.genes[j] for j in kept])
         if own.batch_key and (
             known := [x for x in own.levels[own.batch_key] if x in _levels(old, own, own.batch_key)]
         ):
@@ -73,18 +74,21 @@ class QueryMapping(Findings):
         source = deepcopy(reference.module).cpu()
         with seeded(0):
             panel = Panel(source, old, kept)
-            share = panel.share_of_counts() if old.size_factor_key is None and old.moments is None else 1.0
+            share = panel.share_of_counts() if old.size_factor_key is None and not old.continuous else 1.0
             design = _merged(old, own, kept, share, source.decoder.first.out_features)
-            cells, rows = design.read_labelled(adata, None)
+            cells, rows = training_cells(adata, design, None)
             state = panel.state(cells.size[rows])
 
-        cls._enrol(adata, arguments, design)
+        cls._enrol(adata, own.keywords, design)
         model = cls(adata, **_settings(reference, design, kept))
         model.module.load_state_dict(_grown(state, model.module.state_dict(), old, design))
         model.module.eval()
         model.is_trained_, model.frame_ = True, deepcopy(reference.frame_)
         sizes = outcome["training_sizes"] + [0] * (len(design.labels) - len(old.labels))
-        model.outcome_ = deepcopy(outcome) | {"training_sizes": sizes}
+        model.outcome_ = deepcopy(outcome) | {
+            "training_sizes": sizes,
+            "perturbations": label_table(adata, own),
+        }
         model._centre(cells, rows, len(old.labels))
         model.module.to(reference.module.device)
         return model
@@ -114,7 +118,9 @@ class QueryMapping(Findings):
             module.prior.fixed_mean[means.index.tolist()] = torch.tensor(means.to_numpy()).float()
 
 
-def _arguments(adata: AnnData, saved: dict[str, Any], old: Design, setup: dict[str, Any]) -> dict[str, Any]:
+def _arguments(
+    adata: AnnData, saved: dict[str, Any], old: FittedDesign, setup: dict[str, Any]
+) -> dict[str, Any]:
     """Return the reference's setup, with what differs."""
     if refused := [name for name in setup if name not in saved or name in _FIXED_ROLES]:
         free = [name for name in saved if name not in _FIXED_ROLES]
@@ -133,7 +139,7 @@ def _arguments(adata: AnnData, saved: dict[str, Any], old: Design, setup: dict[s
     return arguments
 
 
-def _shared_genes(adata: AnnData, old: Design) -> np.ndarray:
+def _shared_genes(adata: AnnData, old: FittedDesign) -> np.ndarray:
     genes = pd.Index(old.genes)
     present = genes.isin(adata.var_names.astype(str))
     lacking = listing(genes[~present])
@@ -145,7 +151,7 @@ def _shared_genes(adata: AnnData, old: Design) -> np.ndarray:
     return np.flatnonzero(present)
 
 
-def _merged(old: Design, own: Design, kept: np.ndarray, share: float, width: int) -> Design:
+def _merged(old: FittedDesign, own: FittedDesign, kept: np.ndarray, share: float, width: int) -> FittedDesign:
     """Return the query's design, with the reference's scales, and its labels and levels first."""
     if clash := [label for label in own.control if label in old.perturbations]:
         raise ValueError(f"The controls {listing(clash)} are perturbations in the reference. Rename them.")
@@ -161,12 +167,12 @@ def _merged(old: Design, own: Design, kept: np.ndarray, share: float, width: int
     )
 
 
-def _levels(old: Design, design: Design, key: str) -> list[str]:
+def _levels(old: FittedDesign, design: FittedDesign, key: str) -> list[str]:
     """Return the reference's levels of one of the query's covariates."""
     return old.levels.get(old.batch_key or "" if key == design.batch_key else key, [])
 
 
-def _settings(reference: Findings, design: Design, kept: np.ndarray) -> dict[str, Any]:
+def _settings(reference: Findings, design: FittedDesign, kept: np.ndarray) -> dict[str, Any]:
     saved = reference.init_params_
     settings = saved["non_kwargs"] | saved["kwargs"]["objective"]
     if settings["nb_shape"] is not None:
@@ -178,7 +184,7 @@ def _settings(reference: Findings, design: Design, kept: np.ndarray) -> dict[str
 
 
 def _grown(
-    state: dict[str, Tensor], fresh: dict[str, Tensor], old: Design, design: Design
+    state: dict[str, Tensor], fresh: dict[str, Tensor], old: FittedDesign, design: FittedDesign
 ) -> dict[str, Tensor]:
     """Put the reference's rows into the larger tables of labels and levels."""
     by_level = ["decoder.level_effects", "level_offsets"]

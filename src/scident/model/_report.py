@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import linalg, stats
 
-from scident._checks import listing
+from scident._arguments import listing
 from scident._keys import FEW_CELLS, NOT_ESTIMABLE
 
 _LEVEL = 0.01

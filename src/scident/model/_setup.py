@@ -1,81 +1,104 @@
-"""Registering a screen that has controls."""
+"""Checking that a screen can be trained on, and telling the user what it lacks."""
 
 from __future__ import annotations
 
+import logging
+import warnings
 from typing import Any
 
+import numpy as np
+import pandas as pd
 from anndata import AnnData
 
-from scident._checks import Labels, as_list
+from scident._arguments import listing
+from scident._keys import NOT_ESTIMABLE
+from scident._labels import clean_labels, obs_column
+from scident._screen import CellTable, Design, FittedDesign, Layout, labelled_rows
+from scident._selection import Cells
+from scident.train import MIN_GROUP
 
-from ._base import ScreenModel
+logger = logging.getLogger(__name__)
+
+# Every step takes a batch of each group, and MGDA compares all pairs of them.
+_MAX_GROUPS = 50
 
 
-class PerturbationSetup(ScreenModel):
-    """A model of controls and perturbed cells."""
+def fit_design(adata: AnnData, design: Design, genes: list[str] | None = None) -> FittedDesign:
+    """Check a screen with controls, and learn its genes, labels and levels."""
+    layout = Layout(adata, design)
+    _require_groups(layout.labels[layout.rows], design.control, f"adata.obs[{design.perturbation_key!r}]")
+    fitted = FittedDesign.learn(adata, design, genes)
+    status = layout.target_table()["status"]
+    _announce(adata, fitted, status.index[status == NOT_ESTIMABLE], "control")
+    return fitted
 
-    @classmethod
-    def setup_anndata(
-        cls,
-        adata: AnnData,
-        *,
-        perturbation_key: str,
-        control: Labels,
-        layer: str | None = None,
-        batch_key: str | None = None,
-        size_factor_key: str | None = None,
-        categorical_covariate_keys: Labels | None = None,
-        continuous_covariate_keys: Labels | None = None,
-        allow_fractional_counts: bool = False,
-        guide_key: str | None = None,
-        pair_separator: str = "+",
-        continuous: bool = False,
-        source_registry: dict | None = None,
-    ) -> None:
-        """Check a screen and register it. Counts and ``obs`` are not changed; a view becomes a copy.
 
-        Parameters
-        ----------
-        adata
-            Cells by genes. If :func:`scident.pp.select_genes` has marked genes, only those are modelled.
-        perturbation_key
-            The ``obs`` column with each cell's perturbation. Cells with none are left out of training,
-            and can still be embedded.
-        control
-            The label or labels of the control cells.
-        layer
-            The layer with raw counts; ``X`` if ``None``.
-        batch_key
-            The ``obs`` column with the lane or run.
-        size_factor_key
-            An ``obs`` column that is proportional to each cell's depth. By default, the cell's total
-            over the modelled genes, which is poor for a panel of a few dozen genes.
-        categorical_covariate_keys, continuous_covariate_keys
-            Further ``obs`` columns for the decoder to account for.
-        allow_fractional_counts
-            Accept corrected counts that are not whole numbers.
-        guide_key
-            The ``obs`` column with each cell's guide. Tests then allow for guides differing from each other.
-            Without it, each label counts as one guide.
-        pair_separator
-            What joins the targets of a combination, as in ``A+B``.
-        continuous
-            The values are not counts but, say, protein levels or normalised expression, with NaN where one is
-            missing. The likelihood is then Gaussian.
-        source_registry
-            Passed by :meth:`load`, to read ``adata`` as the training data were read.
-        """
-        arguments: dict[str, Any] = {
-            "perturbation_key": perturbation_key,
-            "control": as_list(control),
-            "layer": layer,
-            "batch_key": batch_key,
-            "size_factor_key": size_factor_key,
-            "categorical_covariate_keys": as_list(categorical_covariate_keys),
-            "continuous_covariate_keys": as_list(continuous_covariate_keys),
-            "allow_fractional_counts": allow_fractional_counts,
-            "guide_key": guide_key,
-            "pair_separator": pair_separator,
-            "continuous": continuous,
-        }
-        cls._register(adata, arguments, arguments, source_registry)
+def fit_groups(adata: AnnData, design: Design) -> FittedDesign:
+    """Do the same for groups, none of which is a control."""
+    labels = clean_labels(obs_column(adata, "group_key", design.perturbation_key))
+    _require_groups(labels.dropna(), [], f"adata.obs[{design.perturbation_key!r}]")
+    fitted = FittedDesign.learn(adata, design)
+    alone = pd.Index([])
+    for key in design.factor_keys:
+        shared = pd.Series(labels).groupby(clean_labels(adata.obs[key]).codes).transform("nunique") > 1
+        alone = alone.union(labels.categories.difference(labels[shared.to_numpy()].dropna()))
+    _announce(adata, fitted, alone, "other group")
+    return fitted
+
+
+def label_table(adata: AnnData, design: Design) -> dict[str, Any]:
+    """Return, as plain data, each label's ``n_cells`` and ``status``."""
+    layout = Layout(adata, design)
+    controls = layout.labels[layout.rows[layout.control]].remove_unused_categories().value_counts()
+    table = pd.DataFrame({"n_cells": controls, "status": "control"}).rename(index=str)
+    return pd.concat([table, layout.target_table()[table.columns]]).sort_index().to_dict()
+
+
+def training_cells(adata: AnnData, design: FittedDesign, indices: Cells) -> tuple[CellTable, np.ndarray]:
+    """Read the chosen cells that have a label, to fit on, and return them with their shuffled rows."""
+    labels = design.read_labels(adata)
+    rows = labelled_rows(adata, labels, indices)
+    cells = design.read(adata, rows)
+    if len(new := labels[rows][cells.labels[rows] < 0].unique()):
+        raise ValueError(f"The labels {listing(new)} were not there at setup. Set up a new model for them.")
+    known = labels[rows].set_categories(list(design.labels))
+    _require_groups(known, design.control, "The selection of cells")
+    return cells, cells.shuffled(rows)
+
+
+def _announce(adata: AnnData, design: FittedDesign, confounded: pd.Index, other: str) -> None:
+    if n_unlabelled := adata.n_obs - sum(design.labels.values()):
+        logger.warning(
+            "%d of %d cells have no label in %r. They are left out of training, and still embedded.",
+            n_unlabelled,
+            adata.n_obs,
+            design.perturbation_key,
+        )
+    if len(confounded):
+        warnings.warn(
+            f"Confounded design: no {other} shares a level of {listing(design.factor_keys)} with "
+            f"{listing(confounded)}. These effects are not estimable, since the model may credit them to "
+            "that covariate. Add matched cells, or leave the covariate out and accept that the effects "
+            "include it.",
+            stacklevel=4,
+        )
+
+
+def _require_groups(labels: pd.Categorical, controls: list[str], where: str) -> None:
+    """Refuse groups with too few cells to train and validate on."""
+    if not controls:
+        counts = labels.value_counts()
+        if not 2 <= len(counts) <= _MAX_GROUPS:
+            raise ValueError(f"{where} gives {len(counts)} groups. Name a column with 2 to {_MAX_GROUPS}.")
+        if len(small := counts.index[counts < MIN_GROUP]):
+            raise ValueError(
+                f"{where} gives under {MIN_GROUP} cells of {listing(small)}. Merge or drop them."
+            )
+        return
+    is_control = labels.isin(controls)
+    n_control, n_perturbed = int(is_control.sum()), int((~is_control).sum())
+    if min(n_control, n_perturbed) < MIN_GROUP:
+        raise ValueError(
+            f"{where} gives {n_control} control and {n_perturbed} perturbed cells; each group needs "
+            f"{MIN_GROUP} or more. Check the labels named in control."
+        )

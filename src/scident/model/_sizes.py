@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from scident._frame import Frame
 from scident._keys import BLOCKS, axis_names
 
-from ._frame import Frame
 from ._probe import DEAD_VARIANCE
 
 _SHARE = 0.95

@@ -15,20 +15,19 @@ import torch
 from anndata import AnnData
 from lightning.pytorch import Callback
 
-from scident._checks import (
-    Cells,
+from scident._arguments import (
     require_at_least,
     require_choice,
     require_fraction,
     require_positive,
     require_whole,
 )
+from scident._screen import CellTable
+from scident._selection import Cells
 from scident.module import ContrastiveModule
-from scident.nn import GaussianHead, GeneLikelihood
-from scident.stats import MIN_CELLS
+from scident.nn import MIN_CELLS, GaussianHead, GeneLikelihood
 from scident.train import (
     ROUND,
-    CellTable,
     Checkpoint,
     Hardware,
     Objective,
@@ -43,6 +42,7 @@ from scident.train import (
 )
 
 from ._outputs import Outputs
+from ._setup import training_cells
 
 logger = logging.getLogger(__name__)
 
@@ -66,13 +66,13 @@ class Training(Outputs):
     ) -> GeneLikelihood:
         """Check what all models are given, set ``seed`` and ``module``, and return the likelihood."""
         design, n_latent = self.design, options["n_background_latent"] + options["n_salient_latent"]
-        likelihood = gene_likelihood or ("nb" if design.moments is None else "gaussian")
+        likelihood = gene_likelihood or ("gaussian" if design.continuous else "nb")
         require_choice("gene_likelihood", likelihood, get_args(GeneLikelihood))
         require_choice("decoder", decoder, ("piecewise", "linear"))
-        if (likelihood == "gaussian") == (design.moments is None):
+        if (likelihood == "gaussian") != design.continuous:
             raise ValueError(
                 f"gene_likelihood={likelihood!r} does not suit the data. Set up with "
-                f"continuous={design.moments is None}, or leave gene_likelihood out."
+                f"continuous={not design.continuous}, or leave gene_likelihood out."
             )
         # In a model of groups, a cell has only one part of the salient block.
         if not design.control:
@@ -170,7 +170,7 @@ class Training(Outputs):
             if self.module.decoder.fixed_levels.all():
                 logger.warning("The query has no new lane or level, so there is nothing to train.")
                 return
-        cells, rows = self.design.read_labelled(self._data(None), indices)
+        cells, rows = training_cells(self._data(None), self.design, indices)
         training, validation = stratified_split(cells, rows, validation_size)
         done = self.outcome_["n_steps"] if self.outcome_ else 0
         if file:
@@ -179,7 +179,7 @@ class Training(Outputs):
             options["accelerator"] = hardware.arguments()["accelerator"]
             done = self._claim(file, options, cells, training, done)
         if not done:
-            self.module.start_from(*cells.gene_moments(training))
+            self.module.start_from(*map(torch.from_numpy, cells.gene_moments(training)))
             self._start(cells, training)
         rng = np.random.default_rng([self.seed, 1, done])
         batches = TrainingBatches(cells, training, batch_size, ROUND, rng, hardware.n_processes)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scident.stats import in_loops
+from ._loops import in_loops
 
 
 class Gaussian(NamedTuple):

@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy import float32 as f32
 
-from scident.stats import kernel
+from ._loops import kernel
 
 # This many running sums fit in the vector registers of any recent CPU.
 _LANES = 32

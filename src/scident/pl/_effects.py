@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy import stats
 
-from scident._checks import require_whole
+from scident._arguments import require_whole
 from scident._keys import CONTROL_GUIDE, HIT
 
 from ._style import BLUE, GREY, RED, count, legend, panel, rows_panel, title

@@ -9,7 +9,8 @@ import pandas as pd
 from anndata import AnnData
 from matplotlib.figure import Figure
 
-from scident._checks import Labels, match_labels, require_whole
+from scident._arguments import require_whole
+from scident._labels import Labels, match_labels
 
 from ._style import BLUE, GREY, RED, legend, panel, rows_panel, short, title
 

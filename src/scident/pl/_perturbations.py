@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 import pandas as pd
 from anndata import AnnData
@@ -9,24 +11,27 @@ from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
 from scipy.cluster.hierarchy import leaves_list, linkage
 
-from scident._checks import require_whole
-from scident.model import MOCOcVAE
+from scident._arguments import require_whole
+from scident._screen import Layout
+
+if TYPE_CHECKING:
+    from scident.model import MOCOcVAE
 
 
 def perturbation_axes(adata: AnnData, model: MOCOcVAE, *, max_perturbations: int = 50) -> Figure:
-    """Draw each perturbation's mean salient shift from the controls, with similar ones side by side.
+    """Draw each perturbation's mean salient shift from the controls of its own lanes.
 
+    Similar perturbations are side by side, and those that are not estimable are left out.
     Of more than ``max_perturbations``, those with the most evidence of a shift are shown.
     """
     require_whole(1, max_perturbations=max_perturbations)
-    labels = model.design.read_labels(adata)
-    control = labels.isin(model.design.control)
-    if not control.any() or not (labels.notna() & ~control).any():
-        raise ValueError("adata needs both controls and perturbed cells to show a shift.")
-    salient = pd.DataFrame(model.get_latent_representation(adata))
-    groups = salient[~control].groupby(labels[~control], observed=True)
-    shifts = groups.mean() - salient[control].mean()
-    shown = shifts.loc[(np.square(shifts).sum(axis=1) * groups.size()).nlargest(max_perturbations).index]
+    layout = Layout(adata, model.design)
+    salient = np.asarray(model.get_latent_representation(adata, layout.rows))
+    shifts = pd.DataFrame(layout.shifts(salient), layout.targets).dropna()
+    if not len(shifts):
+        raise ValueError("No perturbation has controls in its lanes, so there is no shift to show.")
+    evidence = np.square(shifts).sum(axis=1) * layout.target_table()["n_matched"][shifts.index]
+    shown = shifts.loc[evidence.nlargest(max_perturbations).index]
     if len(shown) > 2:
         shown = shown.iloc[leaves_list(linkage(shown, "average", optimal_ordering=True))]
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from scident._checks import match_labels, require_whole
+from scident._arguments import require_whole
+from scident._labels import match_labels
 
 from ._style import BLUE, RED, count, rows_panel, title
 

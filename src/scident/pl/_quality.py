@@ -10,7 +10,7 @@ from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, ScalarFormatter
 
-from scident._checks import require_whole
+from scident._arguments import require_whole
 from scident._keys import BLOCKS, MIN_SEPARATION, MIN_TARGET_CELLS
 
 from ._style import BLUE, GREY, RED, WIDTH, count, legend, rows_panel, short, title

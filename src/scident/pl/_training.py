@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import pandas as pd
 from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
 
-from scident.model import MOCOcVAE
+if TYPE_CHECKING:
+    from scident.model import MOCOcVAE
+
 
 _MEASURES = {
     "elbo_control": "ELBO of controls",

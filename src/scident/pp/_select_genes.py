@@ -7,15 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 from anndata import AnnData
 
-from scident._checks import (
-    as_list,
-    checked_counts,
-    complete_labels,
-    gene_positions,
-    require_unique_genes,
-    require_whole,
-)
+from scident._arguments import require_whole
+from scident._counts import checked_counts
+from scident._gene_names import gene_positions, require_unique_genes
 from scident._keys import SELECTED
+from scident._labels import as_list, complete_labels
 
 from ._variance import standardised_variances
 

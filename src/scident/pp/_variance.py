@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from skmisc.loess import loess
 
-from scident._checks import Matrix, row_blocks
+from scident._rows import Matrix, row_blocks
 
 _SPAN = 0.3
 

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from scident._checks import Labels, complete_labels, control_labels, guide_codes, listing
-from scident._keys import FEW_CELLS, MIN_TARGET_CELLS, NOT_ESTIMABLE
+from scident._arguments import listing
+from scident._keys import FEW_CELLS, MIN_TARGET_CELLS, NOT_ESTIMABLE, OK
+from scident._labels import clean_labels
+from scident._screen import Design, Layout, one_hot
+
+from ._inputs import DesignOrModel
 
 _PLACEHOLDERS = ("unassigned", "unknown", "none", "doublet", "multiplet", "ambiguous", "no guide")
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
@@ -23,7 +28,7 @@ class Audit:
     Attributes
     ----------
     targets
-        By label: ``n_cells``, ``n_guides``, ``n_lanes``, ``n_matched`` (cells with controls in their lane)
+        By label: ``n_cells``, ``n_guides``, ``n_lanes``, ``n_matched`` (cells with controls in their stratum)
         and ``status``: ``ok``, ``few cells`` or ``not estimable``.
     guides
         For each ``perturbation`` and ``guide``, controls included: ``n_cells`` and ``is_control``.
@@ -52,17 +57,10 @@ class Audit:
         return "\n".join([self.summary, *self.concerns])
 
 
-def audit(
-    adata: AnnData,
-    *,
-    perturbation_key: str,
-    control: Labels,
-    batch_key: str | None = None,
-    guide_key: str | None = None,
-) -> Audit:
+def audit(adata: AnnData, design: DesignOrModel | None = None, **keywords: Any) -> Audit:
     """Count cells by target, guide and lane, and name what the design confounds. Only ``obs`` is read.
 
-    The arguments are those of :meth:`~scident.model.MOCOcVAE.setup_anndata`.
+    Pass a :class:`scident.Design`, a model, or the keywords of a design.
 
     Examples
     --------
@@ -70,38 +68,33 @@ def audit(
     >>> audit(scident.datasets.demo_screen(), perturbation_key="perturbation", control="control")
     Perturbations: 8, with a median of 365 cells. Controls: 1,080 cells. Unassigned: 0 cells. Lanes: 1.
     """
-    labels, controls = control_labels(adata, perturbation_key, control)
-    lane = (
-        np.full(adata.n_obs, "all") if batch_key is None else complete_labels(adata, "batch_key", batch_key)
-    )
-    cells = pd.DataFrame({"perturbation": labels.astype(object), "lane": np.asarray(lane)})
-    cells["n_controls"], cells["n_unassigned"] = labels.isin(controls), labels.isna()
-    cells["n_perturbed"] = ~cells["n_controls"] & ~cells["n_unassigned"]
-    if not cells["n_perturbed"].any():
-        raise ValueError(
-            f"adata.obs[{perturbation_key!r}] has only controls. Check the labels named in control."
-        )
-    lanes = cells.groupby("lane")[["n_controls", "n_perturbed", "n_unassigned"]].sum()
-    guides = guide_codes(adata, guide_key, labels, np.flatnonzero(labels.notna()))[0]
-    guides["is_control"] = guides["perturbation"].isin(controls)
-
-    counts = cells[cells["n_perturbed"]].groupby(["perturbation", "lane"]).size().reset_index(name="n")
-    counts["controls"] = counts["lane"].map(lanes["n_controls"])
-    groups = counts.assign(matched=counts["n"] * (counts["controls"] > 0)).groupby("perturbation")
-    targets = groups.agg(n_cells=("n", "sum"), n_lanes=("n", "size"), n_matched=("matched", "sum"))
-    targets.insert(1, "n_guides", guides["perturbation"].value_counts())
-    few = np.minimum(targets["n_matched"], groups["controls"].sum()) < MIN_TARGET_CELLS
-    targets["status"] = np.select([targets["n_matched"] == 0, few], [NOT_ESTIMABLE, FEW_CELLS], "ok")
+    layout = design if isinstance(design, Layout) else Layout(adata, Design.of(design, keywords))
+    key = layout.design.batch_key
+    lane = clean_labels(np.full(adata.n_obs, "all") if key is None else adata.obs[key])
+    control = layout.labels.isin(layout.design.control)
+    roles = {
+        "n_controls": control,
+        "n_perturbed": layout.labels.notna() & ~control,
+        "n_unassigned": layout.labels.isna(),
+    }
+    lanes = pd.DataFrame(roles).groupby(np.asarray(lane)).sum().rename_axis("lane")
+    guides = layout.guides.assign(is_control=layout.guides["perturbation"].isin(layout.design.control))
+    targets = layout.target_table()
+    for place, name, codes in (1, "n_guides", layout.guide), (2, "n_lanes", lane.codes[layout.rows]):
+        seen = layout.assignment.T @ one_hot(codes, codes.max() + 1)
+        targets.insert(place, name, seen.getnnz(axis=1).astype(int))
     return Audit(targets, guides, lanes, _concerns(targets, guides, lanes))
 
 
 def _concerns(targets: pd.DataFrame, guides: pd.DataFrame, lanes: pd.DataFrame) -> list[str]:
     names, status = targets.index, targets["status"]
-    folded, tested = names.str.casefold(), status == "ok"
+    folded, tested = names.str.casefold(), status == OK
     found = {
-        "Confounded with a lane that has no controls, and so not estimable": names[status == NOT_ESTIMABLE],
+        "Confounded with a lane or covariate that has no controls, and so not estimable": names[
+            status == NOT_ESTIMABLE
+        ],
         f"Under {MIN_TARGET_CELLS} matched cells or controls, and so not tested": names[status == FEW_CELLS],
-        "Tested without the cells that are in lanes with no controls": names[
+        "Tested without the cells whose lane and covariates have no controls": names[
             tested & (targets["n_matched"] < targets["n_cells"])
         ],
         "Seen in one lane only": names[tested & (targets["n_lanes"] == 1) & (len(lanes) > 1)],

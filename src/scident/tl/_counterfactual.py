@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from scident._checks import (
-    Cells,
-    cell_positions,
-    listed_genes,
-    match_labels,
-    require_fraction,
-    require_positive,
-    require_whole,
-)
+from scident._arguments import require_fraction, require_positive, require_whole
+from scident._gene_names import listed_genes
 from scident._keys import BLOCKS
-from scident.model import MOCOcVAE
+from scident._labels import match_labels
+from scident._selection import Cells, cell_positions
 
 from ._inputs import design_of
+
+if TYPE_CHECKING:
+    from scident.model import MOCOcVAE
 
 _BLOCK_ENTRIES = 2**23
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from anndata import AnnData
 
 from scident._keys import obsm_key
-from scident.model import MOCOcVAE, MultiGroupVAE
+
+if TYPE_CHECKING:
+    from scident.model import MOCOcVAE, MultiGroupVAE
 
 
 def embed(adata: AnnData, model: MOCOcVAE | MultiGroupVAE, *, key_added: str = "scident") -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import pandas as pd
@@ -11,20 +11,15 @@ from anndata import AnnData
 from numpy.typing import ArrayLike
 
 from scident import metrics
-from scident._checks import (
-    Cells,
-    Labels,
-    as_list,
-    cell_positions,
-    clean_labels,
-    embedding,
-    obs_column,
-    require_whole,
-)
+from scident._arguments import require_whole
 from scident._keys import BLOCKS, Block
-from scident.model import MOCOcVAE
+from scident._labels import Labels, as_list, clean_labels, obs_column
+from scident._selection import Cells, cell_positions, embedding
 
-from ._inputs import read_roles
+from ._inputs import is_model, read_roles
+
+if TYPE_CHECKING:
+    from scident.model import MOCOcVAE
 
 _METHODS: dict[str, Literal["pearson", "spearman"]] = {"cMCC-P": "pearson", "cMCC-S": "spearman"}
 
@@ -81,7 +76,7 @@ def evaluate(
 
     rows = np.unique(cell_positions(adata.obs_names, indices))
     rows = rows[labels.codes[rows] >= 0]
-    if held_out and isinstance(model, MOCOcVAE):
+    if held_out and is_model(model):
         rows = rows[~model.was_trained_on(adata, rows)]
     if len(rows) > max_cells:
         rows = np.sort(np.random.default_rng(seed).choice(rows, max_cells, replace=False))
@@ -125,7 +120,7 @@ def evaluate(
 def _latent(
     adata: AnnData, model: MOCOcVAE | Mapping[Block, ArrayLike | str], block: Block, rows: np.ndarray
 ) -> np.ndarray:
-    if isinstance(model, MOCOcVAE):
+    if is_model(model):
         return np.asarray(model.get_latent_representation(adata, rows, representation_kind=block))
     if block not in model:
         raise ValueError(f"model has no embedding under {block!r}. Pass one for each of {BLOCKS}.")

@@ -9,13 +9,18 @@ import pandas as pd
 from anndata import AnnData
 from scipy import stats
 
-from scident._checks import Cells, clean_labels, listed_genes, obs_column
-from scident._contrasts import Screen, Units, gene_tests
-from scident.model import MOCOcVAE
+from scident._effects import Units, gene_tests
+from scident._gene_names import listed_genes
+from scident._keys import OK
+from scident._labels import clean_labels, obs_column
+from scident._screen import Design, Screen
+from scident._selection import Cells
 
-from ._inputs import design_of
+from ._inputs import DesignOrModel, screen_of
 
-# scanpy's slot has a field for each group, and an h5ad file has room for a few hundred fields.
+# scanpy's slot has a field for each group, and an h5ad file has 64 kB for the fields' names and types.
+_SLOT_BYTES = 60_000
+_FIELD_BYTES = 80
 _SLOT_TARGETS = 200
 _SLOT_GENES = 100
 _SLOT_FIELDS = {
@@ -29,7 +34,7 @@ _SLOT_FIELDS = {
 
 def genes(
     adata: AnnData,
-    model: MOCOcVAE,
+    model: DesignOrModel,
     *,
     replicate_key: str | None = None,
     gene_list: str | Sequence[str] | None = None,
@@ -46,7 +51,7 @@ def genes(
     adata
         The cells.
     model
-        A model that was set up on this screen.
+        A :class:`scident.Design`, or a model, whose design is used.
     replicate_key
         The ``obs`` column of the donor, animal or experiment. If two or more hold both controls and perturbed
         cells, the comparison is made within each.
@@ -66,18 +71,17 @@ def genes(
     ``pvalue``, ``qvalue`` (within the target), ``unit`` and ``status``, which is ``ok``, ``few cells`` or
     ``not estimable``. A target that cannot be tested has one row, with no gene.
     """
-    design = design_of(model)
-    design.require_counts("tl.genes")
-    screen = Screen(adata, design, indices)
-    columns = listed_genes(adata.var_names, design.genes if gene_list is None else gene_list, "adata")
+    screen = screen_of(adata, model, indices)
+    screen.design.require_counts("tl.genes")
+    columns = listed_genes(adata.var_names, screen.genes if gene_list is None else gene_list, "adata")
     columns = pd.unique(columns)
     stratum, units = _units(adata, screen, replicate_key)
     results, matching, replicated = gene_tests(screen.rates(columns), screen.target, stratum, units)
     results["qvalue"] = stats.false_discovery_control(results["pvalue"], axis=1)
 
-    obstacles = screen.obstacles(matching)
+    status = screen.status(matching)
     order = np.lexsort([-np.abs(results["score"]), results["pvalue"]])
-    tested = obstacles == ""
+    tested = status == OK
     target, rank = np.nonzero(tested[:, None] | (np.arange(len(columns)) == 0))
     gene, tested = order[target, rank], tested[target]
     unit = "cell" if not replicated else "guide" if replicate_key is None else "replicate"
@@ -87,11 +91,13 @@ def genes(
             "gene": pd.Categorical.from_codes(np.where(tested, gene, -1), adata.var_names[columns].tolist()),
             **{name: np.where(tested, values[target, gene], np.nan) for name, values in results.items()},
             "unit": pd.Categorical.from_codes(np.where(tested, 0, -1), [unit]),
-            "status": pd.Categorical(np.where(obstacles == "", "ok", obstacles))[target],
+            "status": pd.Categorical(status)[target],
         }
     )
-    if key_added is not None and tested.any():
-        adata.uns = {**adata.uns, key_added: _scanpy_slot(table[tested & (rank < _SLOT_GENES)], model)}
+    if key_added is not None:
+        adata.uns = {key: value for key, value in adata.uns.items() if key != key_added}
+        if tested.any():
+            adata.uns[key_added] = _scanpy_slot(table[tested & (rank < _SLOT_GENES)], screen.design)
     return table
 
 
@@ -112,12 +118,13 @@ def _units(adata: AnnData, screen: Screen, replicate_key: str | None) -> tuple[n
     )
 
 
-def _scanpy_slot(top: pd.DataFrame, model: MOCOcVAE) -> dict[str, object]:
+def _scanpy_slot(top: pd.DataFrame, design: Design) -> dict[str, object]:
     groups = top.groupby("perturbation", observed=True)
     strength = groups["score"].agg(lambda score: np.square(score).sum())
-    labels = strength.nlargest(_SLOT_TARGETS).index.sort_values()
+    labels = strength.nlargest(_SLOT_TARGETS).index
+    room = np.cumsum([len(label.encode()) + _FIELD_BYTES for label in labels]) <= _SLOT_BYTES
+    labels = labels[room].sort_values()
     tables = [groups.get_group(label).sort_values("score", ascending=False) for label in labels]
-    design = model.design
     parameters = {
         "groupby": design.perturbation_key,
         "reference": design.control[0],

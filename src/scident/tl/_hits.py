@@ -7,17 +7,18 @@ import pandas as pd
 from anndata import AnnData
 from scipy import stats
 
-from scident._checks import Cells, require_fraction, require_positive
-from scident._contrasts import DistanceTest, Screen
-from scident._keys import CONTROL_GUIDE, HIT, NO_EFFECT
-from scident.model import MOCOcVAE
+from scident._arguments import listing, require_fraction, require_positive
+from scident._effects import DistanceTest
+from scident._keys import CONTROL_GUIDE, HIT, NO_EFFECT, OK
+from scident._screen import Screen
+from scident._selection import Cells
 
-from ._inputs import design_of
+from ._inputs import DesignOrModel, screen_of
 
 
 def hits(
     adata: AnnData,
-    model: MOCOcVAE,
+    model: DesignOrModel,
     *,
     fdr: float = 0.05,
     indices: Cells = None,
@@ -25,16 +26,15 @@ def hits(
 ) -> pd.DataFrame:
     """Test each perturbation for a shift in expression from the controls of its own lanes.
 
-    The test takes the model's setup and none of its weights, which have seen the labels. So it is valid on
-    the training cells, and the model need not be trained. With three control guides or more, a target has to
-    beat the differences between those as well.
+    The test reads the counts, and never a model's weights, which have seen the labels. With three control
+    guides or more, a target has to beat the differences between those as well.
 
     Parameters
     ----------
     adata
         The cells.
     model
-        A model that was set up on this screen.
+        A :class:`scident.Design`, or a model, whose design is used.
     fdr
         The false discovery rate at which a target is a hit.
     indices
@@ -60,16 +60,16 @@ def hits(
     --------
     >>> import scident
     >>> adata = scident.datasets.demo_screen(n_cells=1000)
-    >>> MOCOcVAE.setup_anndata(adata, perturbation_key="perturbation", control="control")
-    >>> hits(adata, MOCOcVAE(adata)).loc["P1T1", "status"]
+    >>> design = scident.Design(perturbation_key="perturbation", control="control")
+    >>> hits(adata, design).loc["P1T1", "status"]
     'hit'
     """
     require_positive(fdr=fdr)
     require_fraction(fdr=fdr)
-    screen = Screen(adata, design_of(model), indices)
+    screen = screen_of(adata, model, indices)
     test = DistanceTest(screen)
-    table = with_status(test.targets().set_axis(screen.targets), screen.obstacles(screen.matching), fdr, HIT)
-    table.insert(5, "n_cells", screen.n_cells())
+    table = with_status(test.targets().set_axis(screen.targets), screen.status(screen.matching), fdr, HIT)
+    table.insert(5, "n_cells", screen.target_table()["n_cells"])
     table.insert(6, "n_matched", screen.matching.n_cells)
     table = table.sort_values(["pvalue", "effect"], ascending=[True, False])
     if not control_guides or not len(test.guides):
@@ -86,21 +86,31 @@ def hits(
     return pd.concat([table, extra.set_axis(pd.Index(names, name=table.index.name))])
 
 
-def with_status(table: pd.DataFrame, obstacles: np.ndarray, fdr: float, found: str) -> pd.DataFrame:
+def with_status(table: pd.DataFrame, status: np.ndarray, fdr: float, found: str) -> pd.DataFrame:
     """Add ``qvalue`` and ``status`` to a table of tests."""
-    qvalue, tested = np.full(len(table), np.nan), obstacles == ""
+    qvalue, tested = np.full(len(table), np.nan), status == OK
     qvalue[tested] = stats.false_discovery_control(table["pvalue"].to_numpy()[tested])
     return table.assign(
-        qvalue=qvalue, status=np.where(tested, np.where(qvalue <= fdr, found, NO_EFFECT), obstacles)
+        qvalue=qvalue, status=np.where(tested, np.where(qvalue <= fdr, found, NO_EFFECT), status)
     )
 
 
-def chosen_hits(adata: AnnData, model: MOCOcVAE, table: pd.DataFrame | None) -> pd.Index:
+def chosen_hits(adata: AnnData, screen: Screen, table: pd.DataFrame | None) -> pd.Index:
     """Return the labels of the hits in a table of :func:`hits`, which is computed if it is ``None``."""
-    table = hits(adata, model) if table is None else table
+    table = hits(adata, screen) if table is None else table
     if not isinstance(table, pd.DataFrame) or "status" not in table:
         raise ValueError("hits has no status column. Pass the table of scident.tl.hits, or leave it out.")
-    found = table.index[table["status"] == HIT].astype(str)
-    if len(found) and not found.isin(model.design.read_labels(adata).categories).any():
-        raise ValueError("hits names no perturbation of adata. Its index must hold the labels.")
-    return found
+    table = table[table["status"] != CONTROL_GUIDE].rename(index=str)
+    if len(unknown := table.index.difference(screen.targets)):
+        raise ValueError(
+            f"hits names {listing(unknown)}, which adata lacks. Its index must hold the labels of these "
+            "cells: run tl.hits again, or leave hits out."
+        )
+    if "n_cells" in table:
+        now = screen.target_table()["n_cells"][table.index]
+        if len(changed := table.index[table["n_cells"] != now]):
+            raise ValueError(
+                f"hits was computed on other cells: the numbers of {listing(changed)} differ. Run tl.hits "
+                "again, or leave hits out."
+            )
+    return table.index[table["status"] == HIT]

@@ -1,27 +1,53 @@
-"""Reading the arguments that analyses share."""
+"""Reading the arguments that analyses share. A model is known by its design, so torch need not be loaded."""
 
 from __future__ import annotations
+
+from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from scident._checks import Labels, control_labels
-from scident.model import Design, MOCOcVAE
+from scident._labels import Labels, control_labels
+from scident._screen import Design, FittedDesign, Screen
+from scident._selection import Cells
+
+if TYPE_CHECKING:
+    from scident.model import MOCOcVAE
+
+# A whole run passes its one screen, so that the counts are checked once.
+DesignOrModel: TypeAlias = "Design | MOCOcVAE | Screen"
 
 
-def design_of(model: object) -> Design:
-    """Return a model's setup, or say what should have been passed."""
-    if not isinstance(model, MOCOcVAE):
-        raise TypeError(f"model is a {type(model).__name__}. Pass the MOCOcVAE of this screen.")
+def is_model(value: object) -> TypeGuard[MOCOcVAE]:
+    """Say whether this is a model of a screen with controls."""
+    design = getattr(value, "design", None)
+    return hasattr(value, "module") and isinstance(design, FittedDesign) and bool(design.control)
+
+
+def design_of(model: object) -> FittedDesign:
+    """Return the design of a model, for an analysis that reads its weights."""
+    if not is_model(model):
+        raise TypeError(f"model is a {type(model).__name__}. Pass the trained MOCOcVAE of this screen.")
     return model.design
+
+
+def screen_of(adata: AnnData, model: DesignOrModel, indices: Cells = None) -> Screen:
+    """Bind a design, or a model's, to the cells."""
+    if isinstance(model, Screen):
+        return model
+    if isinstance(model, Design):
+        return Screen(adata, model, indices)
+    if not is_model(model):
+        raise TypeError(f"model is a {type(model).__name__}. Pass a scident.Design, or a MOCOcVAE.")
+    return Screen(adata, model.design, indices)
 
 
 def read_roles(
     adata: AnnData, model: object, perturbation_key: str | None, control: Labels | None
 ) -> tuple[str, pd.Categorical, np.ndarray]:
     """Return the perturbation column's name, its labels, and which cells are controls."""
-    if isinstance(model, MOCOcVAE):
+    if is_model(model):
         if perturbation_key is not None or control is not None:
             raise ValueError("A model knows its perturbation_key and control. Leave them out.")
         labels = model.design.read_labels(adata)

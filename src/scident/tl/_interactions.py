@@ -9,17 +9,18 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from scident._checks import Cells, require_fraction, require_positive
-from scident._contrasts import DistanceTest, Screen
-from scident._keys import NO_EFFECT
-from scident.model import MOCOcVAE
+from scident._arguments import require_fraction, require_positive
+from scident._effects import DistanceTest
+from scident._keys import NO_EFFECT, OK
+from scident._screen import membership
+from scident._selection import Cells
 
 from ._hits import with_status
-from ._inputs import design_of
+from ._inputs import DesignOrModel, screen_of
 
 
 def interactions(
-    adata: AnnData, model: MOCOcVAE, *, fdr: float = 0.05, indices: Cells = None
+    adata: AnnData, model: DesignOrModel, *, fdr: float = 0.05, indices: Cells = None
 ) -> pd.DataFrame:
     """Test each label such as ``A+B`` for a departure from the sum of the shifts of ``A`` and ``B``.
 
@@ -42,8 +43,8 @@ def interactions(
     """
     require_positive(fdr=fdr)
     require_fraction(fdr=fdr)
-    design = design_of(model)
-    screen = Screen(adata, design, indices)
+    screen = screen_of(adata, model, indices)
+    design = screen.design
     parts, spellings = [design.parts(label) for label in screen.targets], defaultdict(list)
     for target, names in enumerate(parts):
         if len(names) == 1:
@@ -56,7 +57,7 @@ def interactions(
     group = np.r_[np.arange(len(parts)), -1]
     for targets in spellings.values():
         group[targets] = targets[0]
-    matching = screen.match(group[screen.target], len(parts))
+    matching = screen.compare(membership(group[screen.target], len(parts)))
     own, singles = sparse.eye(len(parts), format="csr")[pairs], sparse.lil_matrix((len(pairs), len(parts)))
     complete = np.array([parts[pair] <= spellings.keys() for pair in pairs])
     for row, pair in enumerate(pairs):
@@ -65,13 +66,13 @@ def interactions(
     departures = matching.combine(own - sparse.diags(complete * 1.0) @ singles)
 
     test = DistanceTest(screen, shared_axes=False)
-    obstacles = np.where(complete, screen.obstacles(departures), "single missing")
+    status = np.where(complete, screen.status(departures), "single missing")
     table = test.groups(departures).rename(columns=lambda name: name.replace("effect", "departure"))
     pair, total = (test.groups(matching.combine(rows)) for rows in (own, singles))
     # Inner products follow from squared lengths, whose noise the test has taken out.
     along = (pair["effect"] ** 2 + total["effect"] ** 2 - table["departure"] ** 2) / 2
     table["magnitude"] = (along / total["effect"] ** 2).where(total["effect_low"] > 0)
-    table = with_status(table.where(pd.Series(obstacles == ""), axis=0), obstacles, fdr, "interaction")
-    table = table.set_axis(screen.targets[pairs]).assign(n_cells=screen.n_cells())
+    table = with_status(table.where(pd.Series(status == OK), axis=0), status, fdr, "interaction")
+    table = table.set_axis(screen.targets[pairs]).assign(n_cells=screen.target_table()["n_cells"])
     table["status"] = table["status"].replace(NO_EFFECT, "no departure found")
     return table[[*columns, "status"]].sort_values(["pvalue", "departure"], ascending=[True, False])

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy.cluster import hierarchy
 
-from scident._checks import require_positive, require_whole
-from scident._contrasts import Screen
+from scident._arguments import require_positive, require_whole
 from scident._files import new_file
 from scident._keys import BLOCKS, axis_names
-from scident.model import MOCOcVAE
+from scident._screen import Screen
 
 from ._hits import chosen_hits
 from ._inputs import design_of
+
+if TYPE_CHECKING:
+    from scident.model import MOCOcVAE
 
 _SAMPLE_CELLS = 2000
 # A gene is listed only if its score is this share of its programme's best, or more.
@@ -102,8 +105,7 @@ def programmes(
         np.asarray(model.get_latent_representation(adata, rows, representation_kind=block))[back]
         for block in BLOCKS
     )
-    targets = pd.DataFrame(screen.matching.shift(salient[:, used]), screen.targets, names)
-    targets[screen.matching.n_cells == 0] = np.nan
+    targets = pd.DataFrame(screen.shifts(salient[:, used]), screen.targets, names)
 
     # Take each axis out of real cells, and regress the change on how much was taken out.
     cells = np.flatnonzero(~screen.control)[:_SAMPLE_CELLS]
@@ -113,7 +115,7 @@ def programmes(
         without = decode(z, s * (np.arange(len(axes)) != axis), cells)
         changes = np.log2((whole + 1e-12) / (without + 1e-12)), np.log1p(whole) - np.log1p(without)
         slopes[:, row] = [s[:, axis] @ change / (s[:, axis] @ s[:, axis]) for change in changes]
-    variance = screen.cells.gene_moments(screen.rows)[2].numpy()
+    variance = screen.cells.gene_moments(screen.rows)[2]
     scores = slopes[1] / np.sqrt(variance + _VARIANCE_FLOOR * variance.mean())
     if key_added is not None:
         table = pd.DataFrame(scores.T, model.design.genes, names.tolist())
@@ -121,7 +123,7 @@ def programmes(
 
     noise = screen.matching.noise(np.full(len(salient), salient[screen.control][:, used].var(axis=0).sum()))
     clear = np.square(targets).sum(axis=1) > _MIN_SIGNAL * noise
-    found = targets[clear & targets.index.isin(chosen_hits(adata, model, hits))]
+    found = targets[clear & targets.index.isin(chosen_hits(adata, screen, hits))]
     index = pd.MultiIndex.from_product([names, model.design.genes], names=["programme", "gene"])
     genes = pd.DataFrame({"log2_fold_change": slopes[0].ravel(), "score": scores.ravel()}, index)
     order = np.argsort(-np.abs(scores), axis=1) + scores.shape[1] * np.arange(len(used))[:, None]

@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from scident._checks import require_fraction, require_positive
-from scident._contrasts import Screen, held_out_scores, responder_probabilities
-from scident.model import MOCOcVAE
+from scident._arguments import require_fraction, require_positive
+from scident._effects import held_out_scores, responder_probabilities
+from scident._keys import OK
+from scident._screen import Screen
 
 from ._hits import chosen_hits
-from ._inputs import design_of
+from ._inputs import DesignOrModel, screen_of
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Responders:
 
 def responders(
     adata: AnnData,
-    model: MOCOcVAE,
+    model: DesignOrModel,
     *,
     hits: pd.DataFrame | None = None,
     false_call_rate: float = 0.05,
@@ -56,7 +57,7 @@ def responders(
     adata
         The cells.
     model
-        A model that was set up on this screen. Its weights are not used.
+        A :class:`scident.Design`, or a model, whose design is used.
     hits
         The table of :func:`hits`, if you have it already.
     false_call_rate
@@ -68,8 +69,8 @@ def responders(
     """
     require_positive(false_call_rate=false_call_rate)
     require_fraction(false_call_rate=false_call_rate)
-    screen = Screen(adata, design_of(model))
-    usable = screen.targets.isin(chosen_hits(adata, model, hits)) & (screen.obstacles(screen.matching) == "")
+    screen = screen_of(adata, model)
+    usable = screen.targets.isin(chosen_hits(adata, screen, hits)) & (screen.status(screen.matching) == OK)
     score, probability, efficiency, called = np.full((4, len(screen.rows)), np.nan)
     false_calls = np.full(len(usable), np.nan)
     if usable.any():
@@ -98,17 +99,17 @@ def responders(
     table["responder"] = np.isin(table.index, screen.rows[called == 1])
     table = table.set_axis(adata.obs_names)
     if key_added is not None:
-        _annotate(adata, model, table, key_added)
+        _annotate(adata, screen, table, key_added)
     return Responders(
         cells=table,
         guides=guides[guides["perturbation"].isin(screen.targets)].reset_index(drop=True),
-        targets=screen.n_cells().to_frame().join(targets).assign(false_call_rate=false_calls),
+        targets=screen.target_table()["n_cells"].to_frame().join(targets).assign(false_call_rate=false_calls),
     )
 
 
-def _annotate(adata: AnnData, model: MOCOcVAE, cells: pd.DataFrame, prefix: str) -> None:
-    labels = pd.Series(model.design.read_labels(adata), dtype=object)
-    perturbed = labels.notna() & ~labels.isin(model.design.control)
+def _annotate(adata: AnnData, screen: Screen, cells: pd.DataFrame, prefix: str) -> None:
+    labels = pd.Series(screen.labels, dtype=object)
+    perturbed = labels.notna() & ~labels.isin(screen.design.control)
     call = np.where(cells["responder"], "KO", "NP")
     columns = {
         f"{prefix}_class": pd.Categorical(labels.mask(perturbed, labels.astype(str) + " " + call)),

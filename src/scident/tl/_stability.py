@@ -5,27 +5,23 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from numpy.typing import ArrayLike
 
-from scident._checks import (
-    Cells,
-    Labels,
-    cell_positions,
-    embedding,
-    require_choice,
-    require_fraction,
-    require_whole,
-)
+from scident._arguments import require_choice, require_fraction, require_whole
 from scident._keys import SELECTED
-from scident.model import MOCOcVAE
+from scident._labels import Labels
+from scident._selection import Cells, cell_positions, embedding
 
 from ._agreement import agreement
-from ._inputs import read_roles
+from ._inputs import is_model, read_roles
+
+if TYPE_CHECKING:
+    from scident.model import MOCOcVAE
 
 _MIN_CELLS = 3
 
@@ -100,7 +96,7 @@ def stability(
     rows = np.unique(cell_positions(adata.obs_names, indices))
     rows = rows[labels.codes[rows] >= 0]
 
-    if not isinstance(model, MOCOcVAE):
+    if not is_model(model):
         if over != "seeds" or n_runs is not None or train_kwargs:
             raise ValueError("over, n_runs and train_kwargs refit a model, and have no effect on embeddings.")
         runs = [embedding(adata, values)[rows] for values in ([model] if isinstance(model, str) else model)]

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import stats
 
 from scident import metrics
-from scident._checks import Labels, as_list, clean_labels, obs_column
 from scident._keys import BLOCKS
-from scident.model import MOCOcVAE
+from scident._labels import Labels, as_list, clean_labels, obs_column
 
 from ._inputs import design_of
+
+if TYPE_CHECKING:
+    from scident.model import MOCOcVAE
 
 _MAX_CELLS = 5000
 _BINS = 5

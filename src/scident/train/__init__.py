@@ -1,6 +1,6 @@
 """Batches, the objective, the schedule and the Lightning plan."""
 
-from ._cells import CellTable
+from ._batches import batches_in_order, make_batch
 from ._checkpoint import Checkpoint, describe_run
 from ._fit import Hardware, fit, seeded
 from ._group_objective import GroupObjective
@@ -16,7 +16,6 @@ __all__ = [
     "ROUND",
     "VARIANTS",
     "WITHOUT_LABELS",
-    "CellTable",
     "Checkpoint",
     "GroupObjective",
     "Hardware",
@@ -25,8 +24,10 @@ __all__ = [
     "Schedule",
     "TrainingBatches",
     "TrainingPlan",
+    "batches_in_order",
     "describe_run",
     "fit",
+    "make_batch",
     "seeded",
     "stratified_split",
     "validation_batches",

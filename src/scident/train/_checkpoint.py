@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from scident._checks import listing
+from scident._arguments import listing
 from scident._files import new_file, staged
+from scident._screen import CellTable
 
-from ._cells import CellTable
+from ._batches import batch_columns
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ def describe_run(
     options: dict[str, Any], seed: int, cells: CellTable, training: np.ndarray
 ) -> dict[str, Any]:
     """Return what tells one run from another: its seed, and hashes of its options and its cells."""
-    columns = cells.fingerprints(training), *(x.numpy() for x in cells.columns_of(training))
+    columns = cells.fingerprints(training), *(x.numpy() for x in batch_columns(cells, training))
     parts = {name: str(value).encode() for name, value in options.items()}
     parts["the training cells"] = b"".join(x.tobytes() for x in columns)
     return {name: hashlib.sha256(part).hexdigest() for name, part in parts.items()} | {"seed": int(seed)}

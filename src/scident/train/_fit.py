@@ -14,7 +14,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from tqdm.auto import tqdm
 
-from scident._checks import require_choice, require_whole
+from scident._arguments import require_choice, require_whole
 
 from ._plan import TrainingPlan
 

@@ -11,7 +11,7 @@ from scipy.optimize import nnls
 from torch import Tensor
 
 from scident.module import ContrastiveModule, Terms
-from scident.stats import cka, squared_mmd
+from scident.nn import cka, squared_mmd
 
 from ._objective import Objective
 

@@ -9,9 +9,9 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from scident._checks import require_at_least, require_choice, require_fraction, require_positive
+from scident._arguments import require_at_least, require_choice, require_fraction, require_positive
 from scident.module import ContrastiveModule, Terms
-from scident.stats import Estimator, Kernel, cka, hsic, squared_mmd
+from scident.nn import Estimator, Kernel, cka, hsic, squared_mmd
 
 from ._ranks import Ranks
 

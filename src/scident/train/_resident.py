@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 import torch
 
+from scident._screen import CellTable
 from scident.module import Batch
 from scident.nn import DenseRows, send
 
-from ._cells import CellTable
+from ._batches import batch_columns, make_batch
 
 _SHARE_OF_FREE_MEMORY = 0.5
 
@@ -20,8 +21,8 @@ class Resident:
         self._rows = rows = np.sort(rows)
         self._counts = torch.empty(len(rows), cells.n_genes, device=device)
         for part in cells.blocks(np.arange(len(rows))):
-            self._counts[part[0] : part[-1] + 1] = cells.batch(rows[part]).counts.to(device).values
-        self._columns = [column.to(device) for column in cells.columns_of(rows)]
+            self._counts[part[0] : part[-1] + 1] = make_batch(cells, rows[part]).counts.to(device).values
+        self._columns = [column.to(device) for column in batch_columns(cells, rows)]
         self._fill = None
         if cells.moments is not None:
             self._fill = torch.from_numpy(cells.moments[0] / cells.moments[1]).to(device)
@@ -35,7 +36,7 @@ class Resident:
         return cls(cells, rows, device) if fits else None
 
     def batch(self, rows: np.ndarray) -> Batch:
-        """Return what :meth:`CellTable.batch` would."""
+        """Return what :func:`make_batch` would."""
         positions = send(torch.from_numpy(np.searchsorted(self._rows, rows)), self._counts.device)
         counts, log_size, *rest = (x.index_select(0, positions) for x in [self._counts, *self._columns])
         if self._fill is None:

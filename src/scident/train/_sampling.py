@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from scident._checks import on_disk
+from scident._rows import on_disk
+from scident._screen import CellTable
 from scident.module import Batch
-from scident.stats import MIN_CELLS
+from scident.nn import MIN_CELLS
 
-from ._cells import CellTable
+from ._batches import make_batch
 from ._ranks import Ranks
 from ._resident import Resident
 from ._split import shard
@@ -83,9 +84,9 @@ class TrainingBatches:
                 batch = self._resident.batch(rows)
             elif on_disk(self.cells.matrix):
                 parts = [self._buffer(group, pool)[chosen] for group, (pool, chosen) in enumerate(picks)]
-                batch = self.cells.batch(rows, sparse.vstack(parts, "csr"))
+                batch = make_batch(self.cells, rows, sparse.vstack(parts, "csr"))
             else:
-                batch = self.cells.batch(rows)
+                batch = make_batch(self.cells, rows)
             yield batch, [len(chosen) for _, chosen in picks]
 
     def _buffer(self, group: int, pool: np.ndarray) -> sparse.csr_matrix:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from scident._screen import CellTable
 from scident.module import Batch
-from scident.stats import MIN_CELLS
+from scident.nn import MIN_CELLS
 
-from ._cells import CellTable
+from ._batches import make_batch
 
 # The kernel estimators need MIN_CELLS, in training and again in validation.
 MIN_GROUP = 2 * MIN_CELLS
@@ -42,6 +43,6 @@ def validation_batches(
     groups = [rng.permutation(group)[:_MONITORED_CELLS] for group in cells.groups(rows)]
     n = np.clip(min(map(len, groups)) // MIN_CELLS, 1, _VALIDATION_BATCHES)
     return [
-        (cells.batch(np.concatenate(parts)), list(map(len, parts)))
+        (make_batch(cells, np.concatenate(parts)), list(map(len, parts)))
         for parts in zip(*(np.array_split(group, n) for group in groups), strict=True)
     ]

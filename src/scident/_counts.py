@@ -1,0 +1,102 @@
+"""Finding and checking the count matrix, in bounded memory and without changing it."""
+
+from __future__ import annotations
+
+import numpy as np
+from anndata import AnnData
+from scipy import sparse
+
+from scident._arguments import closest, listing
+from scident._rows import Matrix, row_blocks
+
+# Whole numbers that went through float32 arithmetic, such as expm1(log1p(x)), are still counts.
+_ROUNDING = 1e-3
+_OR = "For values that are not counts, setup_anndata takes continuous=True."
+
+
+def count_matrix(adata: AnnData, layer: str | None) -> Matrix:
+    """Return ``X`` or the layer, or say which layers exist."""
+    if not isinstance(adata, AnnData):
+        raise TypeError(f"adata is a {type(adata).__name__}; pass an AnnData.")
+    if layer is not None and layer not in adata.layers:
+        raise ValueError(
+            f"layer={layer!r} is not in adata.layers, which has: {closest(layer, adata.layers)}."
+        )
+    matrix = adata.X if layer is None else adata.layers[layer]
+    if matrix is None or not adata.n_obs or not adata.n_vars:
+        raise ValueError(f"adata.X is empty (shape {adata.shape}). {_where_counts_are(adata, layer)}")
+    if hasattr(matrix, "dask"):
+        raise TypeError(
+            "The counts are a dask array. To leave them on disk, open the file with scident.io.read_backed."
+        )
+    return matrix
+
+
+def checked_counts(adata: AnnData, layer: str | None, *, allow_fractional: bool = False) -> Matrix:
+    """Return the count matrix after looking at every entry."""
+    matrix = count_matrix(adata, layer)
+    fault = _first_fault(matrix, allow_fractional)
+    if fault is None:
+        return matrix
+    cell, gene, value = fault
+    where = "adata.X" if layer is None else f"adata.layers[{layer!r}]"
+    found = f"{where} has {value:g} for cell {adata.obs_names[cell]!r} and gene {adata.var_names[gene]!r}"
+    if not np.isfinite(value):
+        raise ValueError(
+            f"{found}. Counts must be finite: fix the value, or drop the cell or the gene. {_OR}"
+        )
+    if value < 0:
+        raise ValueError(
+            f"{found}. Counts cannot be negative; are the data scaled? {_where_counts_are(adata, layer)} "
+            + _OR
+        )
+    raise ValueError(
+        f"{found}, which is not a raw count; are the data normalised? {_where_counts_are(adata, layer)} "
+        "For corrected counts that are fractional by design, set allow_fractional_counts. " + _OR
+    )
+
+
+def checked_values(adata: AnnData, layer: str | None) -> Matrix:
+    """Return a matrix of continuous values, in which NaN marks a missing one."""
+    matrix = count_matrix(adata, layer)
+    for start, block in row_blocks(matrix):
+        if np.isinf(block.data).any():
+            entries = block.tocoo()
+            cell, gene = (axis[np.isinf(entries.data).argmax()] for axis in (entries.row, entries.col))
+            raise ValueError(
+                f"Cell {adata.obs_names[start + cell]!r} has an infinite value of {adata.var_names[gene]!r}. "
+                "Fix it, or make it NaN if it is missing."
+            )
+    return matrix
+
+
+def looks_like_counts(matrix: Matrix) -> bool:
+    """Say whether every value is a whole number from zero up."""
+    return _first_fault(matrix, False) is None
+
+
+def _first_fault(matrix: Matrix, allow_fractional: bool) -> tuple[int, int, float] | None:
+    """Locate an entry that is not a count, as ``(row, column, value)``."""
+    by_column = sparse.issparse(matrix) and matrix.format == "csc"
+    for start, block in row_blocks(matrix.T if by_column else matrix):
+        values = block.data
+        bad = ~np.isfinite(values) | (values < 0)
+        if not bad.any() and not allow_fractional:
+            bad = np.abs(values - np.rint(values)) > _ROUNDING
+        if bad.any():
+            at = int(bad.argmax())
+            major, minor = start + int(np.searchsorted(block.indptr, at, "right")) - 1, int(block.indices[at])
+            return (minor, major, float(values[at])) if by_column else (major, minor, float(values[at]))
+    return None
+
+
+def _where_counts_are(adata: AnnData, tried: str | None) -> str:
+    others = [name for name in adata.layers if name not in (tried, None)]
+    names = [name for name in others if _first_fault(adata.layers[name], False) is None]
+    if names:
+        return f"These layers look like counts: {listing(names)}. Pass layer={names[0]!r}."
+    if tried is not None and adata.X is not None and _first_fault(adata.X, False) is None:
+        return "adata.X looks like counts: leave layer out."
+    if adata.raw is not None and _first_fault(adata.raw.X, False) is None:
+        return "adata.raw looks like counts: use adata.raw.to_adata()."
+    return "No layer looks like counts: load the raw counts."

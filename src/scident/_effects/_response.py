@@ -1,0 +1,91 @@
+"""How far each cell moved the way its target moves cells, and whether that makes it a responder."""
+
+from __future__ import annotations
+
+from itertools import islice
+
+import numpy as np
+from scipy import sparse, special, stats
+
+from scident._frame import read_out
+from scident._screen import Matching, Screen, membership
+
+from ._space import Space
+
+_FOLDS = 5
+_MAX_CONTROLS = 4000
+_ITERATIONS = 200
+
+
+def held_out_scores(screen: Screen, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Score cells along directions that were fitted without them.
+
+    Returns the score of each cell of the given targets along its own target's direction, with NaN for other
+    cells, and the scores of a sample of controls along every one of those directions.
+    """
+    space = Space(screen.expression, screen.stratum, screen.control)
+    # Dealing each label's cells out in turn gives every fold its share.
+    fold = stats.rankdata(screen.target, "ordinal").astype(int) % _FOLDS
+    column = np.full(len(screen.targets) + 1, -1)
+    column[targets] = np.arange(len(targets))
+    group, centres = column[screen.target], space.centres(screen.control)
+    scored = (group >= 0) & np.isin(screen.stratum, screen.stratum[screen.control])
+    sampled = screen.control & (np.cumsum(screen.control) <= _MAX_CONTROLS)
+    controls, sample = np.flatnonzero(sampled), space.values.take(sampled)
+    bases = list(islice(space.axes(screen.target, fold, _FOLDS), _FOLDS))
+    outside = space.norms[:, None] - space.norms_along(bases)
+    own, reference = np.full(len(group), np.nan), np.zeros((len(controls), len(targets)))
+    for k, basis in enumerate(bases):
+        held_out = fold == k
+        member = membership(np.where(held_out, -1, group), len(targets))
+        matching = Matching.of(member, screen.control & ~held_out, screen.stratum)
+        weights = space.whiten.weights(_directions(space, matching, basis, outside[:, k]))
+        origins = centres @ weights
+        for cells, block in space.values.blocks(held_out & scored):
+            terms = block.data * weights[block.indices, np.repeat(group[cells], np.diff(block.indptr))]
+            own[cells] = sparse.csr_matrix((terms, block.indices, block.indptr), block.shape).sum(axis=1).A1
+            own[cells] -= origins[screen.stratum[cells], group[cells]]
+        some = held_out[controls]
+        reference[some] = sample[some] @ weights - origins[screen.stratum[controls[some]]]
+    return own, reference
+
+
+def _directions(space: Space, matching: Matching, basis: np.ndarray, outside: np.ndarray) -> np.ndarray:
+    """Return unit rows: each shift within the shared axes, plus as much of the rest as is not noise.
+
+    ``outside`` is each cell's squared length outside those axes.
+    """
+    shift, root = space.shift(matching), np.sqrt(np.maximum(matching.size, 1e-12))[:, None]
+    shared = shift @ basis.T @ basis
+    rest = shift - shared
+    noise = matching.noise(outside)
+    kept = np.clip(1 - noise / np.maximum(np.square(rest).sum(axis=1), 1e-30), 0.01, None)[:, None]
+    thinned = np.vstack([read_out(row[None], np.ones((1, 1))) for row in rest * root]) / root
+    # Thinning drops most of the noise, so what it leaves is scaled to carry the signal that there is.
+    overlap = np.maximum((thinned * rest).sum(axis=1, keepdims=True), 1e-30)
+    scale = np.minimum(kept * np.square(rest).sum(axis=1, keepdims=True) / overlap, 1)
+    directions = shared + scale * thinned
+    return directions / np.maximum(np.linalg.norm(directions, axis=1, keepdims=True), 1e-30)
+
+
+def responder_probabilities(
+    score: np.ndarray, target: np.ndarray, guide: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Fit a mixture to scores that are standard normal in cells that escaped.
+
+    Responders are normal too, with a mean and a spread for each target and a share for each guide. Returns
+    each cell's probability of having responded, and its guide's share.
+    """
+    target, guide = (np.unique(codes, return_inverse=True)[1] for codes in (target, guide))
+    by_target: sparse.csr_matrix = membership(target, target.max() + 1)
+    probability = special.expit(2 * (score - 1))
+    for _ in range(_ITERATIONS):
+        total = by_target @ probability + 1e-9
+        mean = np.maximum(by_target @ (probability * score) / total, 0.1)[target]
+        variance = np.maximum(by_target @ (probability * (score - mean) ** 2) / total, 1)[target]
+        share = ((np.bincount(guide, probability) + 0.5) / (np.bincount(guide) + 1))[guide]
+        # Far enough down, the wider responders would explain a score best again. That is no response.
+        x = np.maximum(score, -mean / np.maximum(variance - 1, 1e-9))
+        log_ratio = (x**2 - (x - mean) ** 2 / variance - np.log(variance)) / 2
+        probability = special.expit(log_ratio + special.logit(share))
+    return probability, share

@@ -1,0 +1,102 @@
+"""One pass over the cells, reduced to a sum for each label."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from scident._screen import CellTable, Stream, Whitening, one_hot
+
+_SAMPLE_CELLS = 30_000
+_SAMPLE_CELLS_PER_LABEL = 5
+
+
+class Contrasts(NamedTuple):
+    """Whitened deviations from the batch means, summed by label.
+
+    Attributes
+    ----------
+    sums
+        Labels by genes, over the root of each label's size.
+    own
+        What each cell's product with itself adds to a row's squared length, and noise alone explains.
+    """
+
+    sums: np.ndarray
+    own: np.ndarray
+
+
+class Summary:
+    """The labels' contrasts, and a sample of the cells on which to permute them.
+
+    Cells are compared within batch, which here is each combination of the categorical covariates. A batch
+    with no controls is left out. All controls count as one label, the last.
+
+    Parameters
+    ----------
+    cells, rows
+        The cells, in an order that has nothing to do with their labels.
+    n_labels
+        The number of labels that ``cells`` can have.
+    """
+
+    def __init__(self, cells: CellTable, rows: np.ndarray, n_labels: int):
+        batch = np.unique(cells.categories[rows], axis=0, return_inverse=True)[1].ravel()
+        matched = np.isin(batch, batch[cells.control[rows]])
+        self.values, self.n_groups = Stream(cells, rows[matched]), n_labels + 1
+        self.batch = np.unique(batch[matched], return_inverse=True)[1]
+        self.n_batches = self.batch.max() + 1
+        self.group = np.where(cells.control, n_labels, cells.labels)[rows[matched]]
+        self.sizes = np.bincount(self.group, minlength=self.n_groups)
+
+        # Large labels are capped, and small ones, whose sums are furthest from Gaussian, keep their size.
+        rank = pd.Series(self.group).groupby(self.group).cumcount().to_numpy()
+        limit = max(_SAMPLE_CELLS, _SAMPLE_CELLS_PER_LABEL * n_labels)
+        self._picked = np.sort(np.argsort(rank, kind="stable")[:limit])
+        self._sample = self.values.take(np.isin(np.arange(len(rank)), self._picked))
+        member = one_hot(self.batch[self._picked], self.n_batches)
+        self._centres = (member.T @ self._sample).toarray() / np.maximum(member.getnnz(axis=0), 1)[:, None]
+        self.whiten = Whitening(self._sample, member, self._centres)
+
+        both = sparse.hstack([one_hot(self.group, self.n_groups), one_hot(self.batch, self.n_batches)])
+        sums = both.T @ self.values
+        norms = self.whiten.squared_norms(self.values, self._centres, self.batch)
+        self._norms = norms[self._picked]
+        centres = sums[self.n_groups :] / np.bincount(self.batch)[:, None]
+        self.contrasts = self._contrasts(sums[: self.n_groups], centres, self.group, self.batch, norms)
+
+    def _contrasts(
+        self, sums: np.ndarray, centres: np.ndarray, group: np.ndarray, batch: np.ndarray, norms: np.ndarray
+    ) -> Contrasts:
+        table = one_hot(group, self.n_groups).T @ one_hot(batch, self.n_batches)
+        sizes = np.maximum(np.bincount(group, minlength=self.n_groups), 1)
+        whitened = self.whiten(sums - table @ centres) / np.sqrt(sizes)[:, None]
+        return Contrasts(whitened, np.bincount(group, norms, self.n_groups) / sizes)
+
+    def permuted(self, rng: np.random.Generator) -> Contrasts:
+        """Return the contrasts of the sample with its labels shuffled within batch."""
+        batch, group = self.batch[self._picked], self.group[self._picked]
+        group[np.lexsort([rng.random(len(batch)), batch])] = group[np.argsort(batch, kind="stable")]
+        sums = (one_hot(group, self.n_groups).T.tocsr() @ self._sample).toarray()
+        return self._contrasts(sums, self._centres, group, batch, self._norms)
+
+    def project(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Take a second pass, in the few dimensions of ``weights``.
+
+        Returns each label's mean shift from the controls of the same batches, the covariance of cells about
+        their label and batch, and the controls' mean.
+        """
+        values = self.values.map(lambda _, block: block @ weights)
+        control = self.group == self.n_groups - 1
+        origin = values[control].mean(axis=0)
+        values -= pd.DataFrame(values[control]).groupby(self.batch[control]).mean().to_numpy()[self.batch]
+        shifts = one_hot(self.group, self.n_groups).T @ values / np.maximum(self.sizes, 1)[:, None]
+        values -= shifts[self.group]
+        return (
+            shifts[:-1],
+            values.T @ values / max(len(values) - int(np.count_nonzero(self.sizes)), 1),
+            origin,
+        )

@@ -1,0 +1,129 @@
+"""Reading ``obs`` columns as users save them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from scident._arguments import closest, listing
+
+Labels = Hashable | Iterable[Hashable]
+
+# What a missing value turns into under astype(str) and on export from R or a spreadsheet. "None" is not
+# here: it is a common name for an untreated control.
+_MISSING = frozenset({"", "nan", "NaN", "<NA>", "NA", "N/A", "#N/A"})
+
+
+def obs_column(adata: AnnData, argument: str, key: str) -> pd.Series:
+    """Return ``adata.obs[key]``, or say which columns exist."""
+    if not isinstance(key, Hashable) or key not in adata.obs:
+        columns = [c for c in adata.obs if not str(c).startswith("_sc")]
+        raise ValueError(f"{argument}={key!r} is not in adata.obs, which has: {closest(key, columns, 30)}.")
+    return adata.obs[key]
+
+
+def label_text(value: object) -> str | None:
+    """Spell a label in one way, or return ``None`` for a missing one.
+
+    >>> [label_text(v) for v in (" KLF1 ", 3.0, True, float("nan"), "")]
+    ['KLF1', '3', 'True', None, None]
+    """
+    if value is None or pd.isna(value):
+        return None
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        value = int(value)
+    text = (value.decode() if isinstance(value, bytes) else str(value)).strip()
+    return None if text in _MISSING else text
+
+
+def clean_labels(values: Iterable[object]) -> pd.Categorical:
+    """Return labels as text, with sorted categories that all occur."""
+    codes, uniques = pd.factorize(values if isinstance(values, pd.Series) else pd.Series(values))
+    texts = pd.Categorical([*map(label_text, uniques), None])
+    return pd.Categorical.from_codes(texts.codes[codes], texts.categories.astype(object))
+
+
+def as_list(value: Labels | None) -> list:
+    """Accept one item where several may be given."""
+    if value is None:
+        return []
+    return [value] if isinstance(value, str | bytes) or not isinstance(value, Iterable) else list(value)
+
+
+def match_labels(argument: str, wanted: Labels, labels: Iterable[str], where: str) -> list[str]:
+    """Return the wanted labels as text, or list the closest ones that exist."""
+    known = list(labels)
+    matched = []
+    for value in as_list(wanted):
+        text = label_text(value)
+        if text is None or text not in known:
+            note = " It is read as a missing label; rename it." if text is None else ""
+            raise ValueError(
+                f"{argument}={value!r} is not a label in {where}.{note} "
+                f"The closest are: {closest(value, known)}."
+            )
+        matched.append(text)
+    if not matched:
+        raise ValueError(
+            f"{argument} is empty. Name at least one label of {where}: {closest('control', known)}."
+        )
+    return list(dict.fromkeys(matched))
+
+
+def control_labels(adata: AnnData, key: str, control: Labels) -> tuple[pd.Categorical, list[str]]:
+    """Return each cell's perturbation, and the labels among them that are controls."""
+    labels = clean_labels(obs_column(adata, "perturbation_key", key))
+    controls = match_labels("control", control, labels.categories, f"adata.obs[{key!r}]")
+    folded = {label.casefold() for label in controls}
+    if twins := [label for label in labels.categories.difference(controls) if label.casefold() in folded]:
+        raise ValueError(
+            f"adata.obs[{key!r}] also has {listing(twins)}, which differs from a control label only in case. "
+            "Add it to control, or rename it."
+        )
+    return labels, controls
+
+
+def guide_codes(
+    adata: AnnData, key: str | None, labels: pd.Categorical, rows: np.ndarray
+) -> tuple[pd.DataFrame, np.ndarray]:
+    """Return the pairs of ``perturbation`` and ``guide`` among these cells, and each cell's pair.
+
+    Cells with no guide count as one guide, which has their label's name.
+    """
+    names = pd.Series(labels[rows], dtype=object)
+    guides = names if key is None else clean_labels(obs_column(adata, "guide_key", key))[rows]
+    table = pd.DataFrame({"perturbation": names, "guide": pd.Series(guides, dtype=object)})
+    table["guide"] = table["guide"].where(table["guide"].notna(), names)
+    groups = table.groupby(["perturbation", "guide"])
+    return groups.size().reset_index(name="n_cells"), groups.ngroup().to_numpy()
+
+
+def complete_labels(
+    adata: AnnData, argument: str, key: str, rows: np.ndarray | slice = slice(None)
+) -> pd.Categorical:
+    """Return a whole column of labels, or name the first cell among ``rows`` that has none."""
+    labels = clean_labels(obs_column(adata, argument, key))
+    if (missing := labels.isna()[rows]).any():
+        raise ValueError(
+            f"{argument}={key!r} has no value for cell {adata.obs_names[rows][missing.argmax()]!r}. "
+            "Fill in the value or drop the cell."
+        )
+    return labels
+
+
+def numeric_column(
+    adata: AnnData, argument: str, key: str, rows: np.ndarray | slice = slice(None)
+) -> np.ndarray:
+    """Return a whole column of numbers, or name the first cell among ``rows`` that has no finite one."""
+    column = obs_column(adata, argument, key)
+    values = pd.to_numeric(column.astype(object), errors="coerce").to_numpy(float, na_value=np.nan)
+    if not (finite := np.isfinite(values[rows])).all():
+        cell = np.arange(len(values))[rows][finite.argmin()]
+        raise ValueError(
+            f"{argument}={key!r} has {column.iloc[cell]!s} for cell {adata.obs_names[cell]!r}, "
+            "and needs a finite number. Fill in the value or drop the cell."
+        )
+    return values

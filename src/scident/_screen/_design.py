@@ -1,0 +1,145 @@
+"""The roles of a screen's columns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import pandas as pd
+from anndata import AnnData
+
+from scident._arguments import require_choice
+from scident._labels import as_list, control_labels, label_text
+
+_FORMAT_VERSION = 2
+_LISTS = ("categorical_covariate_keys", "continuous_covariate_keys")
+# What stands for the empty place of a pair, besides the control labels.
+_FILLERS = ("", "control", "ctrl")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Design:
+    """How an experiment is laid out in an AnnData: which column says what, and which cells are controls.
+
+    Declare it once, and pass it to :func:`scident.analyse`, to the tests of :mod:`scident.tl` or to
+    :meth:`~scident.model.MOCOcVAE.setup_anndata`. It holds names only, so it serves any cells with these
+    columns.
+
+    Parameters
+    ----------
+    perturbation_key
+        The ``obs`` column with each cell's perturbation. Cells with none are not tested or trained on.
+    control
+        The label or labels of the control cells.
+    layer
+        The layer with raw counts; ``X`` if ``None``.
+    batch_key
+        The ``obs`` column with the lane or run. Cells are compared with the controls of their own lane.
+    size_factor_key
+        An ``obs`` column that is proportional to each cell's depth. By default, the cell's total over the
+        modelled genes, which is poor for a panel of a few dozen genes.
+    categorical_covariate_keys, continuous_covariate_keys
+        Further ``obs`` columns to account for.
+    allow_fractional_counts
+        Accept corrected counts that are not whole numbers.
+    guide_key
+        The ``obs`` column with each cell's guide. Tests then allow for guides differing from each other.
+        Without it, each label counts as one guide.
+    pair_separator
+        What joins the targets of a combination, as in ``A+B``.
+    continuous
+        The values are not counts but, say, protein levels or normalised expression, with NaN where one is
+        missing.
+
+    Examples
+    --------
+    >>> Design(perturbation_key="target", control="NT", batch_key="lane")
+    Design(perturbation_key='target', control=['NT'], batch_key='lane')
+    """
+
+    perturbation_key: str
+    control: Any
+    layer: str | None = None
+    batch_key: str | None = None
+    size_factor_key: str | None = None
+    categorical_covariate_keys: Any = None
+    continuous_covariate_keys: Any = None
+    allow_fractional_counts: bool = False
+    guide_key: str | None = None
+    pair_separator: str = "+"
+    continuous: bool = False
+
+    def __post_init__(self) -> None:
+        for name in _LISTS:
+            object.__setattr__(self, name, as_list(getattr(self, name)))
+        controls = (label_text(label) or str(label) for label in as_list(self.control))
+        object.__setattr__(self, "control", list(dict.fromkeys(controls)))
+        if self.continuous and (self.size_factor_key is not None or self.allow_fractional_counts):
+            raise ValueError("size_factor_key and allow_fractional_counts are for counts. Leave them out.")
+        if not isinstance(self.pair_separator, str) or not self.pair_separator:
+            raise ValueError(f"pair_separator={self.pair_separator!r} is not usable. Pass text, such as '+'.")
+        keys = pd.Index([self.perturbation_key, *self.factor_keys, *self.continuous_covariate_keys])
+        if keys.has_duplicates:
+            raise ValueError(
+                f"The column {keys[keys.duplicated()][0]!r} is given two roles. Keep one of them."
+            )
+
+    @staticmethod
+    def of(design: object, keywords: Mapping[str, Any]) -> Design:
+        """Return the design that a call gave: as a design, as a model that carries one, or as keywords."""
+        if design is None:
+            for name in keywords:
+                require_choice("keyword", name, [field.name for field in fields(Design)])
+            return Design(**keywords)
+        if keywords:
+            raise ValueError(f"The design is given twice. Leave out {', '.join(keywords)}, or the design.")
+        carried = getattr(design, "design", design)
+        if not isinstance(carried, Design):
+            raise TypeError(f"design is a {type(design).__name__}. Pass a scident.Design, or a model.")
+        return carried
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The arguments that make this design."""
+        return {field.name: getattr(self, field.name) for field in fields(Design)}
+
+    @property
+    def factor_keys(self) -> list[str]:
+        """The columns of labels to account for, the batch first."""
+        return [*as_list(self.batch_key), *self.categorical_covariate_keys]
+
+    def read_labels(self, adata: AnnData) -> pd.Categorical:
+        """Return each cell's perturbation as clean text. Every control label must occur."""
+        return control_labels(adata, self.perturbation_key, self.control)[0]
+
+    def parts(self, label: str) -> frozenset[str]:
+        """Return the targets that a label names: two for ``A+B``, and one for ``A`` or ``A+ctrl``."""
+        fillers = {part.strip() for name in self.control for part in name.split(self.pair_separator)}
+        parts = {part.strip() for part in label.split(self.pair_separator)}
+        return frozenset(part for part in parts - fillers if part.casefold() not in _FILLERS)
+
+    def require_counts(self, analysis: str) -> None:
+        """Refuse continuous values, for which fold changes mean nothing."""
+        if self.continuous:
+            raise ValueError(
+                f"{analysis} reports fold changes, and needs counts. For continuous values, use tl.hits, and "
+                "the differences of get_normalized_expression."
+            )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the design as plain data, with a format version."""
+        return {"format_version": _FORMAT_VERSION, **self.keywords}
+
+    @staticmethod
+    def from_dict(data: Mapping[str, Any]) -> Design:
+        """Undo :meth:`to_dict`."""
+        keywords = dict(data)
+        version = keywords.pop("format_version", _FORMAT_VERSION)
+        if version > _FORMAT_VERSION:
+            raise ValueError(f"The design has format {version}, which needs a newer scident.")
+        return Design.of(None, keywords)
+
+    def __repr__(self) -> str:
+        given = (field for field in fields(Design) if getattr(self, field.name) not in (field.default, []))
+        return f"Design({', '.join(f'{field.name}={getattr(self, field.name)!r}' for field in given)})"

@@ -1,0 +1,36 @@
+"""Groups of cells as sparse matrices of zeros and ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+
+def dense(values: Any) -> np.ndarray:
+    """Return a matrix as an array."""
+    return values.toarray() if sparse.issparse(values) else values
+
+
+def membership(codes: np.ndarray, n_groups: int) -> sparse.csr_matrix:
+    """Return groups by cells. A cell with code -1 is in none."""
+    cells = np.flatnonzero(codes >= 0)
+    return sparse.csr_matrix((np.ones(len(cells)), (codes[cells], cells)), (n_groups, len(codes)))
+
+
+def one_hot(codes: np.ndarray, n_levels: int) -> sparse.csr_matrix:
+    """Return cells by levels."""
+    return sparse.csr_matrix((np.ones(len(codes)), codes, np.arange(len(codes) + 1)), (len(codes), n_levels))
+
+
+def combinations(columns: np.ndarray) -> np.ndarray:
+    """Number the distinct rows of a table of codes, in sorted order.
+
+    >>> combinations(np.array([[1, 0], [0, 2], [1, 0]]))
+    array([1, 0, 1])
+    """
+    codes = np.zeros(len(columns), np.int64)
+    for column in columns.T.astype(np.int64):
+        codes = np.unique(codes * (column.max() + 2) + column, return_inverse=True)[1]
+    return codes

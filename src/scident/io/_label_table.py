@@ -1,0 +1,159 @@
+"""A table of cell labels, as people and spreadsheets save it."""
+
+from __future__ import annotations
+
+import csv
+import gzip
+import logging
+import unicodedata
+from collections.abc import Collection, Iterable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from scident._arguments import closest, listing
+
+logger = logging.getLogger(__name__)
+
+_DELIMITERS = ",\t;| "
+_TITLE_ROWS = 30
+
+
+class LabelTable:
+    """Delimited text with a column of barcodes. Labels are kept as typed, so ``007`` is not 7.
+
+    Attributes
+    ----------
+    rows
+        The table, indexed by line number.
+    """
+
+    def __init__(self, path: Path, perturbation_key: str, numeric_keys: Collection[str]):
+        if not path.is_file():
+            raise FileNotFoundError(f"There is no file {path}.")
+        self._path, self._numeric_keys = path, numeric_keys
+        try:
+            with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as stream:
+                lines = list(stream)
+            self._delimiter, start = self._find_header(lines, perturbation_key)
+            self.rows = self._parse(lines, start)
+        except (UnicodeDecodeError, csv.Error) as error:
+            raise ValueError(
+                f"{path} could not be read as a table ({error}). Save it as CSV UTF-8."
+            ) from error
+
+    def _find_header(self, lines: list[str], key: str) -> tuple[str, int]:
+        """Return the delimiter and the line that make the key a column's name."""
+        best: tuple[int, list[str]] = (0, [])
+        for delimiter in _DELIMITERS:
+            rows = [_fields(next(_reader([line], delimiter), [])) for line in lines[: _TITLE_ROWS + 1]]
+            width = int(np.median([len(row) for row in rows if row][-5:] or [0]))
+            for number, row in enumerate(rows):
+                # R leaves the barcodes without a name.
+                if width > 1 and len(row) >= width - 1 and _tidy(key) in row and (row[1:] or not number):
+                    return delimiter, number
+            if width > max(best[0], 1) and (delimiter != " " or not best[0]):
+                best = width, next((row for row in rows if sum(map(bool, row)) >= max(width - 1, 2)), [])
+        found = closest(key, filter(None, best[1]), 30)
+        raise ValueError(f"perturbation_key={key!r} is not a column of {self._path}, which has: {found}.")
+
+    def _parse(self, lines: list[str], start: int) -> pd.DataFrame:
+        reader = _reader(islice(lines, start, None), self._delimiter, strict=True)
+        raw = next(reader)
+        header, rows = _fields(raw), {}
+        for row in filter(_fields, reader):
+            rows[start + reader.line_num] = row
+        if {len(row) for row in rows.values()} == {len(raw) + 1} and any(row[-1] for row in rows.values()):
+            raw, header = ["", *raw], ["", *header]
+        width = max(len(header), 1)
+        for line, row in rows.items():
+            if len(_fields(row)) > len(raw):
+                raise ValueError(
+                    f"Line {line} of {self._path} has {len(_fields(row))} values for {len(raw)} columns. Put "
+                    f"quotes around a value that holds {self._delimiter!r}."
+                )
+        # A slash would start a group in an h5ad file.
+        names = pd.Index([name.replace("/", "_") or f"column_{j + 1}" for j, name in enumerate(header)])
+        if names.has_duplicates:
+            raise ValueError(
+                f"{self._path} has two columns named {listing(names[names.duplicated()])}. Keep one."
+            )
+        padded = [(_fields(row) + [""] * width)[:width] for row in rows.values()]
+        return pd.DataFrame(padded, list(rows), names, dtype=object).apply(_without_point)
+
+    def for_cells(self, barcodes: pd.Index) -> tuple[pd.DataFrame, np.ndarray]:
+        """Return a row for each cell, and which cells the table has. Its barcodes may be in any column."""
+        if barcodes.has_duplicates:
+            raise ValueError(
+                f"Cell names repeat: {listing(barcodes[barcodes.duplicated()])}. Make them unique."
+            )
+        # Tools differ on whether a barcode ends in -1.
+        bare = barcodes.str.removesuffix("-1")
+        barcodes, suffix = (bare, "-1") if bare.is_unique else (barcodes, "")
+        keys = self.rows.apply(lambda column: column.str.removesuffix(suffix))
+        matches = keys.apply(lambda column: barcodes.isin(column).sum())
+        if not matches.any():
+            raise ValueError(
+                f"No column of {self._path} holds the barcodes, such as {listing(barcodes, 2)}. Add one."
+            )
+        column = matches.idxmax()
+        known = keys[column].isin(barcodes)
+        if not known.all():
+            logger.warning(
+                "%d rows of %s name no cell of the counts, and are not used. The first is line %d.",
+                (~known).sum(),
+                self._path,
+                known.idxmin(),
+            )
+        rows = self.rows[known].assign(**{column: keys[column]})
+        for key in rows.columns.intersection(list(self._numeric_keys)):
+            rows[key] = self._numbers(rows[key])
+        rows = rows.drop_duplicates()
+        if len(twice := rows.index[rows[column].duplicated()]):
+            raise ValueError(
+                f"Line {twice[0]} of {self._path} lists {self.rows.loc[twice[0], column]!r} again, with "
+                "other values. Give each cell one row, with a label such as A+B for two targets."
+            )
+        return rows.set_index(column).reindex(barcodes), barcodes.isin(rows[column])
+
+    def _numbers(self, column: pd.Series) -> pd.Series:
+        text, grouped = column, r"[1-9]\d{0,2}[.,]\d{3}"
+        marked = column[column.str.contains("[.,]")]
+        # Only other values can tell whether the mark in 1,234 parts thousands or decimals.
+        unsure = marked.str.fullmatch(grouped).all() and (
+            self._delimiter == ";" or marked.str.contains(",").any()
+        )
+        if not marked.str.contains(".", regex=False).any():
+            text = column.str.replace(",", ".")
+        numbers = pd.to_numeric(text, errors="coerce").astype(float)
+        bad = marked.index if unsure and len(marked) else column.index[~np.isfinite(numbers)]
+        if len(bad):
+            raise ValueError(
+                f"Line {bad[0]} of {self._path} has {column[bad[0]]!r} under {column.name!r}, which is "
+                "not clearly a number. Write numbers with no thousands separator, as in 1234.5."
+            )
+        return numbers
+
+
+def _reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+
+def _without_point(column: pd.Series) -> pd.Series:
+    """Undo the 1.0 that a column of whole numbers is saved with once it has a blank."""
+    return column.str.removesuffix(".0") if column.str.fullmatch(r"(\d+(\.0)?)?").all() else column
+
+
+def _tidy(text: str) -> str:
+    return unicodedata.normalize("NFC", text).strip()
+
+
+def _fields(row: list[str]) -> list[str]:
+    """Tidy a row's values, and drop the empty ones at its end."""
+    fields = [_tidy(field) for field in row]
+    while fields and not fields[-1]:
+        fields.pop()
+    return fields
