@@ -22,7 +22,8 @@ def label_leakage(latent: ArrayLike, labels: ArrayLike, *, n_neighbors: int = 15
     require_whole(1, n_neighbors=n_neighbors)
     x, codes = labelled(latent, labels)
     enough = np.bincount(codes)[codes] >= N_FOLDS
-    x, codes = x[enough], codes[enough]
+    x = x[enough]
+    codes = codes[enough]
     if len(np.unique(codes)) < 2:
         raise ValueError(f"labels needs two values with {N_FOLDS} cells or more each.")
     classifier = KNeighborsClassifier(min(n_neighbors, len(x) * (N_FOLDS - 1) // N_FOLDS))

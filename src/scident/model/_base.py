@@ -1,30 +1,58 @@
-"""Registration, saving and loading."""
+"""What the two models share. The work is done by the functions of the files beside this one."""
 
 from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
+import pandas as pd
+import sparse as pydata_sparse
 from anndata import AnnData
+from lightning.pytorch import Callback
 from scvi.data import AnnDataManager
 from scvi.model.base import BaseModelClass
 
 from scident._counts import count_matrix
 from scident._files import staged
-from scident._keys import FEW_CELLS, MIN_TARGET_CELLS, NOT_ESTIMABLE, OK
-from scident._screen import FittedDesign
+from scident._keys import BLOCKS, FEW_CELLS, MIN_TARGET_CELLS, NOT_ESTIMABLE, OK
+from scident._labels import Labels
+from scident._screen import CellTable, FittedDesign
+from scident._selection import Cells
+from scident.module import ContrastiveModule
+from scident.train import Objective
 
+from . import _hub, _outputs, _training
 from ._fields import DESIGN_KEY, CountsField, DesignField
+from ._outputs import BATCH_SIZE, Decode
 
 FORMAT_VERSION = 2
 _FORMAT_KEY = "scident_format_version"
 
 
 class ScreenModel(BaseModelClass):
-    """A scvi-tools model of a perturbation screen."""
+    """A scvi-tools model of a perturbation screen. The methods that read cells share these arguments.
+
+    adata
+        Any cells with the model's genes, in any order; by default the data it was set up with.
+    indices
+        Positions, a boolean mask or cell names. Rows come back in the order asked.
+    batch_size
+        Cells computed at once, which bounds the memory used.
+    seed
+        Fixes the random draws. If ``None``, they come from torch's global generator.
+    """
+
+    module: ContrastiveModule
+    objective: Objective
+    seed: int
+    history_: list[dict[str, float]] | None
+    outcome_: dict[str, Any] | None = None
+    blocks: ClassVar[tuple[str, str]] = BLOCKS
+    _seed_was_drawn: bool
 
     @classmethod
     def _enrol(
@@ -56,12 +84,222 @@ class ScreenModel(BaseModelClass):
         """Print the setup. The inherited method reads an attribute that no model has."""
         self.view_anndata_setup(hide_state_registries=hide_state_registries)
 
-    def _data(self, adata: AnnData | None) -> AnnData:
-        if adata is None and self.adata is None:
-            raise ValueError("The model was loaded without its data. Pass adata, here or to load().")
-        adata = self.adata if adata is None else adata
-        count_matrix(adata, self.design.layer)
-        return adata
+    def train(
+        self,
+        max_epochs: int | None = None,
+        *,
+        max_steps: int | None = None,
+        early_stopping: bool = True,
+        indices: Cells = None,
+        validation_size: float = 0.1,
+        batch_size: int = 128,
+        lr: float = 3e-3,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_interval: float = 30.0,
+        accelerator: str = "auto",
+        devices: int | Sequence[int] = 1,
+        num_nodes: int = 1,
+        mixed_precision: bool = False,
+        enable_progress_bar: bool = True,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        """Train until the validation loss stalls with the constraints met. A second call trains on.
+
+        Afterwards ``history`` has a table for each recorded value, by step.
+        A constraint that held-out cells do not meet, and a lack of salient signal, are warnings.
+
+        Parameters
+        ----------
+        max_epochs, max_steps
+            An upper limit, in passes over the largest group or in steps. By default 20,000 steps, or two
+            passes if that is more.
+        early_stopping
+            If false, train up to the limit.
+        indices
+            The cells to train and validate on; by default all that have a label.
+        validation_size
+            Share of each label's cells to hold out.
+        batch_size
+            Cells of each group in a step, on each device.
+        lr
+            Peak learning rate.
+        checkpoint, checkpoint_interval
+            A file for the state of the run, which is written this many seconds apart, and at the end. If it
+            exists, the run that it holds is finished, with the result that it would have had.
+        accelerator
+            ``"cpu"`` or ``"cuda"``. By default a CUDA GPU is used if there is one.
+        devices, num_nodes
+            How many devices to use on each machine, or a list of the GPUs' numbers, and how many machines.
+            Several train by Lightning's DDP, which runs your whole script once for each.
+        mixed_precision
+            On a GPU, take the encoders' first product in bfloat16. All else stays in float32 or better.
+        enable_progress_bar, callbacks
+            As in Lightning, where an epoch is a round of 100 steps.
+        """
+        _training.train(
+            self,
+            max_epochs,
+            max_steps=max_steps,
+            early_stopping=early_stopping,
+            indices=indices,
+            validation_size=validation_size,
+            batch_size=batch_size,
+            lr=lr,
+            checkpoint=checkpoint,
+            checkpoint_interval=checkpoint_interval,
+            accelerator=accelerator,
+            devices=devices,
+            num_nodes=num_nodes,
+            mixed_precision=mixed_precision,
+            enable_progress_bar=enable_progress_bar,
+            callbacks=callbacks,
+        )
+
+    @property
+    def history(self) -> dict[str, pd.DataFrame] | None:
+        """A one-column table by step for each recorded value. A higher ELBO is better."""
+        if self.history_ is None:
+            return None
+        table = pd.DataFrame(self.history_).set_index("step")
+        return {name: table[[name]] for name in table}
+
+    def was_trained_on(self, adata: AnnData | None = None, indices: Cells = None) -> np.ndarray:
+        """Mark the cells that the frame or the weights were fitted to. They are known by their counts."""
+        cells, rows = _outputs.select_cells(self, adata, indices, labelled=False)
+        return np.isin(cells.fingerprints(rows), self._outcome()["trained_on"])
+
+    def get_latent_representation(
+        self,
+        adata: AnnData | None = None,
+        indices: Cells = None,
+        *,
+        representation_kind: str = "salient",
+        give_mean: bool = True,
+        return_dist: bool = False,
+        batch_size: int = BATCH_SIZE,
+        seed: int | None = None,
+    ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
+        """Return one block for each cell: posterior means, one draw, or ``(means, variances)``.
+
+        The encoders see no label. So the salient value of a control is an estimate from its counts, near
+        zero and not exactly zero, and shows how far noise alone moves a cell.
+        """
+        return _outputs.latent_representation(
+            self,
+            adata,
+            indices,
+            representation_kind=representation_kind,
+            give_mean=give_mean,
+            return_dist=return_dist,
+            batch_size=batch_size,
+            seed=seed,
+        )
+
+    def get_normalized_expression(
+        self,
+        adata: AnnData | None = None,
+        indices: Cells = None,
+        *,
+        gene_list: str | Sequence[str] | None = None,
+        as_control: bool = False,
+        transform_batch: Labels | None = None,
+        library_size: float = 1.0,
+        n_samples: int | None = None,
+        return_mean: bool = True,
+        batch_size: int = BATCH_SIZE,
+        seed: int | None = None,
+    ) -> pd.DataFrame | np.ndarray:
+        """Return each cell's expected counts at one size factor, as cells by genes.
+
+        A control is decoded with a salient latent of zero. Any other cell, labelled or not, has its own.
+
+        Parameters
+        ----------
+        gene_list
+            The genes to return, in this order.
+        as_control
+            Set every cell's salient latent to zero, which takes the perturbation out.
+        transform_batch
+            Decode in this batch, or average over these, in place of the cell's own.
+        library_size
+            The size factor. With the default size factors, 1 gives shares of the cell's counts.
+        n_samples
+            Posterior draws to decode. If ``None``, the posterior means are decoded.
+        return_mean
+            If false, return the draws as an array of samples by cells by genes.
+        """
+        return _outputs.normalized_expression(
+            self,
+            adata,
+            indices,
+            gene_list=gene_list,
+            as_control=as_control,
+            transform_batch=transform_batch,
+            library_size=library_size,
+            n_samples=n_samples,
+            return_mean=return_mean,
+            batch_size=batch_size,
+            seed=seed,
+        )
+
+    def get_elbo(
+        self,
+        adata: AnnData | None = None,
+        indices: Cells = None,
+        *,
+        return_mean: bool = True,
+        batch_size: int = BATCH_SIZE,
+        seed: int | None = None,
+    ) -> float | np.ndarray:
+        """Return the evidence lower bound, as a mean or for each cell. Higher is better.
+
+        Controls have the controls' bound, and all other cells the perturbed cells'. Both carry the full
+        KL terms and no penalty, whatever the training objective.
+        """
+        values = -_outputs.cell_losses(self, adata, indices, batch_size, seed).sum(axis=1)
+        return float(values.mean()) if return_mean else values
+
+    def get_reconstruction_error(
+        self,
+        adata: AnnData | None = None,
+        indices: Cells = None,
+        *,
+        return_mean: bool = True,
+        batch_size: int = BATCH_SIZE,
+        seed: int | None = None,
+    ) -> dict[str, float | np.ndarray]:
+        """Return the negative log likelihood under the key ``"reconstruction_loss"``, as scvi-tools does."""
+        values = _outputs.cell_losses(self, adata, indices, batch_size, seed)[:, 0]
+        return {"reconstruction_loss": float(values.mean()) if return_mean else values}
+
+    def posterior_predictive_sample(
+        self,
+        adata: AnnData | None = None,
+        indices: Cells = None,
+        *,
+        n_samples: int = 1,
+        gene_list: str | Sequence[str] | None = None,
+        batch_size: int = BATCH_SIZE,
+        seed: int | None = None,
+    ) -> pydata_sparse.GCXS:
+        """Draw new counts for each cell: sparse cells by genes, and by samples if there are several."""
+        return _outputs.posterior_predictive_sample(
+            self, adata, indices, n_samples=n_samples, gene_list=gene_list, batch_size=batch_size, seed=seed
+        )
+
+    def get_decoder(
+        self,
+        adata: AnnData | None = None,
+        indices: Cells = None,
+        *,
+        gene_list: str | Sequence[str] | None = None,
+    ) -> Decode:
+        """Return ``decode(background, salient, cells)``: expected counts at median depth for any latents.
+
+        Each row of the two blocks takes the batch and covariates of its entry in ``cells``, which are
+        positions among ``indices``.
+        """
+        return _outputs.decoder(self, adata, indices, gene_list=gene_list)
 
     def save(
         self,
@@ -95,7 +333,8 @@ class ScreenModel(BaseModelClass):
         ``adata`` is matched to the model by gene name, and ``False`` leaves saved data unread. The other
         arguments are those of scvi-tools.
         """
-        folder, prefix = Path(dir_path).expanduser(), kwargs.get("prefix")
+        folder = Path(dir_path).expanduser()
+        prefix = kwargs.get("prefix")
         if not (file := folder / f"{prefix or ''}model.pt").is_file():
             raise FileNotFoundError(f"There is no {file}. Pass the folder that was given to save().")
         version = cls.load_registry(str(folder), prefix).get(_FORMAT_KEY)
@@ -115,6 +354,53 @@ class ScreenModel(BaseModelClass):
         if version == 1 and model.outcome_ is not None and state["control"]:
             model.outcome_["perturbations"] = _label_table_of_format_1(state)
         return model
+
+    def save_for_hub(
+        self, dir_path: str | os.PathLike[str], *, description: str, license: str, overwrite: bool = False
+    ) -> None:
+        """Write the model, its card and its metadata, and no cell, as a folder for ``scvi.hub.HubModel``.
+
+        :meth:`load` opens it too. Nothing is uploaded. This needs the ``huggingface_hub`` package.
+
+        Parameters
+        ----------
+        dir_path
+            The folder.
+        description
+            What was screened, as plain text.
+        license
+            The hub's name for the model's licence, such as ``"cc-by-4.0"``.
+        overwrite
+            Replace the files of an earlier model.
+        """
+        _hub.save_for_hub(self, dir_path, description=description, license=license, overwrite=overwrite)
+
+    def _data(self, adata: AnnData | None) -> AnnData:
+        if adata is None and self.adata is None:
+            raise ValueError("The model was loaded without its data. Pass adata, here or to load().")
+        adata = self.adata if adata is None else adata
+        count_matrix(adata, self.design.layer)
+        return adata
+
+    def _outcome(self) -> dict[str, Any]:
+        if self.outcome_ is None:
+            raise RuntimeError("The model is not trained. Call model.train() first.")
+        return self.outcome_
+
+    def _start(self, cells: CellTable, training: np.ndarray) -> None:
+        """Prepare for the first step."""
+
+    def _needs_prior_at_once(self) -> bool:
+        """Say whether to do without the warm-up of the KL terms."""
+        return False
+
+    def _assess(self, cells: CellTable, training: np.ndarray, validation: np.ndarray) -> dict[str, Any]:
+        """Return what else to record of the fit."""
+        return {}
+
+    def _concerns(self) -> list[str]:
+        """Return what to warn of after training."""
+        raise NotImplementedError
 
 
 def _label_table_of_format_1(state: dict[str, Any]) -> dict[str, Any]:

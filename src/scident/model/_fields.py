@@ -33,10 +33,14 @@ class CountsField(LayerField):
 class DesignField(BaseAnnDataField):
     """The perturbation column. Its state is the whole design, and nothing is written to ``obs``."""
 
-    registry_key, attr_name, attr_key, is_empty = DESIGN_KEY, "obs", "", False
+    registry_key = DESIGN_KEY
+    attr_name = "obs"
+    attr_key = ""
+    is_empty = False
 
     def __init__(self, design: FittedDesign):
-        self._design, self.attr_key = design, design.perturbation_key
+        self._design = design
+        self.attr_key = design.perturbation_key
 
     def validate_field(self, adata: AnnData) -> None:
         """Do nothing: the design checks the data each time it reads them."""

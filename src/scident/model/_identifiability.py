@@ -13,7 +13,9 @@ from scident.nn import LabelPrior
 
 from ._probe import DEAD_VARIANCE
 
-EXACT, LINEAR, NONE = "exact", "up to a linear map", "not identified"
+EXACT = "exact"
+LINEAR = "up to a linear map"
+NONE = "not identified"
 
 _IN_SPAN = 0.99
 _MIN_CONDITIONING = 1e-4
@@ -89,8 +91,10 @@ def assess(
     """Apply the theory to a prior. ``sizes`` holds each label's cells, with 0 for controls."""
     state = {name: value[:-1].cpu().numpy()[sizes > 0] for name, value in prior.state_dict().items()}
     means = np.where(state["is_learned"], state["learned_mean"], state["fixed_mean"]).astype(float)
-    natural, fixed = means / np.exp(state["log_variance"]), ~state["is_learned"].any(axis=1)
-    root, n_axes = np.sqrt(sizes[sizes > 0])[:, None], means.shape[1]
+    natural = means / np.exp(state["log_variance"])
+    fixed = ~state["is_learned"].any(axis=1)
+    root = np.sqrt(sizes[sizes > 0])[:, None]
+    n_axes = means.shape[1]
     exact, strengths = _span((root * natural)[fixed])
     # Learned means count only where they stand out from what sampling gives labels with no effect.
     unexplained = (root * means)[~fixed] @ (np.eye(n_axes) - exact.T @ exact)
@@ -98,7 +102,8 @@ def assess(
     in_exact, in_learned = (np.square(basis).sum(axis=0) for basis in (exact, learned))
 
     variance, slope, error = (np.array(probed[key][-n_axes:]) for key in ("variance", "slope", "slope_error"))
-    active, injective = variance >= DEAD_VARIANCE, probed["decoder_conditioning"] > _MIN_CONDITIONING
+    active = variance >= DEAD_VARIANCE
+    injective = probed["decoder_conditioning"] > _MIN_CONDITIONING
 
     def judge(j: int) -> tuple[str, str]:
         if not active[j]:

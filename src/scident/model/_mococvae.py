@@ -1,11 +1,14 @@
-"""The contrastive count model: its options and its training."""
+"""The contrastive model of a screen with controls."""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from anndata import AnnData
 from numpy.typing import ArrayLike
@@ -13,20 +16,25 @@ from numpy.typing import ArrayLike
 from scident._arguments import require_whole
 from scident._counts import count_matrix
 from scident._frame import Frame
+from scident._labels import Labels
 from scident._screen import CellTable, Design
+from scident._selection import Cells
 from scident.module import ContrastiveModule, QueryModule
 from scident.nn import GeneLikelihood
 
-from ._base import registered_design
-from ._differential import Differential
-from ._hub import Sharing
+from . import _diagnostics, _differential
+from ._base import ScreenModel, registered_design
+from ._building import build
+from ._identifiability import Identifiability
 from ._options import read_objective, read_shapes
 from ._priors import SalientPrior, Table
-from ._query import QueryMapping
+from ._query import map_query
+from ._report import FitReport
 from ._setup import fit_design
+from ._sizes import LatentSizes, suggest_sizes
 
 
-class MOCOcVAE(QueryMapping, Differential, Sharing):
+class MOCOcVAE(ScreenModel):
     """Split cells into a background latent, shared with controls, and a salient one that perturbations add.
 
     This is the multi-objective, constrained contrastive VAE of Lopez et al. 2024, by default with a
@@ -82,6 +90,8 @@ class MOCOcVAE(QueryMapping, Differential, Sharing):
     (1000, 4)
     """
 
+    frame_: dict[str, Any] | None
+
     def __init__(
         self,
         adata: AnnData | None,
@@ -113,7 +123,8 @@ class MOCOcVAE(QueryMapping, Differential, Sharing):
         if salient_prior is None:
             salient_prior = "fixed" if variant == "default" else "standard"
         self._prior = SalientPrior(salient_prior, salient_prior_variance, design, n_salient_latent)
-        self.salient_prior, self._linear_start = self._prior.kind, linear_start
+        self.salient_prior = self._prior.kind
+        self._linear_start = linear_start
         self.frame_ = salient_prior.to_dict() if isinstance(salient_prior, Frame) else None
         self.objective = read_objective(variant, self._prior.kind, objective)
         parts: dict[str, Any] = {
@@ -122,10 +133,11 @@ class MOCOcVAE(QueryMapping, Differential, Sharing):
         }
         kind = ContrastiveModule
         if design.reference_width is not None:
-            kind, parts["width"] = QueryModule, design.reference_width
+            kind = QueryModule
+            parts["width"] = design.reference_width
             # The constraints are on the encoders, which do not move.
             self.objective = replace(self.objective, independence="none", alignment_bound=None)
-        gene_likelihood = self._build(kind, gene_likelihood, decoder, seed, **parts, **sizes)
+        gene_likelihood = build(self, kind, gene_likelihood, decoder, seed, **parts, **sizes)
         shapes = None if nb_shape is None else read_shapes(nb_shape, design.genes, gene_likelihood)
         if shapes is not None and self.module.head.log_shape is not None:
             self.module.head.log_shape.copy_(torch.tensor(shapes).log())
@@ -168,6 +180,117 @@ class MOCOcVAE(QueryMapping, Differential, Sharing):
         fitted = fit_design(adata, design) if source_registry is None else registered_design(source_registry)
         cls._enrol(adata, design.keywords, fitted, source_registry)
 
+    @classmethod
+    def load_query_data(
+        cls, adata: AnnData, reference_model: Self | str | os.PathLike[str], **setup: Any
+    ) -> Self:
+        """Map a screen with new lanes, new guides or other genes onto a reference, which is not changed.
+
+        The result is a model of ``adata`` with the reference's encoders, and embeds it at once. Each new lane
+        is centred on its controls. ``train()`` then fits only the new lanes' effects on expression, for the
+        methods that decode. It moves no embedding.
+
+        Parameters
+        ----------
+        adata
+            The new cells, with controls, and half of the reference's genes or more. A lane or a label that
+            bears a name from the reference is taken to be the same.
+        reference_model
+            A trained model, or the folder of one. Its cells are not needed.
+        **setup
+            The arguments of :meth:`setup_anndata` that differ here, such as ``control`` or ``batch_key``.
+        """
+        return map_query(cls, adata, reference_model, setup)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The arguments that make this model afresh: ``MOCOcVAE(adata, **model.settings)``."""
+        supplied = {"salient_prior": self.frame} if self.frame and self.salient_prior == "supplied" else {}
+        return self.init_params_["non_kwargs"] | self.init_params_["kwargs"]["objective"] | supplied
+
+    @property
+    def frame(self) -> Frame | None:
+        """The frame that was supplied, or fitted in training; ``None`` if there is none."""
+        return None if self.frame_ is None else Frame.from_dict(self.frame_)
+
+    def report(self) -> FitReport:
+        """Return the outcome of training: convergence, constraints, active axes and each label's status."""
+        return _diagnostics.fit_report(self)
+
+    def identifiability(self) -> Identifiability:
+        """Say which salient directions the theory identifies for this fit, and why."""
+        return _diagnostics.identifiability(self)
+
+    def suggest_latent_sizes(self) -> LatentSizes:
+        """Say how many axes of each block held-out cells need. Ask a model that was given plenty."""
+        return suggest_sizes(self._outcome()["probe"], self.module.prior.fixed_mean.shape[1], self.frame)
+
+    def differential_expression(
+        self,
+        adata: AnnData | None = None,
+        groupby: str | None = None,
+        group1: Labels | None = None,
+        group2: Labels | None = None,
+        idx1: Cells = None,
+        idx2: Cells = None,
+        *,
+        mode: Literal["change", "vanilla"] = "change",
+        delta: float = 0.25,
+        fdr_target: float = 0.05,
+        gene_list: str | Sequence[str] | None = None,
+        n_samples_overall: int = 5000,
+        seed: int | None = None,
+    ) -> pd.DataFrame:
+        """Compare decoded expression as scvi-tools does, with the controls as the default reference.
+
+        Both sides are decoded in the batches and covariates of the first, so those cannot differ. A control
+        has no salient latent, whichever group it is in. The probabilities are the model's beliefs about
+        single cells, and the model saw the labels: for p-values, use :func:`scident.tl.genes`.
+
+        Parameters
+        ----------
+        adata
+            The cells; by default those of the setup.
+        groupby
+            The ``obs`` column of the groups; by default the perturbation.
+        group1
+            The groups to compare, one at a time; by default all but the reference.
+        group2
+            The reference group or groups. By default, the controls that are outside the first group.
+        idx1, idx2
+            Cells, in place of groups.
+        mode
+            ``"change"`` asks whether the log2 fold change is beyond ``delta`` in one direction, and
+            ``"vanilla"`` whether the first side is higher.
+        delta, fdr_target
+            For ``"change"``. ``is_de_fdr_0.05`` marks the genes whose mean ``proba_not_de`` is within the
+            target.
+        gene_list
+            The genes to compare.
+        n_samples_overall, seed
+            Posterior draws for each side, and their seed.
+
+        Returns
+        -------
+        scvi-tools' columns, by gene, with ``comparison``, ``group1`` and ``group2``. ``scale1`` and
+        ``scale2`` are counts in a cell of median depth.
+        """
+        return _differential.differential_expression(
+            self,
+            adata,
+            groupby,
+            group1,
+            group2,
+            idx1,
+            idx2,
+            mode=mode,
+            delta=delta,
+            fdr_target=fdr_target,
+            gene_list=gene_list,
+            n_samples_overall=n_samples_overall,
+            seed=seed,
+        )
+
     def _start(self, cells: CellTable, training: np.ndarray) -> None:
         if frame := self._prior.start(self.module, cells, training, self._linear_start):
             self.frame_ = frame.to_dict()
@@ -176,8 +299,8 @@ class MOCOcVAE(QueryMapping, Differential, Sharing):
         # Random weights would settle on axes of their own during a warm-up, and no step undoes a reflection.
         return not self._linear_start and bool(self.module.prior.fixed_mean.any())
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The arguments that make this model afresh: ``MOCOcVAE(adata, **model.settings)``."""
-        supplied = {"salient_prior": self.frame} if self.frame and self.salient_prior == "supplied" else {}
-        return self.init_params_["non_kwargs"] | self.init_params_["kwargs"]["objective"] | supplied
+    def _assess(self, cells: CellTable, training: np.ndarray, validation: np.ndarray) -> dict[str, Any]:
+        return _diagnostics.measure_fit(self, cells, training, validation)
+
+    def _concerns(self) -> list[str]:
+        return self.report().concerns()

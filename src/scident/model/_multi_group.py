@@ -18,8 +18,9 @@ from scident.module import MultiGroupModule
 from scident.nn import GeneLikelihood
 from scident.train import GroupObjective
 
-from ._base import registered_design
-from ._hub import Sharing
+from ._base import ScreenModel, registered_design
+from ._building import build
+from ._outputs import select_cells
 from ._setup import fit_groups
 
 _KEYWORDS = (
@@ -37,7 +38,7 @@ _UNMET = {
 }
 
 
-class MultiGroupVAE(Sharing):
+class MultiGroupVAE(ScreenModel):
     """Split cells into a latent that all groups share, and a private one for each group.
 
     This is the model of multiGroupVI (Weinberger et al. 2022), with the decoder, the weighting and the
@@ -106,7 +107,8 @@ class MultiGroupVAE(Sharing):
             alignment_bound=alignment_bound,
             salient_kl_weight=private_kl_weight,
         )
-        gene_likelihood = self._build(
+        gene_likelihood = build(
+            self,
             MultiGroupModule,
             gene_likelihood,
             decoder,
@@ -168,10 +170,11 @@ class MultiGroupVAE(Sharing):
             if group is not None:
                 raise ValueError("group picks a private block. Pass representation_kind='private' with it.")
             return values
-        cells, rows = self._select(adata, indices)
+        cells, rows = select_cells(self, adata, indices)
         owner = np.repeat(range(len(self.groups)), self.init_params_["non_kwargs"]["n_private_latent"])
         names = self.groups if group is None else match_labels("group", group, self.groups, "the groups")
-        kept, own = pd.Index(self.groups)[owner].isin(names), owner == cells.labels[rows, None]
+        kept = pd.Index(self.groups)[owner].isin(names)
+        own = owner == cells.labels[rows, None]
         if isinstance(values, tuple):
             return (values[0] * own)[:, kept], (values[1] * own)[:, kept]
         return (values * own)[:, kept]

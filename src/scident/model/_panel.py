@@ -25,7 +25,8 @@ class Panel:
 
     @torch.no_grad()
     def __init__(self, module: ContrastiveModule, design: FittedDesign, kept: np.ndarray):
-        self._module, self._kept = module, torch.from_numpy(kept)
+        self._module = module
+        self._kept = torch.from_numpy(kept)
         self._missing = ~torch.isin(torch.arange(len(design.genes)), self._kept)
         labels = torch.multinomial(
             torch.tensor(list(design.labels.values()), dtype=torch.float), _CELLS, True

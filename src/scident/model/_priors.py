@@ -31,16 +31,19 @@ class SalientPrior:
     """
 
     def __init__(self, prior: str | Frame | Table, variance: Table | None, design: FittedDesign, n_axes: int):
-        self._design, self._variances = design, None
+        self._design = design
+        self._variances = None
         if isinstance(prior, str):
             require_choice("salient_prior", prior, ("fixed", "learned", "standard"))
             if variance is not None:
                 raise ValueError("salient_prior_variance goes with a table or a frame in salient_prior.")
-            self.kind, self.means = prior, np.zeros((len(design.labels), n_axes))
+            self.kind = prior
+            self.means = np.zeros((len(design.labels), n_axes))
             if prior == "learned":
                 self.means[~pd.Index(design.labels).isin(design.control)] = np.nan
             return
-        self.kind, self.means = "supplied", _supplied_means(prior, design, n_axes)
+        self.kind = "supplied"
+        self.means = _supplied_means(prior, design, n_axes)
         if variance is not None:
             self._variances = _supplied_variances(variance, design, n_axes)
 
@@ -63,7 +66,8 @@ class SalientPrior:
         self, module: ContrastiveModule, cells: CellTable, rows: np.ndarray, linear: bool
     ) -> Frame | None:
         """Fit the frame if it was chosen. If ``linear``, start the encoder as a map to the means."""
-        frame, n_axes = None, self.means.shape[1]
+        frame = None
+        n_axes = self.means.shape[1]
         if self.kind == "fixed":
             frame = Frame.from_cells(self._design, cells, rows, n_axes)
             padding = ((0, 0), (0, n_axes - frame.n_axes))

@@ -29,7 +29,8 @@ def probe(module: ContrastiveModule, cells: CellTable, held_out: np.ndarray) -> 
     batch = make_batch(cells, perturbed[:_MAX_CELLS]).to(module.device)
     with torch.no_grad():
         background, salient = (posterior.mean for posterior in module.inference(batch))
-        latents, prior = torch.cat([background, salient], dim=1), module.prior(batch.labels).mean
+        latents = torch.cat([background, salient], dim=1)
+        prior = module.prior(batch.labels).mean
         centre = torch.cat([background.mean(0), torch.zeros_like(salient[0])])
         variance = (latents - centre).square().mean(0)
 

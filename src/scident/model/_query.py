@@ -8,7 +8,7 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import reduce
 from operator import add
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -23,99 +23,88 @@ from scident._labels import clean_labels, obs_column
 from scident._screen import CellTable, Design, FittedDesign, one_hot
 from scident.train import seeded
 
-from ._findings import Findings
+from ._outputs import salient_means
 from ._panel import Panel
 from ._setup import fit_design, label_table, training_cells
+
+if TYPE_CHECKING:
+    from ._mococvae import MOCOcVAE
 
 logger = logging.getLogger(__name__)
 
 _MIN_SHARED = 0.5
 _FIXED_ROLES = ("categorical_covariate_keys", "continuous_covariate_keys", "continuous")
 
+Model = TypeVar("Model", bound="MOCOcVAE")
 
-class QueryMapping(Findings):
-    """A model that other screens can be mapped onto."""
 
-    @classmethod
-    def load_query_data(
-        cls, adata: AnnData, reference_model: Self | str | os.PathLike[str], **setup: Any
-    ) -> Self:
-        """Map a screen with new lanes, new guides or other genes onto a reference, which is not changed.
+def map_query(
+    cls: type[Model], adata: AnnData, reference: Model | str | os.PathLike[str], setup: dict[str, Any]
+) -> Model:
+    """Return a model of ``adata`` with the reference's encoders."""
+    if isinstance(reference, str | os.PathLike):
+        reference = cls.load(reference, adata=False)
+    if not isinstance(reference, cls):
+        raise TypeError(f"reference_model is a {type(reference).__name__}. Pass a {cls.__name__}.")
+    outcome = reference._outcome()
+    old = reference.design
+    arguments = _arguments(adata, old.keywords, old, setup)
+    kept = _shared_genes(adata, old)
+    own = fit_design(adata, Design(**arguments), [old.genes[j] for j in kept])
+    if own.batch_key and (
+        known := [x for x in own.levels[own.batch_key] if x in _levels(old, own, own.batch_key)]
+    ):
+        logger.warning(
+            "The lanes %s are taken to be the reference's. Rename them if they are new.", listing(known)
+        )
+    source = deepcopy(reference.module).cpu()
+    with seeded(0):
+        panel = Panel(source, old, kept)
+        share = panel.share_of_counts() if old.size_factor_key is None and not old.continuous else 1.0
+        design = _merged(old, own, kept, share, source.decoder.first.out_features)
+        cells, rows = training_cells(adata, design, None)
+        state = panel.state(cells.size[rows])
 
-        The result is a model of ``adata`` with the reference's encoders, and embeds it at once. Each new lane
-        is centred on its controls. ``train()`` then fits only the new lanes' effects on expression, for the
-        methods that decode. It moves no embedding.
+    cls._enrol(adata, own.keywords, design)
+    model = cls(adata, **_settings(reference, design, kept))
+    model.module.load_state_dict(_grown(state, model.module.state_dict(), old, design))
+    model.module.eval()
+    model.is_trained_ = True
+    model.frame_ = deepcopy(reference.frame_)
+    sizes = outcome["training_sizes"] + [0] * (len(design.labels) - len(old.labels))
+    model.outcome_ = deepcopy(outcome) | {
+        "training_sizes": sizes,
+        "perturbations": label_table(adata, own),
+    }
+    _centre(model, cells, rows, len(old.labels))
+    model.module.to(reference.module.device)
+    return model
 
-        Parameters
-        ----------
-        adata
-            The new cells, with controls, and half of the reference's genes or more. A lane or a label that
-            bears a name from the reference is taken to be the same.
-        reference_model
-            A trained model, or the folder of one. Its cells are not needed.
-        **setup
-            The arguments of :meth:`setup_anndata` that differ here, such as ``control`` or ``batch_key``.
-        """
-        reference = reference_model
-        if isinstance(reference, str | os.PathLike):
-            reference = cls.load(reference, adata=False)
-        if not isinstance(reference, cls):
-            raise TypeError(f"reference_model is a {type(reference).__name__}. Pass a {cls.__name__}.")
-        outcome, old = reference._outcome(), reference.design
-        arguments = _arguments(adata, old.keywords, old, setup)
-        kept = _shared_genes(adata, old)
-        own = fit_design(adata, Design(**arguments), [old.genes[j] for j in kept])
-        if own.batch_key and (
-            known := [x for x in own.levels[own.batch_key] if x in _levels(old, own, own.batch_key)]
-        ):
+
+def _centre(model: MOCOcVAE, cells: CellTable, rows: np.ndarray, n_old_labels: int) -> None:
+    """Put the controls of each new level at zero, and each new label's prior at its cells."""
+    module = model.module
+    salient = salient_means(model.module, cells, rows)
+    control = cells.control[rows]
+    new = ~module.decoder.fixed_levels.numpy()
+    if new.any():
+        codes = cells.categories[rows] + module.decoder.first_level.numpy()
+        member = reduce(add, (one_hot(column, len(new)) for column in codes.T))
+        usable = new & (member[control].getnnz(axis=0) >= MIN_TARGET_CELLS)
+        if (new & ~usable).any():
             logger.warning(
-                "The lanes %s are taken to be the reference's. Rename them if they are new.", listing(known)
+                "These new lanes or levels have under %d controls, and are not centred on them: %s.",
+                MIN_TARGET_CELLS,
+                listing(np.concatenate(list(model.design.levels.values()))[new & ~usable].tolist()),
             )
-        source = deepcopy(reference.module).cpu()
-        with seeded(0):
-            panel = Panel(source, old, kept)
-            share = panel.share_of_counts() if old.size_factor_key is None and not old.continuous else 1.0
-            design = _merged(old, own, kept, share, source.decoder.first.out_features)
-            cells, rows = training_cells(adata, design, None)
-            state = panel.state(cells.size[rows])
-
-        cls._enrol(adata, own.keywords, design)
-        model = cls(adata, **_settings(reference, design, kept))
-        model.module.load_state_dict(_grown(state, model.module.state_dict(), old, design))
-        model.module.eval()
-        model.is_trained_, model.frame_ = True, deepcopy(reference.frame_)
-        sizes = outcome["training_sizes"] + [0] * (len(design.labels) - len(old.labels))
-        model.outcome_ = deepcopy(outcome) | {
-            "training_sizes": sizes,
-            "perturbations": label_table(adata, own),
-        }
-        model._centre(cells, rows, len(old.labels))
-        model.module.to(reference.module.device)
-        return model
-
-    def _centre(self, cells: CellTable, rows: np.ndarray, n_old_labels: int) -> None:
-        """Put the controls of each new level at zero, and each new label's prior at its cells."""
-        module = self.module
-        salient = self._salient_means(cells, rows)
-        control, new = cells.control[rows], ~module.decoder.fixed_levels.numpy()
-        if new.any():
-            codes = cells.categories[rows] + module.decoder.first_level.numpy()
-            member = reduce(add, (one_hot(column, len(new)) for column in codes.T))
-            usable = new & (member[control].getnnz(axis=0) >= MIN_TARGET_CELLS)
-            if (new & ~usable).any():
-                logger.warning(
-                    "These new lanes or levels have under %d controls, and are not centred on them: %s.",
-                    MIN_TARGET_CELLS,
-                    listing(np.concatenate(list(self.design.levels.values()))[new & ~usable].tolist()),
-                )
-            matched = member[control][:, usable]
-            offsets = np.linalg.pinv((matched.T @ matched).toarray()) @ (matched.T @ salient[control])
-            module.level_offsets[usable] = torch.from_numpy(offsets).float()
-            salient = salient - member[:, usable] @ offsets
-        if self.salient_prior != "standard":
-            means = pd.DataFrame(salient[~control]).groupby(cells.labels[rows][~control]).mean()
-            means = means[means.index >= n_old_labels]
-            module.prior.fixed_mean[means.index.tolist()] = torch.tensor(means.to_numpy()).float()
+        matched = member[control][:, usable]
+        offsets = np.linalg.pinv((matched.T @ matched).toarray()) @ (matched.T @ salient[control])
+        module.level_offsets[usable] = torch.from_numpy(offsets).float()
+        salient = salient - member[:, usable] @ offsets
+    if model.salient_prior != "standard":
+        means = pd.DataFrame(salient[~control]).groupby(cells.labels[rows][~control]).mean()
+        means = means[means.index >= n_old_labels]
+        module.prior.fixed_mean[means.index.tolist()] = torch.tensor(means.to_numpy()).float()
 
 
 def _arguments(
@@ -172,7 +161,7 @@ def _levels(old: FittedDesign, design: FittedDesign, key: str) -> list[str]:
     return old.levels.get(old.batch_key or "" if key == design.batch_key else key, [])
 
 
-def _settings(reference: Findings, design: FittedDesign, kept: np.ndarray) -> dict[str, Any]:
+def _settings(reference: MOCOcVAE, design: FittedDesign, kept: np.ndarray) -> dict[str, Any]:
     saved = reference.init_params_
     settings = saved["non_kwargs"] | saved["kwargs"]["objective"]
     if settings["nb_shape"] is not None:
@@ -200,7 +189,9 @@ def _grown(
         n = len(_levels(old, design, key))
         for name in state.keys() & by_level:
             grown[name][start : start + n] = state[name][source : source + n]
-        effects, new = grown["decoder.level_effects"], slice(start + n, start + len(levels))
+        effects = grown["decoder.level_effects"]
+        new = slice(start + n, start + len(levels))
         effects[new] = effects[start : start + n].sum(0) / max(n, 1)
-        grown["decoder.fixed_levels"][new], source = False, source + n
+        grown["decoder.fixed_levels"][new] = False
+        source = source + n
     return grown

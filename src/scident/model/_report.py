@@ -96,7 +96,8 @@ def count_active_axes(training: list[np.ndarray], held_out: list[np.ndarray]) ->
     directions, by the ratio of the groups' second moments about the controls' mean, and the held-out
     cells test each one: a one-sided Welch test of the squared coordinates, at 1% after Holm's correction.
     """
-    centre, n_axes = training[0].mean(axis=0), training[0].shape[1]
+    centre = training[0].mean(axis=0)
+    n_axes = training[0].shape[1]
     control, perturbed = ((x - centre).T.astype(float) @ (x - centre) / len(x) for x in training)
     ridge = (1e-3 * np.trace(control + perturbed) / n_axes + 1e-12) * np.eye(n_axes)
     directions = linalg.eigh(perturbed, control + ridge)[1]

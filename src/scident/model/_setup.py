@@ -96,7 +96,8 @@ def _require_groups(labels: pd.Categorical, controls: list[str], where: str) -> 
             )
         return
     is_control = labels.isin(controls)
-    n_control, n_perturbed = int(is_control.sum()), int((~is_control).sum())
+    n_control = int(is_control.sum())
+    n_perturbed = int((~is_control).sum())
     if min(n_control, n_perturbed) < MIN_GROUP:
         raise ValueError(
             f"{where} gives {n_control} control and {n_perturbed} perturbed cells; each group needs "

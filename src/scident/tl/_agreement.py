@@ -22,10 +22,12 @@ def agreement(
     hit = labels[~control].remove_unused_categories()
     codes = np.full(len(control), len(hit.categories))
     codes[~control] = hit.codes
-    by_axis, by_label = [], []
+    by_axis = []
+    by_label = []
     # Raw agreement has a meaning for any two runs. Matching and mapping name the axes of the first run.
     for i, j in permutations(range(len(runs)), 2):
-        a, b = runs[i], runs[j]
+        a = runs[i]
+        b = runs[j]
         raw = {"raw": b}
         aligned = {"matched": _matched(a, b, ~control), "linear": _mapped(a, b, ~control)} if i == 0 else {}
         versions = raw | aligned

@@ -112,7 +112,8 @@ def stability(
     shuffled = rng.permutation(rows)
     by_label = shuffled[np.argsort(labels.codes[shuffled], kind="stable")]
     is_test = np.diff(np.floor(np.arange(len(rows) + 1) * test_size)) > 0
-    test, rest = np.sort(by_label[is_test]), by_label[~is_test]
+    test = np.sort(by_label[is_test])
+    rest = by_label[~is_test]
     _require_cells(is_control[test])
     parts = [rest[::2], rest[1::2]] if over == "halves" else [rest] * n_runs
 

@@ -107,7 +107,8 @@ def _score(latent: np.ndarray, codes: np.ndarray, seed: int) -> dict[str, object
     if n_levels < 2:
         return {"n_cells": len(codes), "status": "few cells"}
     within = np.square(latent - pd.DataFrame(latent).groupby(codes).transform("mean").to_numpy()).sum()
-    df, total = len(codes) - n_levels, latent.var(axis=0, ddof=1).sum()
+    df = len(codes) - n_levels
+    total = latent.var(axis=0, ddof=1).sum()
     variance = max(1 - within / df / total, 0)
     # Large levels are capped, or the classifier would call every cell one of them.
     sizes = np.sort(np.unique(codes, return_counts=True)[1])

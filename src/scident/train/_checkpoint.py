@@ -51,7 +51,9 @@ class Checkpoint:
     """
 
     def __init__(self, path: str | os.PathLike[str], interval: float):
-        self.path, self._interval, self._last = Path(path).expanduser(), interval, time.monotonic()
+        self.path = Path(path).expanduser()
+        self._interval = interval
+        self._last = time.monotonic()
         self.saved = self._read() if self.path.exists() else None
         self._header: dict[str, Any] = {}
 

@@ -1,0 +1,80 @@
+"""What a trained model says about its own fit."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from scident._arguments import listing
+from scident._screen import CellTable
+
+from ._identifiability import Identifiability, assess
+from ._outputs import salient_means
+from ._probe import probe
+from ._report import FitReport, count_active_axes
+from ._setup import label_table
+
+if TYPE_CHECKING:
+    from ._mococvae import MOCOcVAE
+
+
+def fit_report(model: MOCOcVAE) -> FitReport:
+    """Return the outcome of training."""
+    outcome = model._outcome()
+    table = pd.DataFrame(outcome["perturbations"]).rename_axis(model.design.perturbation_key)
+    return FitReport(
+        n_steps=outcome["n_steps"],
+        converged=outcome["converged"],
+        constraints=pd.DataFrame(outcome["constraints"]),
+        n_active_axes=outcome["n_active_axes"],
+        n_salient_latent=model.module.prior.fixed_mean.shape[1],
+        n_validation=outcome["n_validation"],
+        perturbations=table,
+        truncated=model.frame_ is not None and model.frame_["truncated"],
+    )
+
+
+def identifiability(model: MOCOcVAE) -> Identifiability:
+    """Apply the theory to a fit, and note the assumptions that it does not meet."""
+    outcome = model._outcome()
+    report = model.report()
+    notes = []
+    if (frame := model.frame) is not None and (tied := frame.axes["tied"]).any():
+        notes.append(
+            f"The axes {listing(tied.index[tied])} have neighbours of near-equal strength. They repeat "
+            "across seeds, but a frame from other cells may mix them: share this one."
+        )
+    if (
+        not model.design.continuous
+        and model.module.head.log_shape is not None
+        and model.init_params_["non_kwargs"]["nb_shape"] is None
+    ):
+        notes.append("The proof takes the negative binomial shapes as known, and here they are learned.")
+    if not report.converged:
+        notes.append("Training stopped before it converged, and the theory is about the optimum.")
+    sizes = np.array(outcome["training_sizes"])
+    return assess(model.module.prior, sizes, outcome["probe"], report.constraints, notes)
+
+
+def measure_fit(
+    model: MOCOcVAE, cells: CellTable, training: np.ndarray, validation: np.ndarray
+) -> dict[str, Any]:
+    """Return, as plain data, what the reports need of the cells."""
+
+    def salient(rows: np.ndarray) -> list[np.ndarray]:
+        means = salient_means(model.module, cells, rows)
+        return [means[cells.control[rows]], means[~cells.control[rows]]]
+
+    n_active = count_active_axes(salient(training[:50_000]), salient(validation))
+    if model.frame is not None and model.salient_prior == "fixed":
+        n_active = max(n_active, model.frame.n_axes)  # these passed a test of their own, on more cells
+    perturbed = training[~cells.control[training]]
+    return {
+        "n_active_axes": n_active,
+        "n_validation": len(validation),
+        "perturbations": label_table(model.adata, model.design),
+        "probe": probe(model.module, cells, validation),
+        "training_sizes": np.bincount(cells.labels[perturbed], minlength=len(model.design.labels)).tolist(),
+    }
