@@ -2,16 +2,36 @@
 
 from __future__ import annotations
 
+import io
 import os
-import tempfile
+import secrets
+import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pandas as pd
 import xlsxwriter
 
 PARTIAL = ".partial-"
+_PROBE_BYTES = 2**16
+
+
+class WriteError(OSError):
+    """The system refused a write. The message is one line, which names the file."""
+
+
+@contextmanager
+def existing(folder: Path) -> Iterator[None]:
+    """Make a folder for the block. A new one that stays empty is removed again."""
+    created = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    finally:
+        if created:
+            with suppress(OSError):
+                folder.rmdir()
 
 
 @contextmanager
@@ -20,22 +40,62 @@ def staged(folder: Path) -> Iterator[Path]:
 
     Each file is renamed into place, so it is whole at every moment. Other files in ``folder`` stay.
     """
-    created = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder) as scratch:
-            yield Path(scratch)
-            files = sorted(path for path in Path(scratch).rglob("*") if path.is_file())
+    # Not tempfile's, which only its owner may read: on Windows, files keep that when they are moved.
+    scratch = folder / f"{PARTIAL}{secrets.token_hex(4)}"
+    with naming_failures(folder), existing(folder):
+        scratch.mkdir()
+        try:
+            with naming_failures(scratch):
+                yield scratch
+            files = _files_in(scratch)
             for file in files:
-                with file.open("r+b") as stream:
+                with naming_failures(file), file.open("r+b") as stream:
                     os.fsync(stream.fileno())
             for file in files:
                 target = folder / file.relative_to(scratch)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                file.replace(target)
-    finally:
-        if created and not any(folder.iterdir()):
-            folder.rmdir()
+                with naming_failures(target):
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    file.replace(target)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def naming_failures(path: Path) -> Iterator[None]:
+    """Turn the system's refusal to write ``path``, or a file in a scratch folder, into a WriteError."""
+    try:
+        yield
+    except WriteError:
+        raise
+    except (OSError, RuntimeError) as error:
+        begun = _files_in(path) if path.name.startswith(PARTIAL) else []
+        file = max(begun, key=lambda file: file.stat().st_mtime_ns, default=path)
+        number = _error_number(error) or (_error_number_of_more(file) if begun else None)
+        if number is None:
+            raise
+        shown = Path(*(part for part in file.parts if not part.startswith(PARTIAL)))
+        failure = WriteError(f"{shown} could not be written: {os.strerror(number)}.")
+        failure.errno = number
+        raise failure from error
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def _error_number(error: BaseException | None) -> int | None:
+    """Return the system's reason, which a library may have wrapped in errors of its own."""
+    return None if error is None else getattr(error, "errno", None) or _error_number(error.__context__)
+
+
+def _error_number_of_more(file: Path) -> int | None:
+    """Return why a scratch file cannot grow. torch reports a full disk without the system's reason."""
+    try:
+        with file.open("ab") as stream:
+            stream.write(bytes(_PROBE_BYTES))
+    except OSError as error:
+        return error.errno
+    return None
 
 
 @contextmanager
@@ -45,6 +105,7 @@ def new_file(path: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
     if file.exists() and not overwrite:
         raise FileExistsError(f"{file} exists. Pass overwrite=True, or choose another name.")
     with staged(file.parent) as scratch:
+        (scratch / file.name).touch()  # so that a failure names it, however early
         yield scratch / file.name
 
 
@@ -62,7 +123,8 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
 
 def write_workbook(tables: Mapping[str, pd.DataFrame], path: Path) -> None:
     """Write tables as sheets in which text is typed as text, so that MARCH8 does not become a date."""
-    with xlsxwriter.Workbook(path) as book:
+    content = io.BytesIO()
+    with xlsxwriter.Workbook(content, {"in_memory": True, "nan_inf_to_errors": True}) as book:
         for name, table in tables.items():
             sheet = book.add_worksheet(name)
             sheet.freeze_panes(1, 0)
@@ -72,3 +134,4 @@ def write_workbook(tables: Mapping[str, pd.DataFrame], path: Path) -> None:
                 write = sheet.write if pd.api.types.is_numeric_dtype(column) else sheet.write_string
                 for i, value in column.reset_index(drop=True).dropna().items():
                     write(i + 1, j, value)
+    path.write_bytes(content.getbuffer())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import zipfile
@@ -39,12 +40,13 @@ class SavedEstimator(BaseEstimator):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read what :meth:`save` wrote. No code is run, so it is safe to take a file from anyone."""
+        content = Path(path).expanduser().read_bytes()
         try:
-            with np.load(Path(path).expanduser(), allow_pickle=False) as file:
-                arrays = dict(file)
-            header = json.loads(arrays.pop("header").item())
-        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
-            raise ValueError(f"{path} was not saved by a scident estimator: {error}") from error
+            header, arrays = _unpack(content)
+        except Exception as error:  # zipfile and numpy have many kinds for damaged bytes
+            raise ValueError(
+                f"{path} is damaged, or was not saved by a scident estimator. Copy or save it again."
+            ) from error
         if header["class"] != cls.__name__:
             raise ValueError(f"{path} holds a {header['class']}. Load it with that class.")
         if header["format_version"] > _FORMAT_VERSION:
@@ -54,6 +56,18 @@ class SavedEstimator(BaseEstimator):
             values = values.astype(object) if values.dtype.kind == "U" else values
             setattr(estimator, name, values if values.ndim else values.item())
         return estimator
+
+
+def _unpack(content: bytes) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Return a file's header and arrays, after checking every checksum."""
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        # A damaged list of members can hide the later ones in a comment, which numpy never writes.
+        if archive.testzip() or any(member.comment for member in archive.infolist()):
+            raise zipfile.BadZipFile("A member is damaged.")
+    with np.load(io.BytesIO(content), allow_pickle=False) as file:
+        arrays = dict(file)
+    header = json.loads(arrays.pop("header").item())
+    return {key: header[key] for key in ("class", "format_version", "params")}, arrays
 
 
 def _plain(value: Any) -> Any:

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import anndata
 import h5py
+import pandas as pd
 import zarr
 from anndata import AnnData
 from anndata.experimental import read_dispatched, write_dispatched
-from anndata.io import sparse_dataset, write_elem
+from anndata.io import read_elem, sparse_dataset, write_elem
 
 from scident._files import new_file
 from scident._rows import on_disk, row_slices
+
+from ._storable import storable_mapping, storable_table
 
 _MATRICES = re.compile(r"/?(X|raw/X|layers/[^/]+)")
 
@@ -24,6 +30,7 @@ def read_backed(path: str | os.PathLike[str], *, load_up_to: int = 0) -> AnnData
     """Open an h5ad file or a zarr store, and leave ``X``, the layers and ``raw.X`` on disk.
 
     scident reads such cells block by block. anndata's own ``backed="r"`` works too, but loads the layers.
+    A file from before anndata 0.7 is loaded whole.
 
     Parameters
     ----------
@@ -32,10 +39,9 @@ def read_backed(path: str | os.PathLike[str], *, load_up_to: int = 0) -> AnnData
     load_up_to
         Load a matrix after all if it stores no more entries than this.
     """
-    source = Path(path).expanduser()
-    store = zarr.open_group(source, mode="r") if source.is_dir() else h5py.File(source)
-    if "obs" not in store or "var" not in store:
-        raise ValueError(f"{path} holds no AnnData. Pass an h5ad file or a zarr store that anndata wrote.")
+    store = _open(path)
+    if isinstance(store["obs"], h5py.Dataset):
+        return _read_before_0_7(store)
 
     def read(load: Callable[[Any], Any], name: str, element: Any, *, iospec: Any) -> Any:
         if _MATRICES.fullmatch(name):
@@ -50,16 +56,52 @@ def read_backed(path: str | os.PathLike[str], *, load_up_to: int = 0) -> AnnData
     return content if isinstance(content, AnnData) else AnnData(**content)
 
 
+def read_obs(path: Path) -> pd.DataFrame:
+    """Return the ``obs`` of an h5ad file or a zarr store."""
+    store = _open(path)
+    return _read_before_0_7(store).obs if isinstance(store["obs"], h5py.Dataset) else read_elem(store["obs"])
+
+
+def _open(path: str | os.PathLike[str]) -> Any:
+    source = Path(path).expanduser()
+    store = zarr.open_group(source, mode="r") if source.is_dir() else h5py.File(source)
+    if "obs" not in store or "var" not in store:
+        raise ValueError(f"{path} holds no AnnData. Pass an h5ad file or a zarr store that anndata wrote.")
+    return store
+
+
+def _read_before_0_7(file: h5py.File) -> AnnData:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", anndata.OldFormatWarning)
+        return anndata.read_h5ad(file.filename)
+
+
+def backing_files(adata: AnnData) -> list[Path]:
+    """Return the h5ad files from which the cells' matrices are read."""
+    matrices = [adata.X, *adata.layers.values(), None if adata.raw is None else adata.raw.X]
+    elements = (getattr(matrix, "group", matrix) for matrix in matrices)
+    return [Path(element.file.filename) for element in elements if isinstance(element, h5py.HLObject)]
+
+
 def write_h5ad(adata: AnnData, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
     """Write cells to a new file, and copy the matrices that are on disk block by block.
 
-    If that fails, whatever was there stays whole.
+    If that fails, whatever was there stays whole. What the format cannot hold is changed in the file, and
+    not in ``adata``: a slash in a name becomes ``_``, a reserved or repeated name gets a number, and a column
+    of mixed values becomes text.
     """
 
     def write(
         save: Callable[..., None], group: Any, key: str, value: Any, *, iospec: Any, dataset_kwargs: Mapping
     ) -> None:
-        if not _MATRICES.fullmatch(f"{group.name}/{key}".lstrip("/")) or value is None or not on_disk(value):
+        name = posixpath.join(group.name, key).lstrip("/")
+        if name == "raw" and value is None:
+            return  # anndata's backed reader would take the empty entry for a matrix
+        if isinstance(value, pd.DataFrame):
+            save(group, key, storable_table(value, name), dataset_kwargs=dataset_kwargs)
+        elif isinstance(value, dict):
+            save(group, key, storable_mapping(value, name), dataset_kwargs=dataset_kwargs)
+        elif not _MATRICES.fullmatch(name) or value is None or not on_disk(value):
             save(group, key, value, dataset_kwargs=dataset_kwargs)
         elif iospec.encoding_type == "array":
             array = group.create_dataset(key, value.shape, value.dtype)
@@ -74,6 +116,10 @@ def write_h5ad(adata: AnnData, path: str | os.PathLike[str], *, overwrite: bool 
             for block in blocks:
                 sparse_dataset(group[key]).append(block)
 
-    adata.strings_to_categoricals()
-    with new_file(path, overwrite) as scratch, h5py.File(scratch, "w") as file:
+    with (
+        new_file(path, overwrite) as scratch,
+        # HDF5's earliest format has room for the names of only about 4,000 columns.
+        h5py.File(scratch, "w", libver="v108") as file,
+        anndata.settings.override(allow_write_nullable_strings=True),
+    ):
         write_dispatched(file, "/", adata, write)
