@@ -90,6 +90,7 @@ def assert_clean(adata):
         lambda path: write_mtx(path / "a", "", open, ""),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*zarr v[23]")
 def test_every_format_gives_the_same_cells(read, tmp_path, write):
     adata = read(CLEAN, write(tmp_path))
     assert_clean(adata)
@@ -127,6 +128,7 @@ def test_tables_as_people_save_them(read, text):
         (CLEAN.replace("target", "Gene"), "which has: .*'Gene'"),
         (CLEAN.replace("depth", "target"), "two columns named 'target'"),
         (CLEAN + "AAA-1,other,20\n", "Line 6 .* 'AAA-1' again"),
+        (CLEAN.replace("007", '"0\n7"') + "\nAAA-1,other,20\n", "Line 8 .* 'AAA-1' again"),
         (CLEAN.replace("NT", "A,B"), "Line 3 .* 4 values for 3 columns"),
         (CLEAN.replace("-1", "-2"), "holds the barcodes, such as 'AAA'"),
         (CLEAN.replace("1234.5", '"1,234"'), "Line 2 .* '1,234'"),
@@ -153,6 +155,41 @@ def test_unlisted_cells_stay_unless_they_need_a_value_and_no_column_is_lost(read
 def test_whole_numbers_saved_with_a_point_are_the_same_labels(read):
     obs = read("barcode,target,dose\nAAA-1,1.0,0.5\nCCC-1,1,1.0\nGGG-1,20.0,2\n", numeric=()).obs[:3]
     assert (obs["target"].tolist(), obs["dose"].tolist()) == (["1", "1", "20"], ["0.5", "1.0", "2"])
+
+
+def test_a_blank_between_single_spaces_keeps_its_place(read):
+    obs = read("barcode target depth\nAAA-1 NT 20\nCCC-1  5\nGGG-1 B 7\nTTT-1 B 8\n").obs
+    assert obs["target"].isna().tolist() == [False, True, False, False]
+    assert obs["depth"].tolist() == [20, 5, 7, 8]
+
+
+def test_row_numbers_are_not_taken_for_cells_named_by_numbers(read, tmp_path):
+    AnnData(COUNTS).write_h5ad(tmp_path / "numbered.h5ad")
+    obs = read(",cell,target\n0,3,a\n1,2,b\n2,0,c\n3,1,d\n", tmp_path / "numbered.h5ad").obs
+    assert obs["target"].tolist() == list("cdba")
+
+
+def test_a_zipped_table_that_is_cut_short_is_named(tmp_path):
+    (tmp_path / "labels.csv.gz").write_bytes(gzip.compress(CLEAN.encode())[:40])
+    with pytest.raises(ValueError, match=r"labels\.csv\.gz is cut short"):
+        ScreenFile(write_anndata(tmp_path / "a.h5ad"), tmp_path / "labels.csv.gz", "target", ())
+
+
+def test_labels_can_be_added_twice(read, tmp_path):
+    read(CLEAN).write_h5ad(tmp_path / "once.h5ad")
+    obs = read(CLEAN, tmp_path / "once.h5ad").obs
+    assert obs.columns.tolist() == ["target_in_data", "target_in_data_2", "depth_in_data", "target", "depth"]
+    assert obs["target_in_data"].tolist() == list("wxyz")
+
+
+def test_a_file_from_before_anndata_0_7_has_its_labels(tmp_path):
+    with h5py.File(tmp_path / "old.h5ad", "w") as file:
+        file["X"] = COUNTS.toarray()
+        file["obs"] = np.rec.fromarrays([np.array(BARCODES, "S"), [1, 0, 0, 1]], names=["index", "target"])
+        file["var"] = np.rec.fromarrays([np.array(list("ABC"), "S")], names=["index"])
+        file["uns/target_categories"] = np.array(["A", "NT"], "S")
+    old = ScreenFile(tmp_path / "old.h5ad", None, "target", ())
+    assert old.obs()["target"].tolist() == old.read(()).obs["target"].tolist() == ["NT", "A", "A", "NT"]
 
 
 def test_10x_counts_need_labels(tmp_path):

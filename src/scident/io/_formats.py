@@ -8,25 +8,27 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import anndata
 import h5py
 import pandas as pd
-import zarr
 from anndata import AnnData
 from scipy import sparse
 from scipy.io import mmread
 
 from scident._labels import clean_labels
 
-from ._h5ad import read_backed
+from ._h5ad import read_backed, read_obs
 from ._label_table import LabelTable
+from ._storable import unused_name
 
 logger = logging.getLogger(__name__)
 
 # A matrix that stores more entries than this stays on disk.
 _LOADED_ENTRIES = 2**27
 
-_H5AD, _ZARR, _H5, _MTX = "an h5ad file", "a zarr store", "a 10x h5 file", "a 10x mtx folder"
+_H5AD = "an h5ad file"
+_ZARR = "a zarr store"
+_H5 = "a 10x h5 file"
+_MTX = "a 10x mtx folder"
 
 
 class ScreenFile:
@@ -48,7 +50,8 @@ class ScreenFile:
             raise FileNotFoundError(f"There is no file {path}.")
         self._prefix = ""
         if self.path.name.endswith(("matrix.mtx", "matrix.mtx.gz")):
-            self.path, self._prefix = self.path.parent, self.path.name.rpartition("matrix.mtx")[0]
+            self._prefix = self.path.name.rpartition("matrix.mtx")[0]
+            self.path = self.path.parent
         if self.path.is_dir():
             self.kind = _ZARR if (self.path / "obs").is_dir() else _MTX
         else:
@@ -65,13 +68,8 @@ class ScreenFile:
 
     def obs(self) -> pd.DataFrame:
         """Return columns in which to check keys and labels, without reading the counts."""
-        own = pd.DataFrame()
         with self._reading():
-            if self.kind == _H5AD:
-                with h5py.File(self.path) as file:
-                    own = anndata.io.read_elem(file["obs"])
-            elif self.kind == _ZARR:
-                own = anndata.io.read_elem(zarr.open_group(self.path, mode="r")["obs"])
+            own = read_obs(self.path) if self.kind in (_H5AD, _ZARR) else pd.DataFrame()
         if self._table is None:
             return own.reset_index(drop=True).rename(index=str)
         added = self._table.rows.reset_index(drop=True).rename(index=str)
@@ -84,7 +82,8 @@ class ScreenFile:
         if self._table is None:
             return adata
         columns, listed = self._table.for_cells(adata.obs_names)
-        kept = adata.obs.rename(columns={name: f"{name}_in_data" for name in columns})
+        taken = {*adata.obs, *columns}
+        kept = adata.obs.rename(columns={name: unused_name(f"{name}_in_data", taken) for name in columns})
         adata.obs = kept.assign(
             **{name: x.to_numpy() if x.dtype == float else clean_labels(x) for name, x in columns.items()}
         )

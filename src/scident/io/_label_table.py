@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import csv
 import gzip
+import io
 import logging
 import unicodedata
-from collections.abc import Collection, Iterable
-from itertools import islice
+import zlib
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -34,13 +34,16 @@ class LabelTable:
     def __init__(self, path: Path, perturbation_key: str, numeric_keys: Collection[str]):
         if not path.is_file():
             raise FileNotFoundError(f"There is no file {path}.")
-        self._path, self._numeric_keys = path, numeric_keys
+        self._path = path
+        self._numeric_keys = numeric_keys
         try:
             with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as stream:
                 lines = list(stream)
             self._delimiter, start = self._find_header(lines, perturbation_key)
-            self.rows = self._parse(lines, start)
-        except (UnicodeDecodeError, csv.Error) as error:
+            self.rows = self._name_columns(self._read(lines, start))
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise ValueError(f"{path} is cut short or damaged ({error}). Copy it again.") from error
+        except (UnicodeDecodeError, csv.Error, pd.errors.ParserError) as error:
             raise ValueError(
                 f"{path} could not be read as a table ({error}). Save it as CSV UTF-8."
             ) from error
@@ -49,7 +52,7 @@ class LabelTable:
         """Return the delimiter and the line that make the key a column's name."""
         best: tuple[int, list[str]] = (0, [])
         for delimiter in _DELIMITERS:
-            rows = [_fields(next(_reader([line], delimiter), [])) for line in lines[: _TITLE_ROWS + 1]]
+            rows = [_fields(line, delimiter) for line in lines[: _TITLE_ROWS + 1]]
             width = int(np.median([len(row) for row in rows if row][-5:] or [0]))
             for number, row in enumerate(rows):
                 # R leaves the barcodes without a name.
@@ -60,29 +63,49 @@ class LabelTable:
         found = closest(key, filter(None, best[1]), 30)
         raise ValueError(f"perturbation_key={key!r} is not a column of {self._path}, which has: {found}.")
 
-    def _parse(self, lines: list[str], start: int) -> pd.DataFrame:
-        reader = _reader(islice(lines, start, None), self._delimiter, strict=True)
-        raw = next(reader)
-        header, rows = _fields(raw), {}
-        for row in filter(_fields, reader):
-            rows[start + reader.line_num] = row
-        if {len(row) for row in rows.values()} == {len(raw) + 1} and any(row[-1] for row in rows.values()):
-            raw, header = ["", *raw], ["", *header]
-        width = max(len(header), 1)
-        for line, row in rows.items():
-            if len(_fields(row)) > len(raw):
-                raise ValueError(
-                    f"Line {line} of {self._path} has {len(_fields(row))} values for {len(raw)} columns. Put "
-                    f"quotes around a value that holds {self._delimiter!r}."
-                )
+    def _read(self, lines: list[str], start: int) -> pd.DataFrame:
+        """Return the header and the rows that are not blank, by line number. Past a row's end is NaN."""
+        lines = lines[start:]
+        counts = {line.count(self._delimiter) for line in lines if line.strip()}
+        # Several spaces line columns up, unless each line has just one for each gap: then they mark a blank.
+        single_spaces = self._delimiter == " " and counts == {len(_fields(lines[0], " ")) - 1}
+        table = pd.read_csv(
+            io.StringIO("".join(lines)),
+            sep=self._delimiter,
+            names=range(max(counts) + 2),
+            dtype=object,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=not single_spaces,
+            engine="python",  # it tells a blank value from the end of a row
+        ).dropna(axis=1, how="all")
+        breaks = table.apply(lambda column: column.str.count("\n")).sum(axis=1).astype(int)
+        table = table.set_axis(start + (1 + breaks).cumsum()).map(_tidy, na_action="ignore")
+        return table[table.fillna("").ne("").any(axis=1)]
+
+    def _name_columns(self, table: pd.DataFrame) -> pd.DataFrame:
+        header = table.iloc[0].dropna().tolist()
+        rows = table.iloc[1:]
+        filled = rows.fillna("").ne("")
+        # R leaves the barcodes without a name, so every row has one value more than the header.
+        if rows.notna().sum(axis=1).eq(len(header) + 1).all() and filled.iloc[:, -1].any():
+            header = ["", *header]
+        n_values = (filled * (filled.columns + 1)).max(axis=1)
+        if len(long := n_values[n_values > len(header)]):
+            raise ValueError(
+                f"Line {long.index[0]} of {self._path} has {long.iloc[0]} values for {len(header)} columns. "
+                f"Put quotes around a value that holds {self._delimiter!r}."
+            )
         # A slash would start a group in an h5ad file.
         names = pd.Index([name.replace("/", "_") or f"column_{j + 1}" for j, name in enumerate(header)])
         if names.has_duplicates:
             raise ValueError(
                 f"{self._path} has two columns named {listing(names[names.duplicated()])}. Keep one."
             )
-        padded = [(_fields(row) + [""] * width)[:width] for row in rows.values()]
-        return pd.DataFrame(padded, list(rows), names, dtype=object).apply(_without_point)
+        named = np.flatnonzero(header)
+        # A column with no name may be row numbers, so it comes last in the search for the barcodes.
+        order = [*named, *(j for j in range(named[-1]) if not header[j])]
+        return rows[order].fillna("").set_axis(names[order], axis=1).apply(_without_point)
 
     def for_cells(self, barcodes: pd.Index) -> tuple[pd.DataFrame, np.ndarray]:
         """Return a row for each cell, and which cells the table has. Its barcodes may be in any column."""
@@ -92,7 +115,8 @@ class LabelTable:
             )
         # Tools differ on whether a barcode ends in -1.
         bare = barcodes.str.removesuffix("-1")
-        barcodes, suffix = (bare, "-1") if bare.is_unique else (barcodes, "")
+        suffix = "-1" if bare.is_unique else ""
+        barcodes = barcodes.str.removesuffix(suffix)
         keys = self.rows.apply(lambda column: column.str.removesuffix(suffix))
         matches = keys.apply(lambda column: barcodes.isin(column).sum())
         if not matches.any():
@@ -120,7 +144,8 @@ class LabelTable:
         return rows.set_index(column).reindex(barcodes), barcodes.isin(rows[column])
 
     def _numbers(self, column: pd.Series) -> pd.Series:
-        text, grouped = column, r"[1-9]\d{0,2}[.,]\d{3}"
+        text = column
+        grouped = r"[1-9]\d{0,2}[.,]\d{3}"
         marked = column[column.str.contains("[.,]")]
         # Only other values can tell whether the mark in 1,234 parts thousands or decimals.
         unsure = marked.str.fullmatch(grouped).all() and (
@@ -138,10 +163,6 @@ class LabelTable:
         return numbers
 
 
-def _reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
-
-
 def _without_point(column: pd.Series) -> pd.Series:
     """Undo the 1.0 that a column of whole numbers is saved with once it has a blank."""
     return column.str.removesuffix(".0") if column.str.fullmatch(r"(\d+(\.0)?)?").all() else column
@@ -151,8 +172,9 @@ def _tidy(text: str) -> str:
     return unicodedata.normalize("NFC", text).strip()
 
 
-def _fields(row: list[str]) -> list[str]:
-    """Tidy a row's values, and drop the empty ones at its end."""
+def _fields(line: str, delimiter: str) -> list[str]:
+    """Return a line's values, tidied, without the empty ones at its end."""
+    row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     fields = [_tidy(field) for field in row]
     while fields and not fields[-1]:
         fields.pop()
