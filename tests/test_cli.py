@@ -7,10 +7,12 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
+from support import poisson_screen
 
 from scident import cli
-from scident._keys import OUTPUTS
 from scident.model import MOCOcVAE
+from scident.report._manifest import MANIFEST
+from scident.report._outputs import OUTPUTS
 
 
 @pytest.fixture
@@ -28,8 +30,15 @@ def scident(tmp_path, monkeypatch):
 
 
 RUN = "run screen.h5ad --perturbation-key perturbation --control control --out out --max-steps 20"
+QUICK = f"{RUN} --no-model"
 
 
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+@pytest.mark.slow
 def test_the_demo_finds_its_programmes(scident, capsys):
     assert scident("demo") == 0
     value = pd.read_csv("scident-demo/scores.csv").set_index(["metric", "block", "label"])["value"]
@@ -40,6 +49,7 @@ def test_the_demo_finds_its_programmes(scident, capsys):
     assert pd.read_csv("scident-demo/programme_targets.csv")["cluster"].value_counts().tolist() == [2] * 4
 
 
+@pytest.mark.slow
 def test_run_writes_embeddings_that_its_model_reproduces(scident, screen, tmp_path):
     screen.obs["=1+1"] = screen.obs["cell_type"]
     screen.write_h5ad("screen.h5ad")
@@ -56,9 +66,20 @@ def test_run_writes_embeddings_that_its_model_reproduces(scident, screen, tmp_pa
     assert (tmp_path / "screen.h5ad").read_bytes() == before
     assert "'=1+1" in set(pd.read_csv("out/scores.csv")["label"])
     assert "--overwrite" in scident(RUN)
+    frame = (tmp_path / "out/frame.json").stat()
     assert scident(f"{RUN} --overwrite --frame out/frame.json") == 0
     again = MOCOcVAE.load("out/model")
     assert (again.salient_prior, again.frame.to_dict()) == ("supplied", model.frame.to_dict())
+    assert (tmp_path / "out/frame.json").stat().st_mtime_ns == frame.st_mtime_ns
+
+    assert (
+        scident(QUICK.replace("screen.h5ad", "out/annotated.h5ad").replace("--out out", "--out tests")) == 0
+    )
+    cells = anndata.read_h5ad("tests/annotated.h5ad")
+    assert (set(cells.obsm), set(cells.varm)) == (set(screen.obsm), set(screen.varm))
+    assert scident(f"{QUICK} --overwrite") == 0
+    assert contents(tmp_path / "out").keys() == contents(tmp_path / "tests").keys()
+    assert not (tmp_path / "out/model").exists()
 
 
 @pytest.mark.parametrize(
@@ -75,6 +96,8 @@ def test_run_writes_embeddings_that_its_model_reproduces(scident, screen, tmp_pa
         ("--out out", "--out out --fdr 5", "fdr=5"),
         ("--out out", "--out out --labels text.h5ad", "'gene'"),
         ("--max-steps 20", "--max-steps 0", "max_steps=0"),
+        ("--out out", "--out out --n-salient-latent 90", "--no-model"),
+        ("--out out", "--out text.h5ad/out", "could not be written"),
     ],
 )
 def test_bad_input_is_one_line_and_leaves_nothing(scident, screen, tmp_path, capsys, old, new, message):
@@ -85,6 +108,8 @@ def test_bad_input_is_one_line_and_leaves_nothing(scident, screen, tmp_path, cap
     assert "Training" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*zarr v[23]")
 def test_names_stay_text_in_every_file(scident, screen, tmp_path):
     names = {"P1T1": "MARCH8", "P1T2": "=HYPERLINK(1)", "P2T1": "007", "P2T2": "1E5", "P3T1": "MARCH8+007"}
     labels = screen.obs.pop("perturbation").astype(str).replace(names)
@@ -94,7 +119,7 @@ def test_names_stay_text_in_every_file(scident, screen, tmp_path):
     screen.write_zarr("screen.zarr")
     line = RUN.replace("h5ad", "zarr") + " --labels labels.tsv.gz --replicate-key lane --fdr 0.999"
     assert scident(line) == 0
-    assert {path.name for path in (tmp_path / "out").iterdir()} == set(OUTPUTS)
+    assert contents(tmp_path / "out").keys() == {*OUTPUTS, MANIFEST}
     book = openpyxl.load_workbook("out/tables.xlsx")
     assert {cell.value for cell in book["hits"]["A"][1:]} == set(labels) - {"control"}
     assert {cell.data_type for cell in (*book["hits"]["A"], *book["genes"]["B"])} == {"s"}
@@ -106,9 +131,10 @@ def test_names_stay_text_in_every_file(scident, screen, tmp_path):
 
     (tmp_path / "out" / "notes.txt").write_text("mine")
     assert scident(f"{line} --overwrite --salient-prior standard") == 0
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {*OUTPUTS, "notes.txt"} - {"frame.json"}
+    assert contents(tmp_path / "out").keys() == {*OUTPUTS, MANIFEST, "notes.txt"} - {"frame.json"}
 
 
+@pytest.mark.slow
 def test_a_wrong_key_fails_before_scvi_tools_or_the_counts_are_loaded(screen, tmp_path):
     screen.write_h5ad(tmp_path / "screen.h5ad")
     with h5py.File(tmp_path / "screen.h5ad", "r+") as file:
@@ -117,6 +143,75 @@ def test_a_wrong_key_fails_before_scvi_tools_or_the_counts_are_loaded(screen, tm
     line = [sys.executable, "-c", code, *RUN.split(), "--batch-key", "Lane"]
     done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.stderr.startswith("scident: --batch-key='Lane' is not in adata.obs, which has: 'lane'")
+
+
+@pytest.mark.slow
+def test_without_a_model_four_features_are_enough_and_torch_is_not_imported(tmp_path):
+    labels = np.repeat(["control", "A", "B"], 60)
+    effect = np.outer(labels == "A", [1.5, 0, 0, 0])
+    poisson_screen(labels, effect, n_genes=4).write_h5ad(tmp_path / "screen.h5ad")
+    code = (
+        "import atexit, sys; from scident.cli import main;"
+        "atexit.register(lambda: print({'torch', 'scvi', 'lightning'} & sys.modules.keys())); main()"
+    )
+    line = [sys.executable, "-c", code, *QUICK.split(), "--size-factor-key", "size"]
+    done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert done.stdout.endswith("set()\n")
+    hits = pd.read_csv(tmp_path / "out/hits.csv", index_col=0)
+    assert hits["status"].to_dict() == {"A": "hit", "B": "no effect found"}
+    tables = {
+        f"{name}.csv" for name in ("hits", "genes", "guides", "responders", "interactions", "design", "lanes")
+    }
+    others = {"report.html", "summary.txt", "annotated.h5ad", "tables.xlsx", MANIFEST}
+    assert contents(tmp_path / "out").keys() == tables | others
+
+
+def test_no_input_is_replaced_and_the_refusal_comes_before_the_counts_are_read(
+    scident, screen, tmp_path, capsys
+):
+    screen.write_h5ad("screen.h5ad")
+    assert scident(QUICK) == 0
+    screen.obs.to_csv("out/guides.csv")
+    before = contents(tmp_path / "out")
+    capsys.readouterr()
+    message = scident(
+        f"{QUICK.replace('screen.h5ad', 'out/annotated.h5ad')} --labels out/guides.csv --overwrite"
+    )
+    assert "Inputs of this run, which are never replaced: annotated.h5ad, guides.csv." in message
+    assert contents(tmp_path / "out") == before
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (MemoryError(), "scident: The run ran out of memory. Give it more, or lower --n-top-genes."),
+        (
+            RuntimeError("two\nlines"),
+            "scident: RuntimeError: two lines. Add --traceback to see where this arose.",
+        ),
+    ],
+)
+def test_any_failure_is_one_line_unless_a_traceback_is_asked_for(
+    scident, screen, monkeypatch, error, message
+):
+    def fail(*args, **kwargs):
+        raise error
+
+    screen.write_h5ad("screen.h5ad")
+    monkeypatch.setattr("scident.tl.hits", fail)
+    assert scident(QUICK) == message
+    with pytest.raises(type(error)):
+        scident(f"{QUICK} --traceback")
+
+
+def test_the_accelerator_reaches_the_training(scident, screen, monkeypatch):
+    def train(self, *, accelerator, **options):
+        raise ValueError(accelerator)
+
+    screen.write_h5ad("screen.h5ad")
+    monkeypatch.setattr(MOCOcVAE, "train", train)
+    assert scident(f"{RUN} --accelerator cpu") == "scident: cpu"
 
 
 def test_help_does_not_import_torch():

@@ -8,12 +8,26 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import datasets, flows, io, linear, metrics, model, pl, pp, report, tl
+    from ._analysis import analyse
     from ._screen import Design
 
-__all__ = ["Design", "datasets", "flows", "io", "linear", "metrics", "model", "pl", "pp", "report", "tl"]
+__all__ = [
+    "Design",
+    "analyse",
+    "datasets",
+    "flows",
+    "io",
+    "linear",
+    "metrics",
+    "model",
+    "pl",
+    "pp",
+    "report",
+    "tl",
+]
 __version__ = version("scident")
 
-_HOMES = {"Design": "_screen"}
+_HOMES = {"Design": "_screen", "analyse": "_analysis"}
 
 
 def __getattr__(name: str) -> Any:

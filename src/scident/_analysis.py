@@ -1,130 +1,202 @@
-"""The whole job on one screen, for the command line."""
+"""Every analysis of one screen, in one call."""
 
 from __future__ import annotations
 
-import shutil
+import os
 import sys
 import warnings
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from anndata import AnnData
 
-from scident import io, pp, report, tl
-from scident._files import PARTIAL, staged, write_csv, write_workbook
-from scident._keys import OUTPUTS
-from scident._labels import clean_labels, complete_labels
-from scident.model import MOCOcVAE
+from scident import pp, tl
+from scident._arguments import listing, require_whole
+from scident._counts import count_matrix
+from scident._keys import BLOCKS, obsm_key
+from scident._labels import Labels, as_list, obs_column
+from scident._screen import Design, Screen
+from scident.report import Results
 
-_CHECKPOINT = "checkpoint.pt"
-# A spreadsheet opens about a million rows. The workbook is for reading, and takes fewer.
-_CSV_GENE_ROWS = 1_000_000
-_SHEET_GENE_ROWS = 50_000
+if TYPE_CHECKING:
+    from scident.model import MOCOcVAE
+
+# What a run leaves in the cells. An earlier run's would pass for this one's.
+_SLOTS = {
+    "obs": ["scident_class", "scident_class_global", "scident_class_p_ko"],
+    "obsm": [obsm_key("scident", block) for block in BLOCKS],
+    "varm": ["scident_programmes"],
+    "uns": ["scident_genes", "_scvi_uuid", "_scvi_manager_uuid"],
+}
 
 
 def analyse(
     adata: AnnData,
-    out: Path,
+    design: Design,
     *,
-    setup: dict[str, Any],
-    options: dict[str, Any],
-    scoring: dict[str, Any],
-    n_top_genes: int,
-    source: str,
-    max_steps: int | None = None,
-    replicate_key: str | None = None,
+    train: bool = True,
+    n_top_genes: int | None = 2000,
     fdr: float = 0.05,
-) -> str:
-    """Run every analysis, write the results to ``out`` and return a summary.
+    replicate_key: str | None = None,
+    cluster_key: str | None = None,
+    label_keys: Labels | None = None,
+    max_steps: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    accelerator: str = "auto",
+    seed: int = 0,
+    progress: bool = True,
+    **model_options: Any,
+) -> Results:
+    """Make every analysis of ``scident run``. The tests come first, so a fault shows before any training.
 
-    A failure leaves only the checkpoint of the training, from which the same call goes on.
+    Parameters
+    ----------
+    adata
+        Raw counts. It is not changed: the annotated cells are ``results.adata``, which shares its matrices.
+    design
+        Which column says what.
+    train
+        If false, give only the audit, hits, genes, responders and pairs. They need no model and no torch.
+    n_top_genes
+        How many variable genes to test and model. With ``None``, those that :func:`scident.pp.select_genes`
+        has marked, or else all. The targets' own genes are tested as well.
+    fdr
+        The false discovery rate for hits, genes and pairs.
+    replicate_key
+        As in :func:`scident.tl.genes`.
+    cluster_key, label_keys
+        As in :func:`scident.tl.evaluate`.
+    max_steps, checkpoint, accelerator
+        As in :meth:`~scident.model.MOCOcVAE.train`. The checkpoint is the only file that is written.
+    seed
+        Seeds the model and its training.
+    progress
+        Print the audit and each stage.
+    **model_options
+        Arguments of :class:`~scident.model.MOCOcVAE`, such as ``n_salient_latent``.
+
+    Returns
+    -------
+    The :class:`~scident.report.Results`, whose :meth:`~scident.report.Results.write` saves them.
+
+    Examples
+    --------
+    >>> import scident
+    >>> adata = scident.datasets.demo_screen(n_cells=1000)
+    >>> design = scident.Design(perturbation_key="perturbation", control="control")
+    >>> analyse(adata, design, train=False, progress=False).hits.loc["P1T1", "status"]
+    'hit'
     """
 
-    def some(*keys: str) -> dict[str, Any]:
-        return {key: setup[key] for key in keys if key in setup}
+    def say(text: object) -> None:
+        if progress:
+            print(text, file=sys.stderr, flush=True)
 
-    audit = tl.audit(adata, **some("perturbation_key", "control", "batch_key", "guide_key"))
-    _say(str(audit))
-    pp.select_genes(adata, n_top_genes=n_top_genes, **some("layer", "batch_key", "allow_fractional_counts"))
-    MOCOcVAE.setup_anndata(adata, **setup)
-    if replicate_key is not None:  # a gap in it must not come to light only after the training
-        labelled = clean_labels(adata.obs[setup["perturbation_key"]]).notna()
-        complete_labels(AnnData(obs=adata.obs.loc[labelled, [replicate_key]]), "replicate_key", replicate_key)
-    model = MOCOcVAE(adata, **options)
-    # Staging first shows a folder that cannot be written before the training, not after it.
-    with staged(out) as scratch:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module=__name__)  # the summary has them
-            model.train(max_steps=max_steps, checkpoint=out / _CHECKPOINT)
-        _say("Testing targets and genes")
-        hits = tl.hits(adata, model, fdr=fdr, control_guides=True)
-        genes = tl.genes(adata, model, replicate_key=replicate_key, gene_list=_tested_genes(adata, model))
-        _say("Finding responders and programmes")
-        tl.embed(adata, model)
-        results = report.Results(
-            model=model,
-            audit=audit,
-            hits=hits,
-            genes=genes,
-            responders=tl.responders(adata, model, hits=hits),
-            programmes=tl.programmes(adata, model, hits=hits),
-            interactions=tl.interactions(adata, model, fdr=fdr),
-            trust=tl.trust(adata, model, keys=[*scoring["label_keys"], *filter(None, [replicate_key])]),
-            fdr=fdr,
+    design = Design(**Design.of(design, {}).keywords)
+    design.require_counts("analyse")
+    count_matrix(adata, design.layer)
+    if model_options and not train:
+        raise ValueError(f"{listing(model_options)} would have no effect with train=False. Leave it out.")
+    if max_steps is not None:
+        require_whole(1, max_steps=max_steps)
+    keys = {"replicate_key": replicate_key, "cluster_key": cluster_key, "label_keys": label_keys}
+    _require_columns(adata, design, keys)
+
+    adata = _without_earlier_slots(adata)
+    if n_top_genes is not None:
+        pp.select_genes(
+            adata,
+            n_top_genes=n_top_genes,
+            layer=design.layer,
+            batch_key=design.batch_key,
+            allow_fractional_counts=design.allow_fractional_counts,
         )
-        scores = tl.evaluate(adata, model, **scoring)
-        _say("Writing the results")
-        settings = {"n_top_genes": n_top_genes, "max_steps": max_steps, "replicate_key": replicate_key}
-        report.write(results, scratch / "report.html", title=source, settings=settings)
-        _write_tables(results, scores, scratch)
-        results.programmes.write_gmt(scratch / "programmes.gmt")
-        if model.frame is not None:
-            model.frame.save(scratch / "frame.json")
-        model.save(scratch / "model")
-        io.write_h5ad(adata, scratch / "annotated.h5ad")
-        table = scores.to_string(index=False, float_format="{:.3f}".format, na_rep="")
-        parts = "\n".join(results.findings()), model.report(), model.identifiability()
-        summary = "".join(f"{part}\n\n" for part in parts) + f"Scores on held-out cells:\n{table}\n"
-        (scratch / "summary.txt").write_text(summary, encoding="utf-8")
-        stale = set(OUTPUTS) - {path.name for path in scratch.iterdir()}
-    for name in stale:
-        (out / name).unlink(missing_ok=True)  # an overwritten run's would not match this model
-    (out / _CHECKPOINT).unlink()
-    for folder in out.glob(f"{PARTIAL}*"):  # what a killed run could not clear away
-        shutil.rmtree(folder)
-    return summary
+    screen = Screen(adata, design)
+    audit = tl.audit(adata, screen)
+    say(audit)
+    model = _untrained_model(adata, design, seed=seed, **model_options) if train else None
+
+    say("Testing targets and genes")
+    hits = tl.hits(adata, screen, fdr=fdr, control_guides=True)
+    results = Results(
+        model=None,
+        audit=audit,
+        hits=hits,
+        genes=tl.genes(adata, screen, replicate_key=replicate_key, gene_list=_tested_genes(adata, screen)),
+        responders=tl.responders(adata, screen, hits=hits),
+        programmes=None,
+        interactions=tl.interactions(adata, screen, fdr=fdr),
+        trust=None,
+        fdr=fdr,
+        adata=adata,
+        settings=design.keywords | {"n_top_genes": n_top_genes, "replicate_key": replicate_key},
+    )
+    if model is None:
+        return results
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=__name__)  # the results' cautions have them
+        model.train(
+            max_steps=max_steps,
+            checkpoint=checkpoint,
+            accelerator=accelerator,
+            enable_progress_bar=progress,
+        )
+    say("Finding programmes")
+    tl.embed(adata, model)
+    return replace(
+        results,
+        model=model,
+        programmes=tl.programmes(adata, model, hits=hits),
+        trust=tl.trust(adata, model, keys=[*as_list(label_keys), *as_list(replicate_key)]),
+        scores=tl.evaluate(adata, model, cluster_key=cluster_key, label_keys=label_keys),
+        settings={**results.settings, "max_steps": max_steps},
+    )
 
 
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+def _require_columns(adata: AnnData, design: Design, other_keys: dict[str, Any]) -> None:
+    for argument, value in other_keys.items():
+        for key in as_list(value):
+            obs_column(adata, argument, key)
+    for argument, value in design.keywords.items():
+        if argument.endswith(("_key", "_keys")) and (own := set(as_list(value)) & set(_SLOTS["obs"])):
+            raise ValueError(
+                f"{argument} names {listing(own)}, which the run writes anew. Rename the column."
+            )
 
 
-def _tested_genes(adata: AnnData, model: MOCOcVAE) -> pd.Index:
-    """Return the model's genes and the targets' own, whose change shows that a guide works."""
-    design = model.design
-    targets = {name for label in design.perturbations for name in design.parts(label)}
-    return adata.var_names[adata.var_names.isin({*design.genes, *targets})]
+def _without_earlier_slots(adata: AnnData) -> AnnData:
+    """Return the cells with annotations of their own. No matrix is copied."""
+
+    def others(slot: str) -> dict[str, Any]:
+        dropped = [None, *_SLOTS.get(slot, [])]  # newer anndata lists X as the layer None
+        return {key: value for key, value in getattr(adata, slot).items() if key not in dropped}
+
+    raw = adata.raw
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* names are not unique")  # anndata has said so already
+        return AnnData(
+            adata.X,
+            adata.obs.drop(columns=_SLOTS["obs"], errors="ignore"),
+            adata.var.copy(),
+            raw=None if raw is None else {"X": raw.X, "var": raw.var, "varm": dict(raw.varm)},
+            **{slot: others(slot) for slot in ("layers", "obsm", "varm", "obsp", "varp", "uns")},
+        )
 
 
-def _write_tables(results: report.Results, scores: pd.DataFrame, folder: Path) -> None:
-    found, genes = results.programmes, results.genes
-    rank = genes.groupby("perturbation", observed=True).cumcount()
-    significant = genes["qvalue"] <= results.fdr
-    tables = {
-        "hits": results.hits.reset_index(),
-        "genes": genes[significant | (rank < max(_CSV_GENE_ROWS // len(results.audit.targets), 1))],
-        "guides": results.responders.guides,
-        "responders": results.responders.targets.reset_index(),
-        "programme_genes": found.genes.dropna(subset="list"),
-        "programme_targets": found.targets.assign(cluster=found.clusters).reset_index(),
-        "interactions": results.interactions.reset_index(),
-        "trust": results.trust,
-        "design": results.audit.targets.reset_index(),
-        "lanes": results.audit.lanes.reset_index(),
-        "scores": scores,
-    }
-    for name, table in tables.items():
-        write_csv(table, folder / f"{name}.csv")
-    leading = rank[significant].nsmallest(_SHEET_GENE_ROWS).index.sort_values()
-    write_workbook(tables | {"genes": genes.loc[leading]}, folder / "tables.xlsx")
+def _tested_genes(adata: AnnData, screen: Screen) -> pd.Index:
+    """Return the selected genes and the targets' own, whose change shows that a guide works."""
+    targets = {name for label in screen.targets for name in screen.design.parts(label)}
+    return adata.var_names[adata.var_names.isin({*screen.genes, *targets})]
+
+
+def _untrained_model(adata: AnnData, design: Design, **options: Any) -> MOCOcVAE:
+    """Return a model that is ready to train, or say why there is none."""
+    from scident.model import MOCOcVAE
+
+    try:
+        MOCOcVAE.setup_anndata(adata, design)
+        return MOCOcVAE(adata, **options)
+    except ValueError as error:
+        raise ValueError(f"{error} The tests need no model: use --no-model, or train=False.") from error

@@ -22,21 +22,6 @@ FEW_CELLS = "few cells"
 NOT_ESTIMABLE = "not estimable"
 CONTROL_GUIDE = "control guide"
 
-# Everything that the command line may write.
-_TABLES = (
-    "hits genes guides responders programme_genes programme_targets interactions trust design lanes scores"
-)
-OUTPUTS = (
-    "report.html",
-    "summary.txt",
-    "annotated.h5ad",
-    "model",
-    "frame.json",
-    "programmes.gmt",
-    "tables.xlsx",
-    *(f"{name}.csv" for name in _TABLES.split()),
-)
-
 
 def obsm_key(key: str, block: str) -> str:
     """Name the slot of a block's embedding.

@@ -4,13 +4,23 @@ from __future__ import annotations
 
 import io
 import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import App, Parameter
 
 from scident import __version__
-from scident._keys import OUTPUTS
+
+if TYPE_CHECKING:
+    from anndata import AnnData
+
+    from scident import Design
+    from scident.report._folder import ResultsFolder
+
+_Accelerator = Literal["auto", "cpu", "gpu", "cuda"]
+_CHECKPOINT = "checkpoint.pt"
 
 app = App(
     name="scident",
@@ -21,7 +31,14 @@ app = App(
 
 
 @app.command
-def demo(*, out: Path = Path("scident-demo"), seed: int = 0, overwrite: bool = False) -> None:
+def demo(
+    *,
+    out: Path = Path("scident-demo"),
+    seed: int = 0,
+    accelerator: _Accelerator = "auto",
+    overwrite: bool = False,
+    traceback: bool = False,
+) -> None:
     """Train on a simulated screen of four programmes in four cell types, and report on it.
 
     Parameters
@@ -30,21 +47,30 @@ def demo(*, out: Path = Path("scident-demo"), seed: int = 0, overwrite: bool = F
         Folder for the results.
     seed
         Seeds the screen and the training.
+    accelerator
+        Where to train. With auto, a CUDA GPU is used if there is one.
     overwrite
-        Replace earlier results in the folder.
+        Replace earlier results in the folder. Inputs, your own files and edited results are never replaced.
+    traceback
+        Show where in the code a failure arose, for a bug report.
     """
-    _require_free(out, overwrite)
-    from scident.datasets import demo_screen
+    with _failures_in_one_line(traceback):
+        from scident import Design
+        from scident.datasets import demo_screen
+        from scident.report._folder import claim
+        from scident.report._outputs import OUTPUTS
 
-    _analyse(
-        demo_screen(seed=seed),
-        out,
-        setup={"perturbation_key": "perturbation", "control": "control"},
-        options={"seed": seed},
-        scoring={"cluster_key": "programme", "label_keys": ["cell_type"]},
-        n_top_genes=2000,
-        source="a simulated screen",
-    )
+        with claim(out, OUTPUTS, overwrite=overwrite) as folder:
+            _analyse(
+                demo_screen(seed=seed),
+                Design(perturbation_key="perturbation", control="control"),
+                folder,
+                title="a simulated screen",
+                cluster_key="programme",
+                label_keys=["cell_type"],
+                seed=seed,
+                accelerator=accelerator,
+            )
 
 
 @app.command
@@ -69,6 +95,7 @@ def run(
     cluster_key: str | None = None,
     label_keys: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = (),
     n_top_genes: int = 2000,
+    no_model: bool = False,
     n_background_latent: int = 10,
     n_salient_latent: int = 10,
     variant: str = "default",
@@ -76,7 +103,9 @@ def run(
     frame: Path | None = None,
     max_steps: int | None = None,
     seed: int = 0,
+    accelerator: _Accelerator = "auto",
     overwrite: bool = False,
+    traceback: bool = False,
 ) -> None:
     """Analyse a screen, and write a report, its tables, the annotated cells and the model.
 
@@ -119,7 +148,9 @@ def run(
     label_keys
         Obs columns to look for in each block, such as cell type.
     n_top_genes
-        How many variable genes to model.
+        How many variable genes to test and model.
+    no_model
+        Give only what needs no training: hits, genes, responders and pairs. The model's options are not used.
     n_background_latent
         Size of the background block.
     n_salient_latent
@@ -134,94 +165,116 @@ def run(
         Stop after this many training steps at the latest.
     seed
         Seeds the training.
+    accelerator
+        Where to train. With auto, a CUDA GPU is used if there is one.
     overwrite
-        Replace earlier results in the folder.
+        Replace earlier results in the folder. Inputs, your own files and edited results are never replaced.
+    traceback
+        Show where in the code a failure arose, for a bug report.
     """
-    _require_free(out, overwrite)
-    if frame and salient_prior:
-        raise ValueError("--frame and --salient-prior both set the prior. Pass one of them.")
-    from anndata import AnnData
+    with _failures_in_one_line(traceback):
+        from scident import Design
+        from scident._arguments import require_fraction, require_positive
+        from scident._frame import Frame
+        from scident.report._folder import claim
+        from scident.report._outputs import FRAME, OUTPUTS
 
-    from scident._arguments import require_fraction, require_positive
-    from scident._labels import as_list, control_labels, obs_column
-    from scident._screen import require_within_limits
-    from scident.io._formats import ScreenFile
-
-    require_positive(fdr=fdr)
-    require_fraction(fdr=fdr)
-    numeric = as_list(size_factor_key) + list(continuous_covariate_keys)
-    file = ScreenFile(data, labels, perturbation_key, numeric)
-    cells = AnnData(obs=file.obs())
-    named, controls = control_labels(cells, perturbation_key, control)
-    require_within_limits(cells.n_obs, 1, len(named.categories) - len(controls))
-    keys = {
-        "--batch-key": batch_key,
-        "--size-factor-key": size_factor_key,
-        "--categorical-covariate-keys": categorical_covariate_keys,
-        "--continuous-covariate-keys": continuous_covariate_keys,
-        "--guide-key": guide_key,
-        "--replicate-key": replicate_key,
-        "--cluster-key": cluster_key,
-        "--label-keys": label_keys,
-    }
-    for option, names in keys.items():
-        for name in as_list(names):
-            obs_column(cells, option, name)
-    print(f"Reading {data}", file=sys.stderr)
-    adata = file.read([*as_list(batch_key), *categorical_covariate_keys, *numeric])
-    from scident.model import Frame
-
-    _analyse(
-        adata,
-        out,
-        setup={
-            "perturbation_key": perturbation_key,
-            "control": control,
-            "layer": layer,
-            "batch_key": batch_key,
-            "size_factor_key": size_factor_key,
-            "categorical_covariate_keys": categorical_covariate_keys,
-            "continuous_covariate_keys": continuous_covariate_keys,
-            "allow_fractional_counts": allow_fractional_counts,
-            "guide_key": guide_key,
-            "pair_separator": pair_separator,
-        },
-        options={
+        if frame and salient_prior:
+            raise ValueError("--frame and --salient-prior both set the prior. Pass one of them.")
+        require_positive(fdr=fdr)
+        require_fraction(fdr=fdr)
+        design = Design(
+            perturbation_key=perturbation_key,
+            control=control,
+            layer=layer,
+            batch_key=batch_key,
+            size_factor_key=size_factor_key,
+            categorical_covariate_keys=categorical_covariate_keys,
+            continuous_covariate_keys=continuous_covariate_keys,
+            allow_fractional_counts=allow_fractional_counts,
+            guide_key=guide_key,
+            pair_separator=pair_separator,
+        )
+        keys = {"replicate_key": replicate_key, "cluster_key": cluster_key, "label_keys": label_keys}
+        model_options = {
             "n_background_latent": n_background_latent,
             "n_salient_latent": n_salient_latent,
             "variant": variant,
             "salient_prior": Frame.load(frame) if frame else salient_prior,
-            "seed": seed,
-        },
-        scoring={"cluster_key": cluster_key, "label_keys": label_keys},
-        n_top_genes=n_top_genes,
-        source=data.resolve().name,
-        max_steps=max_steps,
-        replicate_key=replicate_key,
-        fdr=fdr,
-    )
+        }
+        inputs = [path for path in (data, labels, frame) if path]
+        supplied = {FRAME: frame} if frame else {}
+        with claim(out, OUTPUTS, overwrite=overwrite, inputs=inputs, supplied=supplied) as folder:
+            _analyse(
+                _read(data, labels, design, keys),
+                design,
+                folder,
+                title=data.resolve().name,
+                train=not no_model,
+                n_top_genes=n_top_genes,
+                fdr=fdr,
+                max_steps=max_steps,
+                seed=seed,
+                accelerator=accelerator,
+                **keys,
+                **({} if no_model else model_options),
+            )
 
 
-def _require_free(out: Path, overwrite: bool) -> None:
-    if out.expanduser().is_file():
-        raise FileExistsError(f"--out {out} is a file. Name a folder.")
-    for name in OUTPUTS:
-        if (out.expanduser() / name).exists() and not overwrite:
-            raise FileExistsError(f"{out / name} exists. Pass --overwrite, or choose another --out.")
+def _read(data: Path, labels: Path | None, design: Design, other_keys: Mapping[str, Any]) -> AnnData:
+    """Return the cells. The labels and the keys are checked first, since the counts can take minutes."""
+    from anndata import AnnData
+
+    from scident._labels import as_list, obs_column
+    from scident._screen import require_within_limits
+    from scident.io._formats import ScreenFile
+
+    numeric = [*as_list(design.size_factor_key), *design.continuous_covariate_keys]
+    file = ScreenFile(data, labels, design.perturbation_key, numeric)
+    cells = AnnData(obs=file.obs())
+    require_within_limits(cells.n_obs, 1, len(design.read_labels(cells).categories) - len(design.control))
+    for argument, value in {**design.keywords, **other_keys}.items():
+        if argument.endswith(("_key", "_keys")):
+            for key in as_list(value):
+                obs_column(cells, f"--{argument.replace('_', '-')}", key)
+    print(f"Reading {data}", file=sys.stderr)
+    return file.read([*design.factor_keys, *numeric])
 
 
-def _analyse(adata: Any, out: Path, **settings: Any) -> None:
-    from scident._analysis import analyse
+def _analyse(adata: AnnData, design: Design, folder: ResultsFolder, *, title: str, **settings: Any) -> None:
+    from scident import analyse
+    from scident.report._outputs import PAGE, writers
 
-    print(analyse(adata, out.expanduser(), **settings))
-    print(f"Open {out / 'report.html'}. The tables and the model are beside it.")
+    checkpoint = folder.path / _CHECKPOINT
+    results = analyse(adata, design, checkpoint=checkpoint, **settings)
+    print(results.summary())
+    print("Writing the results", file=sys.stderr)
+    folder.write(writers(results, title))
+    if results.model is not None:
+        checkpoint.unlink(missing_ok=True)
+    print(f"Open {folder.path / PAGE}. The other results are beside it.")
+
+
+@contextmanager
+def _failures_in_one_line(traceback: bool) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if traceback:
+            raise
+        sys.exit(f"scident: {' '.join(_describe(error).splitlines())}")
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, ValueError | OSError | FloatingPointError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return f"The run ran out of memory. Give it more, or lower --n-top-genes. {error}".strip()
+    return f"{type(error).__name__}: {str(error).rstrip('.')}. Add --traceback to see where this arose."
 
 
 def main() -> None:
-    """Run a command. A fault in the input is one line, with no traceback."""
+    """Run a command."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label may be beyond the console's alphabet
-    try:
-        app()
-    except (ValueError, OSError, FloatingPointError) as error:
-        sys.exit(f"scident: {error}")
+    app(sys.argv[1:])

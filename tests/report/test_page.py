@@ -7,12 +7,15 @@ import pytest
 from playwright.sync_api import sync_playwright
 from support import poisson_screen, quick_model
 
-from scident import report, tl
+from scident import Design, analyse, report, tl
 
 HOSTILE = ["<img src=x onerror=alert(1)>", "$\\frac{$ & 遺伝子", "</script>" + "long" * 30]
 
 
-def results(n_targets, n_cells, effect):
+pytestmark = pytest.mark.slow
+
+
+def results(n_targets, n_cells, effect, trained=True):
     names = [*HOSTILE, *(f"T{k}" for k in range(3, n_targets))]
     names[-1] = names[-1] if n_targets == 3 else "T3+T4"
     code = np.r_[np.full(600, -1), np.repeat(np.arange(n_targets), n_cells)]
@@ -23,6 +26,9 @@ def results(n_targets, n_cells, effect):
     )
     adata.var_names = ["<b>gene</b>", "$x^$", *adata.var_names[2:]]
     keys = {"batch_key": "lane", "guide_key": "guide" if n_targets == 3 else None}
+    if not trained:
+        design = Design(perturbation_key="perturbation", control="control", size_factor_key="size", **keys)
+        return analyse(adata, design, train=False)
     model = quick_model(adata, max_steps=150, n_salient_latent=5, setup={"size_factor_key": "size", **keys})
     hits = tl.hits(adata, model, control_guides=True)
     return report.Results(
@@ -38,7 +44,9 @@ def results(n_targets, n_cells, effect):
 
 
 @pytest.fixture(
-    scope="module", params=[(3, 100, 0.8), (3, 100, 0), (3000, 10, 0.8)], ids=["3", "null", "3000"]
+    scope="module",
+    params=[(3, 100, 0.8), (3, 100, 0), (3000, 10, 0.8), (3, 100, 0.8, False)],
+    ids=["3", "null", "3000", "no model"],
 )
 def written(request, tmp_path_factory):
     path, found = tmp_path_factory.mktemp("report") / "report.html", results(*request.param)
@@ -83,6 +91,10 @@ def test_the_page_is_legible_and_needs_nothing_else(browser, written, width):
 
     names = page.locator("#targets-table tbody th").all_text_contents()
     assert sorted(names) == sorted(found.audit.targets.index)
+    assert (
+        page.locator("#targets-table thead th").count()
+        == page.locator("#targets-table tbody tr").first.locator("th, td").count()
+    )
     page.fill("#filter", "ONERROR")
     assert page.locator("#targets-table tbody tr:visible th").all_text_contents() == HOSTILE[:1]
     page.close()

@@ -1,4 +1,4 @@
-"""One self-contained HTML page of a screen's results."""
+"""The results of a screen: their page, their tables and their folder."""
 
 from ._page import write
 from ._results import Results

@@ -9,7 +9,7 @@ import platform
 import warnings
 from collections.abc import Mapping
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 import pandas as pd
@@ -20,7 +20,8 @@ from scident import pl
 from scident._files import new_file
 from scident._keys import CONTROL_GUIDE
 
-from ._results import Results
+if TYPE_CHECKING:
+    from ._results import Results
 
 _PACKAGES = ("scident", "scvi-tools", "torch", "anndata", "scanpy", "numpy", "scipy", "pandas")
 # Text stays text, which the browser draws in any script. The salt makes equal figures equal files.
@@ -48,10 +49,7 @@ def write(
     settings
         Anything to record beside the model's settings.
     """
-    model = results.model
-    recorded = {**model.registry["setup_args"], **model.settings, "fdr": results.fdr, **(settings or {})}
-    if model.salient_prior == "supplied":
-        recorded["salient_prior"] = "supplied"
+    recorded = {**_model_settings(results), "fdr": results.fdr, **results.settings, **(settings or {})}
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -67,13 +65,19 @@ def write(
             pl=pl,
             targets=results.targets(),
             control_guides=results.hits[results.hits["status"] == CONTROL_GUIDE],
-            axes=model.identifiability().axes,
-            gene_sets=results.programmes.gene_sets(),
+            gene_sets={} if results.programmes is None else results.programmes.gene_sets(),
             settings={name: value for name, value in recorded.items() if value is not None and value != []},
             versions={"Python": platform.python_version()} | {name: version(name) for name in _PACKAGES},
         )
     with new_file(path, overwrite) as file:
         file.write_text(page, encoding="utf-8")
+
+
+def _model_settings(results: Results) -> dict[str, Any]:
+    model = results.model
+    if model is None:
+        return {}
+    return model.design.keywords | model.settings | {"salient_prior": model.salient_prior}
 
 
 def _number(value: Any, style: str = ".2f") -> str:

@@ -2,33 +2,80 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING
 
 import pandas as pd
+from anndata import AnnData
 
 from scident._keys import CONTROL_GUIDE, HIT, MIN_SEPARATION
-from scident.model import MOCOcVAE
+from scident.io._h5ad import backing_files
 from scident.tl import Audit, Programmes, Responders
+
+from ._folder import claim
+from ._outputs import OUTPUTS, writers
+
+if TYPE_CHECKING:
+    from scident.model import MOCOcVAE
 
 _LEVEL = 0.05
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Results:
-    """A trained model, and what the functions of :mod:`scident.tl` with these names returned for it.
+    """What :func:`scident.analyse` found. Print it to read the findings.
 
-    ``fdr`` is the rate that the hits were called at, and is applied to the genes too.
+    You can also make one from a trained model, and what the functions of :mod:`scident.tl` with these names
+    returned for it.
+
+    Attributes
+    ----------
+    model, programmes, trust, scores
+        The model and what is read from it; ``None`` if none was trained. The scores are ``tl.evaluate``'s.
+    fdr
+        The rate that the hits were called at. It is applied to the genes too.
+    adata
+        The cells, with the embeddings and the analyses' slots.
+    settings
+        What the page records beside the model's settings.
     """
 
-    model: MOCOcVAE
+    model: MOCOcVAE | None
     audit: Audit
     hits: pd.DataFrame
     genes: pd.DataFrame
     responders: Responders
-    programmes: Programmes
+    programmes: Programmes | None
     interactions: pd.DataFrame
-    trust: pd.DataFrame
+    trust: pd.DataFrame | None
     fdr: float = 0.05
+    _: KW_ONLY
+    scores: pd.DataFrame | None = None
+    adata: AnnData | None = None
+    settings: Mapping[str, object] = field(default_factory=dict)
+
+    def write(
+        self, folder: str | os.PathLike[str], *, overwrite: bool = False, title: str = "a screen"
+    ) -> None:
+        """Write the files of ``scident run``: the page, the tables, the annotated cells and the model.
+
+        If one file cannot be written, the others still are, and an :class:`OSError` then names it.
+
+        Parameters
+        ----------
+        folder
+            Where to write.
+        overwrite
+            Replace earlier results. A file that scident did not write, one that was edited since, and one
+            from which the counts are being read are never replaced.
+        title
+            The screen's name, for the page.
+        """
+        inputs = [] if self.adata is None else backing_files(self.adata)
+        with claim(folder, OUTPUTS, overwrite=overwrite, inputs=inputs) as claimed:
+            claimed.write(writers(self, title))
 
     def targets(self) -> pd.DataFrame:
         """Return one row per target, from the largest hit, with its genes, responders and cluster."""
@@ -42,31 +89,22 @@ class Results:
             n_genes=moved["perturbation"].value_counts().reindex(table.index, fill_value=0),
             leading=arrows.groupby(top["perturbation"]).agg(" ".join),
             efficiency=response["efficiency"].where(response["separation"] >= MIN_SEPARATION),
-            cluster=self.programmes.clusters,
+            cluster=float("nan") if self.programmes is None else self.programmes.clusters,
         )
 
     def findings(self) -> list[str]:
         """Return the main results, a sentence each."""
         table = self.targets()
-        found, n_tested = table[table["is_hit"]], table["pvalue"].count()
+        found = table[table["is_hit"]]
+        n_tested = table["pvalue"].count()
         lines = [
             f"{len(found):,} of {n_tested:,} tested perturbations changed expression, at a false discovery "
             f"rate of {100 * self.fdr:g}%."
         ]
         if len(found):
             lines.append(f"The largest effect{'s' * (len(found) > 1)}: {some(found.index)}.")
-        clusters = self.programmes.clusters
-        together = [part.index for _, part in clusters.groupby(clusters) if len(part) > 1]
-        lines += [
-            f"These act alike: {some(found.index.intersection(labels, sort=False))}."
-            for labels in together[:3]
-        ]
-        sets = self.programmes.gene_sets()
-        for name in self.programmes.targets.columns[:1]:
-            verbs = {f"{name}_up": "raises", f"{name}_down": "lowers"}
-            sides = [(verbs[key], genes) for key, genes in sets.items() if key in verbs]
-            moves = " and ".join(f"{verb} {', '.join(genes[:4])}" for verb, genes in sides)
-            lines.append(f"Gene programmes: {self.programmes.targets.shape[1]}. The first {moves}.")
+        if self.programmes is not None:
+            lines += _programme_findings(self.programmes, found.index)
         if n_pairs := self.interactions["pvalue"].count():
             departing = self.interactions.index[self.interactions["status"] == "interaction"]
             names = f": {some(departing)}" if len(departing) else ""
@@ -77,14 +115,19 @@ class Results:
 
     def cautions(self) -> list[str]:
         """Return the reasons to doubt them, a sentence each."""
-        fit = self.model.report()
-        lines = [*self.audit.concerns, *fit.concerns()]
-        if not fit.converged:
-            lines.append("Training stopped before it converged, so the programmes and clusters may change.")
-        for row in self.trust[self.trust["status"] == "leak"].itertuples():
-            lines.append(
+        lines = list(self.audit.concerns)
+        if self.model is not None:
+            fit = self.model.report()
+            lines += fit.concerns()
+            if not fit.converged:
+                lines.append(
+                    "Training stopped before it converged, so the programmes and clusters may change."
+                )
+        if self.trust is not None:
+            lines += [
                 f"The {row.block} block shows {row.column!r}, which explains {row.variance:.0%} of it."
-            )
+                for row in self.trust[self.trust["status"] == "leak"].itertuples()
+            ]
         guides = self.hits["pvalue"][self.hits["status"] == CONTROL_GUIDE]
         if len(odd := guides.index[guides * len(guides) < _LEVEL]):
             lines.append(f"Control guides that differ from the other controls: {some(odd)}.")
@@ -94,6 +137,34 @@ class Results:
                 "between cells alone. Anything else that differs between the samples counts as an effect."
             )
         return lines
+
+    def summary(self) -> str:
+        """Return the findings and, with a model, its report, its identifiability and its scores."""
+        parts: list[object] = ["\n".join(self.findings())]
+        if self.model is None:
+            parts.append("No model was trained, so there are no programmes, embeddings or scores.")
+        else:
+            parts += [self.model.report(), self.model.identifiability()]
+        if self.scores is not None:
+            table = self.scores.to_string(index=False, float_format="{:.3f}".format, na_rep="")
+            parts.append(f"Scores on held-out cells:\n{table}")
+        return "\n\n".join(map(str, parts)) + "\n"
+
+    def __repr__(self) -> str:
+        return "\n".join(self.findings())
+
+
+def _programme_findings(programmes: Programmes, hits: pd.Index) -> list[str]:
+    clusters = programmes.clusters
+    together = [part.index for _, part in clusters.groupby(clusters) if len(part) > 1]
+    lines = [f"These act alike: {some(hits.intersection(labels, sort=False))}." for labels in together[:3]]
+    sets = programmes.gene_sets()
+    for name in programmes.targets.columns[:1]:
+        verbs = {f"{name}_up": "raises", f"{name}_down": "lowers"}
+        sides = [(verbs[key], genes) for key, genes in sets.items() if key in verbs]
+        moves = " and ".join(f"{verb} {', '.join(genes[:4])}" for verb, genes in sides)
+        lines.append(f"Gene programmes: {programmes.targets.shape[1]}. The first {moves}.")
+    return lines
 
 
 def some(names: pd.Index, limit: int = 6) -> str:

@@ -1,0 +1,45 @@
+"""The files of a run, and what writes each."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from scident import io
+from scident._files import write_csv, write_workbook
+
+from . import _page
+from ._folder import Writer
+from ._tables import TABLES, sheets, tables
+
+if TYPE_CHECKING:
+    from ._results import Results
+
+PAGE = "report.html"
+FRAME = "frame.json"
+_SUMMARY = "summary.txt"
+_WORKBOOK = "tables.xlsx"
+_GENE_SETS = "programmes.gmt"
+_MODEL = "model/model.pt"
+_CELLS = "annotated.h5ad"
+
+# Everything that a run may write.
+OUTPUTS = (PAGE, FRAME, _SUMMARY, _WORKBOOK, _GENE_SETS, _MODEL, _CELLS, *(f"{name}.csv" for name in TABLES))
+
+
+def writers(results: Results, title: str) -> dict[str, Writer]:
+    """Return a writer for each file that these results have. The largest come last, should the disk fill."""
+    found = tables(results)
+    files: dict[str, Writer] = {f"{name}.csv": partial(write_csv, table) for name, table in found.items()}
+    files[_SUMMARY] = lambda path: path.write_text(results.summary(), encoding="utf-8")
+    files[PAGE] = partial(_page.write, results, title=title)
+    files[_WORKBOOK] = lambda path: write_workbook(sheets(found, results.fdr), path)
+    if results.programmes is not None:
+        files[_GENE_SETS] = results.programmes.write_gmt
+    if (model := results.model) is not None:
+        if model.frame is not None:
+            files[FRAME] = model.frame.save
+        files[_MODEL] = lambda path: model.save(path.parent)
+    if results.adata is not None:
+        files[_CELLS] = partial(io.write_h5ad, results.adata)
+    return files

@@ -1,0 +1,87 @@
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+from support import poisson_screen
+
+import scident
+from scident import Design, analyse, tl
+from scident._screen import Screen
+from scident.model import MOCOcVAE
+
+DESIGN = Design(perturbation_key="perturbation", control="control", batch_key="lane")
+
+
+def test_the_tests_are_those_of_tl_on_one_screen_and_the_input_is_not_changed(screen, monkeypatch):
+    screen.obsm["X_scident_salient"] = np.ones((screen.n_obs, 2))
+    screen.raw = screen.copy()
+    before = repr(screen)
+    built = []
+    build = Screen.__init__
+    monkeypatch.setattr(Screen, "__init__", lambda *args: built.append(build(*args)))
+    results = analyse(screen, DESIGN, train=False)
+    assert len(built) == 1
+    assert repr(screen) == before
+    assert results.adata.X is screen.X
+    assert results.adata.raw.shape == screen.shape
+    assert "X_scident_salient" not in results.adata.obsm
+    pd.testing.assert_frame_equal(results.hits, tl.hits(screen, DESIGN, control_guides=True))
+    pd.testing.assert_frame_equal(results.genes, tl.genes(screen, DESIGN))
+    assert "tested perturbations changed" in repr(results)
+
+
+def test_marked_genes_can_be_kept_and_the_targets_own_are_added(screen):
+    screen.var_names = ["P1T1", *screen.var_names[1:]]
+    screen.var["scident_selected"] = np.arange(screen.n_vars) >= 50
+    results = analyse(screen[:300], DESIGN, train=False, n_top_genes=None)
+    assert set(results.genes["gene"].dropna()) == {"P1T1", *screen.var_names[50:]}
+
+
+@pytest.mark.slow
+def test_training_writes_nothing_and_the_results_write_everything(screen, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    screen.obs["lane"] = screen.obs["lane"].where(np.arange(screen.n_obs) > 5, "unlabelled only")
+    screen.obs.loc[screen.obs_names[:6], "perturbation"] = np.nan
+    results = analyse(screen, DESIGN, max_steps=20, n_salient_latent=3, accelerator="cpu")
+    assert not list(tmp_path.iterdir())
+    results.write("out")
+    cells = anndata.read_h5ad("out/annotated.h5ad")
+    latent = MOCOcVAE.load("out/model").get_latent_representation(cells)
+    np.testing.assert_array_equal(latent, results.adata.obsm["X_scident_salient"])
+    assert (tmp_path / "out/summary.txt").read_text(encoding="utf-8") == results.summary()
+
+
+@pytest.mark.parametrize("read", [scident.io.read_backed, lambda path: anndata.read_h5ad(path, backed="r")])
+def test_the_file_that_the_counts_are_read_from_is_not_replaced(screen, tmp_path, read):
+    analyse(screen, DESIGN, train=False).write(tmp_path / "first")
+    results = analyse(read(tmp_path / "first/annotated.h5ad"), DESIGN, train=False)
+    with pytest.raises(FileExistsError, match=r"Inputs of this run.*annotated\.h5ad"):
+        results.write(tmp_path / "first", overwrite=True)
+    results.write(tmp_path / "second")
+    assert (anndata.read_h5ad(tmp_path / "second/annotated.h5ad").X != screen.X).nnz == 0
+
+
+@pytest.mark.parametrize(
+    ("n_controls", "options", "message"),
+    [
+        (7, {}, "gives 7 control and 100 perturbed cells.*train=False"),
+        (100, {"cluster_key": "type"}, "cluster_key='type'"),
+        (100, {"label_keys": ["lane", "type"]}, "label_keys='type'"),
+        (100, {"replicate_key": "donor"}, "replicate_key='donor' has no value"),
+        (100, {"n_salient_latent": 40}, "Lower the latent sizes"),
+        (100, {"n_salient_latent": 2, "train": False}, "no effect with train=False"),
+        (100, {"fdr": 2}, "fdr=2"),
+    ],
+)
+def test_what_can_fail_fails_before_training(monkeypatch, n_controls, options, message):
+    monkeypatch.setattr(MOCOcVAE, "train", lambda *args, **kwargs: pytest.fail("training began"))
+    labels = ["control"] * n_controls + ["A"] * 100
+    adata = poisson_screen(labels, lane="a", donor=[None, *labels[1:]])
+    with pytest.raises(ValueError, match=message):
+        analyse(adata, DESIGN, **options)
+
+
+def test_a_column_that_the_run_writes_cannot_be_in_its_design(screen):
+    screen.obs["scident_class"] = screen.obs["perturbation"]
+    with pytest.raises(ValueError, match="Rename the column"):
+        analyse(screen, Design(perturbation_key="scident_class", control="control"), train=False)
