@@ -2,72 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+import numba
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 from numpy import float32 as f32
 
 from ._loops import kernel
 
-# This many running sums fit in the vector registers of any recent CPU.
-_LANES = 32
 
-
-@intrinsic
-def _sum_lanes(
-    _: Any, rows: Any, values: Any, source: Any, target: Any, start: Any, stop: Any, column: Any
-) -> Any:
-    """Set ``_LANES`` entries of ``target``, from ``column`` on. A plain loop keeps its sums in memory."""
-
-    def build(context: Any, builder: Any, signature: Any, arguments: list) -> None:
-        rows, values, source, target = (
-            context.make_array(kind)(context, builder, value)
-            for kind, value in zip(signature.args[:4], arguments, strict=False)
-        )
-        (start, stop, column), width = arguments[4:], builder.extract_value(source.shape, 1)
-        vector, zeros = ir.VectorType(ir.FloatType(), _LANES), ir.VectorType(ir.IntType(32), _LANES)(None)
-
-        def lanes(array: Any, offset: Any) -> Any:
-            return builder.bitcast(
-                builder.gep(array.data, [builder.add(offset, column)]), vector.as_pointer()
-            )
-
-        sums = cgutils.alloca_once_value(builder, vector(None))
-        with cgutils.for_range_slice(builder, start, stop, start.type(1)) as (entry, _):
-            row = builder.zext(builder.load(builder.gep(rows.data, [entry])), width.type)
-            value = builder.load(builder.gep(values.data, [entry]))
-            spread = builder.shuffle_vector(
-                builder.insert_element(vector(None), value, start.type(0)), vector(None), zeros
-            )
-            term = builder.fmul(
-                spread, builder.load(lanes(source, builder.mul(row, width)), align=4), flags=["contract"]
-            )
-            builder.store(builder.fadd(builder.load(sums), term, flags=["contract"]), sums)
-        builder.store(builder.load(sums), lanes(target, start.type(0)), align=4)
-
-    assert all(array.layout == "C" for array in (rows, values, source, target))
-    assert values.dtype == source.dtype == target.dtype == types.float32
-    return types.void(rows, values, source, target, *[types.intp] * 3), build
-
-
-@kernel
+# The terms may not be reordered, so the sums round as if they were taken one entry at a time.
+@numba.njit(cache=True, nogil=True, fastmath={"contract"})
 def _sum_rows(
     rows: np.ndarray, values: np.ndarray, source: np.ndarray, target: np.ndarray, start: int, stop: int
 ) -> None:
     """Set ``target`` to ``values[start:stop] @ source[rows[start:stop]]``."""
-    width = len(target)
-    if width >= _LANES:
-        for column in range(0, width, _LANES):  # the last run overlaps the one before
-            _sum_lanes(rows, values, source, target, start, stop, min(column, width - _LANES))
-        return
     target[:] = 0
-    for entry in range(start, stop):
-        for k in range(width):
-            target[k] += values[entry] * source[rows[entry], k]
+    # Taking four entries in a pass saves most of the reads and writes of the target.
+    rest = stop - (stop - start) % 4
+    for entry in range(start, rest, 4):
+        a, b, c, d = values[entry], values[entry + 1], values[entry + 2], values[entry + 3]
+        p, q, r, s = rows[entry], rows[entry + 1], rows[entry + 2], rows[entry + 3]
+        for k in range(len(target)):
+            target[k] = target[k] + a * source[p, k] + b * source[q, k] + c * source[r, k] + d * source[s, k]
+    for entry in range(rest, stop):
+        value, row = values[entry], rows[entry]
+        for k in range(len(target)):
+            target[k] += value * source[row, k]
 
 
 @kernel
