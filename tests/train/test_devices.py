@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -10,12 +11,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import latents, quick_model, train
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_only
+from sklearn.exceptions import ConvergenceWarning
+from support import latents, quick_model, train, untrained
 
-from scident import datasets
+from scident import datasets, flows
 from scident.model import MOCOcVAE, MultiGroupVAE
 from scident.model._setup import training_cells
-from scident.train import Ranks, make_batch
+from scident.train import Hardware, make_batch, seeded
 from scident.train._group_objective import _active_set_weights, mgda_weights
 from scident.train._optimiser import Optimiser
 from scident.train._resident import Resident
@@ -87,7 +91,7 @@ def test_a_step_reads_nothing_back_from_the_device(screen, name, resident):
     batch = Resident(cells, rows, device).batch(chosen) if resident else make_batch(cells, chosen).to(device)
     optimiser.prepare(0.1)
     loss, record, weights = one_step(model, batch.halved(), sizes)
-    model.objective.ascend(model.module, record, Ranks())
+    model.objective.ascend(model.module, record)
     loss.backward()
     assert all(weight.grad.is_meta for weight in weights)
     with pytest.raises(RuntimeError, match="meta"):
@@ -119,6 +123,86 @@ def test_a_gpu_finds_the_axes_of_a_cpu(fitted, mixed_precision):
 def test_impossible_hardware_is_refused(screen, options, message):
     with pytest.raises(ValueError, match=message):
         quick_model(screen, training=options)
+
+
+@pytest.mark.parametrize(
+    "job", [{}, {"SLURM_NTASKS_PER_NODE": "8"}, {"SLURM_NTASKS_PER_NODE": "4", "SLURM_NNODES": "2"}]
+)
+def test_one_process_trains_as_usual_inside_a_slurm_job(screen, monkeypatch, job):
+    expected = latents(quick_model(screen))
+    for name, value in ({"SLURM_NTASKS": "8", "SLURM_PROCID": "3", "SLURM_JOB_NAME": "screen"} | job).items():
+        monkeypatch.setenv(name, value)
+    np.testing.assert_array_equal(latents(quick_model(screen)), expected)
+
+
+def test_several_processes_take_their_ranks_from_slurm(monkeypatch):
+    job = {"NTASKS": "4", "NTASKS_PER_NODE": "2", "PROCID": "3", "LOCALID": "1", "NODEID": "1"}
+    for name, value in job.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    monkeypatch.setattr(rank_zero_only, "rank", 0)  # the trainer changes it
+    trainer = Trainer(**Hardware("cpu", 2, 2).arguments(), barebones=True)
+    assert (trainer.global_rank, trainer.world_size) == (3, 4)
+
+
+@pytest.fixture
+def old_driver(monkeypatch):
+    """A CUDA build of torch that can count one card, and cannot start it."""
+
+    def count_usable():
+        warnings.warn("CUDA initialization: The NVIDIA driver on your system is too old", stacklevel=1)
+        return 0
+
+    def start():
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    monkeypatch.setattr(torch.cuda, "_is_compiled", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "_lazy_init", start)
+    monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", count_usable, raising=False)
+    monkeypatch.setattr(torch._C, "_accelerator_getAccelerator", lambda: torch.device("cuda"), raising=False)
+    monkeypatch.setattr(torch._C, "_accelerator_getDeviceIndex", start, raising=False)
+    assert torch.cuda.is_available()
+    yield
+    assert torch.cuda.is_available(), "other libraries must find the check as Lightning set it"
+
+
+@pytest.mark.filterwarnings("ignore:There is no salient signal", "ignore:The .* constraint is not met")
+@pytest.mark.parametrize("accelerator", ["cpu", "auto"])
+def test_an_old_driver_leaves_the_cpu_usable(screen, old_driver, accelerator):
+    model = untrained(screen)
+    model.train(max_steps=2, accelerator=accelerator, enable_progress_bar=False)
+    assert np.isfinite(model.get_elbo(seed=0))
+
+
+def test_an_old_driver_leaves_flows_usable(old_driver):
+    rows = np.random.default_rng(0).normal(size=(50, 2))
+    with pytest.warns(ConvergenceWarning):
+        flow = flows.TriangularFlow(max_steps=2, progress=False).fit(rows)
+    assert np.isfinite(flow.log_prob(rows)).all()
+
+
+def test_asking_for_a_gpu_with_an_old_driver_names_the_fix(screen, old_driver):
+    with pytest.raises(ValueError, match="update its driver"):
+        untrained(screen).train(accelerator="cuda")
+
+
+def test_a_started_gpu_is_seeded_and_restored(monkeypatch):
+    generator = torch.Generator().manual_seed(1)
+    monkeypatch.setattr(torch.cuda, "default_generators", (generator,))
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: generator.get_state())
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: generator.set_state(state))
+    with seeded(7):
+        assert generator.initial_seed() == 7
+    assert generator.initial_seed() == 1
+
+
+@pytest.mark.parametrize("name", ["default", "continuous"])
+def test_a_module_on_a_device_starts_from_values_on_the_host(screen, name):
+    module = MODELS[name](screen).module.to("meta")
+    encoder = module.salient_encoder
+    module.start_from(*torch.ones(3, screen.n_vars))
+    encoder.start_as(torch.ones(encoder.anchor.shape), torch.ones(encoder.sizes[1]))
+    assert all(value.is_meta for value in module.state_dict().values())
 
 
 TWO_PROCESSES = """
@@ -158,6 +242,7 @@ fit("resumed", Watch(50), max_steps=130, checkpoint="run.pt")
 """
 
 
+@pytest.mark.slow
 def test_two_processes_share_the_cells_stay_equal_resume_and_match_one(fitted, tmp_path):
     adata, single = fitted
     datasets.demo_screen(n_cells=2000).write_h5ad(tmp_path / "screen.h5ad")

@@ -9,7 +9,7 @@ from scipy.optimize import minimize_scalar
 from support import quick_model
 
 from scident.nn import cka, squared_mmd
-from scident.train import VARIANTS, Ranks, make_batch
+from scident.train import VARIANTS, make_batch
 from scident.train._group_objective import mgda_weights
 from scident.train._objective import mgda_weight
 
@@ -70,9 +70,9 @@ def test_multipliers_rise_with_the_excess_and_stop_at_zero(step):
     module = step[0]
     module.multipliers.zero_()
     objective = VARIANTS["MO-CO-cVAE"]
-    objective.ascend(module, {"cka": torch.tensor(0.25)}, Ranks())
+    objective.ascend(module, {"cka": torch.tensor(0.25)})
     assert module.multipliers.tolist() == pytest.approx([0.2, 0])
-    objective.ascend(module, {"cka": torch.tensor(-0.5)}, Ranks())
+    objective.ascend(module, {"cka": torch.tensor(-0.5)})
     assert module.multipliers.tolist() == [0, 0]
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from scident._screen import CellTable
-from scident.train import Ranks, TrainingBatches, stratified_split
+from scident.train import TrainingBatches, stratified_split
 from scident.train._split import shard
 
 CPU = torch.device("cpu")
@@ -26,7 +26,7 @@ def table(*sizes):
 def test_one_pass_covers_every_cell(sizes):
     cells, rows = table(*sizes)
     batches = TrainingBatches(cells, rows, 128, -(-max(sizes) // 128), np.random.default_rng(0))
-    batches.start(Ranks(), CPU)
+    batches.start(CPU)
     assert batches.steps_per_pass == len(batches)
     seen = set()
     for batch, (n_control, _) in batches:
@@ -64,7 +64,7 @@ def test_buffers_mix_a_sorted_file_and_miss_no_cell(tmp_path, monkeypatch):
     with h5py.File(tmp_path / "counts.h5", "w") as file:
         cells.matrix = file.create_dataset("X", data=cells.matrix.toarray())
         batches = TrainingBatches(cells, rows, 128, 200, np.random.default_rng(0))
-        batches.start(Ranks(), CPU)
+        batches.start(CPU)
         steps = [(batch.counts.values.long().numpy() - 1, batch.labels.numpy()) for batch, _ in batches]
     positions, labels = map(np.array, zip(*steps, strict=True))
     np.testing.assert_array_equal(labels, cells.labels[positions])

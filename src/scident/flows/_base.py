@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 
 from scident._arguments import require_whole
 from scident._saving import SavedEstimator
-from scident.train import Schedule, seeded
+from scident.train import Schedule, seeded, usable_gpus_only
 
 MIN_ROWS = 20
 _BATCH = 256
@@ -73,7 +73,7 @@ class Flow(SavedEstimator):
         # Sorting first makes the fit the same for any order of the rows.
         rows = torch.tensor(np.random.default_rng(self.seed).permutation(X[np.lexsort(X.T)]) - X.mean(axis=0))
         n_held_out = min(math.ceil(_VALIDATION_SHARE * len(X)), _BLOCK)
-        with seeded(self.seed):
+        with seeded(self.seed), usable_gpus_only():
             weights = self._train(self._build(covariance).double(), rows[n_held_out:], rows[:n_held_out])
         self.n_features_in_, self.mean_, self.covariance_ = X.shape[1], X.mean(axis=0), covariance
         self.weights_ = weights.numpy()

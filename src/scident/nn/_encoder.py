@@ -46,19 +46,22 @@ class Encoder(nn.Module):
 
     def standardise(self, mean: Tensor, variance: Tensor) -> None:
         """Centre and scale the input by each gene's moments."""
+        variance = variance.to(self.gene_scale.device)
         floored = variance + _VARIANCE_FLOOR * variance.mean() + 1e-12
         self.gene_scale.copy_(floored ** (-self.scaling / 2))
-        self.gene_centre.copy_(mean * self.gene_scale)
+        self.gene_centre.copy_(mean.to(self.gene_scale.device) * self.gene_scale)
 
     @torch.no_grad()
     def start_as(self, weights: Tensor, origin: Tensor) -> None:
         """Make the means ``expression @ weights - origin``, on the axes that have any weight."""
-        axes, (n_hidden, n_latent) = weights.any(dim=0), self.sizes
+        weights = weights.to(self.anchor)
+        origin = origin.to(self.anchor)
+        n_hidden, n_latent = self.sizes
         self.anchor.copy_(weights / self.gene_scale[:, None])
         self.gene_weight[:, n_hidden:] = self.anchor
         self.bias[n_hidden:] = self.gene_centre @ self.anchor - origin
         for parameter in self.network[-1].parameters():
-            parameter[:n_latent][axes] = 0
+            parameter[:n_latent][weights.any(dim=0)] = 0
 
     @torch.no_grad()
     def decay(self, rate: float, axes: Tensor) -> None:

@@ -2,11 +2,11 @@
 
 from ._batches import batches_in_order, make_batch
 from ._checkpoint import Checkpoint, describe_run
-from ._fit import Hardware, fit, seeded
+from ._fit import fit, seeded
 from ._group_objective import GroupObjective
+from ._hardware import Hardware, usable_gpus_only
 from ._objective import VARIANTS, WITHOUT_LABELS, Objective
 from ._plan import TrainingPlan
-from ._ranks import Ranks
 from ._sampling import TrainingBatches
 from ._schedule import ROUND, Schedule
 from ._split import MIN_GROUP, stratified_split, validation_batches
@@ -20,7 +20,6 @@ __all__ = [
     "GroupObjective",
     "Hardware",
     "Objective",
-    "Ranks",
     "Schedule",
     "TrainingBatches",
     "TrainingPlan",
@@ -30,5 +29,6 @@ __all__ = [
     "make_batch",
     "seeded",
     "stratified_split",
+    "usable_gpus_only",
     "validation_batches",
 ]

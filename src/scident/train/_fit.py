@@ -6,58 +6,28 @@ import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.strategies import DDPStrategy
 from tqdm.auto import tqdm
 
-from scident._arguments import require_choice, require_whole
-
+from ._hardware import Hardware, usable_gpus_only
 from ._plan import TrainingPlan
 
 
 @contextmanager
 def seeded(seed: int | None) -> Iterator[None]:
-    """Seed torch for the block and restore its generators afterwards; with ``None``, leave them running."""
-    with torch.random.fork_rng(range(torch.cuda.device_count()), enabled=seed is not None):
+    """Seed torch for the block and restore its generators afterwards; with ``None``, leave them running.
+
+    This does not start CUDA, so the GPUs' generators are included only if it has been started.
+    """
+    gpus = torch.cuda.default_generators
+    with torch.random.fork_rng(range(len(gpus)), enabled=seed is not None):
         if seed is not None:
-            torch.manual_seed(seed)
+            for generator in torch.default_generator, *gpus:
+                generator.manual_seed(int(seed))
         yield
-
-
-@dataclass(frozen=True)
-class Hardware:
-    """Where to train. The arguments are those of ``train``."""
-
-    accelerator: str
-    devices: int | Sequence[int]
-    num_nodes: int
-
-    def __post_init__(self) -> None:
-        require_choice("accelerator", self.accelerator, ("auto", "cpu", "gpu", "cuda"))
-        require_whole(1, devices=self._per_node, num_nodes=self.num_nodes)
-
-    @property
-    def _per_node(self) -> int:
-        return len(self.devices) if isinstance(self.devices, list | tuple) else self.devices  # type: ignore[return-value]
-
-    @property
-    def n_processes(self) -> int:
-        """One for each device of each machine."""
-        return self._per_node * self.num_nodes
-
-    def arguments(self) -> dict[str, Any]:
-        """Return Lightning's. It is kept from Apple's GPUs, which lack the likelihood's double precision."""
-        cuda = torch.cuda.is_available() if self.accelerator == "auto" else self.accelerator != "cpu"
-        return {
-            "accelerator": "cuda" if cuda else "cpu",
-            "devices": self.devices,
-            "num_nodes": self.num_nodes,
-            "strategy": DDPStrategy(broadcast_buffers=False) if self.n_processes > 1 else "auto",
-        }
 
 
 class _Progress(Callback):
@@ -86,7 +56,9 @@ class _Progress(Callback):
 
 def fit(plan: TrainingPlan, hardware: Hardware, progress: bool, callbacks: Sequence[Callback]) -> None:
     """Take the steps that are left. After a failure or an interrupt, the last good weights stay."""
-    with _quiet_lightning():
+    if hardware.on_gpu:
+        torch.cuda.init()  # for the generators that are seeded below
+    with usable_gpus_only(), _quiet_lightning():
         trainer = Trainer(
             **hardware.arguments(),
             max_epochs=-1,
@@ -120,6 +92,9 @@ def _quiet_lightning() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*LeafSpec")
+            warnings.filterwarnings("ignore", "GPU available but not used")
+            # What replaces this argument of DDP is missing from the older releases of torch.
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
             yield
     finally:
         logger.setLevel(level)

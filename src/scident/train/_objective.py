@@ -13,8 +13,6 @@ from scident._arguments import require_at_least, require_choice, require_fractio
 from scident.module import ContrastiveModule, Terms
 from scident.nn import Estimator, Kernel, cka, hsic, squared_mmd
 
-from ._ranks import Ranks
-
 Weighting = Literal["equal", "mgda"]
 Independence = Literal["none", "penalty", "constraint"]
 Penalty = Literal["hsic", "total_correlation"]
@@ -157,11 +155,11 @@ class Objective:
         return loss, record
 
     @torch.no_grad()
-    def ascend(self, module: ContrastiveModule, record: dict[str, Tensor], ranks: Ranks) -> None:
-        """Take one step of projected gradient ascent on each multiplier, by the mean over the processes."""
+    def ascend(self, module: ContrastiveModule, values: Mapping[str, Tensor]) -> None:
+        """Take one step of projected gradient ascent on each multiplier, from its constraint's value."""
         for name, bound in self.bounds.items():
             slot, rate = _MULTIPLIERS[name]
-            module.multipliers[slot].add_(ranks.mean(record[name]) - bound, alpha=rate).clamp_(min=0)
+            module.multipliers[slot].add_(values[name] - bound, alpha=rate).clamp_(min=0)
 
 
 def mgda_weight(gram: Tensor) -> Tensor:

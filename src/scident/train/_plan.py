@@ -16,7 +16,6 @@ from scident.module import Batch, ContrastiveModule
 from ._checkpoint import Checkpoint
 from ._objective import Objective
 from ._optimiser import Optimiser
-from ._ranks import Ranks
 from ._sampling import TrainingBatches
 from ._schedule import Schedule
 
@@ -66,22 +65,24 @@ class TrainingPlan(LightningModule):
         self.last_finite = deepcopy(module.state_dict())
 
     def setup(self, stage: str) -> None:
-        """Learn which process this is."""
-        self._ranks = Ranks(self.global_rank, self.trainer.world_size)
-        if len(set(self._ranks.gather(self.step))) > 1:
+        """Check that all processes start from the same step."""
+        strategy = self.trainer.strategy
+        if not strategy.reduce_boolean_decision(self.step == strategy.broadcast(self.step)):
             raise ValueError("The processes found different checkpoints. Put the file on a shared disk.")
 
     def train_dataloader(self) -> TrainingBatches:
         """Return this process's batches, from the next step on."""
-        self.batches.start(self._ranks, self.device, self.step)
+        self.batches.start(self.device, self.step, self.global_rank)
         return self.batches
 
     def on_train_start(self) -> None:
         """Put the processes in one state, and the noise where a resumed run left it."""
-        self._ranks.copy_buffers(self.module)
+        # Each process computed its own buffers, and two machines may round differently.
+        for buffer in self.module.buffers():
+            buffer.copy_(self.trainer.strategy.broadcast(buffer.cpu()))
         self.validation = [(batch.to(self.device), sizes) for batch, sizes in self.validation]
         if self._saved:
-            self._generator().set_state(self._saved["noise"][self._ranks.own])
+            self._generator().set_state(self._saved["noise"][self.global_rank])
 
     def _generator(self) -> torch.Generator:
         on_cpu = self.device.type == "cpu"
@@ -103,12 +104,16 @@ class TrainingPlan(LightningModule):
         """Return the step's loss, and move the multipliers."""
         self._optimiser.prepare(self.lr * self.schedule.lr_factor(self.step))
         terms = self.module(*batch)
-        terms = terms._replace(gram=self._ranks.mean(terms.gram))
+        terms = terms._replace(gram=self._mean(terms.gram))
         loss, record = self.objective.loss(self.module, terms, batch[1], self.schedule.kl_weight(self.step))
-        self.objective.ascend(self.module, record, self._ranks)
+        self.objective.ascend(self.module, {name: self._mean(record[name]) for name in self.objective.bounds})
         self.step += 1
         self._records.append({name: value.detach() for name, value in record.items()})
         return loss
+
+    def _mean(self, values: Tensor) -> Tensor:
+        """Average over the processes. Lightning does so in place, so it is given a copy."""
+        return self.trainer.strategy.reduce(values.detach().clone(), reduce_op="mean")
 
     def on_train_epoch_end(self) -> None:
         """Close a round."""
@@ -131,19 +136,24 @@ class TrainingPlan(LightningModule):
         self.schedule.observe(self.step, float(held_out["loss"].mean()), met)
         if self.step >= self.schedule.end:
             self.trainer.should_stop = True
-        if self._checkpoint and self._ranks.gather(self._checkpoint.due or self.trainer.should_stop)[0]:
+        if self._checkpoint and self.trainer.strategy.broadcast(
+            self._checkpoint.due or self.trainer.should_stop
+        ):
             self._save(self._checkpoint)
 
     def _save(self, checkpoint: Checkpoint) -> None:
+        noise = self._generator().get_state()
         state = {
             "module": self.module.state_dict(),
             "optimiser": self._optimiser.adam.state_dict(),
             "schedule": vars(self.schedule),
             "rounds": self.rounds,
             "held_out": self.held_out.to_dict("list"),
-            "noise": self._ranks.gather(self._generator().get_state()),
+            "noise": [
+                self.trainer.strategy.broadcast(noise, rank) for rank in range(self.trainer.world_size)
+            ],
         }
-        if self._ranks.own == 0:
+        if self.trainer.is_global_zero:
             checkpoint.write(state)
 
     def constraints(self, values: pd.DataFrame) -> pd.DataFrame:
@@ -177,5 +187,5 @@ class TrainingPlan(LightningModule):
 
     def _table(self, records: list[dict[str, Tensor]]) -> pd.DataFrame:
         """Return the means over the processes, on which they all take the same decisions."""
-        values = self._ranks.mean(torch.stack([value for record in records for value in record.values()]))
+        values = self._mean(torch.stack([value for record in records for value in record.values()]))
         return pd.DataFrame(values.view(len(records), -1).cpu().double().numpy(), columns=list(records[0]))

@@ -15,7 +15,6 @@ from scident.module import Batch
 from scident.nn import MIN_CELLS
 
 from ._batches import make_batch
-from ._ranks import Ranks
 from ._resident import Resident
 from ._split import shard
 
@@ -43,6 +42,7 @@ class TrainingBatches:
         n_shards: int = 1,
     ):
         self.cells, self.n_steps, self._batch_size, self._rng = cells, n_steps, batch_size, rng
+        self._n_shards = n_shards
         self._groups = cells.groups(rows)
         if min(map(len, self._groups)) < MIN_CELLS * n_shards:
             raise ValueError(
@@ -51,15 +51,19 @@ class TrainingBatches:
             )
         self.steps_per_pass = -(-max(map(len, self._groups)) // (batch_size * n_shards))
 
-    def start(self, ranks: Ranks, device: torch.device, step: int = 0) -> None:
-        """Take this process's shard, and go to a step. Nothing is read for the steps before it."""
-        cells, rng = self.cells, self._rng.spawn(ranks.own)[-1] if ranks.own else self._rng
+    def start(self, device: torch.device, step: int = 0, rank: int = 0) -> None:
+        """Take the shard of the process with this rank, and go to a step. Nothing is read for the steps before it."""
+        cells = self.cells
+        rng = self._rng.spawn(rank)[-1] if rank else self._rng
         room = len(cells.size)
         if on_disk(cells.matrix):
             room = max(2 * cells.capacity // len(self._groups), 2 * self._batch_size)
         groups = [
             shard(
-                np.sort(rows) if len(rows) > room * ranks.size else rows, cells.labels, ranks.own, ranks.size
+                np.sort(rows) if len(rows) > room * self._n_shards else rows,
+                cells.labels,
+                rank,
+                self._n_shards,
             )
             for rows in self._groups
         ]
