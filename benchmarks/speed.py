@@ -41,15 +41,20 @@ def time_peer(adata, seed, steps):
 def time_floor(adata, seed, steps, sparse):
     """Time each layer's product and its gradients, and Adam, on the model's own weights."""
     model = SCREENS["kang"].model(adata, seed=seed)
-    module, (cells, rows) = model.module, training_cells(adata, model.design, None)
-    expression, encoders = make_batch(cells, rows[:CELLS_PER_STEP]).expression, module.children()
-    encoders, dense = [next(encoders), next(encoders)], expression.to_dense()
+    module = model.module
+    cells, rows = training_cells(adata, model.design, None)
+    expression = make_batch(cells, rows[:CELLS_PER_STEP]).expression
+    encoders = module.children()
+    encoders = [next(encoders), next(encoders)]
+    dense = expression.to_dense()
     inner = [module.head.weight, *(m.weight.T for m in module.modules() if isinstance(m, torch.nn.Linear))]
     layers = [(w.detach(), *(torch.randn(CELLS_PER_STEP, n) for n in w.shape)) for w in inner]
-    upstream, weights = torch.randn(CELLS_PER_STEP, sum(encoders[0].sizes)), list(module.parameters())
+    upstream = torch.randn(CELLS_PER_STEP, sum(encoders[0].sizes))
+    weights = list(module.parameters())
     for weight in weights:
         weight.grad = torch.randn_like(weight)
-    adam, start = torch.optim.AdamW(weights, fused=True), time.perf_counter()
+    adam = torch.optim.AdamW(weights, fused=True)
+    start = time.perf_counter()
     for _ in range(steps):
         for e in encoders:
             if sparse:
@@ -89,7 +94,8 @@ def steps():
 
 def time_to_quality():
     """Seconds of the shortest run that reaches the NMI of the peer's long run, from setup on."""
-    screen, rows = SCREENS["spike-in"], {}
+    screen = SCREENS["spike-in"]
+    rows = {}
     adata = screen.load()
     perturbed = (adata.obs["perturbation"] != "control").to_numpy()
 
@@ -107,9 +113,11 @@ def time_to_quality():
     goal = max(row["NMI"] for row in rows.values())
     for seed in range(3):
         for budget in BUDGETS:
-            start, model = time.perf_counter(), screen.model(adata, salient_prior="standard", seed=seed)
+            start = time.perf_counter()
+            model = screen.model(adata, salient_prior="standard", seed=seed)
             model.train(max_steps=budget, accelerator="cpu", enable_progress_bar=False)
-            seconds, latents = time.perf_counter() - start, store.latents(model)
+            seconds = time.perf_counter() - start
+            latents = store.latents(model)
             if nmi(latents) >= goal:
                 break
         add(f"scident, seed {seed}", budget, seconds, latents)

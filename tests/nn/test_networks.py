@@ -12,12 +12,11 @@ from scident.nn import Decoder, DenseRows, Discriminator, Gaussian, SparseRows
 def test_sparse_layer_matches_dense(seed, density, width):
     torch.manual_seed(seed)
     matrix = sparse.random(6, 23, density, "csr", np.float32, random_state=seed)
-    centre, weight, upstream = (
-        torch.randn(23),
-        torch.randn(23, width, requires_grad=True),
-        torch.randn(6, width),
-    )
-    rows, dense = SparseRows.from_scipy(matrix), torch.tensor(matrix.toarray())
+    centre = torch.randn(23)
+    weight = torch.randn(23, width, requires_grad=True)
+    upstream = torch.randn(6, width)
+    rows = SparseRows.from_scipy(matrix)
+    dense = torch.tensor(matrix.toarray())
     assert torch.equal(rows.to_dense(), dense)
     scale = torch.rand(23)
     outputs = rows.product(scale, centre, weight), DenseRows(dense).product(scale, centre, weight)
@@ -29,12 +28,11 @@ def test_sparse_layer_matches_dense(seed, density, width):
 @given(st.integers(0, 2**31), st.booleans())
 def test_the_fused_draw_has_the_plain_values_and_gradients(seed, standard):
     torch.manual_seed(seed)
-    leaves, upstream, results = (
-        [torch.randn(7, 3, requires_grad=True) for _ in range(3)],
-        torch.randn(7, 3),
-        [],
-    )
-    posterior, prior = Gaussian(*leaves[:2]), None if standard else Gaussian(leaves[2], torch.randn(7, 3))
+    leaves = [torch.randn(7, 3, requires_grad=True) for _ in range(3)]
+    upstream = torch.randn(7, 3)
+    results = []
+    posterior = Gaussian(*leaves[:2])
+    prior = None if standard else Gaussian(leaves[2], torch.randn(7, 3))
 
     def plain(sizes, prior):
         return posterior.sample(), torch.stack([part.mean() for part in posterior.kl(prior).split(sizes)])

@@ -60,7 +60,8 @@ def some_cells(model):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_resident_cells_give_the_loss_and_gradients_of_sparse_ones(screen, name):
-    model, results = MODELS[name](screen), []
+    model = MODELS[name](screen)
+    results = []
     cells, rows, chosen, sizes = some_cells(model)
     dense = Resident(cells, rows, torch.device("cpu")).batch(chosen)
     for batch in make_batch(cells, chosen), dense:
@@ -70,7 +71,8 @@ def test_resident_cells_give_the_loss_and_gradients_of_sparse_ones(screen, name)
 
 
 def test_mixed_precision_barely_moves_the_gradient(screen):
-    model, gradients = quick_model(screen, variant="MO-cVAE"), []
+    model = quick_model(screen, variant="MO-cVAE")
+    gradients = []
     cells, rows, chosen, sizes = some_cells(model)
     dense = Resident(cells, rows, torch.device("cpu")).batch(chosen)
     for batch in dense, dense.halved():
@@ -82,7 +84,8 @@ def test_mixed_precision_barely_moves_the_gradient(screen):
 @pytest.mark.parametrize("resident", [True, False])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_step_reads_nothing_back_from_the_device(screen, name, resident):
-    model, device = MODELS[name](screen), torch.device("meta")
+    model = MODELS[name](screen)
+    device = torch.device("meta")
     cells, rows, chosen, sizes = some_cells(model)
     optimiser = Optimiser(model.module, torch.from_numpy(cells.labels[rows]))
     if optimiser._decay:
@@ -260,7 +263,8 @@ def test_two_processes_share_the_cells_stay_equal_resume_and_match_one(fitted, t
     shards = [torch.load(tmp_path / f"unseeded{rank}" / "cells.pt") for rank in range(2)]
     assert len(shards[0] | shards[1]) == len(shards[0]) + len(shards[1]) == len(single.train_indices_)
 
-    model, held_out = load("converged0"), adata[single.validation_indices_]
+    model = load("converged0")
+    held_out = adata[single.validation_indices_]
     assert model.report().converged
     assert np.diag(np.corrcoef(*(latents(m, held_out)[:, 6:10].T for m in (model, single))), 4).min() > 0.98
     assert model.get_elbo(held_out, seed=0) == pytest.approx(single.get_elbo(held_out, seed=0), rel=0.01)

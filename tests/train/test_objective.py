@@ -31,7 +31,8 @@ def test_equal_gradients_weigh_one_half(value):
 def step(screen):
     model = quick_model(screen)
     rows = np.argsort(screen.obs["perturbation"].to_numpy() != "control", kind="stable")
-    batch, n_control = make_batch(model.design.read(screen, rows), rows), model.design.labels["control"]
+    batch = make_batch(model.design.read(screen, rows), rows)
+    n_control = model.design.labels["control"]
     torch.manual_seed(0)
     sizes = [n_control, len(rows) - n_control]
     return model.module, batch, model.module(batch, sizes), sizes
@@ -80,7 +81,8 @@ def test_multipliers_rise_with_the_excess_and_stop_at_zero(step):
 def test_the_weights_of_many_groups_meet_the_optimality_conditions(seed, n_groups, n_weights):
     gradients = torch.tensor(np.random.default_rng(seed).normal(0.5, 1, (n_groups, n_weights)))
     gram = gradients @ gradients.T
-    weights, slack = mgda_weights(gram), 1e-4 * gram.trace()
+    weights = mgda_weights(gram)
+    slack = 1e-4 * gram.trace()
     along = gram @ weights
     assert weights.min() >= 0
     assert weights.sum().item() == pytest.approx(1)

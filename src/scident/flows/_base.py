@@ -75,16 +75,17 @@ class Flow(SavedEstimator):
         n_held_out = min(math.ceil(_VALIDATION_SHARE * len(X)), _BLOCK)
         with seeded(self.seed), usable_gpus_only():
             weights = self._train(self._build(covariance).double(), rows[n_held_out:], rows[:n_held_out])
-        self.n_features_in_, self.mean_, self.covariance_ = X.shape[1], X.mean(axis=0), covariance
+        self.n_features_in_ = X.shape[1]
+        self.mean_ = X.mean(axis=0)
+        self.covariance_ = covariance
         self.weights_ = weights.numpy()
         return self
 
     def _train(self, network: Bijection, training: Tensor, held_out: Tensor) -> Tensor:
-        optimiser, schedule = (
-            torch.optim.Adam(network.parameters(), fused=True),
-            Schedule(self.max_steps, warm=True),
-        )
-        best, step = (math.inf, torch.empty(0)), 0
+        optimiser = torch.optim.Adam(network.parameters(), fused=True)
+        schedule = Schedule(self.max_steps, warm=True)
+        best = (math.inf, torch.empty(0))
+        step = 0
         with tqdm(desc="Fitting", unit=" steps", disable=not self.progress, mininterval=1) as bar:
             while True:
                 if step % _ROUND == 0 or step >= schedule.end:

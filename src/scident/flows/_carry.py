@@ -57,7 +57,8 @@ def carry(
         Where in ``obsm`` to put the moved controls, with NaN for other cells; by default ``use_rep`` with
         ``_carried``.
     """
-    values, (labels, controls) = embedding(adata, use_rep), control_labels(adata, perturbation_key, control)
+    values = embedding(adata, use_rep)
+    labels, controls = control_labels(adata, perturbation_key, control)
     chosen = match_labels(
         "to", to, labels.categories.difference(controls), f"adata.obs[{perturbation_key!r}]"
     )

@@ -31,7 +31,10 @@ class TransportMap(Flow):
     """
 
     def __init__(self, *, n_hidden: int = 32, max_steps: int = 10_000, seed: int = 0, progress: bool = True):
-        self.n_hidden, self.max_steps, self.seed, self.progress = n_hidden, max_steps, seed, progress
+        self.n_hidden = n_hidden
+        self.max_steps = max_steps
+        self.seed = seed
+        self.progress = progress
 
     def _build(self, covariance: np.ndarray) -> Bijection:
         require_whole(1, n_hidden=self.n_hidden)
@@ -43,7 +46,8 @@ class _Gradient(Bijection):
 
     def __init__(self, covariance: np.ndarray, n_hidden: int):
         super().__init__()
-        d, (values, vectors) = len(covariance), np.linalg.eigh(covariance)
+        d = len(covariance)
+        values, vectors = np.linalg.eigh(covariance)
         self.balance = torch.tensor(vectors * values**-0.25 @ vectors.T)
         # The typical spread of an axis, which frees the fit from the units of the data.
         self.unit = float(np.exp(np.log(values).mean() / 2))
@@ -55,7 +59,8 @@ class _Gradient(Bijection):
 
     def _derivatives(self, x: Tensor) -> tuple[Tensor, Tensor]:
         root = self.balance @ (self.factor.tril(-1) + self.factor.diagonal().exp().diag())
-        slopes, heights = self.slopes @ self.balance / self.unit**0.5, self.unit * self.log_heights.exp()
+        slopes = self.slopes @ self.balance / self.unit**0.5
+        heights = self.unit * self.log_heights.exp()
         shares = (torch.einsum("nd,hpd->nhp", x, slopes) + self.offsets).softmax(-1)
         means = torch.einsum("nhp,hpd->nhd", shares, slopes)
         outer = (heights[:, None, None, None] * slopes[..., None] * slopes[:, :, None]).flatten(0, 1)

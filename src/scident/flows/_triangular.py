@@ -50,8 +50,11 @@ class TriangularFlow(Flow):
         seed: int = 0,
         progress: bool = True,
     ):
-        self.prior, self.n_hidden = prior, n_hidden
-        self.max_steps, self.seed, self.progress = max_steps, seed, progress
+        self.prior = prior
+        self.n_hidden = n_hidden
+        self.max_steps = max_steps
+        self.seed = seed
+        self.progress = progress
 
     def _build(self, covariance: np.ndarray) -> Bijection:
         require_choice("prior", self.prior, ("normal", "independent"))

@@ -79,7 +79,8 @@ class ContrastiveModule(BaseModuleClass):
         width: int | None = None,
     ):
         super().__init__()
-        n_latent, width = n_background_latent + n_salient_latent, width or min(n_hidden, n_genes)
+        n_latent = n_background_latent + n_salient_latent
+        width = width or min(n_hidden, n_genes)
         # Taking a perturbation out is harder than finding it, so the background encoder has one more layer.
         self.background_encoder = Encoder(
             n_genes, n_background_latent, n_hidden, n_layers + 1, _BACKGROUND_SCALING

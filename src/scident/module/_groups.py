@@ -45,8 +45,6 @@ class MultiGroupModule(ContrastiveModule):
             torch.stack([part.mean() for part in kl.split(list(sizes))])
             for kl in (shared.kl(), self._salient_kl(private, batch))
         )
-        means, draws = (
-            (shared.mean, self._own(private.mean, batch)),
-            (samples[0], self._own(samples[1], batch)),
-        )
+        means = (shared.mean, self._own(private.mean, batch))
+        draws = (samples[0], self._own(samples[1], batch))
         return Terms(reconstruction, kl_shared, kl_private, gram, means, draws)

@@ -33,7 +33,8 @@ def _lgamma_and_digamma(y: float) -> tuple[float, float]:
     product, derivative = 1.0, 0.0
     while y < 4:
         product, derivative, y = product * y, derivative * y + product, y + 1
-    log, r = math.log(y), 1 / y
+    log = math.log(y)
+    r = 1 / y
     lgamma = (y - 0.5) * log - y + 0.5 * math.log(2 * math.pi) + r * (1 / 12 - r * r / 360)
     digamma = log - r * (0.5 + r * (1 / 12 - r * r / 120))
     if derivative:
@@ -55,7 +56,8 @@ def poisson_slopes(
     """Return the summed loss, and overwrite ``logits`` with its gradient."""
     loss = 0.0
     for cell in range(len(logits)):
-        row, offset = logits[cell], log_size[cell]
+        row = logits[cell]
+        offset = log_size[cell]
         for entry in range(offsets[cell], offsets[cell + 1]):
             loss += _log_factorial(values[entry]) - values[entry] * (row[genes[entry]] + offset)
         total = f32(0)
@@ -84,14 +86,16 @@ def nb_slopes(
     ``r softplus(u) + x softplus(-u) - lgamma(x + r) + lgamma(r) + lgamma(x + 1)``. Only the first term is
     there when x is 0.
     """
-    n_genes, unsigned = len(log_shape), genes.view(np.uint32)  # which spares the test for a negative index
+    n_genes = len(log_shape)
+    unsigned = genes.view(np.uint32)
     shape = np.exp(log_shape)
     u, softplus, sigmoid = np.empty(n_genes, f32), np.empty(n_genes, f32), np.empty(n_genes, f32)
     # The lgamma terms depend on the gene and the count alone, so small counts are only tallied at first.
     tally = np.zeros((n_genes, _TALLIED), np.int32)
     loss = 0.0
     for cell in range(len(logits)):
-        row, offset = logits[cell], log_size[cell]
+        row = logits[cell]
+        offset = log_size[cell]
         for gene in range(n_genes):
             u[gene] = row[gene] + offset - log_shape[gene]
             softplus[gene], sigmoid[gene] = _softplus_and_sigmoid(u[gene])
@@ -102,7 +106,8 @@ def nb_slopes(
             shape_slope[gene] += shape[gene] * (softplus[gene] - sigmoid[gene])
         loss += float(total)
         for entry in range(np.uint64(offsets[cell]), np.uint64(offsets[cell + 1])):
-            gene, count = unsigned[entry], values[entry]
+            gene = unsigned[entry]
+            count = values[entry]
             loss += count * (softplus[gene] - u[gene])
             pull = count * (f32(1) - sigmoid[gene])
             row[gene] -= pull
@@ -118,7 +123,8 @@ def nb_slopes(
                 loss += _log_factorial(count) - upper + lower
                 shape_slope[gene] -= r * (upper_slope - lower_slope)
     for gene in range(n_genes):
-        r, reaching = np.float64(shape[gene]), tally[gene].sum()
+        r = np.float64(shape[gene])
+        reaching = tally[gene].sum()
         for k in range(_TALLIED):  # every count above k has the factor (r + k) / (k + 1)
             if not reaching:
                 break

@@ -19,13 +19,15 @@ _CONSTANT = 1e-20
 
 def _hsic_matrix(x: Tensor, y: Tensor, kernel: Kernel, estimator: Estimator) -> Tensor:
     """Return the HSIC of each of ``x`` and ``y`` with each."""
-    k, n = torch.stack([kernel_matrix(x, kernel), kernel_matrix(y, kernel)]), len(x)
+    k = torch.stack([kernel_matrix(x, kernel), kernel_matrix(y, kernel)])
+    n = len(x)
     if estimator == "unbiased":
         k.diagonal(dim1=1, dim2=2).zero_()
     per_row, per_total, scale = (
         (n - 2, (n - 1) * (n - 2), n * (n - 3)) if estimator == "unbiased" else (n, n**2, (n - 1) ** 2)
     )
-    entries, rows = k.flatten(1), k.sum(2)
+    entries = k.flatten(1)
+    rows = k.sum(2)
     totals = rows.sum(1)
     return (
         (entries[:, None] * entries).sum(2)
@@ -62,7 +64,8 @@ def _linear_cka(x: np.ndarray, y: np.ndarray, estimator: Estimator) -> tuple[flo
     both = np.hstack([x, y], dtype=float)
     both -= both.sum(0) / n
     block = np.repeat(np.eye(2), [p, y.shape[1]], axis=0)
-    products, lengths = both.T @ both, both**2 @ block
+    products = both.T @ both
+    lengths = both**2 @ block
     # Zeroing the kernels' diagonals leaves terms in the cells' squared lengths.
     diagonal = n / (n - 2) * lengths - lengths.sum(0) / ((n - 1) * (n - 2))
     diagonal *= estimator == "unbiased"

@@ -32,7 +32,8 @@ class Encoder(nn.Module):
 
     def __init__(self, n_genes: int, n_latent: int, n_hidden: int, n_layers: int, scaling: float):
         super().__init__()
-        self.sizes, self.scaling = [n_hidden, n_latent], scaling
+        self.sizes = [n_hidden, n_latent]
+        self.scaling = scaling
         self.register_buffer("gene_scale", torch.ones(n_genes))
         self.register_buffer("gene_centre", torch.zeros(n_genes))
         self.register_buffer("anchor", torch.zeros(n_genes, n_latent))

@@ -95,7 +95,8 @@ def _plain_loss(log_mean: Tensor, counts: Tensor, log_shape: Tensor | None) -> T
     factorial = torch.lgamma(counts + 1)
     if log_shape is None:
         return log_mean.exp() - counts * log_mean + factorial
-    shape, u = log_shape.exp(), log_mean - log_shape
+    shape = log_shape.exp()
+    u = log_mean - log_shape
     rising = torch.lgamma(counts + shape) - torch.lgamma(shape)
     return (counts + shape) * softplus(u) - counts * u - rising + factorial
 
@@ -140,7 +141,8 @@ class _GroupLosses(torch.autograd.Function):
         hidden = pad(hidden, (0, 1), value=1.0)
         slopes = hidden @ weight
         layer = hidden.new_empty(len(sizes), *weight.shape)
-        losses, shape_slopes = [], []
+        losses = []
+        shape_slopes = []
         for group, (start, stop) in enumerate(pairwise(accumulate(sizes, initial=0))):
             rows = counts.run(start, stop)
             loss, shape_slope = compute(slopes[start:stop], rows, log_size[start:stop], log_shape)

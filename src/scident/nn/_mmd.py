@@ -54,15 +54,23 @@ def _median_pair(x: np.ndarray) -> tuple[int, int]:
 @kernel
 def _value_and_slopes(x: np.ndarray, m: int) -> tuple[float, np.ndarray]:
     """Take axes by cells, of which the first ``m`` are one set, and give the slopes as cells by axes."""
-    (n_axes, total), (first, second) = x.shape, _median_pair(x)
-    gap, n = x[:, first] - x[:, second], total - m
+    n_axes, total = x.shape
+    first, second = _median_pair(x)
+    gap = x[:, first] - x[:, second]
+    n = total - m
     median = max((gap * gap).sum(), f32(1e-12))
     weights = np.full((2, total), -1 / (2 * m * n), f32)
     weights[0, :m], weights[1, m:] = 1 / (2 * m * (m - 1)), 1 / (2 * n * (n - 1))
-    value, stretch, inverse = 0.0, 0.0, f32(1) / median
-    squares, pull, slopes = np.empty(total, f32), np.empty(total, f32), np.empty((total, n_axes), f32)
+    value = 0.0
+    stretch = 0.0
+    inverse = f32(1) / median
+    squares = np.empty(total, f32)
+    pull = np.empty(total, f32)
+    slopes = np.empty((total, n_axes), f32)
     for i in range(total):
-        weight, own, spread = weights[int(i >= m)], f32(0), f32(0)
+        weight = weights[int(i >= m)]
+        own = f32(0)
+        spread = f32(0)
         squares[:] = 0
         for k in range(n_axes):
             here = x[k, i]
@@ -75,9 +83,11 @@ def _value_and_slopes(x: np.ndarray, m: int) -> tuple[float, np.ndarray]:
             own += weight[j] * (wide + narrow)
             pull[j] = f32(0) if distance > f32(FAR) else weight[j] * (wide + f32(4) * narrow)
             spread += pull[j] * distance
-        value, stretch = value + float(own) - 2 * weight[i], stretch + float(spread)
+        value = value + float(own) - 2 * weight[i]
+        stretch = stretch + float(spread)
         for k in range(n_axes):
-            here, moved = x[k, i], f32(0)
+            here = x[k, i]
+            moved = f32(0)
             for j in range(total):
                 moved += pull[j] * (x[k, j] - here)
             slopes[i, k] = 4 * inverse * moved

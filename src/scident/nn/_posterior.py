@@ -45,16 +45,19 @@ class _DrawAndKl(torch.autograd.Function):
         zero = np.zeros(1, np.float32)
         mean, log_variance, centre, log_width = (zero if x is None else x.detach().numpy() for x in inputs)
         noise = np.exp(log_variance / 2) * torch.randn(mean.shape).numpy()
-        pull, log_ratio = (mean - centre) * np.exp(-log_width), log_variance - log_width
+        pull = (mean - centre) * np.exp(-log_width)
+        log_ratio = log_variance - log_width
         excess = np.exp(log_ratio) - 1
-        ctx.arrays, ctx.sizes = (noise, pull, excess), np.array(sizes)
+        ctx.arrays = (noise, pull, excess)
+        ctx.sizes = np.array(sizes)
         terms = np.ravel(pull * (mean - centre) + excess - log_ratio)
         totals = np.add.reduceat(terms, (ctx.sizes.cumsum() - ctx.sizes) * mean.shape[1])
         return torch.from_numpy(mean + noise), torch.from_numpy((totals / (2 * ctx.sizes)).astype(np.float32))
 
     @staticmethod
     def backward(ctx: Any, of_draw: Tensor, of_kl: Tensor) -> tuple[Tensor | None, ...]:
-        (noise, pull, excess), draw = ctx.arrays, of_draw.numpy()
+        noise, pull, excess = ctx.arrays
+        draw = of_draw.numpy()
         share = np.repeat((of_kl.numpy() / ctx.sizes).astype(np.float32), ctx.sizes)[:, None]
         slopes = draw + share * pull, (draw * noise + share * excess) / 2
         of_centre = torch.from_numpy(-share * pull) if ctx.needs_input_grad[3] else None

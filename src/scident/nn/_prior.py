@@ -20,7 +20,8 @@ class LabelPrior(nn.Module):
 
     def __init__(self, n_labels: int, n_latent: int, learnable: bool):
         super().__init__()
-        self._learnable, shape = learnable, (n_labels + 1, n_latent)
+        self._learnable = learnable
+        shape = (n_labels + 1, n_latent)
         self.register_buffer("fixed_mean", torch.zeros(shape))
         self.register_buffer("log_variance", torch.zeros(shape))
         self.register_buffer("is_learned", torch.zeros(shape, dtype=torch.bool))

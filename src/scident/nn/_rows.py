@@ -105,7 +105,8 @@ class _SparseProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, arrays: list[np.ndarray]) -> Tensor:
-        ctx.arrays, ctx.shape = arrays, weight.shape
+        ctx.arrays = arrays
+        ctx.shape = weight.shape
         out = weight.new_empty(len(arrays[0]) - 1, weight.shape[1])
         centred_product(*arrays, weight.detach().numpy(), out.numpy())
         return out

@@ -24,7 +24,8 @@ def _sum_rows(
         for k in range(len(target)):
             target[k] = target[k] + a * source[p, k] + b * source[q, k] + c * source[r, k] + d * source[s, k]
     for entry in range(rest, stop):
-        value, row = values[entry], rows[entry]
+        value = values[entry]
+        row = rows[entry]
         for k in range(len(target)):
             target[k] += value * source[row, k]
 
@@ -61,7 +62,8 @@ def centred_product_slope(
 ) -> None:
     """Write ``(rows - centre).T @ upstream`` to ``out``. Sorting the entries by gene visits each row once."""
     # The centre is one more cell, with an entry for every gene, and minus the others' summed gradient.
-    n_cells, genes = len(upstream), genes.view(np.uint32)
+    n_cells = len(upstream)
+    genes = genes.view(np.uint32)
     source = np.zeros((n_cells + 1, out.shape[1]), f32)
     for cell in range(n_cells):
         for k in range(out.shape[1]):
@@ -72,13 +74,17 @@ def centred_product_slope(
         counts[gene] += 1
     ends = np.cumsum(counts)
     places = ends - counts
-    cells, by_gene = np.empty(ends[-1], np.uint32), np.empty(ends[-1], f32)
+    cells = np.empty(ends[-1], np.uint32)
+    by_gene = np.empty(ends[-1], f32)
     for cell in range(n_cells):
         for entry in range(np.uint64(offsets[cell]), np.uint64(offsets[cell + 1])):
             place = places[genes[entry]]
-            cells[place], by_gene[place], places[genes[entry]] = cell, values[entry], place + np.uint64(1)
+            cells[place] = cell
+            by_gene[place] = values[entry]
+            places[genes[entry]] = place + np.uint64(1)
     for gene in range(len(out)):
-        cells[places[gene]], by_gene[places[gene]] = n_cells, centre[gene]
+        cells[places[gene]] = n_cells
+        by_gene[places[gene]] = centre[gene]
         _sum_rows(
             cells, by_gene, source, out[gene], np.int64(ends[gene] - counts[gene]), np.int64(ends[gene])
         )

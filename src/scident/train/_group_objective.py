@@ -28,7 +28,8 @@ class GroupObjective(Objective):
         self, module: ContrastiveModule, terms: Terms, sizes: Sequence[int], kl_weight: float
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the loss of a step, and the values to record."""
-        kl, n = terms.kl_background + self.salient_kl_weight * terms.kl_salient, len(sizes)
+        kl = terms.kl_background + self.salient_kl_weight * terms.kl_salient
+        n = len(sizes)
         weights = mgda_weights(terms.gram) if self.weighting == "mgda" else kl.new_full([n], 1 / n)
         elbo = -(terms.reconstruction + terms.kl_background + terms.kl_salient).detach()
         record = {
@@ -36,7 +37,8 @@ class GroupObjective(Objective):
             "loss": (terms.reconstruction + kl).detach().mean(),
         }
         for g in range(n):
-            record[f"elbo_{g}"], record[f"group_{g}_weight"] = elbo[g], weights[g]
+            record[f"elbo_{g}"] = elbo[g]
+            record[f"group_{g}_weight"] = weights[g]
         shared, private = (block.split(list(sizes)) for block in terms.means)
         ring = range(n if n > 2 else 1)
         measures = {
@@ -58,7 +60,8 @@ def mgda_weights(gram: Tensor) -> Tensor:
     """
     if not gram.is_cpu:
         return _active_set_weights(gram)
-    matrix, n = gram.double().numpy(), len(gram)
+    matrix = gram.double().numpy()
+    n = len(gram)
     if not 0 < np.trace(matrix) < np.inf:
         return gram.new_full([n], 1 / n)
     root = np.linalg.cholesky(matrix / np.trace(matrix) + _RIDGE * np.eye(n)).T
@@ -69,7 +72,8 @@ def mgda_weights(gram: Tensor) -> Tensor:
 def _active_set_weights(gram: Tensor) -> Tensor:
     """Solve the same problem in a fixed number of steps, so that nothing is read back from a GPU."""
     eye = torch.eye(len(gram), dtype=torch.double, device=gram.device)
-    matrix, active = gram / gram.trace().clamp_min(1e-30) + _RIDGE * eye, torch.ones_like(eye[0])
+    matrix = gram / gram.trace().clamp_min(1e-30) + _RIDGE * eye
+    active = torch.ones_like(eye[0])
     for _ in range(_ACTIVE_SET_STEPS):
         system = torch.where(torch.outer(active, active) > 0, matrix, eye)
         weights = torch.linalg.solve_ex(system, active).result

@@ -30,7 +30,8 @@ class Optimiser:
     def __init__(self, module: ContrastiveModule, labels: torch.Tensor):
         options = {id(value): _OPTIONS[name] for name, value in module.named_parameters() if name in _OPTIONS}
         strengths = module.prior.fixed_mean[labels].square().mean(dim=0)
-        self._encoder, axes = module.salient_encoder, strengths > 0
+        self._encoder = module.salient_encoder
+        axes = strengths > 0
         self._decay = None
         if axes.any() and self._encoder.gene_weight.requires_grad:
             room = min(

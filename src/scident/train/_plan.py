@@ -50,17 +50,26 @@ class TrainingPlan(LightningModule):
         checkpoint: Checkpoint | None,
     ):
         super().__init__()
-        self.module, self.objective, self.schedule, self.batches = module, objective, schedule, batches
-        self.validation, self.lr, self.labels, self.seed = validation, lr, labels, seed
-        self._mixed_precision, self._checkpoint = mixed_precision, checkpoint
-        self.step, self.held_out = 0, pd.DataFrame()
+        self.module = module
+        self.objective = objective
+        self.schedule = schedule
+        self.batches = batches
+        self.validation = validation
+        self.lr = lr
+        self.labels = labels
+        self.seed = seed
+        self._mixed_precision = mixed_precision
+        self._checkpoint = checkpoint
+        self.step = 0
+        self.held_out = pd.DataFrame()
         self.rounds: dict[int, dict[str, float]] = {}
         self._records: list[dict[str, Tensor]] = []
         self._saved = state = checkpoint.saved["state"] if checkpoint and checkpoint.saved else None
         if state:
             module.load_state_dict(state["module"])
             vars(schedule).update(state["schedule"])
-            self.rounds, self.held_out = state["rounds"], pd.DataFrame(state["held_out"])
+            self.rounds = state["rounds"]
+            self.held_out = pd.DataFrame(state["held_out"])
             self.step = max(self.rounds)
         self.last_finite = deepcopy(module.state_dict())
 
@@ -117,12 +126,14 @@ class TrainingPlan(LightningModule):
 
     def on_train_epoch_end(self) -> None:
         """Close a round."""
-        training, held_out = self._table(self._records), self._validate()
+        training = self._table(self._records)
+        held_out = self._validate()
         self._records.clear()
         self._optimiser.flush()
         self._require_finite(training)
         self._require_finite(held_out)
-        self.last_finite, self.held_out = deepcopy(self.module.state_dict()), held_out
+        self.last_finite = deepcopy(self.module.state_dict())
+        self.held_out = held_out
 
         weights = [name for name in training if name.endswith(("_weight", "_multiplier"))]
         row = {

@@ -41,7 +41,10 @@ class TrainingBatches:
         rng: np.random.Generator,
         n_shards: int = 1,
     ):
-        self.cells, self.n_steps, self._batch_size, self._rng = cells, n_steps, batch_size, rng
+        self.cells = cells
+        self.n_steps = n_steps
+        self._batch_size = batch_size
+        self._rng = rng
         self._n_shards = n_shards
         self._groups = cells.groups(rows)
         if min(map(len, self._groups)) < MIN_CELLS * n_shards:
