@@ -11,6 +11,7 @@ from scident.model import MOCOcVAE
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared" / "data"
+SHORT_RUN = "There is no salient signal|The .* constraint is not met|The perturbations differ in more"
 
 
 def set_up(adata, **arguments):
@@ -20,7 +21,7 @@ def set_up(adata, **arguments):
 def train(model, **arguments):
     """Train on the CPU, without the warnings that a short run earns."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is no salient signal|The .* constraint is not met")
+        warnings.filterwarnings("ignore", SHORT_RUN)
         model.train(enable_progress_bar=False, accelerator="cpu", **arguments)
     return model
 

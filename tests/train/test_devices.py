@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_only
 from sklearn.exceptions import ConvergenceWarning
-from support import latents, quick_model, train, untrained
+from support import SHORT_RUN, latents, quick_model, train, untrained
 
 from scident import datasets, flows
 from scident.model import MOCOcVAE, MultiGroupVAE
@@ -169,7 +169,7 @@ def old_driver(monkeypatch):
     assert torch.cuda.is_available(), "other libraries must find the check as Lightning set it"
 
 
-@pytest.mark.filterwarnings("ignore:There is no salient signal", "ignore:The .* constraint is not met")
+@pytest.mark.filterwarnings(f"ignore:{SHORT_RUN}")
 @pytest.mark.parametrize("accelerator", ["cpu", "auto"])
 def test_an_old_driver_leaves_the_cpu_usable(screen, old_driver, accelerator):
     model = untrained(screen)

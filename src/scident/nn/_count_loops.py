@@ -87,7 +87,7 @@ def nb_slopes(
     there when x is 0.
     """
     n_genes = len(log_shape)
-    unsigned = genes.view(np.uint32)
+    unsigned = genes.view(np.uint32)  # which spares the test for a negative index
     shape = np.exp(log_shape)
     u, softplus, sigmoid = np.empty(n_genes, f32), np.empty(n_genes, f32), np.empty(n_genes, f32)
     # The lgamma terms depend on the gene and the count alone, so small counts are only tallied at first.

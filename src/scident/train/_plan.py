@@ -147,22 +147,20 @@ class TrainingPlan(LightningModule):
         self.schedule.observe(self.step, float(held_out["loss"].mean()), met)
         if self.step >= self.schedule.end:
             self.trainer.should_stop = True
-        if self._checkpoint and self.trainer.strategy.broadcast(
-            self._checkpoint.due or self.trainer.should_stop
-        ):
+        strategy = self.trainer.strategy
+        if self._checkpoint and strategy.broadcast(self._checkpoint.due or self.trainer.should_stop):
             self._save(self._checkpoint)
 
     def _save(self, checkpoint: Checkpoint) -> None:
-        noise = self._generator().get_state()
+        own = self._generator().get_state()
+        noise = [self.trainer.strategy.broadcast(own, rank) for rank in range(self.trainer.world_size)]
         state = {
             "module": self.module.state_dict(),
             "optimiser": self._optimiser.adam.state_dict(),
             "schedule": vars(self.schedule),
             "rounds": self.rounds,
             "held_out": self.held_out.to_dict("list"),
-            "noise": [
-                self.trainer.strategy.broadcast(noise, rank) for rank in range(self.trainer.world_size)
-            ],
+            "noise": noise,
         }
         if self.trainer.is_global_zero:
             checkpoint.write(state)

@@ -55,21 +55,14 @@ class TrainingBatches:
         self.steps_per_pass = -(-max(map(len, self._groups)) // (batch_size * n_shards))
 
     def start(self, device: torch.device, step: int = 0, rank: int = 0) -> None:
-        """Take the shard of the process with this rank, and go to a step. Nothing is read for the steps before it."""
+        """Take this rank's shard, and go to a step. Nothing is read for the steps before it."""
         cells = self.cells
         rng = self._rng.spawn(rank)[-1] if rank else self._rng
         room = len(cells.size)
         if on_disk(cells.matrix):
             room = max(2 * cells.capacity // len(self._groups), 2 * self._batch_size)
-        groups = [
-            shard(
-                np.sort(rows) if len(rows) > room * self._n_shards else rows,
-                cells.labels,
-                rank,
-                self._n_shards,
-            )
-            for rows in self._groups
-        ]
+        ordered = [np.sort(rows) if len(rows) > room * self._n_shards else rows for rows in self._groups]
+        groups = [shard(rows, cells.labels, rank, self._n_shards) for rows in ordered]
         self._resident = Resident.if_it_fits(cells, np.concatenate(groups), device)
         if self._resident is not None:
             room = len(cells.size)
