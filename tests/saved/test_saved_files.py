@@ -6,6 +6,7 @@ from pathlib import Path
 import anndata
 import numpy as np
 import pytest
+import torch
 from saved_outputs import SETUP, SIZES, TRAINING, outputs
 from support import SHARED, latents, set_up, train
 
@@ -30,6 +31,7 @@ def test_every_kind_of_file_gives_the_outputs_of_its_release(folder):
         assert_close(found[name], values, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
 @pytest.mark.parametrize(("name", "tolerance"), [("finished.pt", 1e-4), ("stopped.pt", 0.02)])
 def test_a_checkpoint_ends_in_the_model_of_its_release(folder, name, tolerance, tmp_path):
@@ -53,6 +55,31 @@ def test_an_earlier_model_reports_trains_on_and_is_saved_again(folder, tmp_path)
     loaded = MOCOcVAE.load(tmp_path, cells)
     assert loaded.report().n_steps == TRAINING["max_steps"] + 5
     np.testing.assert_array_equal(latents(loaded), latents(model))
+
+
+@pytest.fixture
+def format_1(tmp_path):
+    return shutil.copytree(FORMATS[0], tmp_path / "format-1")
+
+
+def test_format_1_opens_with_numpy_settings_and_the_parameters_of_a_pyro_model(format_1):
+    file = format_1 / "model" / "model.pt"
+    content = torch.load(file, weights_only=False)
+    content["attr_dict"]["init_params_"]["non_kwargs"] |= {
+        "seed": np.int64(7),
+        "decoder": np.str_("piecewise"),
+    }
+    content["model_state_dict"]["pyro_param_store"] = {
+        "params": {"scale": torch.ones(1, requires_grad=True)},
+        "constraints": {"scale": torch.distributions.constraints.positive},
+    }
+    torch.save(content, file)
+    assert MOCOcVAE.load(file.parent).seed == 7
+
+
+def test_overwriting_format_1_removes_its_data(format_1):
+    MOCOcVAE.load(format_1 / "model").save(format_1 / "query", overwrite=True)
+    assert not (format_1 / "query" / "adata.h5ad").exists()
 
 
 def test_a_second_set_of_format_1_opens(tmp_path):

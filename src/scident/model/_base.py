@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -17,20 +15,16 @@ from scvi.data import AnnDataManager
 from scvi.model.base import BaseModelClass
 
 from scident._counts import count_matrix
-from scident._files import staged
-from scident._keys import BLOCKS, FEW_CELLS, MIN_TARGET_CELLS, NOT_ESTIMABLE, OK
+from scident._keys import BLOCKS
 from scident._labels import Labels
 from scident._screen import CellTable, FittedDesign
 from scident._selection import Cells
 from scident.module import ContrastiveModule
-from scident.train import Objective
+from scident.train import Hardware, Objective
 
-from . import _hub, _outputs, _training
+from . import _hub, _outputs, _saving, _training
 from ._fields import DESIGN_KEY, CountsField, DesignField
 from ._outputs import BATCH_SIZE, Decode
-
-FORMAT_VERSION = 2
-_FORMAT_KEY = "scident_format_version"
 
 
 class ScreenModel(BaseModelClass):
@@ -66,7 +60,7 @@ class ScreenModel(BaseModelClass):
         # Assigning uns detaches a view from its parent. Dropping the id that copies inherit keeps this
         # setup from replacing the original's.
         adata.uns = {key: value for key, value in adata.uns.items() if key != "_scvi_uuid"}
-        setup = cls._get_setup_method_args(cls=cls, adata=adata, **arguments) | {_FORMAT_KEY: FORMAT_VERSION}
+        setup = cls._get_setup_method_args(cls=cls, adata=adata, **arguments)
         manager = AnnDataManager([CountsField(design), DesignField(design)], setup)
         manager.register_fields(adata, source_registry)
         cls.register_manager(manager)
@@ -307,53 +301,64 @@ class ScreenModel(BaseModelClass):
         prefix: str | None = None,
         overwrite: bool = False,
         save_anndata: bool = False,
-        **kwargs: Any,
+        save_kwargs: dict[str, Any] | None = None,
+        legacy_mudata_format: bool = False,
+        datamodule: None = None,
+        **anndata_write_kwargs: Any,
     ) -> None:
-        """Write the model to a folder. If that fails, whatever was there stays whole.
+        """Write the model to a folder, as tensors and plain data. If that fails, what was there stays whole.
 
-        The arguments are those of scvi-tools. The file is a pickle, so load only models that you trust.
+        The arguments are those of scvi-tools; ``legacy_mudata_format`` and ``datamodule`` do not apply.
+        ``overwrite=True`` also removes an ``adata.h5ad`` that was saved with the earlier model, unless this
+        one reads its counts from that file.
         """
-        folder = Path(dir_path).expanduser()
-        names = ["model.pt", "adata.h5ad"] if save_anndata else ["model.pt"]
-        for path in (folder / f"{prefix or ''}{name}" for name in names):
-            if path.exists() and not overwrite:
-                raise FileExistsError(f"{path} exists. Pass overwrite=True, or choose another folder.")
-        if save_anndata:
-            self._data(None)
-        self.registry_[_FORMAT_KEY] = FORMAT_VERSION
-        with staged(folder) as scratch:
-            super().save(str(scratch), prefix, True, save_anndata, **kwargs)
+        _saving.save(
+            self,
+            _saving.saved_files(dir_path, prefix),
+            overwrite=overwrite,
+            save_anndata=save_anndata,
+            torch_options=save_kwargs or {},
+            anndata_options=anndata_write_kwargs,
+        )
 
     @classmethod
     def load(
-        cls, dir_path: str | os.PathLike[str], adata: AnnData | Literal[False] | None = None, **kwargs: Any
+        cls,
+        dir_path: str | os.PathLike[str],
+        adata: AnnData | Literal[False] | None = None,
+        accelerator: str = "auto",
+        device: int | str = "auto",
+        prefix: str | None = None,
+        backup_url: str | None = None,
+        datamodule: None = None,
+        allowed_classes_names_list: list[str] | None = None,
     ) -> Self:
-        """Read a saved model, with ``adata``, with the data saved beside it, or with none.
+        """Read a saved model, with ``adata``, with the data saved with it, or with none. No code is run.
 
         ``adata`` is matched to the model by gene name, and ``False`` leaves saved data unread. The other
-        arguments are those of scvi-tools.
+        arguments are those of scvi-tools; ``backup_url`` and ``datamodule`` do not apply.
         """
-        folder = Path(dir_path).expanduser()
-        prefix = kwargs.get("prefix")
-        if not (file := folder / f"{prefix or ''}model.pt").is_file():
-            raise FileNotFoundError(f"There is no {file}. Pass the folder that was given to save().")
-        version = cls.load_registry(str(folder), prefix).get(_FORMAT_KEY)
-        if version is None:
-            raise ValueError(f"{file} was not saved by scident. Load it with the class that saved it.")
-        if version > FORMAT_VERSION:
-            raise ValueError(
-                f"{file} has format {version}; this release reads up to {FORMAT_VERSION}. Upgrade scident."
-            )
-        with warnings.catch_warnings():
-            # Genes are matched by name, and every method takes its own adata.
-            warnings.filterwarnings(
-                "ignore", "`var_names` for the loaded|Save path contains no saved anndata"
-            )
-            model = super().load(str(folder), adata, **kwargs)
-        state = model.registry_["field_registries"][DESIGN_KEY]["state_registry"]
-        if version == 1 and model.outcome_ is not None and state["control"]:
-            model.outcome_["perturbations"] = _label_table_of_format_1(state)
+        kind = Hardware(accelerator, 1, 1).arguments()["accelerator"]
+        files = _saving.saved_files(dir_path, prefix)
+        model = _saving.load(cls, files, adata, allowed_classes_names_list or [])
+        model.to_device(kind if kind == "cpu" or device == "auto" else f"cuda:{device}")
         return model
+
+    @staticmethod
+    def load_registry(dir_path: str | os.PathLike[str], prefix: str | None = None) -> dict:
+        """Return scvi-tools' registry of a saved model. No code is run."""
+        file, _ = _saving.saved_files(dir_path, prefix)
+        return _saving.read(file)["attr_dict"]["registry_"]
+
+    @staticmethod
+    def view_setup_args(dir_path: str | os.PathLike[str], prefix: str | None = None) -> None:
+        """Print the arguments that a saved model was set up with. No code is run."""
+        AnnDataManager.view_setup_method_args(ScreenModel.load_registry(dir_path, prefix))
+
+    @classmethod
+    def convert_legacy_save(cls, *_: Any, **__: Any) -> None:
+        """Refuse: the inherited method unpickles a layout that no scident model has."""
+        raise NotImplementedError("A scident model needs no conversion. Open it with load().")
 
     def save_for_hub(
         self, dir_path: str | os.PathLike[str], *, description: str, license: str, overwrite: bool = False
@@ -401,13 +406,6 @@ class ScreenModel(BaseModelClass):
     def _concerns(self) -> list[str]:
         """Return what to warn of after training."""
         raise NotImplementedError
-
-
-def _label_table_of_format_1(state: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 kept the labels' sizes and the confounded ones, and no status."""
-    status = {label: FEW_CELLS if n < MIN_TARGET_CELLS else OK for label, n in state["labels"].items()}
-    status |= dict.fromkeys(state["confounded"], NOT_ESTIMABLE) | dict.fromkeys(state["control"], "control")
-    return {"n_cells": state["labels"], "status": status}
 
 
 def registered_design(registry: dict) -> FittedDesign:

@@ -24,7 +24,7 @@ _CARD = """# {name}
 {description}
 
 A `scident.model.{name}` of {n_genes:,} genes and {n_labels:,} labels, after {n_steps:,} steps of training.
-The folder holds no cell's counts. `model.pt` is a pickle, so load it only if you trust its author.
+The folder holds no cell's counts. `model.pt` holds tensors and plain data, and scident runs no code from it.
 
 ```python
 import scident

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import hashlib
-import io
 import logging
 import os
-import pickle
 import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from scident._arguments import listing
 from scident._files import new_file, staged
 from scident._screen import CellTable
 
+from ._archive import UnreadableError, pack, unpack
 from ._batches import batch_columns
 
 logger = logging.getLogger(__name__)
@@ -58,13 +56,16 @@ class Checkpoint:
         self._header: dict[str, Any] = {}
 
     def _read(self) -> dict[str, Any]:
-        problem = f"{self.path} is not a checkpoint of scident. Name a new file for the checkpoint."
+        problem = f"{self.path} is not a checkpoint of scident"
+        fix = "Name a new file for the checkpoint."
+        if self.path.is_dir():
+            raise ValueError(f"{problem}: it is a folder. {fix}")
         try:
-            content = torch.load(self.path, "cpu", weights_only=True)
-        except (OSError, RuntimeError, EOFError, LookupError, pickle.UnpicklingError) as error:
-            raise ValueError(problem) from error
+            content = unpack(self.path.read_bytes())
+        except UnreadableError as error:
+            raise ValueError(f"{problem} that can be resumed: {error}. {fix}") from error
         if not isinstance(content, dict) or _FORMAT_KEY not in content:
-            raise ValueError(problem)
+            raise ValueError(f"{problem}. {fix}")
         if content[_FORMAT_KEY] > _FORMAT_VERSION:
             raise ValueError(f"{self.path} has format {content[_FORMAT_KEY]}, which needs a newer scident.")
         return content
@@ -96,11 +97,10 @@ class Checkpoint:
 
     def write(self, state: dict[str, Any]) -> None:
         """Replace the file. A full disk is no reason to stop the training."""
-        content = io.BytesIO()
-        torch.save(self._header | {"state": state}, content)
+        content = pack(self._header | {"state": state})
         try:
             with new_file(self.path, overwrite=True) as file:
-                file.write_bytes(content.getbuffer())
+                file.write_bytes(content)
         except OSError as error:
             logger.warning("Training goes on, but %s could not be updated: %s", self.path, error)
         self._last = time.monotonic()
