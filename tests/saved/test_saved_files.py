@@ -77,6 +77,30 @@ def test_format_1_opens_with_numpy_settings_and_the_parameters_of_a_pyro_model(f
     assert MOCOcVAE.load(file.parent).seed == 7
 
 
+def test_format_1_finds_its_training_cells_or_says_that_it_cannot(caplog):
+    cells = anndata.read_h5ad(FORMATS[0] / "cells.h5ad")
+    model = MOCOcVAE.load(FORMATS[0] / "model", cells)
+    trained = np.isin(np.arange(cells.n_obs), model.train_indices)
+    np.testing.assert_array_equal(model.was_trained_on(cells[::-1]), trained[::-1])
+
+    edited = cells.copy()
+    edited.X = cells.X.toarray()
+    edited.X[::3, 0] += 1
+    np.testing.assert_array_equal(model.was_trained_on(edited), trained)
+    assert not caplog.text
+    edited_everywhere = edited.copy()
+    edited_everywhere.X += 1
+    for unclear in edited[::-1], edited[:200], edited_everywhere:
+        with pytest.raises(ValueError, match="only by their counts"):
+            model.was_trained_on(unclear)
+    np.testing.assert_array_equal(model.was_trained_on(cells[:100]), trained[:100])
+    assert "only by their counts" in caplog.text
+
+    model.adata = cells[::-1].copy()
+    with pytest.raises(ValueError, match="another order"):
+        _ = model.validation_indices
+
+
 def test_overwriting_format_1_removes_its_data(format_1):
     MOCOcVAE.load(format_1 / "model").save(format_1 / "query", overwrite=True)
     assert not (format_1 / "query" / "adata.h5ad").exists()

@@ -2,7 +2,7 @@ import anndata
 import numpy as np
 import pandas as pd
 import pytest
-from support import latents
+from support import latents, quick_model
 
 from scident import metrics, tl
 
@@ -51,3 +51,13 @@ def test_unlabelled_cells_are_not_scored(model, screen):
 def test_a_mistyped_column_is_named(model, screen):
     with pytest.raises(ValueError, match=r"'celltype'.*has: 'cell_type'"):
         tl.evaluate(screen, model, label_keys=["celltype"])
+
+
+def test_a_lane_with_only_unlabelled_cells_is_embedded(screen):
+    unlabelled = np.arange(screen.n_obs) < 30
+    screen.obs["lane"] = screen.obs["lane"].mask(unlabelled, "c")
+    screen.obs["perturbation"] = screen.obs["perturbation"].mask(unlabelled)
+    model = quick_model(screen, n_salient_latent=8, setup={"batch_key": "lane"})
+    tl.embed(screen, model)
+    assert np.isfinite(screen.obsm["X_scident_salient"]).all()
+    assert not model.was_trained_on()[unlabelled].any()

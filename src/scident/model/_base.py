@@ -22,8 +22,9 @@ from scident._selection import Cells
 from scident.module import ContrastiveModule
 from scident.train import Hardware, Objective
 
-from . import _hub, _outputs, _saving, _training
+from . import _hub, _outputs, _saving, _splits, _training
 from ._fields import DESIGN_KEY, CountsField, DesignField
+from ._identity import TRAINING, UNUSED, VALIDATION
 from ._outputs import BATCH_SIZE, Decode
 
 
@@ -45,6 +46,7 @@ class ScreenModel(BaseModelClass):
     seed: int
     history_: list[dict[str, float]] | None
     outcome_: dict[str, Any] | None = None
+    splits_: Sequence[dict[str, Any]] = ()
     blocks: ClassVar[tuple[str, str]] = BLOCKS
     _seed_was_drawn: bool
 
@@ -158,9 +160,27 @@ class ScreenModel(BaseModelClass):
         return {name: table[[name]] for name in table}
 
     def was_trained_on(self, adata: AnnData | None = None, indices: Cells = None) -> np.ndarray:
-        """Mark the cells that the frame or the weights were fitted to. They are known by their counts."""
-        cells, rows = _outputs.select_cells(self, adata, indices, labelled=False)
-        return np.isin(cells.fingerprints(rows), self._outcome()["trained_on"])
+        """Mark the cells that the frame or the weights were fitted to.
+
+        Cells are recognised after their counts are edited, or their names, order or labels changed. A cell
+        that cannot be told from a training cell is marked.
+        """
+        return _splits.was_trained_on(self, adata, indices)
+
+    @property
+    def train_indices(self) -> np.ndarray | None:
+        """Where the training cells of the last call of :meth:`train` are in ``adata``, as it is now."""
+        return _splits.positions(self, TRAINING, self.train_indices_)
+
+    @property
+    def validation_indices(self) -> np.ndarray | None:
+        """Where the cells that the last call of :meth:`train` held out are in ``adata``, as it is now."""
+        return _splits.positions(self, VALIDATION, self.validation_indices_)
+
+    @property
+    def test_indices(self) -> np.ndarray | None:
+        """Where the other cells are in ``adata``."""
+        return _splits.positions(self, UNUSED, self.test_indices_)
 
     def get_latent_representation(
         self,

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Any
 
 import numpy as np
+from anndata import AnnData
+from scipy import stats
 
 from scident._keys import FEW_CELLS, MIN_TARGET_CELLS, NOT_ESTIMABLE, OK
-from scident._screen import Design
+from scident._screen import CellTable, Design, FittedDesign
 from scident.train._archive import StandIns
 
 from ._fields import DESIGN_KEY
 
+logger = logging.getLogger(__name__)
+
+_LEVEL = 1e-3
+_ONLY_COUNTS = "This model is of format 1, and knows its training cells only by their counts"
 _LEARNED = ("genes", "labels", "median_size", "levels", "scales", "moments", "reference_width")
 
 
@@ -74,6 +81,7 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
     state = field["state_registry"]
     field["state_registry"] = {"design": _design(state).to_dict()} | {name: state[name] for name in _LEARNED}
     outcome = attributes["outcome_"]
+    attributes["splits_"] = [] if outcome is None else [_split(attributes, state)]
     if outcome is not None and state["control"]:
         outcome["perturbations"] = _label_table(state)
     weights = {name: x for name, x in content["model_state_dict"].items() if name != "pyro_param_store"}
@@ -106,3 +114,82 @@ def _label_table(state: dict[str, Any]) -> dict[str, Any]:
     status = {label: FEW_CELLS if n < MIN_TARGET_CELLS else OK for label, n in state["labels"].items()}
     status |= dict.fromkeys(state["confounded"], NOT_ESTIMABLE) | dict.fromkeys(state["control"], "control")
     return {"n_cells": state["labels"], "status": status}
+
+
+def _split(attributes: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 kept hashes of the training cells' counts and size factors, and the last split's positions.
+
+    In a query, the hashes are of the reference's cells and the positions of its own.
+    """
+    parts = [attributes[f"{name}_indices_"] for name in ("train", "validation", "test")]
+    return {
+        "fingerprints": attributes["outcome_"].pop("trained_on"),
+        "training": parts[0],
+        "n_cells": sum(len(part) for part in parts if part is not None),
+        "labels": state["labels"],
+        "query": state["reference_width"] is not None,
+    }
+
+
+def is_its_split(split: dict[str, Any]) -> bool:
+    """Say whether a split was recorded in format 1. Saving the model again does not change that."""
+    return "fingerprints" in split
+
+
+def trained_on(split: dict[str, Any], adata: AnnData, design: FittedDesign, cells: CellTable) -> np.ndarray:
+    """Mark the training cells, or refuse if there are signs that their counts have changed."""
+    found = cells.fingerprints(np.arange(adata.n_obs))
+    known = np.isin(found, split["fingerprints"])
+    own_cells = design.reference_width is None  # a query's hashes are of its reference's
+    if own_cells and _in_recorded_order(split, known):
+        rows = split["training"]
+        trained = known & ~np.isin(found, found[rows])  # those of an earlier call of train
+        trained[rows] = True
+        return trained
+    if known.all() or np.isin(split["fingerprints"], found).all():
+        return known
+    if own_cells and _seem_edited(split, adata, design, known):
+        raise ValueError(
+            f"{_ONLY_COUNTS}, and these seem to have changed. Pass the counts that it was trained on, or "
+            "train a new model."
+        )
+    logger.warning(
+        "%s. A training cell whose counts have changed since is taken for a new one.", _ONLY_COUNTS
+    )
+    return known
+
+
+def require_same_order(split: dict[str, Any], adata: AnnData, design: FittedDesign, cells: CellTable) -> None:
+    """Refuse cells to which the recorded positions do not apply."""
+    known = np.isin(cells.fingerprints(np.arange(adata.n_obs)), split["fingerprints"])
+    if split["query"] and _has_recorded_labels(split, adata, design):
+        logger.warning("This query is of format 1, and cannot tell if its cells have been reordered.")
+    elif split["query"] or not _in_recorded_order(split, known):
+        raise ValueError(
+            "This model is of format 1, and its split is of other cells, or another order, than model.adata "
+            "has. Load it with the cells that it was trained on, or use was_trained_on()."
+        )
+
+
+def _in_recorded_order(split: dict[str, Any], known: np.ndarray) -> bool:
+    """Say whether the recognised cells are at the training positions, bar chance matches."""
+    if len(known) != split["n_cells"]:
+        return False
+    training = np.isin(np.arange(len(known)), split["training"])
+    if known[training].all():
+        return True
+    table = [[(known & rows).sum(), (~known & rows).sum()] for rows in (training, ~training)]
+    # Cells that were only partly reordered would pass the test, but still be recognised elsewhere.
+    return not known[~training].any() and stats.fisher_exact(table, alternative="greater").pvalue < _LEVEL
+
+
+def _seem_edited(split: dict[str, Any], adata: AnnData, design: FittedDesign, known: np.ndarray) -> bool:
+    n_held_out = split["n_cells"] - len(split["training"])
+    return (known.any() and (~known).sum() > n_held_out) or _has_recorded_labels(split, adata, design)
+
+
+def _has_recorded_labels(split: dict[str, Any], adata: AnnData, design: FittedDesign) -> bool:
+    if adata.n_obs != split["n_cells"] or design.perturbation_key not in adata.obs:
+        return False
+    recorded = {label: n for label, n in split["labels"].items() if n}
+    return design.read_labels(adata).value_counts().to_dict() == recorded

@@ -70,6 +70,7 @@ def map_query(
     model.module.load_state_dict(_grown(state, model.module.state_dict(), old, design))
     model.module.eval()
     model.is_trained_ = True
+    model.splits_ = reference.splits_
     model.frame_ = deepcopy(reference.frame_)
     sizes = outcome["training_sizes"] + [0] * (len(design.labels) - len(old.labels))
     model.outcome_ = deepcopy(outcome) | {

@@ -36,6 +36,7 @@ from scident.train import (
 )
 
 from ._setup import training_cells
+from ._splits import with_split
 
 if TYPE_CHECKING:
     from ._base import ScreenModel
@@ -88,6 +89,7 @@ def train(
         options |= {"early_stopping": early_stopping, "devices": hardware.n_processes}
         options["accelerator"] = hardware.arguments()["accelerator"]
         done = _claim(model, file, options, cells, training, done)
+    splits = with_split(model, cells, training, validation)
     if not done:
         model.module.start_from(*map(torch.from_numpy, cells.gene_moments(training)))
         model._start(cells, training)
@@ -121,6 +123,7 @@ def train(
         fit(plan, hardware, enable_progress_bar, callbacks)
     finally:
         if plan.rounds:
+            model.splits_ = splits
             _record(model, plan, cells, training, validation, done)
     for concern in model._concerns():
         warnings.warn(concern, stacklevel=3)
@@ -151,7 +154,6 @@ def _record(
     done: int,
 ) -> None:
     """Keep the history and the outcome on the model, as plain data."""
-    trained_on = model.outcome_["trained_on"] if model.outcome_ else np.zeros(0, np.uint64)
     earlier = [row for row in model.history_ or [] if row["step"] <= done]
     model.history_ = earlier + [{"step": done + step} | row for step, row in plan.rounds.items()]
     model.train_indices_ = np.sort(training)
@@ -165,5 +167,4 @@ def _record(
         "n_steps": done + max(plan.rounds),
         "converged": plan.schedule.stalled_at is not None and max(plan.rounds) >= plan.schedule.end,
         "constraints": plan.constraints(plan.held_out).to_dict(),
-        "trained_on": np.union1d(trained_on, cells.fingerprints(training)),
     } | model._assess(cells, training, validation)
