@@ -74,7 +74,7 @@ def test_a_failed_save_leaves_the_previous_one_whole(model, screen, tmp_path, mo
 
     other = quick_model(screen[:200])
     monkeypatch.setattr(Path, "write_bytes", write_half)
-    with pytest.raises(type(failure)):
+    with pytest.raises(type(failure), match=r"model\.pt" if isinstance(failure, OSError) else None):
         other.save(tmp_path, overwrite=True, save_anndata=True)
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
 
@@ -219,6 +219,13 @@ def test_loading_is_silent(model, screen, tmp_path, monkeypatch, caplog, capsys)
     assert capsys.readouterr() == ("", "")
 
 
+def test_data_that_anndata_would_refuse_to_write_are_saved(screen, tmp_path):
+    screen.obs["note"] = pd.array(screen.obs_names, "string")
+    screen.obs["mixed"] = [1, "a"] * 200
+    quick_model(screen).save(tmp_path, save_anndata=True)
+    assert MOCOcVAE.load(tmp_path).adata.obs["note"].tolist() == screen.obs_names.tolist()
+
+
 def test_overwriting_removes_the_data_of_the_earlier_model(model, screen, tmp_path):
     model.save(tmp_path, save_anndata=True)
     quick_model(screen[:200]).save(tmp_path, overwrite=True)
@@ -236,7 +243,7 @@ def test_a_file_of_the_users_is_neither_removed_nor_taken_for_the_models(model, 
 @pytest.mark.parametrize("options", [{}, {"compression": "gzip"}])
 @pytest.mark.parametrize("read", [read_backed, lambda path: anndata.read_h5ad(path, backed="r")])
 def test_cells_on_disk_still_work_after_they_are_saved(model, tmp_path, read, options):
-    model.save(tmp_path / "first", save_anndata=True, compression="gzip")
+    model.save(tmp_path / "first", save_anndata=True)
     backed = MOCOcVAE.load(tmp_path / "first", read(tmp_path / "first" / "adata.h5ad"))
     backed.save(tmp_path / "second", save_anndata=True, **options)
     backed.save(tmp_path / "first", overwrite=True)

@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from anndata import AnnData
 
-from scident._counts import count_matrix
 from scident._files import staged
-from scident.io import write_h5ad
+from scident.io._h5ad import backing_files, write_h5ad
 from scident.train._archive import UnreadableError, pack, unpack
 
 from . import _format_1
@@ -168,12 +167,8 @@ def _read_data(file: Path) -> AnnData:
 
 
 def _is_backed_by(model: ScreenModel, file: Path) -> bool:
-    """Say whether the model reads its counts from this very file."""
-    if model.adata is None or not file.exists():
-        return False
-    matrix = count_matrix(model.adata, model.design.layer)
-    stored = getattr(matrix, "group", matrix)
-    return isinstance(stored, h5py.HLObject) and Path(stored.file.filename).resolve() == file.resolve()
+    """Say whether the model reads its cells from this very file."""
+    return model.adata is not None and file.resolve() in map(Path.resolve, backing_files(model.adata))
 
 
 def _were_saved_together(file: Path, data_file: Path) -> bool:
