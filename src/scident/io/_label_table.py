@@ -66,13 +66,13 @@ class LabelTable:
     def _read(self, lines: list[str], start: int) -> pd.DataFrame:
         """Return the header and the rows that are not blank, by line number. Past a row's end is NaN."""
         lines = lines[start:]
-        counts = {line.count(self._delimiter) for line in lines if line.strip()}
+        widths = {len(row) for row in csv.reader(lines, delimiter=self._delimiter) if row}
         # Several spaces line columns up, unless each line has just one for each gap: then they mark a blank.
-        single_spaces = self._delimiter == " " and counts == {len(_fields(lines[0], " ")) - 1}
+        single_spaces = self._delimiter == " " and widths == {len(_fields(lines[0], " "))}
         table = pd.read_csv(
             io.StringIO("".join(lines)),
             sep=self._delimiter,
-            names=range(max(counts) + 2),
+            names=range(max(widths) + 1),
             dtype=object,
             na_filter=False,
             skip_blank_lines=False,
