@@ -85,3 +85,10 @@ def test_a_column_that_the_run_writes_cannot_be_in_its_design(screen):
     screen.obs["scident_class"] = screen.obs["perturbation"]
     with pytest.raises(ValueError, match="Rename the column"):
         analyse(screen, Design(perturbation_key="scident_class", control="control"), train=False)
+
+
+def test_a_panel_whose_cells_have_equal_counts_still_has_held_out_cells_to_score():
+    adata = poisson_screen(["control"] * 120 + ["A"] * 120, n_genes=6, lane="a")
+    adata.X[:120] = adata.X[np.arange(120) % 6]
+    results = analyse(adata, DESIGN, max_steps=5, n_background_latent=2, n_salient_latent=2)
+    assert results.scores["n_cells"].max() == 24
