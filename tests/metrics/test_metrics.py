@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn import metrics as sk
 from sklearn.cluster import KMeans
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LinearRegression
+from sklearn.model_selection import cross_val_score
 
 from scident import metrics
 
@@ -66,9 +68,30 @@ def test_leakage_approaches_the_bayes_accuracy(distance):
     assert metrics.label_leakage(x, labels) == pytest.approx(stats.norm.cdf(distance / 2), abs=0.025)
 
 
-def test_leakage_gives_no_credit_for_guessing_the_common_label():
-    x = np.random.default_rng(0).normal(size=(2000, 2))
-    assert metrics.label_leakage(x, np.arange(2000) < 100) == pytest.approx(0.5, abs=0.02)
+@pytest.mark.parametrize("sizes", [(100, 1900), (10, 500), (5, 30, 30, 300)])
+def test_leakage_is_at_chance_without_a_leak(sizes):
+    labels = np.repeat(range(len(sizes)), sizes)
+    rng = np.random.default_rng(0)
+    scores = [metrics.label_leakage(rng.normal(size=(len(labels), 3)), labels) for _ in range(30)]
+    assert np.mean(scores) == pytest.approx(1 / len(sizes), abs=3 * stats.sem(scores))
+
+
+@pytest.mark.parametrize("sizes", [(200, 3800), (100, 10_000), (100, 1000, 3000)])
+def test_leakage_of_uneven_labels_approaches_linear_discriminant_analysis(sizes):
+    labels = np.repeat(range(len(sizes)), sizes)
+    x = np.random.default_rng(0).normal(size=(len(labels), 5))
+    x[:, 0] += 2 * labels
+    reference = LinearDiscriminantAnalysis(priors=np.full(len(sizes), 1 / len(sizes)))
+    expected = cross_val_score(reference, x, labels, scoring="balanced_accuracy").mean()
+    assert metrics.label_leakage(x, labels) == pytest.approx(expected, abs=0.05)
+
+
+@pytest.mark.parametrize("sizes", [(3, 3), (3, 500), (4, 4, 500, 500)])
+def test_leakage_is_whole_for_separate_labels_however_small(sizes):
+    labels = np.repeat(range(len(sizes)), sizes)
+    assert (
+        metrics.label_leakage(100 * labels + np.random.default_rng(0).normal(size=len(labels)), labels) == 1
+    )
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 _MAX_CELLS = 5000
 _BINS = 5
-_NEIGHBOURS = 15
 _MAX_LEVELS = 20
 # A leak explains this share of a block's variance, or takes a classifier this share of the way from chance to
 # certainty, and is significant.
@@ -103,24 +102,22 @@ def _levels(values: pd.Series) -> pd.Categorical:
 
 def _score(latent: np.ndarray, codes: np.ndarray, seed: int) -> dict[str, object]:
     enough = (codes >= 0) & (np.bincount(codes + 1)[codes + 1] >= metrics.N_FOLDS)
-    latent, codes, n_levels = latent[enough].astype(float), codes[enough], len(np.unique(codes[enough]))
+    latent = latent[enough].astype(float)
+    codes = codes[enough]
+    sizes = np.unique(codes, return_counts=True)[1]
+    n_levels = len(sizes)
     if n_levels < 2:
         return {"n_cells": len(codes), "status": "few cells"}
     within = np.square(latent - pd.DataFrame(latent).groupby(codes).transform("mean").to_numpy()).sum()
     df = len(codes) - n_levels
     total = latent.var(axis=0, ddof=1).sum()
     variance = max(1 - within / df / total, 0)
-    # Large levels are capped, or the classifier would call every cell one of them.
-    sizes = np.sort(np.unique(codes, return_counts=True)[1])
-    sizes = sizes.clip(max=sizes[(n_levels - 1) // 2])
-    kept = pd.Series(codes).groupby(codes).cumcount().to_numpy() < sizes.max()
-    neighbours = min(_NEIGHBOURS, (sizes.max() + 1) // 2)
-    accuracy = metrics.label_leakage(latent[kept], codes[kept], n_neighbors=neighbours, seed=seed)
+    accuracy = metrics.label_leakage(latent, codes, seed=seed)
     chance = 1 / n_levels
     # Both tests are rough, and only keep a handful of cells from raising an alarm.
-    ratio = (total * (len(codes) - 1) - within) / (n_levels - 1) / (within / df + 1e-30)
+    f_statistic = (total * (len(codes) - 1) - within) / (n_levels - 1) / (within / df + 1e-30)
     error = np.sqrt(chance * (1 - chance) * (1 / sizes).sum()) / n_levels
-    leak = (variance > _LEAK_VARIANCE and stats.f.sf(ratio, n_levels - 1, df) < _LEVEL) or (
+    leak = (variance > _LEAK_VARIANCE and stats.f.sf(f_statistic, n_levels - 1, df) < _LEVEL) or (
         accuracy - chance > max(_LEAK_ACCURACY * (1 - chance), stats.norm.isf(_LEVEL) * error)
     )
     return {
