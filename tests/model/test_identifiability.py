@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import quick_model
 
+from scident.model._constraints import judge
 from scident.model._identifiability import assess
 from scident.model._probe import probe
 from scident.model._setup import training_cells
@@ -22,7 +23,11 @@ def judged(means, learned=(), variances=None, **probed):
         prior.log_variance[:-1] = torch.tensor(variances).log()
     sound = {"variance": [1] * 3, "slope": [1] * 3, "slope_error": [0.01] * 3, "decoder_conditioning": 0.1}
     return assess(
-        prior, np.full(len(means), 100), sound | probed, pd.DataFrame({"met": [False]}, ["cka"]), []
+        prior,
+        np.full(len(means), 100),
+        sound | probed,
+        judge(pd.DataFrame({"bound": 0.01, "value": 0.1, "standard_error": 0.01}, ["cka"])),
+        [],
     )
 
 

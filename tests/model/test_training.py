@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -159,6 +161,25 @@ def test_a_constraint_that_held_out_cells_break_is_reported(screen):
     with pytest.warns(UserWarning, match="cka constraint is not met on held-out cells"):
         model.train(max_steps=50, enable_progress_bar=False)
     assert not model.report().constraints.loc["cka", "met"]
+
+
+@pytest.mark.parametrize(
+    ("value", "error", "status", "text"),
+    [
+        (0.004, 0.002, "met", "constraint is met"),
+        (0.009, 0.002, "cannot tell", "cannot tell"),
+        (0.0127, 0.005, "cannot tell", "cannot tell"),
+        (0.0127, np.nan, "cannot tell", "cannot tell"),
+        (0.0127, 0.001, "not met", "constraint is not met"),
+    ],
+)
+def test_a_constraint_is_judged_by_its_value_and_standard_error(model, value, error, status, text):
+    measured = pd.DataFrame({"bound": 0.01, "value": value, "standard_error": error}, ["cka"])
+    report = replace(model.report(), constraints=measured, n_active_axes=1, truncated=False)
+    assert report.constraints.loc["cka", ["status", "met"]].tolist() == [status, status != "not met"]
+    assert bool(report.concerns()) == (status == "not met")
+    assert text in str(report)
+    assert ("constraint is met" in str(report)) == (status == "met")
 
 
 @pytest.mark.parametrize("shown", [True, False])

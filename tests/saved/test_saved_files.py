@@ -101,6 +101,13 @@ def test_format_1_finds_its_training_cells_or_says_that_it_cannot(caplog):
         _ = model.validation_indices
 
 
+def test_the_constraints_of_format_1_get_a_status():
+    report = MOCOcVAE.load(FORMATS[0] / "model").report()
+    assert report.constraints.loc["cka", "value"] > report.constraints.loc["cka", "bound"]
+    assert report.constraints.loc["cka", "status"] == "cannot tell"
+    assert MultiGroupVAE.load(FORMATS[0] / "groups").constraints()["status"].notna().all()
+
+
 def test_overwriting_format_1_removes_its_data(format_1):
     MOCOcVAE.load(format_1 / "model").save(format_1 / "query", overwrite=True)
     assert not (format_1 / "query" / "adata.h5ad").exists()

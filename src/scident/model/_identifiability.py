@@ -11,6 +11,7 @@ import pandas as pd
 from scident._keys import axis_names
 from scident.nn import LabelPrior
 
+from ._constraints import describe
 from ._probe import DEAD_VARIANCE
 
 EXACT = "exact"
@@ -78,10 +79,7 @@ class Identifiability:
             f"The decoder is {'' if self.injective else 'not '}injective on held-out cells "
             f"(conditioning {self.decoder_conditioning:.2g})."
         )
-        lines += [
-            f"The {name} constraint is {'met' if met else 'not met'}."
-            for name, met in self.constraints["met"].items()
-        ]
+        lines.extend(describe(self.constraints) + ".")
         return "\n".join([*lines, *self.notes])
 
 

@@ -20,6 +20,7 @@ from scident.train import GroupObjective
 
 from ._base import ScreenModel, registered_design
 from ._building import build
+from ._constraints import judge, violations
 from ._outputs import select_cells
 from ._setup import fit_groups
 
@@ -180,12 +181,8 @@ class MultiGroupVAE(ScreenModel):
         return (values * own)[:, kept]
 
     def constraints(self) -> pd.DataFrame:
-        """Return each constraint's ``bound`` and held-out ``value``, and whether it is ``met``."""
-        return pd.DataFrame(self._outcome()["constraints"])
+        """Return each constraint's ``bound``, held-out ``value`` and ``status``, as in :class:`FitReport`."""
+        return judge(self._outcome()["constraints"])
 
     def _concerns(self) -> list[str]:
-        return [
-            f"The {row.Index} constraint is not met on held-out cells ({row.value:.3g}): {_UNMET[row.Index]}."
-            for row in self.constraints().itertuples()
-            if not row.met
-        ]
+        return violations(self.constraints(), _UNMET)

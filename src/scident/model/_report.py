@@ -11,6 +11,8 @@ from scipy import linalg, stats
 from scident._arguments import listing
 from scident._keys import FEW_CELLS, NOT_ESTIMABLE
 
+from ._constraints import describe, judge, violations
+
 _LEVEL = 0.01
 _CONSTRAINTS = {
     "cka": "the two blocks depend on each other",
@@ -30,7 +32,9 @@ class FitReport:
         Whether the validation loss had stopped improving.
     constraints
         For ``cka`` and ``mmd``, where in force: ``bound``, the held-out ``value``, its
-        ``standard_error``, and whether it is ``met``, which allows two standard errors.
+        ``standard_error``, and a ``status``. That is ``met`` or ``not met`` if the value is two standard
+        errors under or over the bound, and otherwise ``cannot tell``. The boolean ``met`` allows two
+        standard errors: it is false only for ``not met``.
     n_active_axes
         Salient directions in which held-out perturbed cells lie further out than held-out controls,
         or the axes of the fitted frame if those are more.
@@ -52,14 +56,12 @@ class FitReport:
     perturbations: pd.DataFrame
     truncated: bool
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "constraints", judge(self.constraints))
+
     def concerns(self) -> list[str]:
         """Return a sentence for each thing that went wrong in training."""
-        found = [
-            f"The {row.Index} constraint is not met on held-out cells ({row.value:.3g} against a bound of "
-            f"{row.bound:g}): {_CONSTRAINTS[row.Index]}."
-            for row in self.constraints.itertuples()
-            if not row.met
-        ]
+        found = violations(self.constraints, _CONSTRAINTS)
         if not self.n_active_axes:
             found.append(
                 f"There is no salient signal: 0 of {self.n_salient_latent} axes are active in "
@@ -76,11 +78,7 @@ class FitReport:
         lines = [
             f"Trained for {self.n_steps} steps; {ending}.",
             f"Active salient axes: {self.n_active_axes} of {self.n_salient_latent}.",
-            *(
-                f"The {row.Index} constraint is met on held-out cells ({row.value:.3g}; bound {row.bound:g})."
-                for row in self.constraints.itertuples()
-                if row.met
-            ),
+            *(describe(self.constraints[self.constraints["met"]]) + "."),
             *self.concerns(),
         ]
         for status in NOT_ESTIMABLE, FEW_CELLS:

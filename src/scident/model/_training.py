@@ -166,5 +166,5 @@ def _record(
     model.outcome_ = {
         "n_steps": done + max(plan.rounds),
         "converged": plan.schedule.stalled_at is not None and max(plan.rounds) >= plan.schedule.end,
-        "constraints": plan.constraints(plan.held_out).to_dict(),
+        "constraints": plan.constraints(plan.held_out).drop(columns="met").to_dict(),
     } | model._assess(cells, training, validation)
