@@ -54,6 +54,7 @@ def test_the_likelihood_skips_missing_values_and_its_gradient_is_autograds():
     )
 
 
+@pytest.mark.slow
 def test_blocks_and_missing_values_are_recovered(tmp_path):
     adata = proteins(1500)
     missing = np.isnan(adata.X)

@@ -21,6 +21,7 @@ def cells():
 
 
 @pytest.mark.parametrize("noise", ["poisson", "gaussian"])
+@pytest.mark.slow
 def test_each_block_is_recovered_and_keeps_to_itself(noise):
     adata = simulate_groups(
         n_cells=800, n_genes=60, n_shared_latent=3, n_private_latent=2, noise=noise, seed=100

@@ -59,6 +59,7 @@ def test_cells_with_one_name_go_by_position(model, screen):
 
 
 @each_method
+@pytest.mark.filterwarnings("ignore:Variable names are not unique")
 def test_genes_are_matched_by_name(model, screen, method):
     other = screen[:, [*range(59, -1, -1), 0]].copy()
     other.var_names = [*other.var_names[:-1], "extra"]
@@ -175,6 +176,7 @@ def test_predicted_counts_resemble_the_data(model, screen):
     assert counts.mean() == pytest.approx(screen.X.mean(), rel=0.15)
 
 
+@pytest.mark.slow
 def test_scvi_tools_can_run_its_predictive_check(screen):
     screen.X = screen.X.toarray()
     check = scvi.criticism.PosteriorPredictiveCheck(screen, {"scident": quick_model(screen)}, n_samples=2)

@@ -126,6 +126,7 @@ def test_priors_are_saved(model, screen, tmp_path, kind):
     )
 
 
+@pytest.mark.slow
 def test_a_second_lab_with_other_genes_and_targets_lands_on_the_frames_axes():
     adata = demo_screen(n_cells=4000)
     frame = Frame.fit(adata[:2000], perturbation_key="perturbation", control="control")
@@ -136,6 +137,7 @@ def test_a_second_lab_with_other_genes_and_targets_lands_on_the_frames_axes():
     assert np.diag(metrics.correlations(model.get_latent_representation(), frame.transform(lab))).min() > 0.85
 
 
+@pytest.mark.slow
 def test_one_perturbation_pins_its_own_direction_because_controls_pin_the_origin():
     adata = simulate(n_control=2000, n_perturbed=2000, n_salient_latent=3, environments=[[3, 0, 0]], seed=1)
     set_up(adata, size_factor_key="size_factor")
@@ -161,6 +163,7 @@ def test_one_perturbation_pins_its_own_direction_because_controls_pin_the_origin
     assert "salient_2, salient_3: not identified" in repr(found)
 
 
+@pytest.mark.slow
 def test_random_weights_find_the_true_axes_too():
     adata = simulate(
         n_control=1500,

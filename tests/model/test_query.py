@@ -32,6 +32,7 @@ def shifts(model, adata):
     return salient.groupby(adata.obs["perturbation"], observed=True).mean()
 
 
+@pytest.mark.slow
 def test_a_new_lane_and_guide_land_on_the_axes_and_the_reference_does_not_move(labs, tmp_path):
     reference, _, query = labs
     before, weights = latents(reference), deepcopy(reference.module.state_dict())
@@ -63,6 +64,7 @@ def test_a_new_lane_and_guide_land_on_the_axes_and_the_reference_does_not_move(l
     np.testing.assert_array_equal(latents(MOCOcVAE.load_query_data(third, tmp_path), query), embedded)
 
 
+@pytest.mark.slow
 def test_missing_genes_neither_shrink_nor_fake_a_shift(labs, caplog):
     reference, clean, _ = labs
     clean = clean.copy()
@@ -103,6 +105,7 @@ def test_any_reference_takes_a_query_with_other_column_names(screen, tmp_path, o
     assert MOCOcVAE.load(tmp_path, query).get_elbo(seed=0) == model.get_elbo(seed=0)
 
 
+@pytest.mark.slow
 def test_bad_queries_are_refused(labs):
     reference, _, query = labs
     for cells, setup, message in [
@@ -122,6 +125,7 @@ def test_bad_queries_are_refused(labs):
         MOCOcVAE(MOCOcVAE.load_query_data(query.copy(), reference).adata).train()
 
 
+@pytest.mark.slow
 def test_a_lane_without_controls_is_named(labs, caplog):
     query = labs[2].copy()
     query.obs["lane"] = np.where(query.obs["perturbation"] == "P2T1", "bare", "new")

@@ -16,6 +16,7 @@ def scores(adata, model, **arguments):
 
 
 @pytest.mark.parametrize("prior", ["fixed", "standard"])
+@pytest.mark.slow
 def test_kang_treatment_is_salient_and_cell_type_is_background(shared, prior):
     adata = shared("kang2018_ifnb.h5ad")
     pp.select_genes(adata)
@@ -29,6 +30,7 @@ def test_kang_treatment_is_salient_and_cell_type_is_background(shared, prior):
     assert model.report().converged
 
 
+@pytest.mark.slow
 def test_the_simulators_blocks_are_recovered():
     adata = datasets.simulate(n_control=2000, n_perturbed=2000, seed=1)
     set_up(adata, size_factor_key="size_factor")
@@ -36,6 +38,7 @@ def test_the_simulators_blocks_are_recovered():
     assert scores(adata, model)["delta-MCC"].item() > 0.7
 
 
+@pytest.mark.slow
 def test_five_hundred_cells_converge():
     adata = datasets.demo_screen(n_cells=500)
     set_up(adata)
@@ -44,6 +47,7 @@ def test_five_hundred_cells_converge():
     assert scores(adata, model, label_keys="cell_type")["accuracy", "background", "cell_type"] > 0.95
 
 
+@pytest.mark.slow
 def test_conditions_with_no_effect_are_said_to_have_none():
     adata = datasets.spike_in_screen(
         datasets.demo_screen(n_cells=2000), n_programmes=0, n_null_targets=4, seed=5
@@ -55,6 +59,7 @@ def test_conditions_with_no_effect_are_said_to_have_none():
     assert model.report().n_active_axes == 0
 
 
+@pytest.mark.slow
 def test_a_batch_effect_goes_to_the_batch_and_not_the_latents():
     adata = datasets.spike_in_screen(datasets.demo_screen(n_cells=1500), n_lanes=2)
     found = []

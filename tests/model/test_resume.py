@@ -36,6 +36,7 @@ def assert_same(model, other):
 
 
 @pytest.mark.parametrize("options", [{}, {"variant": "cVAE"}, {"max_steps": None}])
+@pytest.mark.slow
 def test_a_resumed_run_is_the_unbroken_one(screen, tmp_path, caplog, options):
     options = {"max_steps": 250} | options
     unbroken = quick_model(screen, **options)
@@ -54,6 +55,7 @@ def test_a_resumed_run_is_the_unbroken_one(screen, tmp_path, caplog, options):
         train(again, checkpoint=tmp_path / "run.pt", max_steps=options["max_steps"])
 
 
+@pytest.mark.slow
 def test_it_resumes_in_the_middle_of_a_shuffle_buffer(screen, tmp_path, monkeypatch):
     monkeypatch.setattr("scident._screen._cells.BUFFER_ENTRIES", 1000)
     screen.write_h5ad(tmp_path / "screen.h5ad")
@@ -62,6 +64,7 @@ def test_it_resumes_in_the_middle_of_a_shuffle_buffer(screen, tmp_path, monkeypa
     assert_same(*(quick_model(backed, max_steps=250, training={"checkpoint": x}) for x in (file, None)))
 
 
+@pytest.mark.slow
 def test_the_interrupted_model_itself_goes_on_also_in_a_second_run(tmp_path):
     adata, models = datasets.simulate_groups(n_cells=60), []
     MultiGroupVAE.setup_anndata(adata, group_key="group")
@@ -75,6 +78,7 @@ def test_the_interrupted_model_itself_goes_on_also_in_a_second_run(tmp_path):
     assert_same(train(models[0], **run), train(models[1], max_steps=220))
 
 
+@pytest.mark.slow
 def test_a_model_with_no_seed_takes_the_checkpoints(screen, tmp_path):
     crashed(screen, tmp_path / "run.pt", seed=None)
     resumed = quick_model(screen, max_steps=250, seed=None, training={"checkpoint": tmp_path / "run.pt"})
@@ -138,6 +142,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_the_command_goes_on_after_a_kill_during_a_write(screen, tmp_path, monkeypatch, caplog):
     from scident.cli import main
 

@@ -202,6 +202,7 @@ def test_setting_up_a_copy_leaves_the_original_registered(screen):
     assert MOCOcVAE(screen).design.control == ["control"]
 
 
+@pytest.mark.slow
 def test_a_lane_without_controls_is_confounded(screen):
     screen.obs["lane"] = np.where(screen.obs["perturbation"] == "P1T1", "alone", "shared")
     with pytest.warns(UserWarning, match="Confounded.*'lane' with 'P1T1'"):

@@ -48,6 +48,7 @@ def test_repeatable_noise_is_not_mistaken_for_a_shift(screen, truth):
 
 
 @pytest.mark.filterwarnings("ignore:The .* constraint|There is no salient")
+@pytest.mark.slow
 def test_refits_agree_under_the_fixed_prior_and_not_under_the_standard_one():
     adata = demo_screen(n_cells=1500)
     set_up(adata)
