@@ -25,3 +25,4 @@ jobs:
       - run: .ci/run
         env:
           TORCH_INDEX: https://download.pytorch.org/whl/cpu
+          UV_TORCH_BACKEND: cpu
