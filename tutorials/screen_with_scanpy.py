@@ -49,7 +49,8 @@ for block in "background", "salient":
     sc.pl.umap(adata, color=["cell_type", "programme"], title=[f"{block}: cell type", f"{block}: programme"])
 
 # %% [markdown]
-# Targets that do the same thing fall into the same salient cluster.
+# Targets that do the same thing fall into the same salient cluster. Leiden clustering needs
+# `pip install igraph`.
 
 # %%
 sc.tl.leiden(adata, resolution=0.3, flavor="igraph", n_iterations=2)
