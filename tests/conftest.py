@@ -8,10 +8,19 @@ from support import SHARED, quick_model
 from scident.datasets import demo_screen
 
 # The workers start after this. Each takes one thread, since busy processes slow each other's threads badly.
-os.environ |= {f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS")}
+# Numba's first parallel loop would otherwise reset the OpenMP threads that torch uses.
+os.environ |= {f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS", "NUMBA")}
 
 settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark as slow every test that needs the converged model or real data."""
+    for item in items:
+        if {"fitted", "shared"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import pytest
 from support import ROOT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted((ROOT / "tutorials").glob("*.py")), ids=lambda path: path.stem)
 def test_a_tutorial_runs_and_draws(path, tmp_path, monkeypatch):
     monkeypatch.setenv("SCIDENT_SMALL", "1")
