@@ -60,6 +60,7 @@ def test_the_density_integrates_to_one_and_samples_follow_it(kind, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_true_axes_are_found_in_any_units(kind):
     rng = np.random.default_rng(100)
@@ -69,6 +70,7 @@ def test_the_true_axes_are_found_in_any_units(kind):
     assert flow_recovery.worst(found, z, ranks=kind == "ica") > 0.98
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["triangular", "transport"])
 def test_controls_are_carried_by_the_gaussian_closed_form(kind):
     rng, covariance = np.random.default_rng(0), np.array([[4, 1.5], [1.5, 1]])
