@@ -2,8 +2,17 @@ import compare
 import pytest
 import store
 from screens import SCREENS, Screen
+from support import SHORT_RUN
 
 
+# All but the first come from the peers' trainer.
+@pytest.mark.slow
+@pytest.mark.filterwarnings(
+    f"ignore:{SHORT_RUN}",
+    "ignore:.*LeafSpec",
+    "ignore:The number of training batches",
+    "ignore:.*does not have many workers",
+)
 def test_a_comparison_writes_its_table_and_resumes(screen, tmp_path, monkeypatch):
     monkeypatch.setattr(store, "RESULTS", tmp_path)
     monkeypatch.setitem(SCREENS, "tiny", Screen(lambda: screen, n_latent=3, cluster_key="programme"))

@@ -159,6 +159,7 @@ def test_training_through_small_buffers_on_a_sorted_file_finds_the_same_axes(fit
     assert metrics.label_leakage(latents(model, adata)[:, :6], adata.obs["cell_type"]) > 0.95
 
 
+@pytest.mark.slow
 def test_the_counts_are_never_all_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr("scident._rows._BLOCK_ENTRIES", 2**19)
     monkeypatch.setattr("scident._screen._cells.BUFFER_ENTRIES", 2**19)

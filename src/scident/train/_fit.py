@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, Trainer
 from tqdm.auto import tqdm
@@ -73,7 +74,8 @@ def fit(plan: TrainingPlan, hardware: Hardware, progress: bool, callbacks: Seque
         try:
             if plan.step < plan.schedule.end:
                 trainer.callbacks.append(_Progress(plan, progress and trainer.is_global_zero))  # type: ignore[attr-defined]
-                with seeded(plan.seed + trainer.global_rank):
+                # The plan itself reports values that are not finite, and names the term.
+                with seeded(plan.seed + trainer.global_rank), np.errstate(over="ignore", invalid="ignore"):
                     trainer.fit(plan.train())
         except BaseException:
             plan.module.load_state_dict(plan.last_finite)
