@@ -8,8 +8,8 @@ import h5py
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from anndata import AnnData
+from scipy import sparse
 from support import ROOT
 
 from scident import io
@@ -85,6 +85,18 @@ def test_a_table_of_thousands_of_guides_is_written_back(tmp_path):
         assert file["obsm/guides"].attrs["column-order"].tolist() == guides.columns.tolist()
 
 
+@pytest.mark.parametrize("load_up_to", [0, NOISE.size])
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_matrix, sparse.csc_matrix])
+def test_matrices_are_compressed_from_memory_and_from_disk(tmp_path, form, load_up_to):
+    io.write_h5ad(AnnData(form(NOISE), uns={"n": 1, "name": "x"}), tmp_path / "plain.h5ad")
+    adata = io.read_backed(tmp_path / "plain.h5ad", load_up_to=load_up_to)
+    io.write_h5ad(adata, tmp_path / "small.h5ad", compression="gzip", compression_opts=2)
+    with h5py.File(tmp_path / "small.h5ad") as file:
+        stored = file["X" if form is np.asarray else "X/data"]
+        assert (stored.compression, stored.compression_opts) == ("gzip", 2)
+    np.testing.assert_array_equal(anndata.read_h5ad(tmp_path / "small.h5ad").to_df(), NOISE)
+
+
 @contextmanager
 def room_for(n_bytes):
     resource = pytest.importorskip("resource")
@@ -102,11 +114,10 @@ def room_for(n_bytes):
     "write",
     [
         lambda path: path.write_bytes(NOISE.tobytes()),
-        lambda path: torch.save(torch.from_numpy(NOISE), str(path)),
         lambda path: io.write_h5ad(AnnData(NOISE), path, overwrite=True),
         lambda path: write_workbook({"noise": pd.DataFrame(NOISE)}, path),
     ],
-    ids=["bytes", "torch", "h5ad", "workbook"],
+    ids=["bytes", "h5ad", "workbook"],
 )
 def test_a_full_disk_is_one_line_that_names_the_file(tmp_path, write):
     path = tmp_path / "file.out"
@@ -116,6 +127,17 @@ def test_a_full_disk_is_one_line_that_names_the_file(tmp_path, write):
         write(file)
     assert caught.value.errno == errno.EFBIG
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_wherever_the_disk_fills_an_h5ad_file_prints_no_traceback(tmp_path, compression):
+    adata = AnnData(sparse.csr_matrix(NOISE[:300]))
+    path = tmp_path / "cells.h5ad"
+    io.write_h5ad(adata, path, compression=compression)
+    for n_bytes in np.linspace(10, path.stat().st_size - 1, 20, dtype=int):
+        with pytest.raises(OSError, match=r"cells\.h5ad could not be written"), room_for(n_bytes):
+            io.write_h5ad(adata, path, overwrite=True, compression=compression)
 
 
 def test_other_failures_are_not_blamed_on_the_disk(tmp_path):

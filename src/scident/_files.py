@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
@@ -14,7 +15,6 @@ import pandas as pd
 import xlsxwriter
 
 PARTIAL = ".partial-"
-_PROBE_BYTES = 2**16
 
 
 class WriteError(OSError):
@@ -68,11 +68,11 @@ def naming_failures(path: Path) -> Iterator[None]:
     except WriteError:
         raise
     except (OSError, RuntimeError) as error:
+        number = _error_number(error)
+        if not number:
+            raise
         begun = _files_in(path) if path.name.startswith(PARTIAL) else []
         file = max(begun, key=lambda file: file.stat().st_mtime_ns, default=path)
-        number = _error_number(error) or (_error_number_of_more(file) if begun else None)
-        if number is None:
-            raise
         shown = Path(*(part for part in file.parts if not part.startswith(PARTIAL)))
         failure = WriteError(f"{shown} could not be written: {os.strerror(number)}.")
         failure.errno = number
@@ -85,17 +85,11 @@ def _files_in(folder: Path) -> list[Path]:
 
 def _error_number(error: BaseException | None) -> int | None:
     """Return the system's reason, which a library may have wrapped in errors of its own."""
-    return None if error is None else getattr(error, "errno", None) or _error_number(error.__context__)
-
-
-def _error_number_of_more(file: Path) -> int | None:
-    """Return why a scratch file cannot grow. torch reports a full disk without the system's reason."""
-    try:
-        with file.open("ab") as stream:
-            stream.write(bytes(_PROBE_BYTES))
-    except OSError as error:
-        return error.errno
-    return None
+    if error is None:
+        return None
+    if quoted := re.search(r"errno = (\d+)", str(error)):  # HDF5's, when a file is closed
+        return int(quoted[1])
+    return getattr(error, "errno", None) or _error_number(error.__context__)
 
 
 @contextmanager

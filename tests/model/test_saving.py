@@ -219,10 +219,11 @@ def test_loading_is_silent(model, screen, tmp_path, monkeypatch, caplog, capsys)
     assert capsys.readouterr() == ("", "")
 
 
-def test_data_that_anndata_would_refuse_to_write_are_saved(screen, tmp_path):
+@pytest.mark.parametrize("options", [{}, {"compression": "gzip"}])
+def test_data_that_anndata_would_refuse_to_write_are_saved(screen, tmp_path, options):
     screen.obs["note"] = pd.array(screen.obs_names, "string")
     screen.obs["mixed"] = [1, "a"] * 200
-    quick_model(screen).save(tmp_path, save_anndata=True)
+    quick_model(screen).save(tmp_path, save_anndata=True, **options)
     assert MOCOcVAE.load(tmp_path).adata.obs["note"].tolist() == screen.obs_names.tolist()
 
 

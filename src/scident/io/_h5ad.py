@@ -8,7 +8,7 @@ import re
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import anndata
 import h5py
@@ -83,12 +83,28 @@ def backing_files(adata: AnnData) -> list[Path]:
     return [Path(element.file.filename) for element in elements if isinstance(element, h5py.HLObject)]
 
 
-def write_h5ad(adata: AnnData, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+def write_h5ad(
+    adata: AnnData,
+    path: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    compression: Literal["gzip", "lzf"] | None = None,
+    compression_opts: int | None = None,
+) -> None:
     """Write cells to a new file, and copy the matrices that are on disk block by block.
 
     If that fails, whatever was there stays whole. What the format cannot hold is changed in the file, and
     not in ``adata``: a slash in a name becomes ``_``, a reserved or repeated name gets a number, and a column
     of mixed values becomes text.
+
+    Parameters
+    ----------
+    adata, path
+        The cells, and the file.
+    overwrite
+        Replace the file if it exists.
+    compression, compression_opts
+        HDF5's filter, and for ``"gzip"`` its level from 0 to 9. A compressed file is slower to read.
     """
 
     def write(
@@ -104,7 +120,7 @@ def write_h5ad(adata: AnnData, path: str | os.PathLike[str], *, overwrite: bool 
         elif not _MATRICES.fullmatch(name) or value is None or not on_disk(value):
             save(group, key, value, dataset_kwargs=dataset_kwargs)
         elif iospec.encoding_type == "array":
-            array = group.create_dataset(key, value.shape, value.dtype)
+            array = group.create_dataset(key, value.shape, value.dtype, **dataset_kwargs)
             array.attrs.update({"encoding-type": "array", "encoding-version": iospec.encoding_version})
             for rows in row_slices(value.shape):
                 array[rows] = value[rows]
@@ -112,14 +128,24 @@ def write_h5ad(adata: AnnData, path: str | os.PathLike[str], *, overwrite: bool 
             by_row = value.format == "csr"
             parts = row_slices(value.shape if by_row else value.shape[::-1])
             blocks = (value[part] if by_row else value[:, part] for part in parts)
-            write_elem(group, key, next(blocks), dataset_kwargs={"indptr_dtype": "int64"})
+            write_elem(group, key, next(blocks), dataset_kwargs={**dataset_kwargs, "indptr_dtype": "int64"})
             for block in blocks:
                 sparse_dataset(group[key]).append(block)
 
+    filters = {"compression": compression, "compression_opts": compression_opts}
     with (
         new_file(path, overwrite) as scratch,
-        # HDF5's earliest format has room for the names of only about 4,000 columns.
-        h5py.File(scratch, "w", libver="v108") as file,
+        _create(scratch) as file,
         anndata.settings.override(allow_write_nullable_strings=True),
     ):
-        write_dispatched(file, "/", adata, write)
+        write_dispatched(file, "/", adata, write, dataset_kwargs=filters)
+
+
+def _create(path: Path) -> h5py.File:
+    """Open a file that buffers no data. h5py can only print the failure of a write that it has put off."""
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    access.set_sieve_buf_size(0)
+    access.set_cache(0, 0, 0, 1.0)
+    # HDF5's earliest format has room for the names of only about 4,000 columns.
+    access.set_libver_bounds(h5py.h5f.LIBVER_V18, h5py.h5f.LIBVER_LATEST)
+    return h5py.File(h5py.h5f.create(os.fsencode(path), fapl=access))

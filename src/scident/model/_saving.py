@@ -14,7 +14,7 @@ import torch
 from anndata import AnnData
 
 from scident._files import staged
-from scident.io._h5ad import backing_files, write_h5ad
+from scident.io import backing_files, write_h5ad
 from scident.train._archive import UnreadableError, pack, unpack
 
 from . import _format_1
@@ -52,10 +52,8 @@ def save(
     stale = not with_anndata and _were_saved_together(file, data_file)
     packed = _packed(model, with_anndata, torch_options)
     with staged(file.parent) as scratch:
-        if save_anndata and anndata_options:
-            anndata.io.write_h5ad(scratch / data_file.name, model._data(None), **anndata_options)
-        elif save_anndata:
-            write_h5ad(model._data(None), scratch / data_file.name)
+        if save_anndata:
+            write_h5ad(model._data(None), scratch / data_file.name, **anndata_options)
         (scratch / file.name).write_bytes(packed)
     if stale:
         data_file.unlink()
