@@ -101,10 +101,12 @@ class ScreenFile:
             return read_backed(self.path, load_up_to=_LOADED_ENTRIES)
         import scanpy as sc
 
+        readers = getattr(sc, "io", sc)  # newer scanpy has moved them
         # 10x names genes by symbols, of which a few repeat. Guides and antibodies are not read.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Variable names are not unique")
-            adata = sc.read_10x_h5(self.path) if self.kind == _H5 else self._mtx()
+            warnings.filterwarnings("ignore", "The default value for `spmatrix`")  # either type will do
+            adata = readers.read_10x_h5(self.path) if self.kind == _H5 else self._mtx()
         adata.var_names_make_unique()
         return adata
 
@@ -115,10 +117,11 @@ class ScreenFile:
             paths = [self.path / f"{self._prefix}{name}{suffix}" for name in names for suffix in ("", ".gz")]
             return next((path for path in paths if path.exists()), paths[0])
 
-        barcodes, features = (
-            pd.read_csv(path, sep="\t", header=None, dtype=str, keep_default_na=False)
-            for path in (find("barcodes.tsv"), find("features.tsv", "genes.tsv"))
-        )
+        def table(*names: str) -> pd.DataFrame:
+            return pd.read_csv(find(*names), sep="\t", header=None, dtype=str, keep_default_na=False)
+
+        barcodes = table("barcodes.tsv")
+        features = table("features.tsv", "genes.tsv")
         var = pd.DataFrame({"gene_ids": features[0].to_numpy()}, features.get(1, features[0]).to_numpy())
         counts = sparse.csr_matrix(mmread(find("matrix.mtx")).T, dtype="float32")
         adata = AnnData(counts, pd.DataFrame(index=barcodes[0].to_numpy()), var)

@@ -69,7 +69,8 @@ def _values(column: pd.Series) -> Any:
     if column.dtype == object:
         if pd.api.types.infer_dtype(column, skipna=False) == "string":
             return column.array
-        column = column.convert_dtypes(convert_string=False)
+        converted = column.convert_dtypes()
+        column = converted if _is_number(converted.dtype) else column
     if isinstance(column.dtype, pd.Float32Dtype | pd.Float64Dtype | pd.SparseDtype):
         return column.to_numpy(float, na_value=float("nan"))
     if _is_number(column.dtype) or isinstance(column.dtype, pd.StringDtype):
