@@ -7,6 +7,7 @@ import pytest
 from anndata import AnnData
 from scipy import io, sparse
 
+from scident.io import read_backed
 from scident.io._formats import ScreenFile
 
 COUNTS = sparse.csr_matrix(np.arange(12, dtype=np.float32).reshape(4, 3))
@@ -173,6 +174,13 @@ def test_a_zipped_table_that_is_cut_short_is_named(tmp_path):
     (tmp_path / "labels.csv.gz").write_bytes(gzip.compress(CLEAN.encode())[:40])
     with pytest.raises(ValueError, match=r"labels\.csv\.gz is cut short"):
         ScreenFile(write_anndata(tmp_path / "a.h5ad"), tmp_path / "labels.csv.gz", "target", ())
+
+
+def test_an_h5ad_file_that_is_cut_short_is_named(tmp_path):
+    path = write_anndata(tmp_path / "a.h5ad")
+    path.write_bytes(path.read_bytes()[:3000])
+    with pytest.raises(OSError, match=r"a\.h5ad is cut short"):
+        read_backed(path)
 
 
 def test_labels_can_be_added_twice(read, tmp_path):

@@ -6,8 +6,10 @@ import time
 
 import pandas as pd
 import pytest
+from anndata import AnnData
 
 from scident._files import write_workbook
+from scident.io import write_h5ad
 from scident.report._folder import claim
 from scident.report._manifest import MANIFEST
 
@@ -79,6 +81,12 @@ def test_one_failure_keeps_the_other_files_and_the_next_run_can_finish(tmp_path)
     assert list(map(texts(tmp_path).get, NAMES)) == ["old", "new", "new"]
     run(tmp_path, "newer")
     assert set(texts(tmp_path).values()) == {"newer"}
+
+
+def test_an_entry_that_cannot_be_stored_is_named(tmp_path):
+    adata = AnnData(uns={"my_notes": [{"day": 1}]})
+    with claim(tmp_path, NAMES, overwrite=False) as claimed, pytest.raises(OSError, match="my_notes"):
+        claimed.write({"a.csv": lambda path: write_h5ad(adata, path)})
 
 
 def test_a_file_that_appears_during_the_run_is_not_replaced(tmp_path):

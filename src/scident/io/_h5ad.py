@@ -64,7 +64,14 @@ def read_obs(path: Path) -> pd.DataFrame:
 
 def _open(path: str | os.PathLike[str]) -> Any:
     source = Path(path).expanduser()
-    store = zarr.open_group(source, mode="r") if source.is_dir() else h5py.File(source)
+    if not source.exists():
+        raise FileNotFoundError(f"There is no file {path}.")
+    try:
+        store = zarr.open_group(source, mode="r") if source.is_dir() else h5py.File(source)
+    except OSError as error:
+        if error.errno:  # the system's refusal, which names the file
+            raise
+        raise OSError(f"{path} is cut short, damaged, or another kind of file ({error}).") from error
     if "obs" not in store or "var" not in store:
         raise ValueError(f"{path} holds no AnnData. Pass an h5ad file or a zarr store that anndata wrote.")
     return store

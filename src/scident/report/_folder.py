@@ -146,15 +146,21 @@ class ResultsFolder:
     ) -> WriteError:
         by_reason: dict[str, list[str]] = {}
         for name, error in failures.items():
-            number = getattr(error, "errno", None)
-            reason = os.strerror(number) if number else " ".join(str(error).split()) or type(error).__name__
-            by_reason.setdefault(reason.rstrip("."), []).append(str(self.path / name))
+            by_reason.setdefault(_reason(error), []).append(str(self.path / name))
         lines = [f"{', '.join(files)} could not be written: {reason}." for reason, files in by_reason.items()]
         if written:
             lines.append("The other results were written. To try again, add --overwrite (overwrite=True).")
         if left := [name for name in left if self._unchanged(name)]:
             lines.append(f"These are still the earlier run's: {', '.join(left)}.")
         return WriteError(" ".join(lines))
+
+
+def _reason(error: Exception) -> str:
+    """Return a failure as one line. anndata says in a note which entry it could not write."""
+    if number := getattr(error, "errno", None):
+        return os.strerror(number)
+    parts = [str(error) or type(error).__name__, *getattr(error, "__notes__", [])]
+    return ". ".join(" ".join(part.split()).rstrip(".") for part in parts)
 
 
 def _stamp(file: Path) -> tuple[int, int] | None:
