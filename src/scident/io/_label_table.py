@@ -6,6 +6,7 @@ import csv
 import gzip
 import io
 import logging
+import re
 import unicodedata
 import zlib
 from collections.abc import Collection
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _DELIMITERS = ",\t;| "
 _TITLE_ROWS = 30
+_BARCODE_NAME = re.compile(r".*barcodes?|(cells?|obs|row)?[ _.]?(bc|cb|ids?|names?|index)?", re.IGNORECASE)
 
 
 class LabelTable:
@@ -88,7 +90,8 @@ class LabelTable:
         rows = table.iloc[1:]
         filled = rows.fillna("").ne("")
         # R leaves the barcodes without a name, so every row has one value more than the header.
-        if rows.notna().sum(axis=1).eq(len(header) + 1).all() and filled.iloc[:, -1].any():
+        one_more = rows.notna().sum(axis=1).eq(len(header) + 1).all()
+        if one_more and filled.iloc[:, -1].any():
             header = ["", *header]
         n_values = (filled * (filled.columns + 1)).max(axis=1)
         if len(long := n_values[n_values > len(header)]):
@@ -103,6 +106,9 @@ class LabelTable:
                 f"{self._path} has two columns named {listing(names[names.duplicated()])}. Keep one."
             )
         named = np.flatnonzero(header)
+        # Such a header cannot be told from a full one if a spreadsheet pads it, or the last column is blank.
+        spare = filled.iloc[:, named[-1] + 1 :].any(axis=None) or (one_more and header[0])
+        self._doubtful_name = names[0] if spare and not _BARCODE_NAME.fullmatch(header[0]) else None
         # A column with no name may be row numbers, so it comes last in the search for the barcodes.
         order = [*named, *(j for j in range(named[-1]) if not header[j])]
         return rows[order].fillna("").set_axis(names[order], axis=1).apply(_without_point)
@@ -124,6 +130,11 @@ class LabelTable:
                 f"No column of {self._path} holds the barcodes, such as {listing(barcodes, 2)}. Add one."
             )
         column = matches.idxmax()
+        if column == self._doubtful_name:
+            raise ValueError(
+                f"{self._path} has the barcodes under {column!r}, and a last column with no name, so each "
+                "name may belong one column to the right. Name every column, with 'barcode' for the first."
+            )
         known = keys[column].isin(barcodes)
         if not known.all():
             logger.warning(
