@@ -162,6 +162,12 @@ def test_whole_numbers_saved_with_a_point_are_the_same_labels(read):
     assert (obs["target"].tolist(), obs["dose"].tolist()) == (["1", "1", "20"], ["0.5", "1.0", "2"])
 
 
+@pytest.mark.parametrize(("last", "expected"), [("10.0", ["0.0", "1.0"]), ("", ["0", "1"])])
+def test_a_point_stays_unless_a_blank_explains_it(read, last, expected):
+    obs = read(f"barcode,target\nAAA-1,0.0\nCCC-1,1.0\nGGG-1,{last}\n").obs
+    assert obs["target"].tolist()[:2] == expected
+
+
 def test_a_blank_between_single_spaces_keeps_its_place(read):
     obs = read("barcode target depth\nAAA-1 NT 20\nCCC-1  5\nGGG-1 B 7\nTTT-1 B 8\n").obs
     assert obs["target"].isna().tolist() == [False, True, False, False]

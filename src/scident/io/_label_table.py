@@ -175,8 +175,9 @@ class LabelTable:
 
 
 def _without_point(column: pd.Series) -> pd.Series:
-    """Undo the 1.0 that a column of whole numbers is saved with once it has a blank."""
-    return column.str.removesuffix(".0") if column.str.fullmatch(r"(\d+(\.0)?)?").all() else column
+    """Undo the 1.0 that whole numbers are saved with beside a blank. If every value has it, it was typed."""
+    whole = column.str.fullmatch(r"(\d+(\.0)?)?").all()
+    return column.str.removesuffix(".0") if whole and not column.str.endswith(".0").all() else column
 
 
 def _tidy(text: str) -> str:
