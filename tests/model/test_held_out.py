@@ -83,6 +83,20 @@ def test_cells_that_may_be_edited_training_cells_are_not_held_out(case, caplog):
     assert "names and counts have both changed" in caplog.text
 
 
+@pytest.mark.parametrize("kind", ["deep", "sparse"])
+def test_barcodes_are_recognised_after_counts_are_corrected_and_samples_merged(kind):
+    barcodes = ["".join(bases) for bases in np.random.default_rng(0).choice(list("ACGT"), (N_CELLS, 16))]
+    adata = make_screen(kind)
+    adata.obs_names = [f"{barcode}-1" for barcode in barcodes]
+    model = quick_model(adata)
+    corrected = changed(kind, [thin])
+    other = make_screen(kind, seed=1)
+    corrected.obs_names = other.obs_names = [f"sample1_{barcode}" for barcode in barcodes]
+    rows = ORDER[:600]
+    np.testing.assert_array_equal(model.was_trained_on(corrected[rows]), model.was_trained_on()[rows])
+    assert not model.was_trained_on(other[rows]).any()
+
+
 def test_a_new_screen_is_new_whatever_its_names(case):
     kind, model, trained = case
     new = make_screen(kind, seed=1)

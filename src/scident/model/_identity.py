@@ -7,6 +7,7 @@ equal counts. So each kind of match is believed only if the data hold more of it
 from __future__ import annotations
 
 import logging
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 # A cell that could be either of two takes the higher role, so it is never held out by mistake.
 UNUSED, VALIDATION, TRAINING = range(3)
 
+_BARCODE = re.compile("[ACGT]{8,}")
 _SKETCH_BITS = 8
 # The sketches of the same cells correlate above the first value, and those of other cells below the second.
 _SAME_CELLS = 0.1
@@ -36,13 +38,14 @@ class Identities:
 
     Attributes
     ----------
-    name, counts, label
-        A hash of each, for every cell.
+    name, barcode, counts, label
+        A hash of each, for every cell. The barcode is the name without what merging samples adds to it.
     sketch
         Cells by random projections of their log counts. Unlike a hash, these survive an edit.
     """
 
     name: np.ndarray
+    barcode: np.ndarray
     counts: np.ndarray
     label: np.ndarray
     sketch: np.ndarray
@@ -65,7 +68,8 @@ class Identities:
             values.data = expression
             sketch.append(values @ signs)
         counts = pd.util.hash_array(np.concatenate(sums))
-        return cls(_hash(adata.obs_names), counts, _hash(labels), np.vstack(sketch))
+        barcodes = map(_barcode, adata.obs_names)
+        return cls(_hash(adata.obs_names), _hash(barcodes), counts, _hash(labels), np.vstack(sketch))
 
     def record(self, training: np.ndarray, validation: np.ndarray) -> dict[str, Any]:
         """Return a split of these cells as plain data, with one bit of each projection."""
@@ -73,12 +77,13 @@ class Identities:
         role[validation] = VALIDATION
         role[training] = TRAINING
         sketch = np.packbits(self.sketch > np.median(self.sketch, axis=0), axis=1)
-        return {"name": self.name, "counts": self.counts, "label": self.label, "sketch": sketch, "role": role}
+        return vars(self) | {"sketch": sketch, "role": role}
 
     def roles(self, split: dict[str, Any]) -> np.ndarray:
         """Return the role that each of these cells had in a recorded split."""
         search = _Search(self, split)
         search.by_identifier(self.name, split["name"])
+        search.by_identifier(self.barcode, split["barcode"])
         if len(self.name) == len(split["name"]):
             positions = np.arange(len(self.name), dtype=np.uint64)
             search.by_identifier(positions, positions)
@@ -165,6 +170,15 @@ class _Search:
 def _beyond_chance(n_matched: int, n_expected: float, n_cells: int) -> bool:
     """Say whether every cell matches, or more than chance gives. Both numbers have Poisson errors."""
     return n_matched == n_cells or n_matched > n_expected + _STANDARD_ERRORS * np.sqrt(2 * n_expected)
+
+
+def _barcode(name: str) -> str:
+    """Return the bases in a cell's name, or the name if it has none.
+
+    >>> _barcode("lane2_AAACCTGAGCGT-1")
+    'AAACCTGAGCGT'
+    """
+    return "".join(_BARCODE.findall(name)) or name
 
 
 def _hash(values: Any) -> np.ndarray:
