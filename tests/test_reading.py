@@ -210,6 +210,15 @@ def test_a_file_from_before_anndata_0_7_has_its_labels(tmp_path):
     assert old.obs()["target"].tolist() == old.read(()).obs["target"].tolist() == ["NT", "A", "A", "NT"]
 
 
+def test_raw_counts_under_their_name_from_before_anndata_0_7_are_read(tmp_path):
+    path = write_anndata(tmp_path / "a.h5ad")
+    with h5py.File(path, "a") as file:
+        file.attrs.clear()
+        file.copy("X", "raw.X")
+        file.copy("var", "raw.var")
+    np.testing.assert_array_equal(read_backed(path).raw.X.toarray(), COUNTS.toarray())
+
+
 def test_10x_counts_need_labels(tmp_path):
     with pytest.raises(ValueError, match="Pass --labels"):
         ScreenFile(write_h5(tmp_path / "a.h5"), None, "target", ())

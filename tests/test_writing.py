@@ -72,6 +72,10 @@ def test_any_name_is_written_back_and_no_column_takes_anothers(tmp_path, caplog)
     assert "'CD4/CD8' in obs" in caplog.text
 
 
+def test_a_null_dataset_is_written_back(tmp_path):
+    assert written(AnnData(np.eye(3), uns={"misc": h5py.Empty("f")}), tmp_path).uns == {"misc": None}
+
+
 def test_repeated_labels_are_categories_and_the_file_opens_backed(tmp_path):
     back = written(AnnData(np.eye(3), pd.DataFrame({"lane": ["x", "x", "y"]}, CELLS)), tmp_path)
     assert back.obs["lane"].cat.categories.tolist() == ["x", "y"]

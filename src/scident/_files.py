@@ -69,7 +69,7 @@ def naming_failures(path: Path) -> Iterator[None]:
         raise
     except (OSError, RuntimeError) as error:
         number = _error_number(error)
-        if not number:
+        if number is None:
             raise
         begun = _files_in(path) if path.name.startswith(PARTIAL) else []
         file = max(begun, key=lambda file: file.stat().st_mtime_ns, default=path)
@@ -87,7 +87,7 @@ def _error_number(error: BaseException | None) -> int | None:
     """Return the system's reason, which a library may have wrapped in errors of its own."""
     if error is None:
         return None
-    if quoted := re.search(r"errno = (\d+)", str(error)):  # HDF5's, when a file is closed
+    if quoted := re.search(r"errno = ([1-9]\d*)", str(error)):  # HDF5's, when a file is closed
         return int(quoted[1])
     return getattr(error, "errno", None) or _error_number(error.__context__)
 

@@ -40,7 +40,7 @@ def read_backed(path: str | os.PathLike[str], *, load_up_to: int = 0) -> AnnData
         Load a matrix after all if it stores no more entries than this.
     """
     store = _open(path)
-    if isinstance(store["obs"], h5py.Dataset):
+    if isinstance(store["obs"], h5py.Dataset) or "raw.X" in store:
         return _read_before_0_7(store)
 
     def read(load: Callable[[Any], Any], name: str, element: Any, *, iospec: Any) -> Any:

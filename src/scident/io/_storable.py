@@ -7,6 +7,7 @@ from collections.abc import Collection, Hashable, Iterable
 from itertools import count
 from typing import Any
 
+import h5py
 import pandas as pd
 from anndata import AnnData
 
@@ -26,8 +27,9 @@ def unused_name(name: str, taken: Collection[Hashable]) -> str:
 
 
 def storable_mapping(mapping: dict[Any, Any], where: str) -> dict[str, Any]:
-    """Return the same values under names that can be stored."""
-    return dict(zip(_names(mapping, where), mapping.values(), strict=True))
+    """Return the same values under names that can be stored. HDF5's null dataset becomes ``None``."""
+    values = (None if isinstance(value, h5py.Empty) else value for value in mapping.values())
+    return dict(zip(_names(mapping, where), values, strict=True))
 
 
 def storable_table(table: pd.DataFrame, where: str) -> pd.DataFrame:
