@@ -128,4 +128,4 @@ def write_workbook(tables: Mapping[str, pd.DataFrame], path: Path) -> None:
                 write = sheet.write if pd.api.types.is_numeric_dtype(column) else sheet.write_string
                 for i, value in column.reset_index(drop=True).dropna().items():
                     write(i + 1, j, value)
-    path.write_bytes(content.getbuffer())
+    path.write_bytes(content.getvalue())
