@@ -1,17 +1,20 @@
 """Short ways to get a model and its latents."""
 
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from scident import Design
 from scident.model import MOCOcVAE
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared" / "data"
 SHORT_RUN = "There is no salient signal|The .* constraint is not met|The perturbations differ in more"
+DESIGN = partial(Design, perturbation_key="perturbation", control="control")
 
 
 def set_up(adata, **arguments):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import anndata
 import numpy as np
 import pandas as pd
@@ -28,13 +30,6 @@ def test_the_tests_are_those_of_tl_on_one_screen_and_the_input_is_not_changed(sc
     pd.testing.assert_frame_equal(results.hits, tl.hits(screen, DESIGN, control_guides=True))
     pd.testing.assert_frame_equal(results.genes, tl.genes(screen, DESIGN))
     assert "tested perturbations changed" in repr(results)
-
-
-def test_marked_genes_can_be_kept_and_the_targets_own_are_added(screen):
-    screen.var_names = ["P1T1", *screen.var_names[1:]]
-    screen.var["scident_selected"] = np.arange(screen.n_vars) >= 50
-    results = analyse(screen[:300], DESIGN, train=False, n_top_genes=None)
-    assert set(results.genes["gene"].dropna()) == {"P1T1", *screen.var_names[50:]}
 
 
 @pytest.mark.slow
@@ -78,7 +73,7 @@ def test_what_can_fail_fails_before_training(monkeypatch, n_controls, options, m
     labels = ["control"] * n_controls + ["A"] * 100
     adata = poisson_screen(labels, lane="a", donor=[None, *labels[1:]])
     with pytest.raises(ValueError, match=message):
-        analyse(adata, DESIGN, **options)
+        analyse(adata, replace(DESIGN, replicate_key=options.pop("replicate_key", None)), **options)
 
 
 def test_a_column_that_the_run_writes_cannot_be_in_its_design(screen):
@@ -92,3 +87,10 @@ def test_a_panel_whose_cells_have_equal_counts_still_has_held_out_cells_to_score
     adata.X[:120] = adata.X[np.arange(120) % 6]
     results = analyse(adata, DESIGN, max_steps=5, n_background_latent=2, n_salient_latent=2)
     assert results.scores["n_cells"].max() == 24
+
+
+def test_every_expressed_gene_is_tested_and_the_targets_own(screen):
+    screen.var_names = ["P1T1", *screen.var_names[1:]]
+    screen.X = screen.X.toarray() * (np.arange(screen.n_vars) > 1)
+    results = analyse(screen[:300], DESIGN, train=False, n_top_genes=10)
+    assert set(results.genes["gene"].dropna()) == set(screen.var_names) - {"gene1"}

@@ -217,3 +217,16 @@ def test_the_accelerator_reaches_the_training(scident, screen, monkeypatch):
 def test_help_does_not_import_torch():
     check = "import sys, scident.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
+
+
+def test_a_table_of_pairs_restricts_the_genes_and_the_self_check_is_printed(
+    scident, screen, tmp_path, capsys
+):
+    screen.write_h5ad("screen.h5ad")
+    (tmp_path / "pairs.csv").write_text("gene;perturbation;distance\ngene3;P1T1;5\ngene4;P2T1;7\n")
+    assert scident(f"{RUN} --no-model --pairs pairs.csv --moi low") == 0
+    assert pd.read_csv("out/genes.csv")["gene"].tolist() == ["gene3", "gene4"]
+    assert set(pd.read_csv("out/self_check.csv")["kind"]) == {"split controls"}
+    assert "Self-check: " in capsys.readouterr().out
+    (tmp_path / "pairs.csv").write_text("gene,target\ngene3,P1T1\n")
+    assert "has: 'gene', 'target'" in scident(f"{RUN} --no-model --pairs pairs.csv --overwrite")

@@ -41,7 +41,9 @@ def test_the_heat_map_rows_belong_to_their_labels_which_stay_text(model, screen)
     figure.canvas.draw()
     ax = figure.axes[0]
     for tick, row in zip(ax.get_yticklabels(), ax.images[0].get_array(), strict=True):
-        expected = salient[labels == tick.get_text()].mean(axis=0) - salient[labels == "control"].mean(axis=0)
+        used = labels.isin([tick.get_text(), "control"])
+        columns = np.c_[labels != "control", screen.obs["lane"] == "a", np.ones(screen.n_obs)]
+        expected = np.linalg.lstsq(columns[used], salient[used], rcond=None)[0][0]
         np.testing.assert_allclose(row, expected, atol=1e-5)
     assert (
         pl.perturbation_axes(screen, model, max_perturbations=3).axes[0].get_title() == "3 of 8 perturbations"

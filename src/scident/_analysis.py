@@ -14,6 +14,8 @@ from anndata import AnnData
 from scident import pp, tl
 from scident._arguments import listing, require_whole
 from scident._counts import count_matrix
+from scident._effects import Engine
+from scident._gene_names import listed_pairs
 from scident._keys import BLOCKS, obsm_key
 from scident._labels import Labels, as_list, obs_column
 from scident._screen import Design, Screen
@@ -38,7 +40,7 @@ def analyse(
     train: bool = True,
     n_top_genes: int | None = 2000,
     fdr: float = 0.05,
-    replicate_key: str | None = None,
+    pairs: pd.DataFrame | None = None,
     cluster_key: str | None = None,
     label_keys: Labels | None = None,
     max_steps: int | None = None,
@@ -57,13 +59,13 @@ def analyse(
     design
         Which column says what.
     train
-        If false, give only the audit, hits, genes, responders and pairs. They need no model and no torch.
+        If false, give only the audit and the tests, which need no model and no torch.
     n_top_genes
-        How many variable genes to test and model. With ``None``, those that :func:`scident.pp.select_genes`
-        has marked, or else all. The targets' own genes are tested as well.
+        How many variable genes to model. With ``None``, those that :func:`scident.pp.select_genes` has
+        marked, or else all. The tests take every expressed gene, whatever is modelled.
     fdr
         The false discovery rate for hits, genes and pairs.
-    replicate_key
+    pairs
         As in :func:`scident.tl.genes`.
     cluster_key, label_keys
         As in :func:`scident.tl.evaluate`.
@@ -100,11 +102,11 @@ def analyse(
         raise ValueError(f"{listing(model_options)} would have no effect with train=False. Leave it out.")
     if max_steps is not None:
         require_whole(1, max_steps=max_steps)
-    keys = {"replicate_key": replicate_key, "cluster_key": cluster_key, "label_keys": label_keys}
+    keys = {"cluster_key": cluster_key, "label_keys": label_keys}
     _require_columns(adata, design, keys)
 
     adata = _without_earlier_slots(adata)
-    if n_top_genes is not None:
+    if train and n_top_genes is not None:
         pp.select_genes(
             adata,
             n_top_genes=n_top_genes,
@@ -113,24 +115,26 @@ def analyse(
             allow_fractional_counts=design.allow_fractional_counts,
         )
     screen = Screen(adata, design)
-    audit = tl.audit(adata, screen)
+    engine = Engine(screen, () if pairs is None else listed_pairs(adata, screen.targets, pairs)[1])
+    audit = tl.audit(adata, engine)
     say(audit)
     model = _untrained_model(adata, design, seed=seed, **model_options) if train else None
 
     say("Testing targets and genes")
-    hits = tl.hits(adata, screen, fdr=fdr, control_guides=True)
+    hits = tl.hits(adata, engine, fdr=fdr, control_guides=True)
     results = Results(
         model=None,
         audit=audit,
         hits=hits,
-        genes=tl.genes(adata, screen, replicate_key=replicate_key, gene_list=_tested_genes(adata, screen)),
-        responders=tl.responders(adata, screen, hits=hits),
+        genes=tl.genes(adata, engine, pairs=pairs),
+        responders=tl.responders(adata, engine, hits=hits),
         programmes=None,
-        interactions=tl.interactions(adata, screen, fdr=fdr),
+        interactions=tl.interactions(adata, engine, fdr=fdr),
         trust=None,
         fdr=fdr,
         adata=adata,
-        settings=design.keywords | {"n_top_genes": n_top_genes, "replicate_key": replicate_key},
+        settings=design.keywords | {"moi": screen.moi, "genes tested": len(engine.columns)},
+        self_check=tl.self_check(adata, engine, fdr=fdr),
     )
     if model is None:
         return results
@@ -149,9 +153,9 @@ def analyse(
         results,
         model=model,
         programmes=tl.programmes(adata, model, hits=hits),
-        trust=tl.trust(adata, model, keys=[*as_list(label_keys), *as_list(replicate_key)]),
+        trust=tl.trust(adata, model, keys=[*as_list(label_keys), *as_list(design.replicate_key)]),
         scores=tl.evaluate(adata, model, cluster_key=cluster_key, label_keys=label_keys),
-        settings={**results.settings, "max_steps": max_steps},
+        settings={**results.settings, "n_top_genes": n_top_genes, "max_steps": max_steps},
     )
 
 
@@ -185,18 +189,15 @@ def _without_earlier_slots(adata: AnnData) -> AnnData:
         )
 
 
-def _tested_genes(adata: AnnData, screen: Screen) -> pd.Index:
-    """Return the selected genes and the targets' own, whose change shows that a guide works."""
-    targets = {name for label in screen.targets for name in screen.design.parts(label)}
-    return adata.var_names[adata.var_names.isin({*screen.genes, *targets})]
-
-
 def _untrained_model(adata: AnnData, design: Design, **options: Any) -> MOCOcVAE:
     """Return a model that is ready to train, or say why there is none."""
     from scident.model import MOCOcVAE
 
+    require_whole(0, seed=options["seed"])
     try:
         MOCOcVAE.setup_anndata(adata, design)
         return MOCOcVAE(adata, **options)
     except ValueError as error:
-        raise ValueError(f"{error} The tests need no model: use --no-model, or train=False.") from error
+        raise ValueError(
+            f"{error} To have only the tests, which need no model, use --no-model, or train=False."
+        ) from error

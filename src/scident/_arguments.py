@@ -53,6 +53,12 @@ def require_positive(**values: object) -> None:
             raise ValueError(f"{argument}={value!r} is out of range. Use a number above 0.")
 
 
+def require_rate(**values: object) -> None:
+    """Refuse anything outside (0, 1)."""
+    require_positive(**values)
+    require_fraction(**values)
+
+
 def require_fraction(**values: object) -> None:
     """Refuse anything outside [0, 1)."""
     for argument, value in values.items():

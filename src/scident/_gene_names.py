@@ -10,7 +10,7 @@ from anndata import AnnData
 
 from scident._arguments import closest, listing
 from scident._keys import SELECTED
-from scident._labels import as_list
+from scident._labels import as_list, clean_labels, match_labels
 
 
 def require_unique_genes(genes: pd.Index) -> None:
@@ -40,7 +40,7 @@ def listed_genes(available: pd.Index, gene_list: str | Iterable[str], owner: str
     """Find the genes of a ``gene_list`` argument."""
     names = [name if name in available else name.strip() for name in map(str, as_list(gene_list))]
     if not names:
-        raise ValueError("gene_list is empty. Leave it out for the model's genes.")
+        raise ValueError("gene_list is empty. Leave it out for all genes.")
     return gene_positions(available, names, f"gene_list names genes that {owner} lacks")
 
 
@@ -53,3 +53,19 @@ def selected_genes(adata: AnnData) -> np.ndarray | None:
             f"adata.var[{SELECTED!r}] must mark genes by True and False. Run select_genes again."
         )
     return None if marked.all() else np.flatnonzero(marked)
+
+
+def listed_pairs(adata: AnnData, targets: pd.Index, pairs: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """Find the targets and genes of a table of pairs. Genes may all be named as in a column of ``var``."""
+    if isinstance(pairs, pd.DataFrame) and {"perturbation", "gene"} <= set(pairs):
+        pairs = pairs[["perturbation", "gene"]]
+    if not isinstance(pairs, pd.DataFrame) or pairs.shape[1] != 2 or not len(pairs):
+        raise ValueError("pairs must be a table with rows, and the columns 'perturbation' and 'gene'.")
+    labels, genes = (clean_labels(pairs.iloc[:, j]) for j in (0, 1))
+    if (blank := labels.isna() | genes.isna()).any():
+        raise ValueError(f"Row {pairs.index[blank][0]} of pairs lacks its target or its gene. Fill it in.")
+    match_labels("pairs", labels.categories, targets, "the screen's targets")
+    spellings = [adata.var_names, *(pd.Index(column) for _, column in adata.var.items())]
+    names = max(spellings, key=lambda names: genes.categories.isin(names.astype(str)).sum())
+    found = gene_positions(names, genes.categories, "pairs names genes that adata lacks")
+    return targets.get_indexer(labels.categories)[labels.codes], found[genes.codes]

@@ -19,6 +19,7 @@ OK = "ok"
 HIT = "hit"
 NO_EFFECT = "no effect found"
 FEW_CELLS = "few cells"
+FEW_REPLICATES = "few replicates"
 NOT_ESTIMABLE = "not estimable"
 CONTROL_GUIDE = "control guide"
 

@@ -86,29 +86,15 @@ def control_labels(adata: AnnData, key: str, control: Labels) -> tuple[pd.Catego
     return labels, controls
 
 
-def guide_codes(
-    adata: AnnData, key: str | None, labels: pd.Categorical, rows: np.ndarray
-) -> tuple[pd.DataFrame, np.ndarray]:
-    """Return the pairs of ``perturbation`` and ``guide`` among these cells, and each cell's pair.
-
-    Cells with no guide count as one guide, which has their label's name.
-    """
-    names = pd.Series(labels[rows], dtype=object)
-    guides = names if key is None else clean_labels(obs_column(adata, "guide_key", key))[rows]
-    table = pd.DataFrame({"perturbation": names, "guide": pd.Series(guides, dtype=object)})
-    table["guide"] = table["guide"].where(table["guide"].notna(), names)
-    groups = table.groupby(["perturbation", "guide"])
-    return groups.size().reset_index(name="n_cells"), groups.ngroup().to_numpy()
-
-
 def complete_labels(
     adata: AnnData, argument: str, key: str, rows: np.ndarray | slice = slice(None)
 ) -> pd.Categorical:
     """Return a whole column of labels, or name the first cell among ``rows`` that has none."""
     labels = clean_labels(obs_column(adata, argument, key))
     if (missing := labels.isna()[rows]).any():
+        cell = np.arange(len(labels))[rows][missing].min()
         raise ValueError(
-            f"{argument}={key!r} has no value for cell {adata.obs_names[rows][missing.argmax()]!r}. "
+            f"{argument}={key!r} has no value for cell {adata.obs_names[cell]!r}. "
             "Fill in the value or drop the cell."
         )
     return labels
@@ -121,7 +107,7 @@ def numeric_column(
     column = obs_column(adata, argument, key)
     values = pd.to_numeric(column.astype(object), errors="coerce").to_numpy(float, na_value=np.nan)
     if not (finite := np.isfinite(values[rows])).all():
-        cell = np.arange(len(values))[rows][finite.argmin()]
+        cell = np.arange(len(values))[rows][~finite].min()
         raise ValueError(
             f"{argument}={key!r} has {column.iloc[cell]!s} for cell {adata.obs_names[cell]!r}, "
             "and needs a finite number. Fill in the value or drop the cell."

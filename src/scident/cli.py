@@ -87,6 +87,8 @@ def run(
     guide_key: str | None = None,
     replicate_key: str | None = None,
     pair_separator: str = "+",
+    moi: Literal["low", "high"] | None = None,
+    pairs: Path | None = None,
     fdr: float = 0.05,
     size_factor_key: str | None = None,
     categorical_covariate_keys: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = (),
@@ -130,13 +132,18 @@ def run(
     guide_key
         The obs column with each cell's guide.
     replicate_key
-        The obs column with the donor, animal or experiment, to use as the unit of the gene tests.
+        The obs column with the donor, animal, well or experiment, to use as the unit of every test.
     pair_separator
         What joins the targets of a pair, as in A+B.
+    moi
+        Low compares each label with the controls. High splits labels such as A+B+C, and compares each target
+        with the cells that lack it. By default it is chosen from the labels.
+    pairs
+        A CSV or TSV table with the columns perturbation and gene. Only these pairs get a gene test.
     fdr
         The false discovery rate for hits, genes and pairs.
     size_factor_key
-        An obs column with each cell's depth. By default, its total over the modelled genes.
+        An obs column with each cell's depth. By default, depth is measured on all genes.
     categorical_covariate_keys
         Further obs columns of labels to account for.
     continuous_covariate_keys
@@ -148,7 +155,7 @@ def run(
     label_keys
         Obs columns to look for in each block, such as cell type.
     n_top_genes
-        How many variable genes to test and model.
+        How many variable genes to model. The tests take every expressed gene.
     no_model
         Give only what needs no training: hits, genes, responders and pairs. The model's options are not used.
     n_background_latent
@@ -174,15 +181,15 @@ def run(
     """
     with _failures_in_one_line(traceback):
         from scident import Design
-        from scident._arguments import require_fraction, require_positive
+        from scident._arguments import require_rate
         from scident._frame import Frame
+        from scident.io._label_table import read_pairs
         from scident.report._folder import claim
         from scident.report._outputs import FRAME, OUTPUTS
 
         if frame and salient_prior:
             raise ValueError("--frame and --salient-prior both set the prior. Pass one of them.")
-        require_positive(fdr=fdr)
-        require_fraction(fdr=fdr)
+        require_rate(fdr=fdr)
         design = Design(
             perturbation_key=perturbation_key,
             control=control,
@@ -194,15 +201,18 @@ def run(
             allow_fractional_counts=allow_fractional_counts,
             guide_key=guide_key,
             pair_separator=pair_separator,
+            replicate_key=replicate_key,
+            moi=moi,
         )
-        keys = {"replicate_key": replicate_key, "cluster_key": cluster_key, "label_keys": label_keys}
+        keys = {"cluster_key": cluster_key, "label_keys": label_keys}
         model_options = {
             "n_background_latent": n_background_latent,
             "n_salient_latent": n_salient_latent,
             "variant": variant,
             "salient_prior": Frame.load(frame) if frame else salient_prior,
         }
-        inputs = [path for path in (data, labels, frame) if path]
+        listed = None if pairs is None else read_pairs(pairs)
+        inputs = [path for path in (data, labels, frame, pairs) if path]
         supplied = {FRAME: frame} if frame else {}
         with claim(out, OUTPUTS, overwrite=overwrite, inputs=inputs, supplied=supplied) as folder:
             _analyse(
@@ -213,6 +223,7 @@ def run(
                 train=not no_model,
                 n_top_genes=n_top_genes,
                 fdr=fdr,
+                pairs=listed,
                 max_steps=max_steps,
                 seed=seed,
                 accelerator=accelerator,
@@ -232,7 +243,8 @@ def _read(data: Path, labels: Path | None, design: Design, other_keys: Mapping[s
     numeric = [*as_list(design.size_factor_key), *design.continuous_covariate_keys]
     file = ScreenFile(data, labels, design.perturbation_key, numeric)
     cells = AnnData(obs=file.obs())
-    require_within_limits(cells.n_obs, 1, len(design.read_labels(cells).categories) - len(design.control))
+    targets = {part for label in design.read_labels(cells).categories for part in design.parts(label)}
+    require_within_limits(cells.n_obs, 1, len(targets))
     for argument, value in {**design.keywords, **other_keys}.items():
         if argument.endswith(("_key", "_keys")):
             for key in as_list(value):

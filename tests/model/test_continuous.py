@@ -81,7 +81,7 @@ def test_data_and_likelihood_must_agree(screen):
     adata = proteins(30)
     model = quick_model(adata, setup=CONTINUOUS)
     for analysis in tl.genes, tl.programmes, tl.counterfactual, lambda a, m: m.differential_expression(a):
-        with pytest.raises(ValueError, match="needs a model of counts"):
+        with pytest.raises(ValueError, match="needs counts"):
             analysis(adata, model)
     with pytest.raises(ValueError, match="continuous=False"):
         MOCOcVAE(adata, gene_likelihood="nb")

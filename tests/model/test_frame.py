@@ -10,7 +10,8 @@ from scipy import sparse
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from scident import metrics
-from scident._frame import _axes, _summary
+from scident._effects import _directions
+from scident._frame import _summary
 from scident._screen import CellTable, Stream, one_hot
 from scident._screen._whitening import Whitening
 from scident.datasets import demo_screen, spike_in_screen
@@ -100,7 +101,7 @@ def test_many_labels_of_a_few_cells_neither_hide_nor_invent_axes(spiked, monkeyp
     tiny = labels + "_" + (np.arange(len(labels)) % 80).astype(str)
     adata.obs["perturbation"] = labels.where(labels.isin(["control", "P1T1"]), tiny)
     frame = fit(adata)
-    assert len(frame.means) > _axes._DENSE_LABELS
+    assert len(frame.means) > _directions._DENSE_LABELS
     assert frame.n_axes == 3
     assert metrics.linear_mcc(frame.transform(adata), adata.obsm["true_salient"]) > 0.9
     adata.obs["perturbation"] = np.random.default_rng(0).permutation(adata.obs["perturbation"])
@@ -136,7 +137,7 @@ def test_it_survives_json(cells, tmp_path, n_programmes):
     )
     frame, path = fit(adata), tmp_path / "frame.json"
     frame.save(path)
-    assert json.loads(path.read_text())["format_version"] == 1
+    assert json.loads(path.read_text())["format_version"] == 2
     with pytest.raises(FileExistsError):
         frame.save(path)
     path.write_text(path.read_text(), encoding="utf-8-sig")
@@ -147,7 +148,7 @@ def test_it_survives_json(cells, tmp_path, n_programmes):
     np.testing.assert_array_equal(loaded.transform(adata), frame.transform(adata))
 
 
-@pytest.mark.parametrize("text", ["", "[]", "{}", '{"format": "scident frame", "format_version": 2}'])
+@pytest.mark.parametrize("text", ["", "[]", "{}", '{"format": "scident frame", "format_version": 3}'])
 def test_other_files_are_refused(tmp_path, text):
     (tmp_path / "frame.json").write_text(text)
     with pytest.raises(ValueError, match="not a frame"):

@@ -1,68 +1,66 @@
-from itertools import combinations
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import sparse, stats
+from scipy import sparse
 
-from scident._effects import responder_probabilities
-from scident._effects._genes import _cumulants
-from scident._screen import Matching, membership
+from scident._screen import Matching, Reference, combinations, membership, one_hot
 
 
-def weights_by_regression(inside, control, stratum):
+def weights_by_regression(inside, control, stratum, weight=1.0, covariates=()):
     """A group's coefficient, beside one mean for each stratum, as weights on cells."""
-    used = inside | control
-    design = np.c_[inside, np.eye(stratum.max() + 1)[stratum]] * used[:, None]
-    return np.linalg.pinv(design)[0]
+    root = np.sqrt((inside | control) * weight)
+    columns = np.column_stack([inside, np.eye(stratum.max() + 1)[stratum], *covariates])
+    return np.linalg.pinv(columns * root[:, None])[0] * root
+
+
+def plain(control, stratum, weight):
+    return Reference(control, stratum, weight, np.zeros((len(weight), 0)), stratum)
 
 
 @given(st.integers(0, 1000), st.booleans())
-def test_a_shift_is_the_coefficient_of_a_regression_on_the_strata(seed, among_controls):
+def test_a_shift_is_the_coefficient_of_a_weighted_regression_on_the_strata(seed, among_controls):
     rng = np.random.default_rng(seed)
-    stratum, label = rng.integers(3, size=80), rng.integers(-1, 3, size=80).clip(-1, 1)
+    stratum = rng.integers(3, size=80)
+    label = rng.integers(-1, 3, size=80).clip(-1, 1)
     control = label != 0 if among_controls else label < 0
     control[stratum == 2] = False
     label[(stratum == 2) & among_controls] = 0
-    values, variances, unit = rng.normal(size=(80, 3)), rng.random(80), rng.integers(5, size=80)
-    matching = Matching.of(membership(label, 2), control, stratum)
-    weights = weights_by_regression((label == 1) & (stratum < 2), control, stratum)
+    values = rng.normal(size=(80, 3))
+    variances, weight = rng.uniform(0.2, 2, (2, 80))
+    unit = rng.integers(5, size=80)
+    matching = Matching.of(membership(label, 2), plain(control, stratum, weight))
+    weights = weights_by_regression((label == 1) & (stratum < 2), control, stratum, weight)
     np.testing.assert_allclose(matching.shift(values)[1], weights @ values, atol=1e-9)
     assert matching.noise(variances)[1] == pytest.approx(weights**2 @ variances)
-    assert matching.load(unit)[1] == pytest.approx(
-        np.sum(np.bincount(unit, weights) ** 2) / np.sum(weights**2)
+    assert matching.concentration(one_hot(unit, 5))[1] == pytest.approx(
+        np.sum(np.bincount(unit, weights) ** 2)
     )
     assert matching.n_cells[1] == ((label == 1) & (stratum < 2)).sum()
 
 
-def test_combinations_share_their_controls():
+@given(st.integers(0, 1000))
+def test_covariates_are_those_of_an_analysis_of_covariance(seed):
+    rng = np.random.default_rng(seed)
+    treated = np.arange(60) < 20
+    stratum = np.zeros(60, int)
+    covariates = rng.normal(treated[:, None], 1, (60, 2))
+    reference = Reference(~treated, stratum, np.ones(60), covariates, combinations(60, treated))
+    matching = Matching.of(sparse.csr_matrix(treated * 1.0), reference)
+    weights = weights_by_regression(treated, ~treated, stratum, covariates=covariates.T)
+    np.testing.assert_allclose(matching.shift(np.eye(60))[0], weights, atol=1e-7)
+    assert matching.size[0] == pytest.approx(1 / np.sum(weights**2), rel=1e-5)
+    assert matching.inflation[0] == pytest.approx(np.sum(weights**2) / (1 / 20 + 1 / 40), rel=1e-5)
+
+
+def test_combinations_may_share_their_cells():
     rng = np.random.default_rng(0)
-    stratum, label = rng.integers(2, size=90), rng.integers(-1, 3, size=90)
-    coefficients = np.array([[1.0, -1, -1]])
-    combined = Matching.of(membership(label, 3), label < 0, stratum).combine(sparse.csr_matrix(coefficients))
-    weights = coefficients @ [weights_by_regression(label == k, label < 0, stratum) for k in range(3)]
+    stratum = rng.integers(2, size=90)
+    carried = rng.random((3, 90)) < 0.3
+    everyone = np.ones(90, bool)
+    coefficients = rng.normal(size=(3, 3))
+    matching = Matching.of(sparse.csr_matrix(carried * 1.0), plain(everyone, stratum, np.ones(90)))
+    combined = matching.combine(sparse.csr_matrix(coefficients))
+    weights = coefficients @ [weights_by_regression(own, everyone, stratum) for own in carried]
     np.testing.assert_allclose(combined.shift(np.eye(90)), weights, atol=1e-9)
-    assert combined.size[0] == pytest.approx(1 / np.sum(weights**2))
-
-
-@given(st.integers(0, 1000), st.integers(1, 5))
-def test_gene_cumulants_are_those_of_every_shuffle(seed, n):
-    values = np.random.default_rng(seed).exponential(size=(9, 2))
-    sums = [values[list(cells)].sum(axis=0) for cells in combinations(range(9), n)]
-    found = _cumulants(sparse.csr_matrix(values), np.where(np.arange(9) < n, 0, -1), np.zeros(9, int))
-    np.testing.assert_allclose(found[:, 0], stats.moment(sums, [2, 3]), atol=1e-9)
-
-
-def test_the_mixture_finds_the_true_posterior_and_never_calls_the_far_left():
-    rng = np.random.default_rng(0)
-    guide = np.repeat([0, 1], 4000)
-    share = np.array([0.2, 0.8])[guide]
-    score = np.where(rng.random(8000) < share, rng.normal(3, 1.5, 8000), rng.normal(size=8000))
-    score[0] = -12
-    probability, efficiency = responder_probabilities(score, 0 * guide, guide)
-    responded = share * stats.norm.pdf(score, 3, 1.5)
-    truth = responded / (responded + (1 - share) * stats.norm.pdf(score))
-    np.testing.assert_allclose(efficiency, share, atol=0.03)
-    np.testing.assert_allclose(probability[1:], truth[1:], atol=0.06)
-    assert probability[0] < 0.01
+    np.testing.assert_allclose(combined.size, 1 / np.sum(weights**2, axis=1))

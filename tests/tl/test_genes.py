@@ -16,9 +16,10 @@ def test_pvalues_match_a_permutation_test_of_skewed_counts():
     adata = poisson_screen(labels, -3 + np.outer(labels == "A", np.linspace(0, 1.2, 20)), 20)
     adata.obs["size"] = np.random.default_rng(0).uniform(0.7, 1.4, 325)
     found = tl.genes(adata, untrained(adata, **SIZE)).set_index("gene").loc[adata.var_names]
-    rates = adata.X / adata.obs[["size"]].to_numpy()
+    size = adata.obs[["size"]].to_numpy()
+    residuals = adata.X - size * adata.X.sum(axis=0) / size.sum()
     exact = stats.permutation_test(
-        (rates[300:], rates[:300]),
+        (residuals[300:], residuals[:300]),
         lambda a, b, axis: a.mean(axis) - b.mean(axis),
         n_resamples=5000,
         batch=500,
@@ -73,7 +74,7 @@ def test_any_gene_can_be_asked_for_and_a_silent_one_is_finite(screen):
     screen.X[:, 59] = 0
     screen.var["scident_selected"] = np.arange(60) < 30
     model = untrained(screen)
-    assert tl.genes(screen, model)["gene"].nunique() == 30
+    assert tl.genes(screen, model)["gene"].nunique() == 59
     table = tl.genes(screen, model, gene_list=["gene59", " gene3", "gene3"])
     assert len(table) == 16
     assert table.query("gene == 'gene59'")[["log2_fold_change", "pvalue"]].to_numpy().tolist() == [[0, 1]] * 8

@@ -42,10 +42,7 @@ def test_intervals_cover_the_true_distance():
     effects = 0.4 * (np.arange(120) // 2 == code[:, None])
     adata = poisson_screen(labels, effects, 120)
     table = tl.hits(adata, untrained(adata, **SIZE))
-    counts = np.arange(60)
-    before, after = (stats.poisson.pmf(counts, 5 * np.exp(x)) for x in (0, 0.4))
-    spread = np.sqrt(before @ np.log1p(counts) ** 2 - (before @ np.log1p(counts)) ** 2)
-    truth = np.sqrt(2) * ((after - before) @ np.log1p(counts)) / spread
+    truth = np.sqrt(2) * 5 * np.expm1(0.4) / np.sqrt(5)
     assert table["effect"].mean() == pytest.approx(truth, rel=0.1)
     assert ((table["effect_low"] < truth) & (truth < table["effect_high"])).mean() > 0.85
 

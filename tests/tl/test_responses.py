@@ -20,11 +20,12 @@ def test_responders_guides_and_false_calls(tmp_path):
     assert roc_auc_score(truth[own], cells["probability"][own]) > 0.97
     np.testing.assert_allclose(result.guides["efficiency"], [0.9, 0.3, np.nan], atol=0.06)
     assert result.targets.loc["A", "false_call_rate"] == pytest.approx(0.1, abs=0.025)
-    assert cells["responder"][own & ~truth].mean() == pytest.approx(0.1, abs=0.05)
+    assert (cells["responder"] == truth)[own].mean() > 0.93
+    assert result.targets.loc["A", "called"] == pytest.approx(0.6 + 0.4 * 0.1, abs=0.04)
     assert cells["probability"][~own].isna().all()
     adata.write_h5ad(tmp_path / "screen.h5ad")
     obs = anndata.read_h5ad(tmp_path / "screen.h5ad").obs
-    assert set(obs["scident_class"].dropna()) == {"control", "A KO", "A NP", "null NP"}
+    assert set(obs["scident_class"].dropna()) == {"control", "A KO", "A NP"}
     assert obs["scident_class_global"].eq("KO").equals(cells["responder"].rename("scident_class_global"))
     assert obs["scident_class"][-5:].isna().all()
 

@@ -1,7 +1,20 @@
 """What each perturbation did, from the counts. Nothing here reads a model's weights."""
 
-from ._distance import DistanceTest
-from ._genes import Units, gene_tests
+from ._directions import Contrasts, leading, read_out
+from ._engine import Engine
+from ._mixtures import shrunken
+from ._pairs import pair_tests
 from ._response import held_out_scores, responder_probabilities
+from ._tails import qvalues
 
-__all__ = ["DistanceTest", "Units", "gene_tests", "held_out_scores", "responder_probabilities"]
+__all__ = [
+    "Contrasts",
+    "Engine",
+    "held_out_scores",
+    "leading",
+    "pair_tests",
+    "qvalues",
+    "read_out",
+    "responder_probabilities",
+    "shrunken",
+]

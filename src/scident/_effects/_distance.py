@@ -1,20 +1,21 @@
-"""Is a group's mean expression further from the controls' than noise would put it?"""
+"""Is a group's mean expression further from its reference than noise would put it?"""
 
 from __future__ import annotations
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy import sparse, stats
 
-from scident._keys import OK
-from scident._screen import Matching, Screen, membership
+from scident._screen import Matching, Screen
 
-from ._null import GuideVariance, Null, Resampling
+from ._null import Null, Resampling, ShiftVariance
 from ._space import Space
 
 _FOLDS = 10
 _TAIL = 0.025
-_COLUMNS = ["effect", "effect_low", "effect_high", "pvalue"]
+# Cells are weighted by their size to this power, which suits rare and abundant genes alike.
+_EXPONENT = 0.5
+_SAMPLE_CELLS = 2000
 
 
 class DistanceTest:
@@ -27,99 +28,99 @@ class DistanceTest:
     ----------
     screen
         The cells.
-    shared_axes
-        If false, only the first view is used.
-
-    Attributes
-    ----------
     guides
-        The rows of ``screen.guides`` of the control guides that have enough cells to be tested.
+        Control guides by cells, if there are enough of them to estimate how much guides differ.
     """
 
-    def __init__(self, screen: Screen, shared_axes: bool = True):
-        self._screen, self._space = screen, Space(screen.expression, screen.stratum, screen.control)
+    def __init__(self, screen: Screen, guides: sparse.csr_matrix | None):
+        self._screen = screen
+        self._reference = screen.terms(screen.weights(_EXPONENT))
+        self._space = Space(screen.scaled_rates, screen.stratum, screen.reference)
         # One view leaves out each fold of the targets, and the last, for control guides, leaves out none.
-        n_folds = min(_FOLDS, len(screen.targets))
-        axes = self._space.axes(screen.target, screen.target % n_folds, n_folds)
-        self._bases = list(axes) if shared_axes else []
+        self._n_folds = min(_FOLDS, len(screen.targets))
+        axes = self._space.axes(screen.target, screen.target % self._n_folds, self._n_folds)
+        self._bases = list(axes) if screen.moi == "low" else []
         self._norms = np.column_stack([self._space.norms, self._space.norms_along(self._bases)])
-        self._resampling = Resampling(lambda m: self._measure(m)[0], screen.control, screen.stratum)
-
-        codes = np.where(screen.control, screen.guide, -1)
-        self.guides = np.flatnonzero(
-            screen.status(screen.compare(membership(codes, len(screen.guides)))) == OK
+        self._sampled = self._reference.cells & (np.cumsum(self._reference.cells) <= _SAMPLE_CELLS)
+        self._sample = self._space.cells(self._sampled)
+        self._resampling = Resampling(
+            [self._sample, *(self._sample @ basis.T.astype(np.float32) for basis in self._bases)],
+            self._norms[self._sampled],
+            screen.stratum[self._sampled],
+            self._reference.weight[self._sampled],
         )
-        self.guide_matching = screen.compare(membership(codes, len(screen.guides))[self.guides])
-        self._variance = GuideVariance(*np.zeros((3, self._norms.shape[1])))
-        if len(self.guides):
-            self._controls = self._observe(self.guide_matching)
-            statistic, _, null, load = self._controls
-            self._variance = GuideVariance.fit(statistic, null, load)
+        self._guides = None
+        if guides is not None:
+            matching = Matching.of(guides, self._reference)
+            statistic = self._measure(self._space.shift(matching), matching)[0]
+            self._guides = statistic, self._resampling.null(matching.size), self._load(matching)
 
-    def targets(self) -> pd.DataFrame:
-        """Test each target."""
-        n_targets = len(self._screen.targets)
-        return self.groups(self._screen.matching, 1 + np.arange(n_targets) % min(_FOLDS, n_targets))
+    def targets(self, tested: np.ndarray, inflation: np.ndarray) -> pd.DataFrame:
+        """Test the marked targets. ``inflation`` is what replicates add, which widens their intervals."""
+        matching = self._screen.match_targets(self._reference).rows(tested)
+        null = self._variance().widen(self._resampling.null(matching.size), self._load(matching))
+        return self._judge(matching, null, 1 + np.flatnonzero(tested) % self._n_folds, inflation)
 
-    def groups(self, matching: Matching, view: np.ndarray | None = None) -> pd.DataFrame:
-        """Test any groups, in all genes and in one more view each. Those that cannot be tested get NaN."""
-        usable = self._screen.status(matching) == OK
-        if not usable.any():
-            return pd.DataFrame(np.nan, range(len(usable)), _COLUMNS)
-        statistic, noise, null, load = self._observe(matching, usable)
-        table = self._judge(statistic, noise, self._variance.widen(null, load), matching.size, load, view)
-        return table.where(pd.Series(usable), axis=0)
+    def controls(self, member: sparse.csr_matrix, place: np.ndarray, inflation: np.ndarray) -> pd.DataFrame:
+        """Test groups of controls. ``place`` is each one's position among the guides, or -1."""
+        matching = Matching.of(member, self._reference)
+        null = self._resampling.null(matching.size)
+        load = self._load(matching)
+        widened = [self._variance(k).widen(null.rows([j]), load[[j]]) for j, k in enumerate(place)]
+        view = np.full(len(place), self._n_folds + 1)
+        return self._judge(matching, Null(*np.concatenate(widened, axis=1)), view, inflation)
 
-    def control_guides(self) -> pd.DataFrame:
-        """Test each control guide against the others, with the variance between those others."""
-        if not len(self.guides):
-            return pd.DataFrame(columns=_COLUMNS, dtype=float)
-        statistic, noise, null, load = self._controls
-        widened = []
-        for own in np.eye(len(load), dtype=bool):
-            variance = GuideVariance.fit(statistic[~own], null.rows(~own), load[~own])
-            widened.append(variance.widen(null.rows(own), load[own]))
-        null, view = Null(*np.concatenate(widened, axis=1)), np.full(len(load), len(self._bases))
-        return self._judge(statistic, noise, null, self.guide_matching.size, load, view)
+    def _variance(self, without: int = -1) -> ShiftVariance:
+        if self._guides is None:
+            return ShiftVariance(*np.zeros((3, self._norms.shape[1])))
+        statistic, null, load = self._guides
+        others = np.arange(len(load)) != without
+        return ShiftVariance.fit(statistic[others], null.rows(others), load[others])
 
-    def _measure(self, matching: Matching) -> tuple[np.ndarray, np.ndarray]:
+    def _load(self, matching: Matching) -> np.ndarray:
+        """Return the weight in each shift of the variance between guides, over that between cells."""
+        return np.maximum(matching.concentration(self._screen.guide_assignment) * matching.size - 1, 0)
+
+    def _measure(self, shift: np.ndarray, matching: Matching) -> tuple[np.ndarray, np.ndarray]:
         """Return the statistic and its denominator, as groups by views."""
-        shift, noise = self._space.shift(matching), matching.noise(self._norms)
+        noise = matching.noise(self._norms)
         squares = [np.square(part).sum(axis=1) for part in (shift, *(shift @ b.T for b in self._bases))]
         return np.column_stack(squares) / np.maximum(noise, 1e-30), noise
 
-    def _observe(
-        self, matching: Matching, usable: np.ndarray | bool = True
-    ) -> tuple[np.ndarray, np.ndarray, Null, np.ndarray]:
-        # Groups that go untested borrow a size, so that nothing is drawn for their sake.
-        null = self._resampling.null(np.where(usable, matching.size, matching.size.max()))
-        return *self._measure(matching), null, np.maximum(matching.load(self._screen.guide) - 1, 0)
-
-    def _judge(
-        self,
-        statistic: np.ndarray,
-        noise: np.ndarray,
-        null: Null,
-        size: np.ndarray,
-        load: np.ndarray,
-        view: np.ndarray | None,
-    ) -> pd.DataFrame:
-        # A group with no axes to be seen along has the first view twice, which leaves its test as it is.
+    def _judge(self, matching: Matching, null: Null, view: np.ndarray, inflation: np.ndarray) -> pd.DataFrame:
+        shift = self._space.shift(matching)
+        statistic, noise = self._measure(shift, matching)
+        # A group with no axes to be seen along has the first view twice.
         has_axes = np.array([False, *(len(basis) > 0 for basis in self._bases)])
-        second = np.zeros(len(size), int) if view is None else view * has_axes[view]
-        pair = np.arange(len(size))[:, None], np.column_stack([np.zeros_like(second), second])
-        statistic, noise, null = statistic[pair], noise[pair], Null(*(part[pair] for part in null))
+        second = view * has_axes[view] if self._bases else 0 * view
+        pair = np.arange(len(shift))[:, None], np.column_stack([0 * second, second])
+        null = Null(*(part[pair] for part in null)).inflated(inflation[:, None])
+        statistic = statistic[pair]
+        noise = noise[pair]
         pvalues = null.pvalue(statistic)
 
         # The squared effect's estimate has variance a + b * truth. Its interval solves that for the truth.
-        square, a = np.maximum(statistic - null.mean, 0) * noise, null.variance * noise**2
-        b = 4 * (1 + self._variance.share[pair[1]] * load[:, None]) / np.maximum(size, 1)[:, None]
+        square = np.maximum(statistic - null.mean, 0) * noise
+        a = null.variance * noise**2
+        b = 4 * null.mean / np.maximum(matching.size, 1)[:, None]
 
         def bound(z: np.ndarray | float) -> np.ndarray:
             return square + z * z * b / 2 + z * np.sqrt(a + b * square + (z * b) ** 2 / 4)
 
         low = bound(-stats.pearson3.isf(np.where(second, _TAIL / 2, _TAIL)[:, None], null.skew))
+        ends = {"effect": square, "effect_low": low, "effect_high": bound(stats.norm.isf(_TAIL))}
+        spread = self._control_spread(shift)
         # The shift within some axes is a lower limit for the whole shift.
-        ends = [np.sqrt(np.maximum(x.max(axis=1), 0)) for x in (square, low, bound(stats.norm.isf(_TAIL)))]
-        simes = np.minimum(2 * pvalues.min(axis=1), pvalues.max(axis=1))
-        return pd.DataFrame(np.column_stack([*ends, simes]), columns=_COLUMNS)
+        table = pd.DataFrame(
+            {name: np.sqrt(np.maximum(x.max(axis=1), 0)) / spread for name, x in ends.items()}
+        )
+        return table.assign(all_genes=pvalues[:, 0], shared_axes=np.where(second, pvalues[:, 1], np.nan))
+
+    def _control_spread(self, shift: np.ndarray) -> np.ndarray:
+        """Return the standard deviation of the reference cells along each whitened shift."""
+        directions = shift / np.maximum(np.linalg.norm(shift, axis=1, keepdims=True), 1e-30)
+        along = pd.DataFrame(self._sample @ directions.T.astype(np.float32))
+        strata = along.groupby(self._screen.stratum[self._sampled])
+        squares = np.square(along - strata.transform("mean")).sum().to_numpy()
+        # A gene that no control has would otherwise give an infinite effect.
+        return np.sqrt((squares + 0.01) / max(len(along) - strata.ngroups, 1))

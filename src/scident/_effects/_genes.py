@@ -1,144 +1,154 @@
-"""A test of each gene in each target, from sums over cells."""
+"""The test of each gene in each group, with the design's own unit."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
-from scipy import sparse, special, stats
+from scipy import sparse, special
 
-from scident._screen import Matching, Stream, dense, membership, one_hot
+from scident._screen import CONTINUOUS_STEP, Matching, Screen
 
-_BLOCK_ENTRIES = 2**22
-# A gene's variance between units is averaged with that of genes of like abundance, which counts as this many
-# degrees of freedom.
-_PRIOR_DF = 4
-_BINS = 20
-# Added to both means of a fold change, as counts in the whole target.
-_PSEUDOCOUNT = 0.5
+from ._cell_level import Comparison, compare
+from ._mixtures import VARIANCES, any_gene_pvalue, averaged_pvalues, fit_priors, posterior
+from ._replicate_level import SampleSums
+from ._tails import simes, two_sided
+
+# The prior of the variance between replicates is fitted to this many groups at most.
+_PRIOR_GROUPS = 20
 
 
-class Units(NamedTuple):
-    """What varies independently, above the cells.
+class GeneTests(NamedTuple):
+    """Groups by genes, with changes in natural logs.
 
     Attributes
     ----------
-    code
-        Each cell's guide or replicate.
-    paired
-        Whether each unit has controls of its own, and is part of the strata.
+    cells
+        The comparison with cells as the unit.
+    any_gene
+        For each group, the p-value for no gene having changed.
+    inflation
+        For each group, the typical factor by which replicates raise a gene's variance.
     """
 
-    code: np.ndarray
-    paired: bool
+    cells: Comparison
+    change: np.ndarray
+    variance: np.ndarray
+    score: np.ndarray
+    pvalue: np.ndarray
+    any_gene: np.ndarray
+    inflation: np.ndarray
+
+    def rows(self, rows: np.ndarray) -> GeneTests:
+        """Select groups."""
+        return GeneTests(Comparison(*(part[rows] for part in self.cells)), *(part[rows] for part in self[1:]))
+
+
+class GuideNoise(NamedTuple):
+    """For each group, the posterior of the variance between guides, as genes by grid."""
+
+    posteriors: Sequence[np.ndarray]
+    df: int
+
+
+class _Row(NamedTuple):
+    change: np.ndarray
+    variance: np.ndarray
+    score: np.ndarray
+    pvalue: np.ndarray
+    any_gene: float
+    inflation: float = 1.0
+
+
+def variance_grid(screen: Screen) -> np.ndarray:
+    """Return the variances between units to consider, on the scale of this screen's rates."""
+    return VARIANCES * (CONTINUOUS_STEP**2 if screen.design.continuous else 1)
+
+
+def compare_cells(
+    screen: Screen,
+    member: sparse.csr_matrix,
+    columns: np.ndarray,
+    unmixing: sparse.csr_matrix | None = None,
+    also: Callable[..., None] | None = None,
+) -> Comparison:
+    """Compare groups in all these genes, in one pass. ``also`` is given each block of genes."""
+    whole = Comparison(*np.zeros((len(Comparison._fields), member.shape[0], len(columns)), np.float32))
+    for block, part in compare(screen, member, columns, unmixing):
+        for array, values in zip(whole, part, strict=True):
+            array[:, block.genes] = values
+        if also is not None:
+            also(block)
+    return whole
 
 
 def gene_tests(
-    rates: Stream, target: np.ndarray, stratum: np.ndarray, units: Units
-) -> tuple[dict[str, np.ndarray], Matching, bool]:
-    """Return arrays of targets by genes, the matching, and whether any units could be compared.
+    screen: Screen,
+    member: sparse.csr_matrix,
+    columns: np.ndarray,
+    guides: GuideNoise | None,
+    unmixing: sparse.csr_matrix | None = None,
+) -> GeneTests:
+    """Test groups that can be tested, given as groups by cells."""
+    n_groups = member.shape[0]
+    sums = None if screen.replicates is None else SampleSums(screen, screen.replicates, member, len(columns))
+    cells = compare_cells(screen, member, columns, unmixing, None if sums is None else sums.add)
+    grid = variance_grid(screen)
+    concentration = Matching.of(member, screen.terms()).concentration(screen.guide_assignment)
+    if sums is not None:
+        testable = np.flatnonzero(sums.samples.df > 0)
+        some = testable[:: -(-len(testable) // _PRIOR_GROUPS)]
+        likelihood = np.stack([sums.regression(group).likelihood(grid) for group in some])
+        prior = fit_priors(likelihood, cells.baseline[some].mean(axis=0))
 
-    ``target`` is -1 for controls. Within cells, the test is a stratified permutation test, by the first three
-    cumulants of its exact distribution. Variance between units then widens it, as in a t test.
-    """
-    member = membership(target, target.max() + 1)
-    matching = Matching.of(member, target < 0, stratum)
-    between, size = _Between(target, stratum, units, matching), np.maximum(matching.size, 1e-12)[:, None]
-    parts = []
-    for block in rates.column_blocks(max(1, _BLOCK_ENTRIES // max(between.n_units, member.shape[0]))):
-        second, third = _cumulants(block, target, stratum)
-        second = np.maximum(second, 1e-30)
-        shift = matching.shift(block)
-        scaled = shift * size / np.sqrt(second), third / second**1.5, between.scatter(block) * size / second
-        silent = second < 1e-12
-        parts.append([shift, matching.baseline(block), *(np.where(silent, 0, x) for x in scaled)])
-    shift, baseline, z, skew, scatter = np.concatenate(parts, axis=2)
-
-    # The tail that a skewed null cuts short is judged as if it were normal.
-    tail = stats.pearson3.sf(np.abs(z), np.maximum(skew * np.sign(z), 0))
-    tail = np.maximum(tail, special.ndtr(-np.abs(z)))
-    score = np.where(tail > 0, -special.ndtri(np.minimum(tail, 0.5)), np.maximum(np.abs(z), 40))
-    if replicated := bool(between.df.any()):
-        score /= np.sqrt(between.inflation(scatter, baseline.mean(axis=0)))
-        tail = special.stdtr((between.df + _PRIOR_DF)[:, None], -score)
-    floor = _PSEUDOCOUNT / np.maximum(matching.n_cells, 1)[:, None]
-    mean = np.maximum(baseline + shift, 0)
-    results = {
-        "log2_fold_change": np.log2((mean + floor) / (baseline + floor)),
-        "mean_control": baseline,
-        "score": score * np.sign(z),
-        "pvalue": np.minimum(2 * tail, 1),
-    }
-    return results, matching, replicated
+    arrays = np.full((4, n_groups, len(columns)), np.nan)
+    summaries = np.full((2, n_groups), np.nan)
+    for group in range(n_groups):
+        own = Comparison(*(array[group].astype(float) for array in cells))
+        pvalue = two_sided(own.score)
+        row = _Row(own.change, own.variance, own.score, pvalue, float(simes(pvalue)))
+        if guides is not None:
+            weights = guides.posteriors[group]
+            variance = own.variance + concentration[group] * weights @ grid
+            load = concentration[group] / own.null_variance
+            row = _widen(own.change, variance, own.score, load, weights, grid, guides.df)
+        if sums is not None and group in testable:
+            row = _by_replicate(row, sums, group, prior, grid, sums.samples.df[some].sum())
+        arrays[:, group] = row[:4]
+        summaries[:, group] = row[4:]
+    return GeneTests(cells, *arrays, *summaries)
 
 
-def _cumulants(values: sparse.csr_matrix, target: np.ndarray, stratum: np.ndarray) -> np.ndarray:
-    """Return the second and third cumulants of each target's sum, when shuffled with its controls."""
-    cumulants = np.zeros((2, target.max() + 1, values.shape[1]))
-    for cells in pd.Series(stratum).groupby(stratum).indices.values():
-        present, group, counts = np.unique(target[cells], return_inverse=True, return_counts=True)
-        if present[0] >= 0:
-            continue
-        member, block = membership(group, len(present)), values[cells]
-        n, rest = counts[1:, None].astype(float), float(counts[0])
-        total = n + rest
-        sums = (dense(member @ block.power(k)) for k in (1, 2, 3))
-        m1, m2, m3 = ((part[1:] + part[0]) / total for part in sums)
-        factor = n * rest / (total - 1)
-        cumulants[0, present[1:]] += factor * (m2 - m1 * m1)
-        cumulants[1, present[1:]] += (
-            factor * (rest - n) / np.maximum(total - 2, 1) * (m3 - m1 * (3 * m2 - 2 * m1 * m1))
-        )
-    return cumulants
+def _widen(
+    change: np.ndarray,
+    variance: np.ndarray,
+    score: np.ndarray,
+    load: np.ndarray,
+    weights: np.ndarray,
+    grid: np.ndarray,
+    df: float,
+) -> _Row:
+    """Allow for a variance between units, whose posterior on the grid is ``weights``."""
+    pvalue = averaged_pvalues(score, load, weights, grid)
+    any_gene = any_gene_pvalue(pvalue, score, load, weights, grid, df)
+    return _Row(change, variance, -special.ndtri(pvalue / 2) * np.sign(score), pvalue, any_gene)
 
 
-class _Between:
-    """The variance between a target's units, by the method of moments.
-
-    Unpaired units, such as guides, are pooled with those of the controls.
-    """
-
-    def __init__(self, target: np.ndarray, stratum: np.ndarray, units: Units, matching: Matching):
-        n_targets, control = target.max() + 1, target < 0
-        used = ~control if units.paired else np.isin(stratum, stratum[control])
-        pairs, inverse = np.unique(np.c_[target, units.code][used], axis=0, return_inverse=True)
-        code = np.full(len(target), -1)
-        code[used] = inverse.ravel()
-        member, self.n_units = membership(code, len(pairs)), len(pairs)
-        if units.paired:
-            own = Matching.of(member, control, stratum)
-            self._weights, self._shift = own.size, own.shift
-        else:
-            self._weights = member.getnnz(axis=1).astype(float)
-            means = sparse.diags(1 / self._weights) @ member
-            table = means @ one_hot(stratum, stratum.max() + 1)
-            centring = sparse.diags(1 / np.maximum(matching.controls.getnnz(axis=1), 1)) @ matching.controls
-            self._shift = lambda values: dense(means @ values) - table @ dense(centring @ values)
-        # The controls are the last owner.
-        self._owner = membership(pairs[:, 0] % (n_targets + 1), n_targets + 1)
-        self._totals = np.maximum(self._owner @ self._weights, 1e-12)
-        concentration = self._owner @ self._weights**2 / self._totals
-        self.df = self._pooled(np.maximum(self._owner @ (self._weights > 0) - 1, 0))
-        self._information = self._pooled(self._totals - concentration) * (self.df > 0)
-        self._load = concentration[:-1] if units.paired else matching.load(code + 1)
-
-    @staticmethod
-    def _pooled(by_owner: np.ndarray) -> np.ndarray:
-        return by_owner[:-1] + by_owner[-1]
-
-    def scatter(self, values: sparse.csr_matrix) -> np.ndarray:
-        """Return the units' weighted sum of squares about their target's mean."""
-        shifts, weights = self._shift(values), self._weights[:, None]
-        squares = self._owner @ (weights * shifts**2)
-        return self._pooled(squares - np.square(self._owner @ (weights * shifts)) / self._totals[:, None])
-
-    def inflation(self, scatter: np.ndarray, abundance: np.ndarray) -> np.ndarray:
-        """Return the factor by which units raise a shift's variance. ``scatter`` is in cell variances."""
-        df, information = self.df[:, None], self._information[:, None]
-        excess = (scatter - df) * (df > 0)
-        bins = stats.rankdata(abundance, "min") * min(_BINS, len(abundance) // _BINS) // (len(abundance) + 1)
-        prior = pd.Series(excess.sum(axis=0)).groupby(bins).transform("mean").to_numpy() / information.sum()
-        own = excess / np.maximum(information, 1e-12)
-        share = (df * own + _PRIOR_DF * np.maximum(prior, 0)) / (df + _PRIOR_DF)
-        return 1 + np.maximum(share, 0) * self._load[:, None]
+def _by_replicate(
+    cells: _Row, sums: SampleSums, group: int, prior: np.ndarray, grid: np.ndarray, df: int
+) -> _Row:
+    regression = sums.regression(group)
+    weights = posterior(regression.likelihood(grid), prior)
+    estimate = regression.estimate(np.exp(weights @ np.log(grid + grid[1])))
+    # The test between cells knows the tails of few counts, and the guides. It sets the sampling part.
+    clear = np.abs(cells.score) > 1
+    implied = np.where(clear, cells.change**2 / np.where(clear, cells.score**2, 1), cells.variance)
+    sampling = np.maximum(estimate.sampling * implied / np.maximum(cells.variance, 1e-30), implied)
+    sampling = np.maximum(sampling, 1e-30)
+    between = estimate.load * (weights @ grid)
+    within = np.maximum(estimate.sampling, cells.variance)
+    score = np.where(cells.score == 0, 0, estimate.change / np.sqrt(sampling))
+    row = _widen(estimate.change, within + between, score, estimate.load / sampling, weights, grid, df)
+    informative = cells.variance <= np.median(cells.variance)
+    return row._replace(inflation=float(np.mean(1 + (between / within)[informative])))

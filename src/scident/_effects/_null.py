@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse, stats
 
-from scident._screen import Matching
+from scident._screen import Matching, Reference
 
 _DRAWS = 2000
 _SIZES = (8, 32, 128, 512)
-_MIN_GUIDES = 3
 
 
 class Null(NamedTuple):
@@ -31,22 +29,41 @@ class Null(NamedTuple):
         """Return the chance of a larger value."""
         return stats.pearson3.sf((statistic - self.mean) / np.sqrt(self.variance), self.skew)
 
-    def rows(self, rows: np.ndarray) -> Null:
+    def inflated(self, factor: np.ndarray) -> Null:
+        """Raise the mean by a factor, with the whole rise along one direction, which varies the most."""
+        rise = self.mean * (factor - 1)
+        return Null(self.mean + rise, self.variance + 2 * rise**2, self.third + 8 * rise**3)
+
+    def rows(self, rows: np.ndarray | list[int]) -> Null:
         """Select groups."""
         return Null(*(part[rows] for part in self))
 
 
 class Resampling:
-    """Compares random sets of controls with the other controls, at a few sizes, each on first need."""
+    """Compares random sets of reference cells with the others, at a few sizes, each on first need.
 
-    def __init__(self, statistic: Callable[[Matching], np.ndarray], control: np.ndarray, stratum: np.ndarray):
-        self._statistic, self._control, self._stratum = statistic, control, stratum
-        self._sizes = np.unique(np.clip(_SIZES, 1, max(control.sum() // 2, 1)))
+    Parameters
+    ----------
+    views
+        For each view, a sample of the reference cells by its coordinates.
+    norms
+        Those cells by views: what each is expected to add to a squared length.
+    stratum, weight
+        Those cells' strata and weights.
+    """
+
+    def __init__(self, views: list[np.ndarray], norms: np.ndarray, stratum: np.ndarray, weight: np.ndarray):
+        self._views = [_narrowed(view) for view in views]
+        self._norms = norms
+        self._n_cells = len(weight)
+        everyone = np.ones(len(weight), bool)
+        self._reference = Reference(everyone, stratum, weight, np.zeros((len(weight), 0)), stratum)
+        self._sizes = np.unique(np.clip(_SIZES, 1, max(len(weight) // 2, 1)))
         self._drawn: dict[int, np.ndarray] = {}
 
     def null(self, sizes: np.ndarray) -> Null:
         """Return groups by views. Cumulants are interpolated in one over the size, where they are linear."""
-        grid = 1 / self._sizes[::-1] + 1 / np.maximum(self._control.sum() - self._sizes[::-1], 1)
+        grid = 1 / self._sizes[::-1] + 1 / np.maximum(self._n_cells - self._sizes[::-1], 1)
         weights = [np.interp(1 / np.maximum(sizes, 1), grid, row) for row in np.eye(len(grid))[::-1]]
         terms = [
             weight[:, None] * self._draw(size)[:, None]
@@ -57,13 +74,15 @@ class Resampling:
 
     def _draw(self, size: int) -> np.ndarray:
         if size not in self._drawn:
-            rng, pool = np.random.default_rng(size), np.flatnonzero(self._control)
-            cells = np.concatenate([rng.choice(pool, size, replace=False) for _ in range(_DRAWS)])
-            member = sparse.csr_matrix(
-                (np.ones(len(cells)), cells, size * np.arange(_DRAWS + 1)), (_DRAWS, len(self._control))
-            )
-            matching = Matching.of(member, self._control, self._stratum)
-            values = self._statistic(matching)[matching.n_cells > 0]
+            rng = np.random.default_rng(size)
+            cells = np.concatenate([rng.choice(self._n_cells, size, replace=False) for _ in range(_DRAWS)])
+            offsets = size * np.arange(_DRAWS + 1)
+            member = sparse.csr_matrix((np.ones(len(cells)), cells, offsets), (_DRAWS, self._n_cells))
+            matching = Matching.of(member, self._reference)
+            weights = matching.own.toarray() - matching.taken @ self._reference.by_stratum
+            weights = weights[matching.n_cells > 0].astype(np.float32)
+            squares = np.column_stack([np.square(weights @ view).sum(axis=1) for view in self._views])
+            values = squares / np.maximum(weights**2 @ self._norms, 1e-30)
             centred = values - values.mean(axis=0)
             self._drawn[size] = np.stack(
                 [values.mean(axis=0), (centred**2).mean(axis=0) + 1e-12, (centred**3).mean(axis=0)]
@@ -71,8 +90,19 @@ class Resampling:
         return self._drawn[size]
 
 
-class GuideVariance(NamedTuple):
-    """How much guides differ for no reason, in each view.
+def _narrowed(view: np.ndarray) -> np.ndarray:
+    """Return rows with the same inner products, and no more columns than there are rows."""
+    view = view.astype(np.float32)
+    if view.shape[1] <= len(view):
+        return view
+    gram = (view @ view.T).astype(float)
+    return np.linalg.cholesky(gram + (1e-4 * gram.diagonal().mean() + 1e-30) * np.eye(len(view))).astype(
+        np.float32
+    )
+
+
+class ShiftVariance(NamedTuple):
+    """How much the shifts of control guides differ beyond chance, in each view.
 
     Attributes
     ----------
@@ -89,11 +119,10 @@ class GuideVariance(NamedTuple):
     error: np.ndarray
 
     @classmethod
-    def fit(cls, statistic: np.ndarray, null: Null, load: np.ndarray) -> GuideVariance:
-        """Estimate it by moments from control guides, by views. With under three it is taken as zero."""
-        if len(load) < _MIN_GUIDES:
-            return cls(*np.zeros((3, statistic.shape[1])))
-        load, excess = load[:, None], statistic - null.mean
+    def fit(cls, statistic: np.ndarray, null: Null, load: np.ndarray) -> ShiftVariance:
+        """Estimate it by moments from control guides, by views."""
+        load = load[:, None]
+        excess = statistic - null.mean
         share = np.maximum(excess.sum(axis=0) / load.sum(), 0)
         even = null.variance * (1 + share * load) ** 2
         scatter = np.square(excess - share * load) * len(load) / (len(load) - 1)

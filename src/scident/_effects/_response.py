@@ -7,46 +7,61 @@ from itertools import islice
 import numpy as np
 from scipy import sparse, special, stats
 
-from scident._frame import read_out
-from scident._screen import Matching, Screen, membership
+from scident._screen import Matching, Reference, Screen, combinations, membership
 
+from ._directions import read_out
 from ._space import Space
 
 _FOLDS = 5
 _MAX_CONTROLS = 4000
 _ITERATIONS = 200
+_MIN_SIZE = 0.01
 
 
-def held_out_scores(screen: Screen, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Score cells along directions that were fitted without them.
+def held_out_scores(screen: Screen, group: np.ndarray, control: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Score cells along directions that were fitted without them, free of the covariates and of depth.
 
-    Returns the score of each cell of the given targets along its own target's direction, with NaN for other
-    cells, and the scores of a sample of controls along every one of those directions.
+    ``group`` is each cell's target among those to score, or -1. Returns each of these cells' score along its
+    own target's direction, with NaN for other cells, and a sample of controls' scores along every direction.
     """
-    space = Space(screen.expression, screen.stratum, screen.control)
+    space = Space(screen.expression(screen.common), screen.stratum, control)
+    n_groups = group.max() + 1
     # Dealing each label's cells out in turn gives every fold its share.
     fold = stats.rankdata(screen.target, "ordinal").astype(int) % _FOLDS
-    column = np.full(len(screen.targets) + 1, -1)
-    column[targets] = np.arange(len(targets))
-    group, centres = column[screen.target], space.centres(screen.control)
-    scored = (group >= 0) & np.isin(screen.stratum, screen.stratum[screen.control])
-    sampled = screen.control & (np.cumsum(screen.control) <= _MAX_CONTROLS)
-    controls, sample = np.flatnonzero(sampled), space.values.take(sampled)
+    scored = (group >= 0) & np.isin(screen.stratum, screen.stratum[control])
+    sampled = control & (np.cumsum(control) <= _MAX_CONTROLS)
+    controls = np.flatnonzero(sampled)
+    sample = space.values.take(sampled)
     bases = list(islice(space.axes(screen.target, fold, _FOLDS), _FOLDS))
     outside = space.norms[:, None] - space.norms_along(bases)
-    own, reference = np.full(len(group), np.nan), np.zeros((len(controls), len(targets)))
+
+    # The mean of log1p rises with depth, so depth is a covariate here.
+    covariates = np.c_[screen.covariates, np.log(np.maximum(screen.cell_size, _MIN_SIZE))]
+    terms = screen.stratum, np.ones(len(group)), covariates, combinations(len(group), group, screen.stratum)
+    whole = Reference(control, *terms)
+    slopes = sparse.csr_matrix(whole.slopes) @ space.values
+    n_controls = np.maximum(whole.by_stratum.getnnz(axis=1), 1)[:, None]
+    centres = space.centres(control) - whole.by_stratum @ covariates / n_controls @ slopes
+
+    own = np.full(len(group), np.nan)
+    reference = np.zeros((len(controls), n_groups))
     for k, basis in enumerate(bases):
         held_out = fold == k
-        member = membership(np.where(held_out, -1, group), len(targets))
-        matching = Matching.of(member, screen.control & ~held_out, screen.stratum)
+        member = membership(np.where(held_out, -1, group), n_groups)
+        matching = Matching.of(member, Reference(control & ~held_out, *terms))
         weights = space.whiten.weights(_directions(space, matching, basis, outside[:, k]))
         origins = centres @ weights
+        gradients = slopes @ weights
         for cells, block in space.values.blocks(held_out & scored):
-            terms = block.data * weights[block.indices, np.repeat(group[cells], np.diff(block.indptr))]
-            own[cells] = sparse.csr_matrix((terms, block.indices, block.indptr), block.shape).sum(axis=1).A1
+            products = block.data * weights[block.indices, np.repeat(group[cells], np.diff(block.indptr))]
+            own[cells] = (
+                sparse.csr_matrix((products, block.indices, block.indptr), block.shape).sum(axis=1).A1
+            )
             own[cells] -= origins[screen.stratum[cells], group[cells]]
-        some = held_out[controls]
-        reference[some] = sample[some] @ weights - origins[screen.stratum[controls[some]]]
+            own[cells] -= (covariates[cells] * gradients.T[group[cells]]).sum(axis=1)
+        some = controls[held_out[controls]]
+        expected = origins[screen.stratum[some]] + covariates[some] @ gradients
+        reference[held_out[controls]] = sample[held_out[controls]] @ weights - expected
     return own, reference
 
 

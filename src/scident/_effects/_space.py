@@ -7,10 +7,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from scipy import linalg, sparse
 
-from scident._frame import Contrasts, leading, read_out
 from scident._screen import Matching, Stream, Whitening, dense, membership, one_hot
 
+from ._directions import Contrasts, leading, read_out
+
 _SAMPLE_CELLS = 30_000
+# The test is valid under any whitening, so it need not converge.
+_WHITENING_STEPS = 3
 _GRAM_CELLS = 500
 _MAX_AXES = 20
 _MIN_CONTROLS = 10
@@ -34,7 +37,7 @@ class Space:
         sample = values.take(np.arange(len(stratum)) < _SAMPLE_CELLS)
         strata = one_hot(stratum[:_SAMPLE_CELLS], stratum.max() + 1)
         centres = dense(strata.T @ sample) / np.maximum(strata.getnnz(axis=0), 1)[:, None]
-        self.whiten = Whitening(sample, strata, centres)
+        self.whiten = Whitening(sample, strata, centres, _WHITENING_STEPS)
         # Lengths are taken from the controls' mean, which is where a cell with no effect belongs.
         anchor = control | (np.bincount(stratum, control) < _MIN_CONTROLS)[stratum]
         self._centres = self.centres(anchor)
@@ -49,6 +52,18 @@ class Space:
         """Return each stratum's mean over the marked cells, before whitening."""
         member = membership(np.where(cells, self.stratum, -1), self.stratum.max() + 1)
         return member @ self.values / np.maximum(member.getnnz(axis=1), 1)[:, None]
+
+    def cells(self, wanted: np.ndarray) -> np.ndarray:
+        """Return the marked cells, whitened, as a dense matrix."""
+        rows = self.values.take(wanted)
+        stratum = self.stratum[wanted]
+        parts = np.array_split(np.arange(len(stratum)), -(-len(stratum) // _GRAM_CELLS))
+        return np.vstack(
+            [
+                self.whiten(dense(rows[part]) - self._centres[stratum[part]]).astype(np.float32)
+                for part in parts
+            ]
+        )
 
     def shift(self, matching: Matching) -> np.ndarray:
         """Return each group's whitened difference from its controls."""

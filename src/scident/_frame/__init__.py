@@ -1,7 +1,7 @@
 """The frame: how perturbations shift mean expression, in units of cell noise."""
 
-from ._axes import leading, map_to_means, read_out
-from ._frame import Frame
-from ._summary import Contrasts, Summary
+from ._axes import map_to_means
+from ._frame import Frame, by_label
+from ._summary import Summary
 
-__all__ = ["Contrasts", "Frame", "Summary", "leading", "map_to_means", "read_out"]
+__all__ = ["Frame", "Summary", "by_label", "map_to_means"]

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, stats
-from scipy.sparse.linalg import LinearOperator, eigsh
 
-from ._summary import Contrasts, Summary
+from scident._effects import leading, read_out
+
+from ._summary import Summary
 
 # An axis must beat them all, so null data give one in 2.5% of screens.
 _PERMUTATIONS = 39
-_DENSE_LABELS = 500
 # A label whose shift is not significant at this level gets a mean of zero, and so nothing to memorise.
 _LABEL_LEVEL = 1e-3
 # In a map to given means, a squared score of a gene on a programme is shrunk by this much.
@@ -81,29 +81,6 @@ def map_to_means(summary: Summary, means: np.ndarray) -> Axes:
     precise = np.linalg.pinv(within) @ slope.T
     mixing = precise @ np.linalg.inv(slope @ precise + 0.05 * np.eye(len(slope)))
     return Axes(means, weights @ mixing, origin @ mixing)
-
-
-def leading(contrasts: Contrasts, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the top eigenpairs of the labels' Gram matrix, counting only products of two different cells."""
-    sums, own = contrasts
-    if len(sums) <= max(_DENSE_LABELS, 2 * k):
-        values, vectors = np.linalg.eigh(sums @ sums.T - np.diag(own))
-    else:
-        gram = LinearOperator((len(sums), len(sums)), lambda v: sums @ (v @ sums) - own * v, dtype=float)
-        values, vectors = eigsh(gram, max(k, 1), which="LA", v0=np.cos(np.arange(len(sums))), tol=1e-3)
-    return values[::-1][:k], vectors[:, ::-1][:, :k]
-
-
-def read_out(sums: np.ndarray, patterns: np.ndarray) -> np.ndarray:
-    """Return the whitened directions, as rows, that read out orthonormal patterns over the labels.
-
-    A gene's scores are about standard normal if it does not respond, so they are shrunk as a group, by
-    James and Stein's rule. That silences most such genes.
-    """
-    scores = patterns.T @ sums
-    strength = np.square(scores).sum(axis=0)
-    noise = len(scores) + np.sqrt(2 * len(scores))
-    return scores * np.clip(1 - noise / np.maximum(strength, 1e-12), 0.02, None)
 
 
 def _sparse_read_out(sums: np.ndarray, patterns: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,15 @@ from anndata import AnnData
 from scident._arguments import require_whole
 from scident._files import new_file
 from scident._keys import axis_names
-from scident._screen import CellTable, Design, FittedDesign, Layout, expression
+from scident._screen import CellTable, Design, FittedDesign, Layout, expression, warn_if_confounded
 from scident._selection import Cells, cell_positions
 
 from ._axes import find_axes
+from ._nuisance import explained_labels
 from ._summary import Summary
 
 _FORMAT = "scident frame"
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 # Two axes count as tied when sampling alone is expected to turn them by this many radians, or more.
 _TIED_ANGLE = 0.1
 
@@ -49,6 +50,8 @@ class Frame:
     moments
         For continuous values, the features' means and standard deviations. The map then takes values over the
         second, with the first for a missing one.
+    size_weights
+        How a cell's size factor is measured, as in the model's design.
 
     Examples
     --------
@@ -64,6 +67,7 @@ class Frame:
     median_size: float
     truncated: bool
     moments: list[list[float]] | None = None
+    size_weights: dict[str, list[float]] | None = None
 
     @classmethod
     def fit(
@@ -77,31 +81,50 @@ class Frame:
     ) -> Frame:
         """Fit a frame to the chosen cells, with at most ``max_axes`` axes.
 
-        Pass a :class:`scident.Design`, or its keywords. Cells are compared with the controls of the same
-        batch and the same categorical covariates.
+        Pass a :class:`scident.Design`, or its keywords. Cells are compared with the controls of their own
+        stratum, free of the continuous covariates.
         """
         require_whole(1, max_axes=max_axes)
         design = Design.of(design, keywords)
-        rows = Layout(adata, design, indices).rows
+        layout = by_label(adata, design, indices)
+        warn_if_confounded(design, layout.not_estimable())
+        rows = layout.rows
         fitted = FittedDesign.learn(adata, design)
         cells = fitted.read(adata, rows)
-        return cls.from_cells(fitted, cells, cells.shuffled(rows), max_axes)
+        return cls.from_cells(adata, fitted, cells, cells.shuffled(rows), max_axes)
 
     @classmethod
-    def from_cells(cls, design: FittedDesign, cells: CellTable, rows: np.ndarray, max_axes: int) -> Frame:
-        """Fit a frame to cells that are read already."""
-        summary = Summary(cells, rows, len(design.labels))
+    def from_cells(
+        cls,
+        adata: AnnData,
+        design: FittedDesign,
+        cells: CellTable,
+        rows: np.ndarray,
+        max_axes: int,
+        *,
+        adjusted: bool = True,
+    ) -> Frame:
+        """Fit a frame to cells that are read already.
+
+        A checkpoint of format 1 needs its own frame, which was not ``adjusted`` for covariates or depth.
+        """
+        layout = by_label(adata, design if adjusted else replace(design, continuous_covariate_keys=[]), rows)
+        labels = pd.Index(design.labels)
+        explained = labels.isin(explained_labels(adata, layout, cells) if adjusted else [])
+        summary = Summary(layout, cells, rows[~explained[cells.labels[rows]]], len(labels))
         axes, n_found = find_axes(summary, max_axes)
-        names, labels = axis_names(len(axes.origin)), pd.Index(design.labels)
-        used = summary.sizes[:-1] > 0
+        names = axis_names(len(axes.origin))
+        n_cells = layout.target_table()["n_matched"].reindex(labels, fill_value=0).rename(None)
+        used = n_cells.to_numpy() > 0
         return cls(
             means=pd.DataFrame(axes.means, labels, names)[used],
-            n_cells=pd.Series(summary.sizes[:-1], labels)[used],
+            n_cells=n_cells[used],
             weights=pd.DataFrame(axes.weights, design.genes, names),
             origin=pd.Series(axes.origin, names, float),
             median_size=design.median_size,
             truncated=n_found > max_axes,
             moments=design.moments,
+            size_weights=design.size_weights,
         )
 
     @property
@@ -143,6 +166,7 @@ class Frame:
             genes=self.weights.index.tolist(),
             median_size=self.median_size,
             moments=self.moments,
+            size_weights=self.size_weights,
         )
         rows = cell_positions(adata.obs_names, None)
         cells = design.read(adata, rows, labelled=False)
@@ -157,6 +181,7 @@ class Frame:
             "median_size": self.median_size,
             "truncated": self.truncated,
             "moments": self.moments,
+            "size_weights": self.size_weights,
             "origin": self.origin.tolist(),
             "n_cells": self.n_cells.to_dict(),
             "means": dict(zip(self.means.index, self.means.to_numpy().tolist(), strict=True)),
@@ -183,6 +208,7 @@ class Frame:
             median_size=float(data["median_size"]),
             truncated=bool(data["truncated"]),
             moments=data["moments"],
+            size_weights=data["size_weights"] if data["format_version"] > 1 else None,
         )
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -203,3 +229,8 @@ class Frame:
         return (
             f"Frame with {self.n_axes} axes for {len(self.means)} perturbations, on {len(self.weights)} genes"
         )
+
+
+def by_label(adata: AnnData, design: Design, indices: Cells) -> Layout:
+    """Return the layout that a model has of these cells, in which every label is compared as a whole."""
+    return Layout(adata, replace(design, moi="low"), indices)

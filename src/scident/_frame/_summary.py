@@ -2,55 +2,49 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from scident._screen import CellTable, Stream, Whitening, one_hot
+from scident._effects import Contrasts
+from scident._screen import CellTable, Layout, Reference, Stream, Whitening, combinations, one_hot
 
 _SAMPLE_CELLS = 30_000
 _SAMPLE_CELLS_PER_LABEL = 5
 
 
-class Contrasts(NamedTuple):
-    """Whitened deviations from the batch means, summed by label.
-
-    Attributes
-    ----------
-    sums
-        Labels by genes, over the root of each label's size.
-    own
-        What each cell's product with itself adds to a row's squared length, and noise alone explains.
-    """
-
-    sums: np.ndarray
-    own: np.ndarray
-
-
 class Summary:
     """The labels' contrasts, and a sample of the cells on which to permute them.
 
-    Cells are compared within batch, which here is each combination of the categorical covariates. A batch
-    with no controls is left out. All controls count as one label, the last.
+    Cells are compared within batch, which here is a stratum of the layout, and free of the continuous
+    covariates. A batch with no controls is left out. All controls count as one label, the last.
 
     Parameters
     ----------
+    layout
+        The cells' strata and covariates.
     cells, rows
         The cells, in an order that has nothing to do with their labels.
     n_labels
         The number of labels that ``cells`` can have.
     """
 
-    def __init__(self, cells: CellTable, rows: np.ndarray, n_labels: int):
-        batch = np.unique(cells.categories[rows], axis=0, return_inverse=True)[1].ravel()
-        matched = np.isin(batch, batch[cells.control[rows]])
-        self.values, self.n_groups = Stream(cells, rows[matched]), n_labels + 1
-        self.batch = np.unique(batch[matched], return_inverse=True)[1]
+    def __init__(self, layout: Layout, cells: CellTable, rows: np.ndarray, n_labels: int):
+        place = pd.Index(layout.rows).get_indexer(rows)
+        matched = np.isin(layout.stratum[place], layout.stratum[layout.control])
+        self.values = Stream(cells, rows[matched])
+        self.n_groups = n_labels + 1
+        self.batch = np.unique(layout.stratum[place[matched]], return_inverse=True)[1]
         self.n_batches = self.batch.max() + 1
         self.group = np.where(cells.control, n_labels, cells.labels)[rows[matched]]
         self.sizes = np.bincount(self.group, minlength=self.n_groups)
+        covariates = pd.DataFrame(layout.covariates[place[matched]])
+        self._covariates = (covariates - covariates.groupby(self.batch).transform("mean")).to_numpy(float)
+        samples = combinations(len(self.batch), self.group, self.batch)
+        terms = Reference(
+            self.group == n_labels, self.batch, np.ones(len(samples)), self._covariates, samples
+        )
+        self._slopes = sparse.csr_matrix(terms.slopes) @ self.values
 
         # Large labels are capped, and small ones, whose sums are furthest from Gaussian, keep their size.
         rank = pd.Series(self.group).groupby(self.group).cumcount().to_numpy()
@@ -66,7 +60,10 @@ class Summary:
         norms = self.whiten.squared_norms(self.values, self._centres, self.batch)
         self._norms = norms[self._picked]
         centres = sums[self.n_groups :] / np.bincount(self.batch)[:, None]
-        self.contrasts = self._contrasts(sums[: self.n_groups], centres, self.group, self.batch, norms)
+        adjusted = (
+            sums[: self.n_groups] - one_hot(self.group, self.n_groups).T @ self._covariates @ self._slopes
+        )
+        self.contrasts = self._contrasts(adjusted, centres, self.group, self.batch, norms)
 
     def _contrasts(
         self, sums: np.ndarray, centres: np.ndarray, group: np.ndarray, batch: np.ndarray, norms: np.ndarray
@@ -89,7 +86,9 @@ class Summary:
         Returns each label's mean shift from the controls of the same batches, the covariance of cells about
         their label and batch, and the controls' mean.
         """
-        values = self.values.map(lambda _, block: block @ weights)
+        values = self.values.map(lambda _, block: block @ weights) - self._covariates @ (
+            self._slopes @ weights
+        )
         control = self.group == self.n_groups - 1
         origin = values[control].mean(axis=0)
         values -= pd.DataFrame(values[control]).groupby(self.batch[control]).mean().to_numpy()[self.batch]

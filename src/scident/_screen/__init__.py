@@ -3,27 +3,33 @@
 from ._cells import CellTable
 from ._design import Design
 from ._fitted import FittedDesign
-from ._indicators import dense, membership, one_hot
-from ._layout import Layout, labelled_rows
+from ._indicators import combinations, dense, membership, one_hot
+from ._layout import Layout, labelled_rows, warn_if_confounded
 from ._limits import require_within_limits
-from ._matching import Matching
-from ._screen import Screen
+from ._matching import Matching, Reference
+from ._replicates import Replicates
+from ._screen import CONTINUOUS_STEP, Screen
 from ._stream import Stream, expression
 from ._whitening import Whitening
 
 __all__ = [
+    "CONTINUOUS_STEP",
     "CellTable",
     "Design",
     "FittedDesign",
     "Layout",
     "Matching",
+    "Reference",
+    "Replicates",
     "Screen",
     "Stream",
     "Whitening",
+    "combinations",
     "dense",
     "expression",
     "labelled_rows",
     "membership",
     "one_hot",
     "require_within_limits",
+    "warn_if_confounded",
 ]

@@ -52,6 +52,15 @@ class CellTable:
     moments: np.ndarray | None = None
     by_label: bool = False
 
+    @classmethod
+    def of_counts(cls, matrix: Matrix, moments: np.ndarray | None = None) -> CellTable:
+        """Return a table with all genes, a size of 1, and no label or covariate."""
+        n = matrix.shape[0]
+        none = np.zeros((n, 0))
+        return cls(
+            matrix, None, np.ones(n, np.float32), none, none, np.full(n, -1), np.zeros(n, bool), moments
+        )
+
     @property
     def n_genes(self) -> int:
         """The number of the model's genes."""

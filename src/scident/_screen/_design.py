@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 import pandas as pd
 from anndata import AnnData
 
 from scident._arguments import require_choice
-from scident._labels import as_list, control_labels, label_text
+from scident._labels import as_list, clean_labels, control_labels, label_text, obs_column
 
 _FORMAT_VERSION = 2
 _LISTS = ("categorical_covariate_keys", "continuous_covariate_keys")
@@ -37,8 +38,9 @@ class Design:
     batch_key
         The ``obs`` column with the lane or run. Cells are compared with the controls of their own lane.
     size_factor_key
-        An ``obs`` column that is proportional to each cell's depth. By default, the cell's total over the
-        modelled genes, which is poor for a panel of a few dozen genes.
+        An ``obs`` column that is proportional to each cell's depth. It is used as it is. By default,
+        depth is measured on all genes, in a way that a strong response does not bias. That takes most genes
+        to be unchanged, so name a column for a small panel of genes that were picked for responding.
     categorical_covariate_keys, continuous_covariate_keys
         Further ``obs`` columns to account for.
     allow_fractional_counts
@@ -51,6 +53,13 @@ class Design:
     continuous
         The values are not counts but, say, protein levels or normalised expression, with NaN where one is
         missing.
+    replicate_key
+        The ``obs`` column with the donor, animal, well or experiment. These are then the unit of every test.
+        If they hold controls as well as perturbed cells, the comparison is paired.
+    moi
+        The multiplicity of infection. At ``"low"``, each label is compared with the controls. At ``"high"``,
+        labels such as ``A+B+C`` are split, and each target is compared with all cells that lack it. By
+        default it is chosen from the labels.
 
     Examples
     --------
@@ -69,6 +78,8 @@ class Design:
     guide_key: str | None = None
     pair_separator: str = "+"
     continuous: bool = False
+    replicate_key: str | None = None
+    moi: Literal["low", "high"] | None = None
 
     def __post_init__(self) -> None:
         for name in _LISTS:
@@ -79,6 +90,7 @@ class Design:
             raise ValueError("size_factor_key and allow_fractional_counts are for counts. Leave them out.")
         if not isinstance(self.pair_separator, str) or not self.pair_separator:
             raise ValueError(f"pair_separator={self.pair_separator!r} is not usable. Pass text, such as '+'.")
+        require_choice("moi", self.moi, (None, "low", "high"))
         keys = pd.Index([self.perturbation_key, *self.factor_keys, *self.continuous_covariate_keys])
         if keys.has_duplicates:
             raise ValueError(
@@ -110,14 +122,23 @@ class Design:
         return [*as_list(self.batch_key), *self.categorical_covariate_keys]
 
     def read_labels(self, adata: AnnData) -> pd.Categorical:
-        """Return each cell's perturbation as clean text. Every control label must occur."""
-        return control_labels(adata, self.perturbation_key, self.control)[0]
+        """Return each cell's perturbation as clean text. Every control must occur, if only as a part."""
+        labels = clean_labels(obs_column(adata, "perturbation_key", self.perturbation_key))
+        mixes = labels.categories[labels.categories.str.contains(self.pair_separator, regex=False)]
+        parts = {part.strip() for label in mixes for part in label.split(self.pair_separator)}
+        whole = [name for name in self.control if name in labels.categories or name not in parts]
+        if whole or not self.control:
+            control_labels(adata, self.perturbation_key, whole)
+        return labels
 
     def parts(self, label: str) -> frozenset[str]:
         """Return the targets that a label names: two for ``A+B``, and one for ``A`` or ``A+ctrl``."""
-        fillers = {part.strip() for name in self.control for part in name.split(self.pair_separator)}
         parts = {part.strip() for part in label.split(self.pair_separator)}
-        return frozenset(part for part in parts - fillers if part.casefold() not in _FILLERS)
+        return frozenset(part for part in parts - self._control_parts if part.casefold() not in _FILLERS)
+
+    @cached_property
+    def _control_parts(self) -> set[str]:
+        return {part.strip() for name in self.control for part in name.split(self.pair_separator)}
 
     def require_counts(self, analysis: str) -> None:
         """Refuse continuous values, for which fold changes mean nothing."""

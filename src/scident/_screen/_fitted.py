@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,19 +12,29 @@ from anndata import AnnData
 from scipy import sparse
 
 from scident._arguments import listing
+from scident._counts import count_matrix
 from scident._gene_names import gene_positions, require_unique_genes, selected_genes
 from scident._labels import clean_labels, obs_column
-from scident._rows import by_row
+from scident._rows import Matrix, by_row
 
 from ._cells import CellTable
 from ._design import Design
 from ._layout import covariates, factor
 from ._limits import require_within_limits
-from ._values import cell_sizes, checked_matrix, feature_moments
+from ._values import checked_matrix, feature_moments, given_sizes, size_weights, weighted_totals
 
 # The size, relative to the median, that stands in for that of a cell with no counts.
 _EMPTY_SIZE = 1e-3
-_LEARNED = ("genes", "labels", "median_size", "levels", "scales", "moments", "reference_width")
+_LEARNED = (
+    "genes",
+    "labels",
+    "median_size",
+    "levels",
+    "scales",
+    "moments",
+    "reference_width",
+    "size_weights",
+)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -45,6 +55,9 @@ class FittedDesign(Design):
         For continuous values, the features' means and their standard deviations.
     reference_width
         For a query, the width of the reference's decoder; otherwise ``None``.
+    size_weights
+        By gene, its weight in a cell's size factor and its share of all sizes. ``None`` stands for the plain
+        total over the modelled genes, which models of format 1 were trained with.
     """
 
     genes: list[str]
@@ -54,6 +67,7 @@ class FittedDesign(Design):
     scales: dict[str, tuple[float, float]] = field(default_factory=dict)
     moments: list[list[float]] | None = None
     reference_width: int | None = None
+    size_weights: dict[str, list[float]] | None = None
 
     @staticmethod
     def learn(adata: AnnData, design: Design, genes: list[str] | None = None) -> FittedDesign:
@@ -73,15 +87,14 @@ class FittedDesign(Design):
         names = adata.var_names if columns is None else adata.var_names[columns]
         require_within_limits(adata.n_obs, len(names), len(labels.categories.difference(design.control)))
         matrix = checked_matrix(adata, design)
-        sizes = np.ones(1)
+        control = labels.isin(design.control)
+        weights = None
         if not design.continuous:
-            sizes = cell_sizes(adata, matrix, columns, design.size_factor_key)[labels.notna()]
-        if not sizes.any():
-            raise ValueError("Every cell has a count of zero for every gene. Load the raw counts.")
-        return FittedDesign(
+            weights = size_weights(adata, matrix, columns, np.c_[control, labels.notna() & ~control])
+        fitted = FittedDesign(
             **design.keywords,
             genes=names.astype(str).tolist(),
-            median_size=float(np.median(sizes[sizes > 0])),
+            median_size=1.0,
             labels={label: int(n) for label, n in labels.value_counts().items()},
             levels={
                 key: values[labels.notna()].remove_unused_categories().categories.tolist()
@@ -90,6 +103,27 @@ class FittedDesign(Design):
             scales={key: (float(x.mean()), float(x.std()) or 1.0) for key, x in numbers.items()},
             moments=feature_moments(matrix, columns) if design.continuous else None,
         )
+        return fitted.with_sizes(adata, weights if design.size_factor_key is None else None)
+
+    def with_sizes(self, adata: AnnData, weights: dict[str, list[float]] | None) -> FittedDesign:
+        """Return this design with other ``size_weights``, and the median size that they give these cells."""
+        design = replace(self, size_weights=weights)
+        sizes = design._sizes(adata, count_matrix(adata, self.layer))[self.read_labels(adata).notna()]
+        return replace(design, median_size=float(np.median(sizes[sizes > 0])))
+
+    def _sizes(self, adata: AnnData, matrix: Matrix) -> np.ndarray:
+        if self.continuous:
+            return np.ones(adata.n_obs)
+        table = pd.DataFrame.from_dict(
+            self.size_weights or {gene: [1.0, 1.0] for gene in self.genes}, "index"
+        )
+        names = adata.var_names.astype(str)
+        # Where genes are missing, those that are there stand for the whole.
+        present = table[1][table.index.isin(names)].sum() / table[1].sum()
+        totals = weighted_totals(matrix, table[0].reindex(names, fill_value=0).to_numpy() / present)
+        if self.size_factor_key is None:
+            return totals
+        return given_sizes(adata, self.size_factor_key, np.arange(adata.n_obs), totals > 0)
 
     def to_state(self) -> dict[str, Any]:
         """Return all of it as plain data, for a saved model."""
@@ -97,8 +131,8 @@ class FittedDesign(Design):
 
     @staticmethod
     def from_state(state: Mapping[str, Any]) -> FittedDesign:
-        """Undo :meth:`to_state`, of this format or an earlier one."""
-        design = Design.from_dict(state["design"]) if "design" in state else _design_of_format_1(state)
+        """Undo :meth:`to_state`."""
+        design = Design.from_dict(state["design"])
         return FittedDesign(**design.keywords, **{name: state[name] for name in _LEARNED})
 
     @property
@@ -123,12 +157,10 @@ class FittedDesign(Design):
         """
         matrix = by_row(checked_matrix(adata, self))
         columns = self.columns(adata)
+        sizes = self._sizes(adata, matrix) / self.median_size
         if columns is not None and sparse.issparse(matrix):
             matrix = matrix[:, columns]
             columns = None
-        sizes = np.ones(adata.n_obs)
-        if not self.continuous:
-            sizes = cell_sizes(adata, matrix, columns, self.size_factor_key) / self.median_size
         labels = self.read_labels(adata) if labelled else clean_labels(np.full(adata.n_obs, np.nan))
         categories = np.zeros((adata.n_obs, len(self.levels)), np.int64)
         for codes, key in zip(categories.T, self.levels, strict=True):
@@ -164,17 +196,3 @@ class FittedDesign(Design):
 def _labels(adata: AnnData, design: Design) -> pd.Categorical:
     argument = "perturbation_key" if design.control else "group_key"
     return clean_labels(obs_column(adata, argument, design.perturbation_key))
-
-
-def _design_of_format_1(state: Mapping[str, Any]) -> Design:
-    """Format 1 held the roles among the learned values, and left some to be read from those."""
-    names = (
-        "perturbation_key control layer batch_key size_factor_key allow_fractional_counts guide_key "
-        "pair_separator"
-    )
-    return Design(
-        **{name: state[name] for name in names.split()},
-        categorical_covariate_keys=[key for key in state["levels"] if key != state["batch_key"]],
-        continuous_covariate_keys=list(state["scales"]),
-        continuous=state["moments"] is not None,
-    )

@@ -24,13 +24,13 @@ def one_hot(codes: np.ndarray, n_levels: int) -> sparse.csr_matrix:
     return sparse.csr_matrix((np.ones(len(codes)), codes, np.arange(len(codes) + 1)), (len(codes), n_levels))
 
 
-def combinations(columns: np.ndarray) -> np.ndarray:
-    """Number the distinct rows of a table of codes, in sorted order.
+def combinations(n_cells: int, *columns: np.ndarray) -> np.ndarray:
+    """Number the distinct combinations of some codes, in sorted order.
 
-    >>> combinations(np.array([[1, 0], [0, 2], [1, 0]]))
+    >>> combinations(3, np.array([1, 0, 1]), np.array([0, 2, 0]))
     array([1, 0, 1])
     """
-    codes = np.zeros(len(columns), np.int64)
-    for column in columns.T.astype(np.int64):
-        codes = np.unique(codes * (column.max() + 2) + column, return_inverse=True)[1]
+    codes = np.zeros(n_cells, np.int64)
+    for column in columns:
+        codes = np.unique(codes * (int(column.max()) + 2) + column, return_inverse=True)[1]
     return codes

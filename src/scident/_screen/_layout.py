@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from functools import cached_property
 
 import numpy as np
@@ -9,13 +10,19 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from scident._keys import FEW_CELLS, MIN_TARGET_CELLS, NOT_ESTIMABLE, OK
-from scident._labels import complete_labels, guide_codes, numeric_column
+from scident._arguments import listing
+from scident._keys import FEW_CELLS, FEW_REPLICATES, MIN_TARGET_CELLS, NOT_ESTIMABLE, OK
+from scident._labels import as_list, clean_labels, complete_labels, numeric_column, obs_column
 from scident._selection import Cells, cell_positions
 
+from ._assignment import by_label, by_part, choose_moi, unmixing
 from ._design import Design
-from ._indicators import combinations, membership
-from ._matching import Matching
+from ._indicators import combinations, one_hot
+from ._matching import Matching, Reference
+from ._replicates import Replicates, is_paired
+
+# A target cannot be told from a covariate, or from another target, that raises its variance this many times.
+_MAX_INFLATION = 50
 
 
 def labelled_rows(adata: AnnData, labels: pd.Categorical, indices: Cells) -> np.ndarray:
@@ -38,8 +45,20 @@ def covariates(adata: AnnData, design: Design, rows: np.ndarray) -> np.ndarray:
     return values
 
 
+def warn_if_confounded(design: Design, labels: pd.Index) -> None:
+    """Warn, before a fit, of labels that are not estimable."""
+    if len(labels):
+        keys = [*design.factor_keys, *design.continuous_covariate_keys, *as_list(design.replicate_key)]
+        warnings.warn(
+            f"Confounded design: nothing that they could be compared with shares the values of "
+            f"{listing(keys or [design.perturbation_key])} with {listing(labels)}. These effects are not "
+            "estimable. Add matched cells, or leave the covariate out and accept its part in the effects.",
+            stacklevel=4,
+        )
+
+
 class Layout:
-    """The labelled cells of a screen, by target, guide and stratum.
+    """The labelled cells of a screen, by target, guide, replicate and stratum.
 
     Attributes
     ----------
@@ -47,16 +66,22 @@ class Layout:
         The perturbation of every cell of the AnnData.
     rows
         Where the screen's cells are in the AnnData. The arrays below follow their order.
-    control
-        Whether each cell is a control.
+    moi
+        ``"low"`` if each label is a target, and ``"high"`` if labels are split into their targets.
     targets, assignment
         The names of what is tested, and the cells by targets that say which cells carry each.
-    target
-        Each cell's position among the targets, or -1 for a control.
-    guides, guide
-        A table of the guides' ``perturbation`` and ``guide``, and each cell's row in it.
+    guides, guide_assignment
+        The same for the guides, as a table with ``perturbation``, ``guide``, ``n_cells`` and ``is_control``.
+    control
+        Marks the cells that carry no target.
+    reference
+        Marks what a target is compared with: the controls or, at high MOI, all cells, less the target's own.
     stratum
-        Each cell's combination of batch and categorical covariates.
+        Each cell's combination of batch, categorical covariates and, in a paired design, replicate.
+    covariates
+        Cells by continuous covariates, standardised.
+    replicates
+        The donors, animals or wells; ``None`` if there are none.
     """
 
     def __init__(self, adata: AnnData, design: Design, indices: Cells = None):
@@ -65,50 +90,107 @@ class Layout:
         self.design = design
         self.labels = design.read_labels(adata)
         rows = labelled_rows(adata, self.labels, indices)
+        self.moi = design.moi or choose_moi(self.labels[rows].remove_unused_categories(), design)
         n_controls = self.labels[rows].isin(design.control).sum()
-        if n_controls in (0, len(rows)):
+        if n_controls == len(rows) or (n_controls == 0 and self.moi == "low"):
             fix = "Check the labels named in control." if n_controls else "Add the controls to the selection."
             raise ValueError(
                 f"adata.obs[{design.perturbation_key!r}] gives {n_controls} control and "
                 f"{len(rows) - n_controls} perturbed cells, and both are needed. {fix}"
             )
         self.rows = self._order(adata, rows)
-        present = self.labels[self.rows].remove_unused_categories()
-        self.control = np.asarray(present.isin(design.control))
-        self.targets = present.categories.difference(design.control).rename("perturbation")
-        self.target = present.set_categories(self.targets).codes.astype(int)
-        self.assignment = membership(self.target, len(self.targets)).T.tocsr()
-        self.guides, self.guide = guide_codes(adata, design.guide_key, self.labels, self.rows)
-        codes = [factor(adata, design, key, rows).codes[self.rows] for key in design.factor_keys]
-        self.stratum = combinations(np.reshape(codes, (len(codes), len(rows))).T)
+        self._assign(adata)
+        self._stratify(adata)
 
     def _order(self, adata: AnnData, rows: np.ndarray) -> np.ndarray:
         return rows
 
+    def _assign(self, adata: AnnData) -> None:
+        labels = guides = self.labels[self.rows].remove_unused_categories()
+        if self.design.guide_key is not None:
+            guides = clean_labels(obs_column(adata, "guide_key", self.design.guide_key).iloc[self.rows])
+        assign = by_label if self.moi == "low" else by_part
+        self.targets, self.assignment, table, self.guide_assignment = assign(labels, guides, self.design)
+        self.guides = table.assign(is_control=~table["perturbation"].isin(self.targets))
+        self.control = self.assignment.getnnz(axis=1) == 0
+        self.reference = self.control | (self.moi == "high")
+
+    def _stratify(self, adata: AnnData) -> None:
+        design = self.design
+        values = covariates(adata, design, self.rows)[self.rows]
+        self.covariates = (values - values.mean(axis=0)) / np.maximum(values.std(axis=0), 1e-30)
+        codes = [factor(adata, design, key, self.rows).codes[self.rows] for key in design.factor_keys]
+        self.stratum = combinations(len(self.rows), *codes)
+        self.replicates = None
+        if (replicate := self._replicate_codes(adata)) is not None:
+            paired = self.moi == "high" or is_paired(replicate, self.control)
+            if paired:
+                self.stratum = combinations(len(self.rows), self.stratum, replicate)
+            self.replicates = Replicates(replicate, paired, self.stratum, self.covariates)
+
+    def _replicate_codes(self, adata: AnnData) -> np.ndarray | None:
+        if (key := self.design.replicate_key) is not None:
+            codes = complete_labels(adata, "replicate_key", key, self.rows).codes[self.rows]
+            return combinations(len(self.rows), codes)
+        # Control guides of which no two share a stratum are not mixed in a pool. They are samples.
+        is_control = self.guides["is_control"].to_numpy()
+        by_stratum = self.guide_assignment[:, is_control].T @ one_hot(self.stratum, self.stratum.max() + 1)
+        apart = is_control.sum() > 1 and by_stratum.getnnz(axis=0).max() == 1
+        if apart and self.design.guide_key is not None and self.moi == "low":
+            return self.guide_assignment.indices
+        return None
+
     @cached_property
-    def matching(self) -> Matching:
-        """Each target against its controls."""
-        return self.compare(self.assignment.T.tocsr())
+    def target(self) -> np.ndarray:
+        """Each cell's position among the targets; -1 if it has none, or several."""
+        single = self.assignment.getnnz(axis=1) == 1
+        return np.where(single, self.assignment @ np.arange(len(self.targets)), -1).astype(int)
 
-    def compare(self, member: sparse.csr_matrix) -> Matching:
-        """Match any groups, given as groups by cells, with the controls of their own strata."""
-        return Matching.of(member, self.control, self.stratum)
+    def terms(self, weight: np.ndarray | None = None) -> Reference:
+        """Return the reference, with these weights on the cells or with equal ones."""
+        label = self.target if self.moi == "low" else 0 * self.stratum
+        sample = combinations(len(self.rows), label, self.stratum)
+        weight = np.ones(len(self.rows)) if weight is None else weight
+        return Reference(self.reference, self.stratum, weight, self.covariates, sample)
 
-    def status(self, matching: Matching) -> np.ndarray:
-        """Say for each group whether it can be tested, or why not. This is the only rule for that."""
-        few = np.minimum(matching.n_cells, matching.n_controls) < MIN_TARGET_CELLS
-        return np.select([matching.n_cells == 0, few], [NOT_ESTIMABLE, FEW_CELLS], OK).astype(object)
+    @cached_property
+    def unmixing(self) -> sparse.csr_matrix:
+        """Targets by targets: what separates those that share cells more than by chance."""
+        if self.moi == "low":
+            return sparse.identity(len(self.targets), format="csr")
+        return unmixing(Matching.of(self.assignment.T.tocsr(), self.terms()), self.assignment)
+
+    def match_targets(self, reference: Reference) -> Matching:
+        """Match each target with the reference, free of the other targets in its cells."""
+        return Matching.of(self.assignment.T.tocsr(), reference).combine(self.unmixing)
+
+    def compare(self, member: sparse.csr_matrix, inflation: np.ndarray | float = 1.0) -> pd.DataFrame:
+        """Return ``n_cells``, ``n_matched`` and ``status`` for any groups, given as groups by cells.
+
+        This is the only rule for what can be tested. ``inflation`` is what other groups add to the variance.
+        """
+        matching = Matching.of(member, self.terms())
+        obstacles = {
+            NOT_ESTIMABLE: matching.n_cells == 0,
+            FEW_CELLS: np.minimum(matching.n_cells, matching.n_controls) < MIN_TARGET_CELLS,
+        }
+        entangled = np.abs(matching.inflation * inflation) > _MAX_INFLATION
+        obstacles[NOT_ESTIMABLE] |= entangled & ~obstacles[FEW_CELLS]
+        if self.replicates is not None:
+            obstacles[FEW_REPLICATES] = self.replicates.samples(member, self.reference).df == 0
+        status = np.select(list(obstacles.values()), list(obstacles), OK).astype(object)
+        n_cells = member.getnnz(axis=1).astype(int)
+        return pd.DataFrame({"n_cells": n_cells, "n_matched": matching.n_cells, "status": status})
 
     def target_table(self) -> pd.DataFrame:
-        """Return each target's ``n_cells``, ``n_matched`` and ``status``."""
-        columns = {
-            "n_cells": self.assignment.getnnz(axis=0).astype(int),
-            "n_matched": self.matching.n_cells,
-            "status": self.status(self.matching),
-        }
-        return pd.DataFrame(columns, self.targets)
+        """Return :meth:`compare` for the targets."""
+        return self.compare(self.assignment.T.tocsr(), self.unmixing.diagonal()).set_axis(self.targets)
+
+    def not_estimable(self) -> pd.Index:
+        """Return the targets that cannot be told from a stratum, a covariate or another target."""
+        return self.targets[self.target_table()["status"] == NOT_ESTIMABLE]
 
     def shifts(self, values: np.ndarray) -> np.ndarray:
-        """Return each target's mean difference from its controls, or NaN where that is not estimable."""
-        estimable = self.status(self.matching) != NOT_ESTIMABLE
-        return np.where(estimable[:, None], self.matching.shift(values), np.nan)
+        """Return each target's mean difference from its reference, or NaN where that is not estimable."""
+        estimable = ~self.targets.isin(self.not_estimable())
+        return np.where(estimable[:, None], self.match_targets(self.terms()).shift(values), np.nan)

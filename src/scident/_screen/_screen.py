@@ -2,47 +2,168 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
+import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from scident._counts import count_matrix
+from scident._gene_names import require_unique_genes
+from scident._keys import MIN_TARGET_CELLS
 from scident._rows import by_row
+from scident._selection import Cells
 
 from ._cells import CellTable
-from ._fitted import FittedDesign
+from ._design import Design
+from ._indicators import combinations, membership
 from ._layout import Layout
+from ._sizes import gene_weights, sample_factor
 from ._stream import Stream
+from ._values import checked_matrix, feature_moments, given_sizes
+
+# A continuous value x, in standard deviations, is tested as the rate 1 + x / 100. So near 1, ratios of means
+# are differences, and the tests of counts serve unchanged.
+CONTINUOUS_STEP = 0.01
+# The axes in which targets differ are sought among the genes that this share of the cells has.
+_COMMON_SHARE = 0.01
+_SAMPLES_AT_ONCE = 1000
 
 
 class Screen(Layout):
     """A layout with its counts. Users change an AnnData in place, so a screen serves one call only.
 
     The cells are in an order that their counts set, so that no result depends on the order of the file.
+
+    Attributes
+    ----------
+    genes
+        The names of all genes.
+    expressed, common
+        The positions of the genes that are detected in 10 cells, and in 1% of the cells as well.
+    checksum
+        Of the cells' counts and labels, in any order.
+    cell_size
+        Each cell's size factor, from its own counts. It is 1 at the median, and 0 for an empty cell.
     """
 
+    def __init__(self, adata: AnnData, design: Design, indices: Cells = None):
+        super().__init__(adata, design, indices)
+        self.genes = adata.var_names.astype(str)
+        roles = membership(np.where(self.control, 0, 1), 2)
+        self._counts = Stream(self._cells, self.rows, CellTable.counts)
+        n_detected = np.full(adata.n_vars, len(self.rows))
+        size = np.ones(len(self.rows))
+        if not design.continuous:
+            n_detected = np.sum([block.getnnz(axis=0) for _, block in self._counts.blocks()], axis=0)
+            self._gene_weights = gene_weights(*(roles @ self._counts))
+            size = self._counts.map(lambda _, block: block @ self._gene_weights)
+        if design.size_factor_key is not None:
+            size = given_sizes(adata, design.size_factor_key, self.rows, size > 0)
+        self.cell_size = size / np.median(size[size > 0])
+        self.expressed = _at_least(n_detected, MIN_TARGET_CELLS)
+        self.common = _at_least(n_detected, max(MIN_TARGET_CELLS, _COMMON_SHARE * len(self.rows)))
+
     def _order(self, adata: AnnData, rows: np.ndarray) -> np.ndarray:
-        design = self.design
-        fitted = design if isinstance(design, FittedDesign) else FittedDesign.learn(adata, design)
-        self._matrix = count_matrix(adata, design.layer)
-        self.genes = fitted.genes
-        self.cells = fitted.read(adata, rows)
-        return self.cells.shuffled(rows)
+        matrix = by_row(checked_matrix(adata, self.design))
+        require_unique_genes(adata.var_names)
+        moments = np.array(feature_moments(matrix, None), np.float32) if self.design.continuous else None
+        self._cells = CellTable.of_counts(matrix, moments)
+        fingerprints = self._cells.fingerprints(rows)
+        labels = pd.util.hash_array(np.asarray(self.labels.categories, object))[self.labels.codes[rows]]
+        self.checksum = f"{pd.util.hash_array(fingerprints ^ labels).sum():x}"
+        return rows[np.argsort(fingerprints, kind="stable")]
+
+    def without(self, cells: np.ndarray) -> Screen:
+        """Return the screen with the marked cells taken out of the reference."""
+        screen = copy(self)
+        screen.reference = self.reference & ~cells
+        return screen
 
     @cached_property
-    def expression(self) -> Stream:
-        """``log1p(count / size)`` of the selected genes."""
-        return Stream(self.cells, self.rows)
+    def size(self) -> np.ndarray:
+        """Each cell's size factor in a test: its own, times its sample's median of ratios to the reference.
 
-    def rates(self, columns: np.ndarray) -> Stream:
-        """Return ``count / size`` for any columns of the AnnData."""
-        return Stream(replace(self.cells, matrix=by_row(self._matrix), columns=columns), self.rows, _rates)
+        A sample is a target, or the controls, in one replicate.
+        """
+        if self.design.continuous or self.design.size_factor_key is not None:
+            return self.cell_size
+        samples = sparse.vstack([self.assignment.T, sparse.csr_matrix(self.control * 1.0)], "csr")
+        if self.replicates is not None:
+            sample, cell = samples.nonzero()
+            codes = combinations(len(cell), sample, self.replicates.code[cell])
+            samples = sparse.csr_matrix(
+                (np.ones(len(cell)), (codes, cell)), (codes.max() + 1, len(self.rows))
+            )
+        reference = self.terms(self.cell_size)
+        depth = reference.by_stratum @ np.ones(len(self.rows))
+        rates = reference.by_stratum.sign() @ self._counts / np.maximum(depth, 1e-30)[:, None]
+        samples = sparse.csr_matrix(samples.multiply(depth[self.stratum] > 0))
+        exposure = reference.weighted(samples) @ reference.strata
+        n_reference = np.bincount(self.stratum, self.reference)
+        n_cells = 1 / (
+            1 / np.maximum(samples.getnnz(axis=1), 1) + 1 / np.maximum(exposure.sign() @ n_reference, 1)
+        )
+        factors: list[float] = []
+        for part in CellTable.blocks(np.arange(samples.shape[0]), _SAMPLES_AT_ONCE):
+            factors += map(
+                partial(sample_factor, weights=self._gene_weights),
+                samples[part] @ self._counts,
+                exposure[part] @ rates,
+                n_cells[part],
+            )
+        return self.cell_size * np.exp(samples.T @ np.log(factors))
+
+    @cached_property
+    def inverse_size(self) -> np.ndarray:
+        """What a rate of 1 gains in variance from counting, in each cell. Continuous values gain nothing."""
+        counted = (self.size > 0) & (not self.design.continuous)
+        return np.divide(1, self.size, out=np.zeros(len(self.rows)), where=counted)
+
+    def weights(self, exponent: float) -> np.ndarray:
+        """Return each cell's size to this power, with no weight for an empty cell."""
+        return np.where(self.size > 0, self.size**exponent, 0)
+
+    def rates(self, columns: np.ndarray, scale: np.ndarray | None = None) -> Stream:
+        """Return ``count / size`` for these genes, times a scale for each. Its mean is free of depth."""
+
+        def read(cells: CellTable, rows: np.ndarray) -> sparse.csr_matrix:
+            if cells.moments is not None:
+                counts, values = cells.read(rows)
+                counts.data = values
+                mean, spread = cells.moments
+                rates = sparse.csr_matrix(1 + CONTINUOUS_STEP * (counts.toarray() - mean / spread))
+            else:
+                rates = cells.counts(rows)
+                rates.data /= np.repeat(cells.size[rows], np.diff(rates.indptr))
+            if scale is not None:
+                rates.data *= scale[rates.indices]
+            return rates
+
+        return Stream(self._table(columns, self.size), self.rows, read)
+
+    @cached_property
+    def scaled_rates(self) -> Stream:
+        """The common genes' rates over the root of one plus their variance, so that none dominates."""
+        sums = np.zeros((2, len(self.genes)))
+        for part, block in self._counts.blocks() if not self.design.continuous else ():
+            sums += self.inverse_size[part] @ block, self.inverse_size[part] ** 2 @ block.power(2, float)
+        mean, square = sums[:, self.common] / len(self.rows)
+        return self.rates(self.common, (1 + square - mean**2) ** -0.5)
+
+    def expression(self, columns: np.ndarray) -> Stream:
+        """Return ``log1p(count / size)`` for these genes, with size factors that know no label."""
+        return Stream(self._table(columns, self.cell_size), self.rows)
+
+    def _table(self, columns: np.ndarray, size: np.ndarray) -> CellTable:
+        sizes = np.ones(len(self._cells.size), np.float32)
+        sizes[self.rows] = np.where(size > 0, size, 1)
+        moments = None if self._cells.moments is None else self._cells.moments[:, columns]
+        return replace(self._cells, columns=columns, size=sizes, moments=moments)
 
 
-def _rates(cells: CellTable, rows: np.ndarray) -> sparse.csr_matrix:
-    counts = cells.counts(rows)
-    counts.data /= np.repeat(cells.size[rows], np.diff(counts.indptr))
-    return counts
+def _at_least(n_detected: np.ndarray, minimum: float) -> np.ndarray:
+    """Return the genes that are detected in so many cells or, in a tiny screen, the most detected."""
+    return np.flatnonzero(n_detected >= min(minimum, n_detected.max()))

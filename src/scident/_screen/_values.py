@@ -10,6 +10,7 @@ from scident._labels import numeric_column
 from scident._rows import Matrix, row_blocks
 
 from ._design import Design
+from ._sizes import gene_weights
 
 
 def checked_matrix(adata: AnnData, design: Design) -> Matrix:
@@ -30,16 +31,38 @@ def feature_moments(matrix: Matrix, columns: np.ndarray | None) -> list[list[flo
     return [mean.tolist(), np.sqrt(np.where(variance > 1e-12 * square, variance, 1)).tolist()]
 
 
-def cell_sizes(adata: AnnData, matrix: Matrix, columns: np.ndarray | None, key: str | None) -> np.ndarray:
-    """Return the size factors: the given column, else each cell's total over the model's genes."""
-    kept = np.ones(matrix.shape[1]) if columns is None else np.bincount(columns, minlength=matrix.shape[1])
-    totals = np.concatenate([block @ kept.astype(float) for _, block in row_blocks(matrix)])
-    if key is None:
-        return totals
-    sizes = numeric_column(adata, "size_factor_key", key)
-    if (bad := (sizes < 0) | ((sizes == 0) & (totals > 0))).any():
+def size_weights(
+    adata: AnnData, matrix: Matrix, columns: np.ndarray | None, roles: np.ndarray
+) -> dict[str, list[float]]:
+    """Return, by gene, its weight in a cell's size and its share of all sizes.
+
+    ``roles`` marks the controls and the perturbed cells, in two columns. On average, a size is the total over
+    the modelled ``columns``.
+    """
+    totals = np.zeros((2, matrix.shape[1]))
+    for start, block in row_blocks(matrix):
+        totals += roles[start : start + block.shape[0]].T.astype(float) @ block
+    weights = gene_weights(*totals)
+    total = totals.sum(axis=0)
+    modelled = total.sum() if columns is None else total[columns].sum()
+    if not modelled:
+        raise ValueError("Every cell has a count of zero for every modelled gene. Select other genes.")
+    table = np.c_[weights * modelled, weights * total] / (weights @ total)
+    return dict(zip(adata.var_names.astype(str), table.tolist(), strict=True))
+
+
+def weighted_totals(matrix: Matrix, weights: np.ndarray) -> np.ndarray:
+    """Return each cell's counts, summed with a weight for each gene."""
+    return np.concatenate([block @ weights for _, block in row_blocks(matrix)])
+
+
+def given_sizes(adata: AnnData, key: str, rows: np.ndarray, has_counts: np.ndarray) -> np.ndarray:
+    """Return the size factors of these rows from a column of ``obs``."""
+    sizes = numeric_column(adata, "size_factor_key", key, rows)[rows]
+    if (bad := (sizes < 0) | ((sizes == 0) & has_counts)).any():
+        first = np.flatnonzero(bad)[rows[bad].argmin()]
         raise ValueError(
-            f"size_factor_key={key!r} has {sizes[bad][0]:g} for cell {adata.obs_names[bad.argmax()]!r}. "
+            f"size_factor_key={key!r} has {sizes[first]:g} for cell {adata.obs_names[rows[first]]!r}. "
             "Size factors are positive and on the scale of counts, not of their logarithm."
         )
     return sizes

@@ -8,7 +8,6 @@ from scipy import sparse
 from ._stream import Stream
 
 _RANK = 50
-_ITERATIONS = 8
 # This share of the mean variance is added to each gene's, so that no single count can make an axis.
 _VARIANCE_FLOOR = 0.05
 
@@ -22,9 +21,13 @@ class Whitening:
         Cells by genes.
     member, centres
         Cells by batches, one-hot, and each batch's mean. Variance is measured within batch.
+    n_steps
+        Of the power iteration that finds the components.
     """
 
-    def __init__(self, sample: sparse.csr_matrix, member: sparse.csr_matrix, centres: np.ndarray):
+    def __init__(
+        self, sample: sparse.csr_matrix, member: sparse.csr_matrix, centres: np.ndarray, n_steps: int = 8
+    ):
         n_cells, n_genes = sample.shape
         squares = np.bincount(sample.indices, sample.data.astype(float) ** 2, n_genes)
         variance = np.maximum(squares - member.getnnz(axis=0) @ centres**2, 0) / n_cells
@@ -39,7 +42,7 @@ class Whitening:
         # With few cells, the leading components are those cells and not a property of the genes.
         rank = max(1, min(_RANK, n_genes, n_cells // 20))
         basis = np.random.default_rng(0).normal(size=(n_genes, rank))
-        for _ in range(_ITERATIONS):
+        for _ in range(n_steps):
             basis = np.linalg.qr(covariance_times(basis))[0]
         values, rotation = np.linalg.eigh(basis.T @ covariance_times(basis))
         rest = (

@@ -24,6 +24,14 @@ _TITLE_ROWS = 30
 _BARCODE_NAME = re.compile(r".*barcodes?|(cells?|obs|row)?[ _.]?(bc|cb|ids?|names?|index)?", re.IGNORECASE)
 
 
+def read_pairs(path: Path) -> pd.DataFrame:
+    """Read a table of targets and genes, indexed by line number."""
+    rows = LabelTable(path.expanduser(), "gene", (), argument="the header").rows
+    if "perturbation" not in rows:
+        raise ValueError(f"{path} needs the columns 'perturbation' and 'gene', and has: {listing(rows)}.")
+    return rows
+
+
 class LabelTable:
     """Delimited text with a column of barcodes. Labels are kept as typed, so ``007`` is not 7.
 
@@ -33,10 +41,17 @@ class LabelTable:
         The table, indexed by line number.
     """
 
-    def __init__(self, path: Path, perturbation_key: str, numeric_keys: Collection[str]):
+    def __init__(
+        self,
+        path: Path,
+        perturbation_key: str,
+        numeric_keys: Collection[str],
+        argument: str = "perturbation_key",
+    ):
         if not path.is_file():
             raise FileNotFoundError(f"There is no file {path}.")
         self._path = path
+        self._argument = argument
         self._numeric_keys = numeric_keys
         try:
             with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as stream:
@@ -63,7 +78,7 @@ class LabelTable:
             if width > max(best[0], 1) and (delimiter != " " or not best[0]):
                 best = width, next((row for row in rows if sum(map(bool, row)) >= max(width - 1, 2)), [])
         found = closest(key, filter(None, best[1]), 30)
-        raise ValueError(f"perturbation_key={key!r} is not a column of {self._path}, which has: {found}.")
+        raise ValueError(f"{self._argument}={key!r} is not a column of {self._path}, which has: {found}.")
 
     def _read(self, lines: list[str], start: int) -> pd.DataFrame:
         """Return the header and the rows that are not blank, by line number. Past a row's end is NaN."""

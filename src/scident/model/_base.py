@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -46,6 +47,7 @@ class ScreenModel(BaseModelClass):
     seed: int
     history_: list[dict[str, float]] | None
     outcome_: dict[str, Any] | None = None
+    design_changes_: dict[str, Any] | None = None
     splits_: Sequence[dict[str, Any]] = ()
     blocks: ClassVar[tuple[str, str]] = BLOCKS
     _seed_was_drawn: bool
@@ -70,7 +72,7 @@ class ScreenModel(BaseModelClass):
     @property
     def design(self) -> FittedDesign:
         """The model's :class:`scident.Design`, with the ``genes`` and ``labels`` that it was set up with."""
-        return registered_design(self.registry_)
+        return replace(registered_design(self.registry_), **self.design_changes_ or {})
 
     def get_var_names(self, legacy_mudata_format: bool = False) -> np.ndarray:
         """Return the model's genes, in the order of its outputs."""
@@ -412,8 +414,8 @@ class ScreenModel(BaseModelClass):
             raise RuntimeError("The model is not trained. Call model.train() first.")
         return self.outcome_
 
-    def _start(self, cells: CellTable, training: np.ndarray) -> None:
-        """Prepare for the first step."""
+    def _start(self, cells: CellTable, training: np.ndarray, adjusted: bool) -> None:
+        """Prepare for the first step. ``adjusted`` is as in :meth:`Frame.from_cells`."""
 
     def _needs_prior_at_once(self) -> bool:
         """Say whether to do without the warm-up of the KL terms."""

@@ -11,7 +11,7 @@ from scipy import stats
 
 from scident._keys import FEW_CELLS, MIN_TARGET_CELLS, NOT_ESTIMABLE, OK
 from scident._screen import CellTable, Design, FittedDesign
-from scident.train._archive import StandIns
+from scident.train import StandIns
 
 from ._fields import DESIGN_KEY
 
@@ -79,7 +79,8 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
     registry = attributes["registry_"]
     field = registry["field_registries"][DESIGN_KEY]
     state = field["state_registry"]
-    field["state_registry"] = {"design": _design(state).to_dict()} | {name: state[name] for name in _LEARNED}
+    learned = {name: state[name] for name in _LEARNED}
+    field["state_registry"] = {"design": _design(state).to_dict(), "size_weights": None, **learned}
     outcome = attributes["outcome_"]
     attributes["splits_"] = [] if outcome is None else [_split(attributes, state)]
     if outcome is not None and state["control"]:
@@ -87,6 +88,11 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
     weights = {name: x for name, x in content["model_state_dict"].items() if name != "pyro_param_store"}
     # Format 1 did not say whether the data beside it were its own.
     return {"model_state_dict": weights, "attr_dict": attributes, "with_anndata": True}
+
+
+def sizes_of_checkpoint(design: FittedDesign, adata: AnnData) -> dict[str, Any]:
+    """Return what to change in a design for a run of format 1, whose sizes were totals over its genes."""
+    return {"size_weights": None, "median_size": design.with_sizes(adata, None).median_size}
 
 
 def _with_arrays(value: Any) -> Any:

@@ -82,12 +82,12 @@ class MOCOcVAE(ScreenModel):
     Examples
     --------
     >>> import scident
-    >>> adata = scident.datasets.demo_screen(n_cells=1000)
+    >>> adata = scident.datasets.demo_screen(n_cells=2000)
     >>> MOCOcVAE.setup_anndata(adata, perturbation_key="perturbation", control="control")
     >>> model = MOCOcVAE(adata, n_salient_latent=4, seed=0)
     >>> model.train(enable_progress_bar=False)
     >>> model.get_latent_representation(representation_kind="salient").shape
-    (1000, 4)
+    (2000, 4)
     """
 
     frame_: dict[str, Any] | None
@@ -291,9 +291,13 @@ class MOCOcVAE(ScreenModel):
             seed=seed,
         )
 
-    def _start(self, cells: CellTable, training: np.ndarray) -> None:
-        if frame := self._prior.start(self.module, cells, training, self._linear_start):
+    def _start(self, cells: CellTable, training: np.ndarray, adjusted: bool) -> None:
+        frame = None
+        if self.salient_prior == "fixed":
+            n_axes = self._prior.means.shape[1]
+            frame = Frame.from_cells(self.adata, self.design, cells, training, n_axes, adjusted=adjusted)
             self.frame_ = frame.to_dict()
+        self._prior.start(self.module, frame, self.adata, cells, training, self._linear_start)
 
     def _needs_prior_at_once(self) -> bool:
         # Random weights would settle on axes of their own during a warm-up, and no step undoes a reflection.

@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 import torch
+from anndata import AnnData
 
 from scident._arguments import listing, require_choice
-from scident._frame import Frame, Summary, map_to_means
+from scident._frame import Frame, Summary, by_label, map_to_means
 from scident._labels import label_text, match_labels
 from scident._screen import CellTable, FittedDesign
 from scident.module import ContrastiveModule
@@ -63,25 +64,29 @@ class SalientPrior:
             module.prior.log_variance[:-1] = torch.tensor(self._variances).log()
 
     def start(
-        self, module: ContrastiveModule, cells: CellTable, rows: np.ndarray, linear: bool
-    ) -> Frame | None:
-        """Fit the frame if it was chosen. If ``linear``, start the encoder as a map to the means."""
-        frame = None
+        self,
+        module: ContrastiveModule,
+        frame: Frame | None,
+        adata: AnnData,
+        cells: CellTable,
+        rows: np.ndarray,
+        linear: bool,
+    ) -> None:
+        """Take the means of a fitted frame. If ``linear``, start the encoder as a map to the means."""
         n_axes = self.means.shape[1]
-        if self.kind == "fixed":
-            frame = Frame.from_cells(self._design, cells, rows, n_axes)
+        if frame is not None:
             padding = ((0, 0), (0, n_axes - frame.n_axes))
             module.prior.fix(
                 torch.tensor(np.pad(frame.means.reindex(self._design.labels, fill_value=0.0), padding))
             )
             start = np.pad(frame.weights, padding), np.pad(frame.origin, padding[1])
         elif linear and np.nan_to_num(self.means).any():
-            start = map_to_means(Summary(cells, rows, len(self.means)), self.means)[1:]
+            summary = Summary(by_label(adata, self._design, rows), cells, rows, len(self.means))
+            start = map_to_means(summary, self.means)[1:]
         else:
-            return None
+            return
         if linear:
             module.salient_encoder.start_as(*(torch.tensor(x).to(module.multipliers) for x in start))
-        return frame
 
 
 def _supplied_means(prior: Frame | Table, design: FittedDesign, n_axes: int) -> np.ndarray:

@@ -60,7 +60,9 @@ def map_query(
     source = deepcopy(reference.module).cpu()
     with seeded(0):
         panel = Panel(source, old, kept)
-        share = panel.share_of_counts() if old.size_factor_key is None and not old.continuous else 1.0
+        # Size weights allow for missing genes by themselves. A plain total does not.
+        is_total = old.size_weights is None and old.size_factor_key is None and not old.continuous
+        share = panel.share_of_counts() if is_total else 1.0
         design = _merged(old, own, kept, share, source.decoder.first.out_features)
         cells, rows = training_cells(adata, design, None)
         state = panel.state(cells.size[rows])
@@ -154,6 +156,7 @@ def _merged(old: FittedDesign, own: FittedDesign, kept: np.ndarray, share: float
         median_size=old.median_size * share,
         moments=None if old.moments is None else np.array(old.moments)[:, kept].tolist(),
         reference_width=width,
+        size_weights=old.size_weights,
     )
 
 

@@ -15,7 +15,7 @@ from anndata import AnnData
 
 from scident._files import staged
 from scident.io import backing_files, write_h5ad
-from scident.train._archive import UnreadableError, pack, unpack
+from scident.train import UnreadableError, pack, unpack
 
 from . import _format_1
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import warnings
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,8 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._arguments import listing
-from scident._keys import NOT_ESTIMABLE
 from scident._labels import clean_labels, obs_column
-from scident._screen import CellTable, Design, FittedDesign, Layout, labelled_rows
+from scident._screen import CellTable, Design, FittedDesign, Layout, labelled_rows, warn_if_confounded
 from scident._selection import Cells
 from scident.train import MIN_GROUP
 
@@ -28,8 +26,8 @@ def fit_design(adata: AnnData, design: Design, genes: list[str] | None = None) -
     layout = Layout(adata, design)
     _require_groups(layout.labels[layout.rows], design.control, f"adata.obs[{design.perturbation_key!r}]")
     fitted = FittedDesign.learn(adata, design, genes)
-    status = layout.target_table()["status"]
-    _announce(adata, fitted, status.index[status == NOT_ESTIMABLE], "control")
+    _count_unlabelled(adata, fitted)
+    warn_if_confounded(design, layout.not_estimable())
     return fitted
 
 
@@ -42,7 +40,8 @@ def fit_groups(adata: AnnData, design: Design) -> FittedDesign:
     for key in design.factor_keys:
         shared = pd.Series(labels).groupby(clean_labels(adata.obs[key]).codes).transform("nunique") > 1
         alone = alone.union(labels.categories.difference(labels[shared.to_numpy()].dropna()))
-    _announce(adata, fitted, alone, "other group")
+    _count_unlabelled(adata, fitted)
+    warn_if_confounded(design, alone)
     return fitted
 
 
@@ -66,21 +65,13 @@ def training_cells(adata: AnnData, design: FittedDesign, indices: Cells) -> tupl
     return cells, cells.shuffled(rows)
 
 
-def _announce(adata: AnnData, design: FittedDesign, confounded: pd.Index, other: str) -> None:
+def _count_unlabelled(adata: AnnData, design: FittedDesign) -> None:
     if n_unlabelled := adata.n_obs - sum(design.labels.values()):
         logger.warning(
             "%d of %d cells have no label in %r. They are left out of training, and still embedded.",
             n_unlabelled,
             adata.n_obs,
             design.perturbation_key,
-        )
-    if len(confounded):
-        warnings.warn(
-            f"Confounded design: no {other} shares a level of {listing(design.factor_keys)} with "
-            f"{listing(confounded)}. These effects are not estimable, since the model may credit them to "
-            "that covariate. Add matched cells, or leave the covariate out and accept that the effects "
-            "include it.",
-            stacklevel=4,
         )
 
 

@@ -25,7 +25,7 @@ def hits(table: pd.DataFrame, *, max_rows: int = 30) -> Figure:
 def interactions(table: pd.DataFrame, *, max_rows: int = 30) -> Figure:
     """Draw the departures of :func:`scident.tl.interactions` with their intervals."""
     figure = _forest(table, "departure", "interaction", max_rows, "tested pairs")
-    figure.axes[0].set_xlabel("distance from the sum (s.d.)")
+    figure.axes[0].set_xlabel("departure from the sum (log2)")
     return figure
 
 

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 from anndata import AnnData
+from scipy import stats
 
 from scident._keys import CONTROL_GUIDE, HIT, MIN_SEPARATION
-from scident.io._h5ad import backing_files
+from scident.io import backing_files
 from scident.tl import Audit, Programmes, Responders
 
 from ._folder import claim
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from scident.model import MOCOcVAE
 
 _LEVEL = 0.05
+_ALARM = 0.01
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,6 +38,8 @@ class Results:
         The model and what is read from it; ``None`` if none was trained. The scores are ``tl.evaluate``'s.
     fdr
         The rate that the hits were called at. It is applied to the genes too.
+    self_check
+        The table of ``tl.self_check``.
     adata
         The cells, with the embeddings and the analyses' slots.
     settings
@@ -52,6 +56,7 @@ class Results:
     trust: pd.DataFrame | None
     fdr: float = 0.05
     _: KW_ONLY
+    self_check: pd.DataFrame | None = None
     scores: pd.DataFrame | None = None
     adata: AnnData | None = None
     settings: Mapping[str, object] = field(default_factory=dict)
@@ -110,7 +115,10 @@ class Results:
             names = f": {some(departing)}" if len(departing) else ""
             lines.append(f"{len(departing)} of {n_pairs} pairs depart from the sum of their singles{names}.")
         if n_untested := len(table) - n_tested:
-            lines.append(f"Not tested, for lack of cells or of matched controls: {n_untested:,}.")
+            reasons = ", ".join(table["status"][table["pvalue"].isna()].unique())
+            lines.append(f"Not tested: {n_untested:,} ({reasons}).")
+        if self.self_check is not None:
+            lines.append(_self_check_finding(self.self_check, self.fdr))
         return lines
 
     def cautions(self) -> list[str]:
@@ -128,19 +136,20 @@ class Results:
                 f"The {row.block} block shows {row.column!r}, which explains {row.variance:.0%} of it."
                 for row in self.trust[self.trust["status"] == "leak"].itertuples()
             ]
-        guides = self.hits["pvalue"][self.hits["status"] == CONTROL_GUIDE]
-        if len(odd := guides.index[guides * len(guides) < _LEVEL]):
-            lines.append(f"Control guides that differ from the other controls: {some(odd)}.")
-        if len(guides) < 3:
+        if self.self_check is not None:
+            lines += _self_check_cautions(self.self_check, self.fdr)
+        if (self.genes["unit"] == "cell").any():
             lines.append(
-                "There are under three control guides or labels, so hits are judged against the noise "
-                "between cells alone. Anything else that differs between the samples counts as an effect."
+                "There are no replicates and under three control guides, so effects are judged against the "
+                "noise between cells alone. Whatever else differs between the samples counts as an effect."
             )
         return lines
 
     def summary(self) -> str:
-        """Return the findings and, with a model, its report, its identifiability and its scores."""
+        """Return the findings, the cautions and, with a model, its report, identifiability and scores."""
         parts: list[object] = ["\n".join(self.findings())]
+        if cautions := self.cautions():
+            parts.append("\n".join(["Read with care:", *cautions]))
         if self.model is None:
             parts.append("No model was trained, so there are no programmes, embeddings or scores.")
         else:
@@ -164,6 +173,40 @@ def _programme_findings(programmes: Programmes, hits: pd.Index) -> list[str]:
         sides = [(verbs[key], genes) for key, genes in sets.items() if key in verbs]
         moves = " and ".join(f"{verb} {', '.join(genes[:4])}" for verb, genes in sides)
         lines.append(f"Gene programmes: {programmes.targets.shape[1]}. The first {moves}.")
+    return lines
+
+
+def _self_check_finding(check: pd.DataFrame, fdr: float) -> str:
+    if not len(check):
+        return "Self-check: there are too few controls to test some of them against the others."
+    kind = "control guides" if (check["kind"] == CONTROL_GUIDE).all() else "sets of split controls"
+    n_hits, n_with_genes = _false_calls(check)
+    return (
+        f"Self-check: {len(check):,} {kind} were tested as targets are. {n_hits:,} had a hit p-value under "
+        f"0.05 (chance gives {_LEVEL * len(check):.1f}), and {n_with_genes:,} had a gene called (chance "
+        f"gives up to {fdr * len(check):.1f}). Of their gene tests, {check['share_under_0.05'].mean():.1%} "
+        "had p under 0.05."
+    )
+
+
+def _false_calls(check: pd.DataFrame) -> tuple[int, int]:
+    return (check["pvalue"] < _LEVEL).sum(), (check["n_genes_called"] > 0).sum()
+
+
+def _self_check_cautions(check: pd.DataFrame, fdr: float) -> list[str]:
+    lines = []
+    if check["excluded"].any():
+        lines.append(
+            "Control guides with an effect of their own, which were left out of the controls: "
+            f"{some(check.index[check['excluded']])}."
+        )
+    kept = check[~check["excluded"].astype(bool)]
+    calls = zip(_false_calls(kept), (_LEVEL, fdr), strict=True)
+    if any(stats.binom.sf(n - 1, len(kept), rate) < _ALARM for n, rate in calls):
+        lines.append(
+            "The self-check made more false calls than chance allows, so the real error rate is above the "
+            "stated one. Look for a lane, a sample or a covariate that the design does not name."
+        )
     return lines
 
 

@@ -40,6 +40,7 @@ TABLES: dict[str, Callable[[Results], pd.DataFrame | None]] = {
     "programme_genes": _programme_genes,
     "programme_targets": _programme_targets,
     "interactions": lambda results: results.interactions.reset_index(),
+    "self_check": lambda results: None if results.self_check is None else results.self_check.reset_index(),
     "trust": lambda results: results.trust,
     "design": lambda results: results.audit.targets.reset_index(),
     "lanes": lambda results: results.audit.lanes.reset_index(),

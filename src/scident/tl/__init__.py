@@ -9,6 +9,7 @@ from ._hits import hits
 from ._interactions import interactions
 from ._programmes import Programmes, programmes
 from ._responders import Responders, responders
+from ._self_check import self_check
 from ._stability import Stability, stability
 from ._trust import trust
 
@@ -26,6 +27,7 @@ __all__ = [
     "interactions",
     "programmes",
     "responders",
+    "self_check",
     "stability",
     "trust",
 ]

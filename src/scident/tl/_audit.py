@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +11,18 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._arguments import listing
-from scident._keys import FEW_CELLS, MIN_TARGET_CELLS, NOT_ESTIMABLE, OK
+from scident._effects import Engine
+from scident._keys import FEW_CELLS, FEW_REPLICATES, MIN_TARGET_CELLS, NOT_ESTIMABLE, OK
 from scident._labels import clean_labels
 from scident._screen import Design, Layout, one_hot
 
 from ._inputs import DesignOrModel
 
 _PLACEHOLDERS = ("unassigned", "unknown", "none", "doublet", "multiplet", "ambiguous", "no guide")
+_SAMPLE_NAME = re.compile(
+    r"donor|patient|subject|individual|sample|replicate|animal|mouse|(?<![a-z])well|orig.ident", re.I
+)
+_MAX_SAMPLES = 400
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 _DATE = rf"\d\d?-{_MONTH}|{_MONTH}-\d\d"
 
@@ -29,19 +35,23 @@ class Audit:
     ----------
     targets
         By label: ``n_cells``, ``n_guides``, ``n_lanes``, ``n_matched`` (cells with controls in their stratum)
-        and ``status``: ``ok``, ``few cells`` or ``not estimable``.
+        and ``status``: ``ok``, ``few cells``, ``few replicates`` or ``not estimable``.
     guides
         For each ``perturbation`` and ``guide``, controls included: ``n_cells`` and ``is_control``.
     lanes
         By lane: ``n_controls``, ``n_perturbed`` and ``n_unassigned``.
     concerns
         A sentence for each thing to look into.
+    moi, replicates
+        The multiplicity of infection, ``low`` or ``high``, and the number of replicates with their pairing.
     """
 
     targets: pd.DataFrame
     guides: pd.DataFrame
     lanes: pd.DataFrame
     concerns: list[str]
+    moi: str = "low"
+    replicates: str = ""
 
     @property
     def summary(self) -> str:
@@ -50,7 +60,9 @@ class Audit:
         return (
             f"Perturbations: {len(self.targets):,}, with a median of {self.targets['n_cells'].median():,.0f} "
             f"cells. Controls: {total['n_controls']:,} cells. Unassigned: {total['n_unassigned']:,} cells. "
-            f"Lanes: {len(self.lanes)}."
+            f"Lanes: {len(self.lanes)}. MOI: {self.moi}."
+            + f" Replicates: {self.replicates}."
+            * bool(self.replicates)
         )
 
     def __repr__(self) -> str:
@@ -66,9 +78,9 @@ def audit(adata: AnnData, design: DesignOrModel | None = None, **keywords: Any) 
     --------
     >>> import scident
     >>> audit(scident.datasets.demo_screen(), perturbation_key="perturbation", control="control")
-    Perturbations: 8, with a median of 365 cells. Controls: 1,080 cells. Unassigned: 0 cells. Lanes: 1.
+    Perturbations: 8, with a median of 365 cells. Controls: 1,080 cells. Unassigned: 0 cells. ...
     """
-    layout = design if isinstance(design, Layout) else Layout(adata, Design.of(design, keywords))
+    layout = design.screen if isinstance(design, Engine) else Layout(adata, Design.of(design, keywords))
     key = layout.design.batch_key
     lane = clean_labels(np.full(adata.n_obs, "all") if key is None else adata.obs[key])
     control = layout.labels.isin(layout.design.control)
@@ -78,27 +90,63 @@ def audit(adata: AnnData, design: DesignOrModel | None = None, **keywords: Any) 
         "n_unassigned": layout.labels.isna(),
     }
     lanes = pd.DataFrame(roles).groupby(np.asarray(lane)).sum().rename_axis("lane")
-    guides = layout.guides.assign(is_control=layout.guides["perturbation"].isin(layout.design.control))
+    guides = layout.guides
     targets = layout.target_table()
-    for place, name, codes in (1, "n_guides", layout.guide), (2, "n_lanes", lane.codes[layout.rows]):
-        seen = layout.assignment.T @ one_hot(codes, codes.max() + 1)
-        targets.insert(place, name, seen.getnnz(axis=1).astype(int))
-    return Audit(targets, guides, lanes, _concerns(targets, guides, lanes))
+    targets.insert(1, "n_guides", guides["perturbation"].value_counts().reindex(targets.index, fill_value=0))
+    by_lane = layout.assignment.T @ one_hot(lane.codes[layout.rows], len(lane.categories))
+    targets.insert(2, "n_lanes", by_lane.getnnz(axis=1).astype(int))
+    replicates = ""
+    if layout.replicates is not None:
+        replicates = (
+            f"{len(layout.replicates.block)}, {'paired' if layout.replicates.paired else 'not paired'}"
+        )
+    concerns = _concerns(layout, targets, lanes) + _undeclared_samples(adata, layout)
+    return Audit(targets, guides, lanes, concerns, layout.moi, replicates)
 
 
-def _concerns(targets: pd.DataFrame, guides: pd.DataFrame, lanes: pd.DataFrame) -> list[str]:
+def _undeclared_samples(adata: AnnData, layout: Layout) -> list[str]:
+    """Point out columns that are named like samples, or that split a label's cells as samples do."""
+    design = layout.design
+    if layout.replicates is not None:
+        return []
+    declared = {design.perturbation_key, design.guide_key, *design.factor_keys}
+    found = []
+    for name, column in adata.obs.items():
+        if name in declared or str(name).startswith("scident_") or not 1 < column.nunique() <= _MAX_SAMPLES:
+            continue
+        codes = clean_labels(column).codes[layout.rows]
+        table = pd.crosstab(codes[codes >= 0], layout.target[codes >= 0])
+        table = table[table.sum(axis=1) >= MIN_TARGET_CELLS] > 0
+        nested = len(table) and (table.sum(axis=1) == 1).all() and (table.sum(axis=0) > 1).sum() > 1
+        if (nested and design.guide_key is None) or (len(table) > 1 and _SAMPLE_NAME.search(str(name))):
+            found.append(name)
+    advice = (
+        f"These columns look like samples: {listing(found)}. The cells of one donor, animal or well are not "
+        "independent, so name its column as replicate_key (--replicate-key), or a column of guides as "
+        "guide_key (--guide-key). Otherwise differences between them count as effects."
+    )
+    return [advice] if found else []
+
+
+def _concerns(layout: Layout, targets: pd.DataFrame, lanes: pd.DataFrame) -> list[str]:
+    guides = layout.guides
     names, status = targets.index, targets["status"]
     folded, tested = names.str.casefold(), status == OK
     found = {
-        "Confounded with a lane or covariate that has no controls, and so not estimable": names[
+        "Confounded with a lane, a covariate or another target, and so not estimable": names[
             status == NOT_ESTIMABLE
         ],
         f"Under {MIN_TARGET_CELLS} matched cells or controls, and so not tested": names[status == FEW_CELLS],
+        "Too few replicates to tell an effect from their differences, and so not tested": names[
+            status == FEW_REPLICATES
+        ],
         "Tested without the cells whose lane and covariates have no controls": names[
             tested & (targets["n_matched"] < targets["n_cells"])
         ],
         "Seen in one lane only": names[tested & (targets["n_lanes"] == 1) & (len(lanes) > 1)],
-        f"Lanes with under {MIN_TARGET_CELLS} controls": lanes.index[lanes["n_controls"] < MIN_TARGET_CELLS],
+        f"Lanes with under {MIN_TARGET_CELLS} controls": lanes.index[
+            (lanes["n_controls"] < MIN_TARGET_CELLS) & (layout.moi == "low")
+        ],
         "Guides that appear under several labels": guides["guide"][guides["guide"].duplicated()].unique(),
         "Labels that differ only in case, and count as different targets": names[
             folded.duplicated(keep=False)

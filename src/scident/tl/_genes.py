@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy import stats
 
-from scident._effects import Units, gene_tests
-from scident._gene_names import listed_genes
+from scident._effects import Engine, qvalues, shrunken
+from scident._gene_names import listed_genes, listed_pairs
 from scident._keys import OK
-from scident._labels import clean_labels, obs_column
 from scident._screen import Design, Screen
 from scident._selection import Cells
 
-from ._inputs import DesignOrModel, screen_of
+from ._inputs import DesignOrModel, given_design
 
+_VALUES = [
+    "log2_fold_change",
+    "standard_error",
+    "log2_fold_change_shrunk",
+    "mean_control",
+    "score",
+    "pvalue",
+    "qvalue",
+    "qvalue_screen",
+]
 # scanpy's slot has a field for each group, and an h5ad file has 64 kB for the fields' names and types.
 _SLOT_BYTES = 60_000
 _FIELD_BYTES = 80
@@ -38,13 +47,15 @@ def genes(
     *,
     replicate_key: str | None = None,
     gene_list: str | Sequence[str] | None = None,
+    pairs: pd.DataFrame | None = None,
     indices: Cells = None,
     key_added: str | None = "scident_genes",
 ) -> pd.DataFrame:
-    """Test every gene in every perturbation against the controls of the same lanes, from the counts.
+    """Test every expressed gene in every perturbation, and estimate its fold change, from the counts.
 
-    The unit of the test is the replicate if ``replicate_key`` is given, else the guide if a label has
-    several, else the cell. Like :func:`hits`, it takes the model's setup and none of its weights.
+    The unit of the test is the replicate if the design has them, else the guide if there are three control
+    guides, else the cell. A gene counts as expressed if it is detected in 10 cells. The targets' own genes
+    are always tested.
 
     Parameters
     ----------
@@ -53,10 +64,13 @@ def genes(
     model
         A :class:`scident.Design`, or a model, whose design is used.
     replicate_key
-        The ``obs`` column of the donor, animal or experiment. If two or more hold both controls and perturbed
-        cells, the comparison is made within each.
+        Takes the place of the design's, for this call.
     gene_list
-        Any genes of ``adata``, such as ``adata.var_names``. By default, the model's.
+        Test only these genes of ``adata``, expressed or not.
+    pairs
+        Test only these pairs, such as each enhancer with the genes near it: a table with the columns
+        ``perturbation`` and ``gene``, or with two columns in that order. Genes are named as in ``var_names``,
+        or all as in one column of ``var``.
     indices
         The cells to use, controls included. Picking responders here makes the p-values too small, since
         they were chosen for differing.
@@ -66,56 +80,80 @@ def genes(
 
     Returns
     -------
-    One row per target and gene, each target's most significant first: ``perturbation``, ``gene``,
-    ``log2_fold_change``, ``mean_control`` (counts in a cell of median depth), ``score`` (a signed z or t),
-    ``pvalue``, ``qvalue`` (within the target), ``unit`` and ``status``, which is ``ok``, ``few cells`` or
-    ``not estimable``. A target that cannot be tested has one row, with no gene.
-    """
-    screen = screen_of(adata, model, indices)
-    screen.design.require_counts("tl.genes")
-    columns = listed_genes(adata.var_names, screen.genes if gene_list is None else gene_list, "adata")
-    columns = pd.unique(columns)
-    stratum, units = _units(adata, screen, replicate_key)
-    results, matching, replicated = gene_tests(screen.rates(columns), screen.target, stratum, units)
-    results["qvalue"] = stats.false_discovery_control(results["pvalue"], axis=1)
+    One row per ``perturbation`` and ``gene``, each target's most significant first. A target that cannot be
+    tested has one row, with no gene.
 
-    status = screen.status(matching)
-    order = np.lexsort([-np.abs(results["score"]), results["pvalue"]])
-    tested = status == OK
-    target, rank = np.nonzero(tested[:, None] | (np.arange(len(columns)) == 0))
-    gene, tested = order[target, rank], tested[target]
-    unit = "cell" if not replicated else "guide" if replicate_key is None else "replicate"
-    table = pd.DataFrame(
-        {
-            "perturbation": pd.Categorical.from_codes(target, screen.targets.rename(None)),
-            "gene": pd.Categorical.from_codes(np.where(tested, gene, -1), adata.var_names[columns].tolist()),
-            **{name: np.where(tested, values[target, gene], np.nan) for name, values in results.items()},
-            "unit": pd.Categorical.from_codes(np.where(tested, 0, -1), [unit]),
-            "status": pd.Categorical(status)[target],
-        }
-    )
+    ``log2_fold_change``, ``standard_error``
+        The 95% interval is the first, give or take 1.96 times the second.
+    ``log2_fold_change_shrunk``
+        The same, drawn toward zero as far as it is uncertain. Rank genes by this one.
+    ``mean_control``
+        The reference's counts in a cell of median depth.
+    ``score``, ``pvalue``
+        The first is the signed normal deviate of the second.
+    ``qvalue``, ``qvalue_screen``
+        Benjamini and Hochberg's adjustment within the target, and over all rows of the table.
+    ``unit``, ``status``
+        The status is ``ok``, or a reason of :func:`hits` for not testing the target.
+    """
+    design = given_design(model)
+    design.require_counts("tl.genes")
+    if gene_list is not None and pairs is not None:
+        raise ValueError("gene_list and pairs both restrict the tests. Pass one of them.")
+    engine = model
+    if not isinstance(engine, Engine):
+        design = design if replicate_key is None else replace(design, replicate_key=replicate_key)
+        screen = Screen(adata, design, indices)
+        listed = () if gene_list is None else listed_genes(adata.var_names, gene_list, "adata")
+        engine = Engine(screen, listed if pairs is None else listed_pairs(adata, screen.targets, pairs)[1])
+
+    wanted = np.ones((len(engine.table), len(engine.columns)), bool)
+    if gene_list is not None:
+        wanted &= np.isin(engine.columns, listed_genes(adata.var_names, gene_list, "adata"))
+    if pairs is not None:
+        targets, columns = listed_pairs(adata, engine.table.index, pairs)
+        wanted[:] = False
+        wanted[targets, np.searchsorted(engine.columns, columns)] = True
+    table = _table(engine, wanted)
     if key_added is not None:
         adata.uns = {key: value for key, value in adata.uns.items() if key != key_added}
-        if tested.any():
-            adata.uns[key_added] = _scanpy_slot(table[tested & (rank < _SLOT_GENES)], screen.design)
+        top = table[table["status"] == OK].groupby("perturbation", observed=True).head(_SLOT_GENES)
+        if len(top):
+            adata.uns[key_added] = _scanpy_slot(top, design)
     return table
 
 
-def _units(adata: AnnData, screen: Screen, replicate_key: str | None) -> tuple[np.ndarray, Units]:
-    """Return the strata and the units."""
-    if replicate_key is None:
-        return screen.stratum, Units(screen.guide, paired=False)
-    code = clean_labels(obs_column(adata, "replicate_key", replicate_key)).codes[screen.rows].astype(int)
-    if (code < 0).any():
-        raise ValueError(
-            f"replicate_key={replicate_key!r} has no value for cell "
-            f"{adata.obs_names[screen.rows[code < 0].min()]!r}. Fill in the value or drop the cell."
-        )
-    if len(np.intersect1d(code[screen.control], code[~screen.control])) < 2:
-        return screen.stratum, Units(code, paired=False)
-    return np.unique(screen.stratum * (code.max() + 1) + code, return_inverse=True)[1], Units(
-        code, paired=True
-    )
+def _table(engine: Engine, wanted: np.ndarray) -> pd.DataFrame:
+    """Return the rows that a mask of targets by genes marks."""
+    sizes = np.where(engine.tested, wanted.sum(axis=1), wanted.any(axis=1))
+    target = np.repeat(np.arange(len(sizes)), sizes)
+    gene = np.full(len(target), -1)
+    values = np.full((len(_VALUES), len(target)), np.nan)
+    starts = np.cumsum(sizes) - sizes
+    for row, position in enumerate(np.flatnonzero(engine.tested)):
+        tests = engine.genes
+        some = np.flatnonzero(wanted[position])
+        some = some[np.lexsort([-np.abs(tests.cells.score[row, some]), tests.pvalue[row, some]])]
+        error = np.sqrt(tests.variance[row])
+        place = slice(starts[position], starts[position] + len(some))
+        gene[place] = some
+        values[:-1, place] = [
+            tests.change[row, some] / np.log(2),
+            error[some] / np.log(2),
+            shrunken(tests.change[row], error)[some] / np.log(2),
+            tests.cells.baseline[row, some],
+            tests.score[row, some],
+            tests.pvalue[row, some],
+            qvalues(tests.pvalue[row, some]),
+        ]
+    values[-1] = qvalues(values[_VALUES.index("pvalue")])
+    table = pd.DataFrame(values.T, columns=_VALUES, copy=False)
+    names = engine.screen.genes[engine.columns].tolist()
+    table.insert(0, "perturbation", pd.Categorical.from_codes(target, engine.table.index.rename(None)))
+    table.insert(1, "gene", pd.Categorical.from_codes(gene, names).remove_unused_categories())
+    table["unit"] = pd.Categorical.from_codes(np.minimum(gene, 0), [engine.unit])
+    table["status"] = pd.Categorical(engine.table["status"])[target]
+    return table
 
 
 def _scanpy_slot(top: pd.DataFrame, design: Design) -> dict[str, object]:
@@ -124,7 +162,9 @@ def _scanpy_slot(top: pd.DataFrame, design: Design) -> dict[str, object]:
     labels = strength.nlargest(_SLOT_TARGETS).index
     room = np.cumsum([len(label.encode()) + _FIELD_BYTES for label in labels]) <= _SLOT_BYTES
     labels = labels[room].sort_values()
-    tables = [groups.get_group(label).sort_values("score", ascending=False) for label in labels]
+    # The fields have one length, which a table of pairs does not give them.
+    n_rows = groups.size()[labels].min()
+    tables = [groups.get_group(label).head(n_rows).sort_values("score", ascending=False) for label in labels]
     parameters = {
         "groupby": design.perturbation_key,
         "reference": design.control[0],

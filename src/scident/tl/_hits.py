@@ -5,15 +5,16 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy import stats
 
-from scident._arguments import listing, require_fraction, require_positive
-from scident._effects import DistanceTest
+from scident._arguments import listing, require_rate
+from scident._effects import Engine, qvalues
 from scident._keys import CONTROL_GUIDE, HIT, NO_EFFECT, OK
-from scident._screen import Screen
+from scident._screen import Layout
 from scident._selection import Cells
 
-from ._inputs import DesignOrModel, screen_of
+from ._inputs import DesignOrModel, engine_of
+
+_CHECKSUM = "scident_cells"
 
 
 def hits(
@@ -24,10 +25,12 @@ def hits(
     indices: Cells = None,
     control_guides: bool = False,
 ) -> pd.DataFrame:
-    """Test each perturbation for a shift in expression from the controls of its own lanes.
+    """Find the perturbations that changed expression, in any of the expressed genes.
 
-    The test reads the counts, and never a model's weights, which have seen the labels. With three control
-    guides or more, a target has to beat the differences between those as well.
+    Three tests are joined: of a shift in all genes together, of a shift along the axes in which other targets
+    differ, and of the best single genes. With three control guides or more, a target has to beat the
+    differences between those as well. With replicates, only the genes' tests are used, with the replicate as
+    their unit. The test reads the counts, and never a model's weights, which have seen the labels.
 
     Parameters
     ----------
@@ -47,14 +50,15 @@ def hits(
     One row per perturbation, indexed by label, the most significant first.
 
     ``effect``, ``effect_low``, ``effect_high``
-        The length of the shift, in standard deviations of the screen's cells, and its 95% interval.
+        The length of the shift, in standard deviations of the controls along it, and its 95% interval.
     ``pvalue``, ``qvalue``
         The second is adjusted over the tested targets, by Benjamini and Hochberg's rule.
     ``n_cells``, ``n_matched``
         The target's cells, and those among them that have controls in their lane.
     ``status``
-        ``hit``, ``no effect found``, ``few cells`` (under 10 matched cells or controls), ``not estimable``
-        (no matched control) or ``control guide``.
+        ``hit``, ``no effect found``, ``few cells`` (under 10 matched cells or controls), ``few replicates``
+        (under 2 on a side), ``not estimable`` (no matched control, or tied to a covariate or another target)
+        or ``control guide``.
 
     Examples
     --------
@@ -64,53 +68,58 @@ def hits(
     >>> hits(adata, design).loc["P1T1", "status"]
     'hit'
     """
-    require_positive(fdr=fdr)
-    require_fraction(fdr=fdr)
-    screen = screen_of(adata, model, indices)
-    test = DistanceTest(screen)
-    table = with_status(test.targets().set_axis(screen.targets), screen.status(screen.matching), fdr, HIT)
-    table.insert(5, "n_cells", screen.target_table()["n_cells"])
-    table.insert(6, "n_matched", screen.matching.n_cells)
+    require_rate(fdr=fdr)
+    engine = engine_of(adata, model, indices)
+    table = with_status(engine.hits.join(engine.table), fdr, HIT, NO_EFFECT)
     table = table.sort_values(["pvalue", "effect"], ascending=[True, False])
-    if not control_guides or not len(test.guides):
-        return table
-    guides = screen.guides.iloc[test.guides]
-    # A guide may bear the name of a target, or of another label's guide.
-    names = guides["guide"].mask(
-        guides["guide"].isin(screen.targets) | guides["guide"].duplicated(keep=False),
-        guides["perturbation"] + ": " + guides["guide"],
-    )
-    extra = test.control_guides().assign(
-        n_cells=guides["n_cells"].to_numpy(), n_matched=test.guide_matching.n_cells, status=CONTROL_GUIDE
-    )
-    return pd.concat([table, extra.set_axis(pd.Index(names, name=table.index.name))])
+    guides = engine.control_guides.testable() if control_guides else None
+    if guides is None or not len(guides.table):
+        return _signed(table, engine)
+    are_checked = (engine.null_groups.table["kind"] == CONTROL_GUIDE).any()
+    tests = (engine.null_tests if are_checked else engine.test_nulls(guides))[0]
+    extra = tests.join(guides.table[["n_cells", "n_matched"]]).assign(status=CONTROL_GUIDE)
+    names = pd.Index(guide_names(engine.screen, extra.index), name=table.index.name)
+    return _signed(pd.concat([table, extra.set_axis(names)]), engine)
 
 
-def with_status(table: pd.DataFrame, status: np.ndarray, fdr: float, found: str) -> pd.DataFrame:
-    """Add ``qvalue`` and ``status`` to a table of tests."""
-    qvalue, tested = np.full(len(table), np.nan), status == OK
-    qvalue[tested] = stats.false_discovery_control(table["pvalue"].to_numpy()[tested])
-    return table.assign(
-        qvalue=qvalue, status=np.where(tested, np.where(qvalue <= fdr, found, NO_EFFECT), status)
-    )
+def _signed(table: pd.DataFrame, engine: Engine) -> pd.DataFrame:
+    table.attrs[_CHECKSUM] = engine.screen.checksum
+    return table
 
 
-def chosen_hits(adata: AnnData, screen: Screen, table: pd.DataFrame | None) -> pd.Index:
+def guide_names(layout: Layout, rows: pd.Index) -> list[str]:
+    """Name some guides. One may bear the name of a target, or of another label's guide."""
+    guides = layout.guides.iloc[rows]
+    ambiguous = guides["guide"].isin(layout.targets) | guides["guide"].duplicated(keep=False)
+    return guides["guide"].mask(ambiguous, guides["perturbation"] + ": " + guides["guide"]).tolist()
+
+
+def with_status(table: pd.DataFrame, fdr: float, found: str, not_found: str) -> pd.DataFrame:
+    """Put ``qvalue`` after ``pvalue``, and turn the status of what was tested into a verdict."""
+    table = table.copy()
+    table.insert(table.columns.get_loc("pvalue") + 1, "qvalue", qvalues(table["pvalue"].to_numpy(float)))
+    verdict = np.where(table["qvalue"] <= fdr, found, not_found)
+    return table.assign(status=table["status"].mask(table["status"] == OK, verdict))
+
+
+def chosen_hits(adata: AnnData, engine: Engine, table: pd.DataFrame | None) -> pd.Index:
     """Return the labels of the hits in a table of :func:`hits`, which is computed if it is ``None``."""
-    table = hits(adata, screen) if table is None else table
+    table = hits(adata, engine) if table is None else table
     if not isinstance(table, pd.DataFrame) or "status" not in table:
         raise ValueError("hits has no status column. Pass the table of scident.tl.hits, or leave it out.")
     table = table[table["status"] != CONTROL_GUIDE].rename(index=str)
-    if len(unknown := table.index.difference(screen.targets)):
+    if len(unknown := table.index.difference(engine.table.index)):
         raise ValueError(
             f"hits names {listing(unknown)}, which adata lacks. Its index must hold the labels of these "
             "cells: run tl.hits again, or leave hits out."
         )
     if "n_cells" in table:
-        now = screen.target_table()["n_cells"][table.index]
+        now = engine.table["n_cells"][table.index]
         if len(changed := table.index[table["n_cells"] != now]):
             raise ValueError(
                 f"hits was computed on other cells: the numbers of {listing(changed)} differ. Run tl.hits "
                 "again, or leave hits out."
             )
+    if table.attrs.get(_CHECKSUM, engine.screen.checksum) != engine.screen.checksum:
+        raise ValueError("hits was computed on other counts or labels. Run tl.hits again, or leave hits out.")
     return table.index[table["status"] == HIT]

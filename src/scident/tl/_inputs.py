@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from scident._effects import Engine
 from scident._labels import Labels, control_labels
 from scident._screen import Design, FittedDesign, Screen
 from scident._selection import Cells
@@ -15,8 +16,8 @@ from scident._selection import Cells
 if TYPE_CHECKING:
     from scident.model import MOCOcVAE
 
-# A whole run passes its one screen, so that the counts are checked once.
-DesignOrModel: TypeAlias = "Design | MOCOcVAE | Screen"
+# A whole run passes its one engine, so that the counts are checked once and each test is made once.
+DesignOrModel: TypeAlias = "Design | MOCOcVAE | Engine"
 
 
 def is_model(value: object) -> TypeGuard[MOCOcVAE]:
@@ -32,15 +33,18 @@ def design_of(model: object) -> FittedDesign:
     return model.design
 
 
-def screen_of(adata: AnnData, model: DesignOrModel, indices: Cells = None) -> Screen:
-    """Bind a design, or a model's, to the cells."""
-    if isinstance(model, Screen):
-        return model
+def given_design(model: DesignOrModel) -> Design:
+    """Return a design as it is, or a model's."""
     if isinstance(model, Design):
-        return Screen(adata, model, indices)
-    if not is_model(model):
+        return model
+    if not isinstance(model, Engine) and not is_model(model):
         raise TypeError(f"model is a {type(model).__name__}. Pass a scident.Design, or a MOCOcVAE.")
-    return Screen(adata, model.design, indices)
+    return model.design
+
+
+def engine_of(adata: AnnData, model: DesignOrModel, indices: Cells = None) -> Engine:
+    """Bind a design, or a model's, to the cells."""
+    return model if isinstance(model, Engine) else Engine(Screen(adata, given_design(model), indices))
 
 
 def read_roles(

@@ -12,6 +12,7 @@ from anndata import AnnData
 from scipy.cluster import hierarchy
 
 from scident._arguments import require_positive, require_whole
+from scident._effects import Engine
 from scident._files import new_file
 from scident._keys import BLOCKS, axis_names
 from scident._screen import Screen
@@ -96,7 +97,9 @@ def programmes(
     design_of(model).require_counts("tl.programmes")
     require_whole(1, n_genes=n_genes)
     require_positive(max_distance=max_distance)
-    screen, axes = Screen(adata, design_of(model)), model.identifiability().axes
+    engine = Engine(Screen(adata, design_of(model)))
+    screen = engine.screen
+    axes = model.identifiability().axes
     placed = axes["slope"].notna()
     used = np.flatnonzero(axes["active"] & (placed if placed.any() else bool(model.report().n_active_axes)))
     names = pd.Index(axis_names(len(axes)), name="programme")[used]
@@ -115,15 +118,17 @@ def programmes(
         without = decode(z, s * (np.arange(len(axes)) != axis), cells)
         changes = np.log2((whole + 1e-12) / (without + 1e-12)), np.log1p(whole) - np.log1p(without)
         slopes[:, row] = [s[:, axis] @ change / (s[:, axis] @ s[:, axis]) for change in changes]
-    variance = screen.cells.gene_moments(screen.rows)[2]
+    variance = model.design.read(adata, screen.rows).gene_moments(screen.rows)[2]
     scores = slopes[1] / np.sqrt(variance + _VARIANCE_FLOOR * variance.mean())
     if key_added is not None:
         table = pd.DataFrame(scores.T, model.design.genes, names.tolist())
         adata.varm = {**adata.varm, key_added: table.reindex(adata.var_names)}
 
-    noise = screen.matching.noise(np.full(len(salient), salient[screen.control][:, used].var(axis=0).sum()))
+    noise = screen.match_targets(screen.terms()).noise(
+        np.full(len(salient), salient[screen.reference][:, used].var(axis=0).sum())
+    )
     clear = np.square(targets).sum(axis=1) > _MIN_SIGNAL * noise
-    found = targets[clear & targets.index.isin(chosen_hits(adata, screen, hits))]
+    found = targets[clear & targets.index.isin(chosen_hits(adata, engine, hits))]
     index = pd.MultiIndex.from_product([names, model.design.genes], names=["programme", "gene"])
     genes = pd.DataFrame({"log2_fold_change": slopes[0].ravel(), "score": scores.ravel()}, index)
     order = np.argsort(-np.abs(scores), axis=1) + scores.shape[1] * np.arange(len(used))[:, None]

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from scident._arguments import require_fraction, require_positive
+from scident._arguments import require_rate
 from scident._effects import held_out_scores, responder_probabilities
-from scident._keys import OK
-from scident._screen import Screen
+from scident._keys import MIN_TARGET_CELLS
+from scident._screen import Screen, combinations
 
 from ._hits import chosen_hits
-from ._inputs import DesignOrModel, screen_of
+from ._inputs import DesignOrModel, engine_of
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,12 @@ class Responders:
     ----------
     cells
         For each cell of ``adata``: its ``score`` along its target's direction, in standard deviations of the
-        controls; its ``probability`` of having responded; and whether it is called a ``responder``.
+        controls; its ``probability`` of having responded; and whether it is a ``responder``, which is
+        a probability over one half.
     guides
         For each ``perturbation`` and ``guide``: ``n_cells``, the ``efficiency``, which is the estimated share
-        of cells that responded, and the share that is ``called``.
+        of cells that responded, and the share that is ``called``: that stands out from the controls by
+        itself, at the given false-call rate.
     targets
         By label: the same, the responders' ``separation`` from the controls, and the ``false_call_rate``
         among controls that neither the direction nor the threshold saw. Below a separation of 1.5, a weak
@@ -61,59 +63,76 @@ def responders(
     hits
         The table of :func:`hits`, if you have it already.
     false_call_rate
-        The share of unperturbed cells that may be called responders.
+        The share of unperturbed cells that may count as ``called``.
     key_added
         The prefix of the ``obs`` columns to write, which follow pertpy's Mixscape: ``scident_class``
         (``STAT1 KO``, ``STAT1 NP`` or the control label), ``scident_class_global`` and
-        ``scident_class_p_ko``. ``None`` writes nothing.
+        ``scident_class_p_ko``. A cell that was not scored has no class. ``None`` writes nothing.
     """
-    require_positive(false_call_rate=false_call_rate)
-    require_fraction(false_call_rate=false_call_rate)
-    screen = screen_of(adata, model)
-    usable = screen.targets.isin(chosen_hits(adata, screen, hits)) & (screen.status(screen.matching) == OK)
-    score, probability, efficiency, called = np.full((4, len(screen.rows)), np.nan)
-    false_calls = np.full(len(usable), np.nan)
-    if usable.any():
-        raw, controls = held_out_scores(screen, np.flatnonzero(usable))
+    require_rate(false_call_rate=false_call_rate)
+    engine = engine_of(adata, model)
+    screen = engine.cleaned
+    usable = np.flatnonzero(screen.targets.isin(chosen_hits(adata, engine, hits)) & engine.tested)
+    # A cell is scored if it carries one hit, against the reference cells that carry none.
+    n_hits = screen.assignment[:, usable].getnnz(axis=1)
+    target = np.where(n_hits == 1, screen.assignment[:, usable] @ usable, -1).astype(int)
+    control = screen.reference & (n_hits == 0)
+    scored, group = np.unique(np.r_[-1, target], return_inverse=True)
+    values = pd.DataFrame(np.nan, screen.rows, ["score", "probability", "efficiency", "called"])
+    false_calls = pd.Series(np.nan, range(len(screen.targets)))
+    guide = _own_guide(screen, target)
+    if len(scored) > 1 and control.sum() >= MIN_TARGET_CELLS:
+        raw, controls = held_out_scores(screen, group[1:] - 1, control)
         # Half of the controls set the scale and the threshold, and the other half check them.
-        setting, checking = controls[::2], controls[1::2]
+        setting = controls[::2]
         rank = int(np.ceil((len(setting) + 1) * (1 - false_call_rate)))
-        threshold = np.vstack([np.sort(setting, axis=0), np.full(usable.sum(), np.inf)])[rank - 1]
-        false_calls[usable] = (checking > threshold).mean(axis=0)
+        threshold = np.vstack([np.sort(setting, axis=0), np.full(setting.shape[1], np.inf)])[rank - 1]
+        false_calls[scored[1:]] = (controls[1::2] > threshold).mean(axis=0)
         cells = ~np.isnan(raw)
-        column = (np.cumsum(usable) - 1)[screen.target[cells]]
-        called[cells] = raw[cells] > threshold[column]
-        score[cells] = (raw[cells] - setting.mean(axis=0)[column]) / (setting.std(axis=0) + 1e-12)[column]
-        probability[cells], efficiency[cells] = responder_probabilities(
-            score[cells], column, screen.guide[cells]
-        )
+        column = group[1:][cells] - 1
+        score = (raw[cells] - setting.mean(axis=0)[column]) / (setting.std(axis=0) + 1e-12)[column]
+        mixture = responder_probabilities(score, column, combinations(len(score), column, guide[cells]))
+        values[cells] = np.column_stack([score, *mixture, raw[cells] > threshold[column]])
 
-    values = pd.DataFrame({"efficiency": efficiency, "called": called})
-    guides = screen.guides.join(values.groupby(screen.guide).mean())
-    targets = values.assign(separation=score * probability, weight=probability).groupby(screen.target).mean()
-    targets = targets.drop(index=-1).set_axis(screen.targets)
+    shares = values[["efficiency", "called"]]
+    guides = screen.guides.join(shares.groupby(guide).mean())
+    means = shares.assign(separation=values["score"] * values["probability"], weight=values["probability"])
+    targets = means.groupby(target).mean().reindex(false_calls.index)
     targets["separation"] /= targets.pop("weight")
-    table = pd.DataFrame({"score": score, "probability": probability}, screen.rows).reindex(
-        range(adata.n_obs)
-    )
-    table["responder"] = np.isin(table.index, screen.rows[called == 1])
-    table = table.set_axis(adata.obs_names)
+    targets = targets.assign(false_call_rate=false_calls).set_axis(screen.targets)
+    table = values[["score", "probability"]].reindex(range(adata.n_obs)).set_axis(adata.obs_names)
+    table["responder"] = table["probability"] > 0.5
     if key_added is not None:
-        _annotate(adata, screen, table, key_added)
+        names = pd.Series(screen.targets.to_numpy()[target], screen.rows).reindex(range(adata.n_obs))
+        _annotate(adata, screen, names, table["probability"].to_numpy(), key_added)
     return Responders(
         cells=table,
-        guides=guides[guides["perturbation"].isin(screen.targets)].reset_index(drop=True),
-        targets=screen.target_table()["n_cells"].to_frame().join(targets).assign(false_call_rate=false_calls),
+        guides=guides[~guides.pop("is_control")].reset_index(drop=True),
+        targets=engine.table[["n_cells"]].join(targets),
     )
 
 
-def _annotate(adata: AnnData, screen: Screen, cells: pd.DataFrame, prefix: str) -> None:
+def _own_guide(screen: Screen, target: np.ndarray) -> np.ndarray:
+    """Return each cell's guide for this target of its own, or -1."""
+    cell, guide = screen.guide_assignment.nonzero()
+    own = (screen.targets.get_indexer(screen.guides["perturbation"])[guide] == target[cell]) & (
+        target[cell] >= 0
+    )
+    found = np.full(len(target), -1)
+    found[cell[own]] = guide[own]
+    return found
+
+
+def _annotate(
+    adata: AnnData, screen: Screen, target: pd.Series, probability: np.ndarray, prefix: str
+) -> None:
     labels = pd.Series(screen.labels, dtype=object)
-    perturbed = labels.notna() & ~labels.isin(screen.design.control)
-    call = np.where(cells["responder"], "KO", "NP")
+    controls = labels.where(labels.isin(screen.design.control))
+    call = pd.Series(np.where(probability > 0.5, "KO", "NP"), dtype=object)
+    scored = ~np.isnan(probability)
     columns = {
-        f"{prefix}_class": pd.Categorical(labels.mask(perturbed, labels.astype(str) + " " + call)),
-        f"{prefix}_class_global": pd.Categorical(labels.mask(perturbed, call)),
-        f"{prefix}_class_p_ko": cells["probability"].to_numpy(),
+        f"{prefix}_class": pd.Categorical(controls.mask(scored, target.astype(str) + " " + call)),
+        f"{prefix}_class_global": pd.Categorical(controls.mask(scored, call)),
+        f"{prefix}_class_p_ko": probability,
     }
     adata.obs = adata.obs.assign(**columns)

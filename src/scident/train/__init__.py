@@ -1,5 +1,6 @@
 """Batches, the objective, the schedule and the Lightning plan."""
 
+from ._archive import StandIns, UnreadableError, pack, unpack
 from ._batches import batches_in_order, make_batch
 from ._checkpoint import Checkpoint, describe_run
 from ._fit import fit, seeded
@@ -21,14 +22,18 @@ __all__ = [
     "Hardware",
     "Objective",
     "Schedule",
+    "StandIns",
     "TrainingBatches",
     "TrainingPlan",
+    "UnreadableError",
     "batches_in_order",
     "describe_run",
     "fit",
     "make_batch",
+    "pack",
     "seeded",
     "stratified_split",
+    "unpack",
     "usable_gpus_only",
     "validation_batches",
 ]

@@ -21,7 +21,7 @@ from ._batches import batch_columns
 logger = logging.getLogger(__name__)
 
 _FORMAT_KEY = "scident_checkpoint_version"
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 
 def describe_run(
@@ -46,6 +46,8 @@ class Checkpoint:
     ----------
     saved
         What the file held at the start, or ``None`` if there was none.
+    version
+        The format, which a run keeps to its end: it says how the run measures size factors.
     """
 
     def __init__(self, path: str | os.PathLike[str], interval: float):
@@ -53,6 +55,7 @@ class Checkpoint:
         self._interval = interval
         self._last = time.monotonic()
         self.saved = self._read() if self.path.exists() else None
+        self.version = self.saved[_FORMAT_KEY] if self.saved else _FORMAT_VERSION
         self._header: dict[str, Any] = {}
 
     def _read(self) -> dict[str, Any]:
@@ -85,7 +88,7 @@ class Checkpoint:
                 f"{self.path} is the checkpoint of a run that differs in {listing(changed)}. Repeat that run "
                 "to finish it, or delete the file to start afresh."
             )
-        self._header = {_FORMAT_KEY: _FORMAT_VERSION, "run": run, "steps_before": before}
+        self._header = {_FORMAT_KEY: self.version, "run": run, "steps_before": before}
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with staged(self.path.parent):
             return before

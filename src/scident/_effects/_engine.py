@@ -1,0 +1,214 @@
+"""All tests of one screen. They share its reference, its unit and its passes over the counts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from scident._keys import CONTROL_GUIDE, MIN_TARGET_CELLS, OK
+from scident._screen import Matching, Screen, membership, require_within_limits
+
+from ._distance import DistanceTest
+from ._genes import GeneTests, GuideNoise, compare_cells, gene_tests, variance_grid
+from ._guide_level import MIN_GUIDES, GuideVariance
+from ._mixtures import any_gene_pvalue, averaged_pvalues
+from ._tails import simes
+
+# A control guide leaves the reference if it differs at this level, after Bonferroni's correction.
+_OUTLIER_LEVEL = 0.01
+_MAX_OUTLIER_SHARE = 0.25
+_MAX_SPLITS = 20
+
+
+class Groups(NamedTuple):
+    """Sets of cells, as groups by cells, with the ``table`` of ``Layout.compare``."""
+
+    table: pd.DataFrame
+    member: sparse.csr_matrix
+
+    def testable(self) -> Groups:
+        """Keep the groups that can be tested."""
+        kept = (self.table["status"] == OK).to_numpy()
+        return Groups(self.table[kept], self.member[kept])
+
+
+class Engine:
+    """Each result is computed on first need, and kept.
+
+    Parameters
+    ----------
+    screen
+        The cells.
+    genes
+        Positions of genes to test beside the expressed ones and the targets' own.
+
+    Attributes
+    ----------
+    columns
+        The positions of the tested genes.
+    """
+
+    def __init__(self, screen: Screen, genes: Iterable[int] = ()):
+        self.screen = screen
+        self.design = screen.design
+        own = {part for label in screen.targets for part in screen.design.parts(label)}
+        self.columns = np.unique(np.r_[screen.expressed, np.flatnonzero(screen.genes.isin(own)), *genes])
+        require_within_limits(len(screen.rows), len(self.columns), len(screen.targets), tested=True)
+        self.table = screen.target_table()
+        self.tested = (self.table["status"] == OK).to_numpy()
+
+    @property
+    def unit(self) -> str:
+        """What a test takes to vary independently."""
+        if self.screen.replicates is not None:
+            return "replicate"
+        return "cell" if self._guide_fit[1] is None else "guide"
+
+    @cached_property
+    def control_guides(self) -> Groups:
+        """The control guides with enough cells, indexed by their rows in the screen's table of guides."""
+        screen = self.screen
+        rows = np.flatnonzero(screen.guides["is_control"])
+        member = screen.guide_assignment.T.tocsr()[rows]
+        matching = Matching.of(member, screen.terms())
+        enough = np.minimum(matching.n_cells, matching.n_controls) >= MIN_TARGET_CELLS
+        # Where each guide is a replicate too, the replicates carry the variance between them.
+        if screen.replicates is not None and not screen.replicates.paired:
+            enough &= (member @ screen.replicates.cells).getnnz(axis=1) > 1
+        return Groups(
+            screen.compare(member).set_axis(rows).assign(kind=CONTROL_GUIDE)[enough], member[enough]
+        )
+
+    @cached_property
+    def _guide_fit(self) -> tuple[Screen, GuideVariance | None, np.ndarray]:
+        """Return the screen without outlying control guides, the others' variance, and which those are."""
+        screen = self.screen
+        member = self.control_guides.member
+        kept = np.ones(member.shape[0], bool)
+        if len(kept) < MIN_GUIDES:
+            return screen, None, kept
+        grid = variance_grid(screen)
+        while True:
+            guides = compare_cells(screen, member[kept], self.columns)
+            variance = GuideVariance(guides, member[kept].getnnz(axis=1) / screen.reference.sum(), grid)
+            if (~kept).sum() + 1 > _MAX_OUTLIER_SHARE * len(kept):
+                return screen, variance, kept
+            concentration = Matching.of(member[kept], screen.terms()).concentration(screen.guide_assignment)
+            loads = concentration[:, None] / guides.null_variance
+            pvalues = [
+                any_gene_pvalue(averaged_pvalues(*inputs, grid), *inputs, grid, variance.df - 1)
+                for inputs in zip(guides.score.astype(float), loads, variance.held_out(), strict=True)
+            ]
+            worst = np.flatnonzero(kept)[np.argmin(pvalues)]
+            # At high MOI a guide is in too few of the reference's cells to matter there.
+            without = screen.without(member[worst].toarray()[0] > 0) if screen.moi == "low" else screen
+            harmless = without.target_table()["status"].equals(self.table["status"])
+            if min(pvalues) * len(kept) > _OUTLIER_LEVEL or not harmless:
+                return screen, variance, kept
+            kept[worst] = False
+            screen = without
+
+    @property
+    def cleaned(self) -> Screen:
+        """The screen, with no control guide in its reference that has an effect of its own."""
+        return self._guide_fit[0]
+
+    @cached_property
+    def _guide_posterior(self) -> np.ndarray:
+        variance = self._guide_fit[1]
+        assert variance is not None
+        return variance.posterior()
+
+    def test_genes(self, member: sparse.csr_matrix, unmixing: sparse.csr_matrix | None = None) -> GeneTests:
+        """Test every gene in groups that can be tested, given as groups by cells."""
+        screen, variance, _ = self._guide_fit
+        noise = (
+            None if variance is None else GuideNoise([self._guide_posterior] * member.shape[0], variance.df)
+        )
+        return gene_tests(screen, member, self.columns, noise, unmixing)
+
+    @cached_property
+    def genes(self) -> GeneTests:
+        """Every gene in each target that can be tested."""
+        screen = self.screen
+        # A target that cannot be tested is still taken out of those that share its cells.
+        used = self.tested | (screen.unmixing[self.tested].getnnz(axis=0) > 0)
+        tests = self.test_genes(screen.assignment.T.tocsr()[used], screen.unmixing[used][:, used])
+        return tests if self.tested[used].all() else tests.rows(self.tested[used])
+
+    @cached_property
+    def distances(self) -> DistanceTest:
+        """The test of a shift in all genes together."""
+        screen, variance, kept = self._guide_fit
+        return DistanceTest(screen, None if variance is None else self.control_guides.member[kept])
+
+    @cached_property
+    def hits(self) -> pd.DataFrame:
+        """Each target's effect with its interval, and its ``pvalue``; NaN where it cannot be tested."""
+        if not self.tested.any():
+            return pd.DataFrame(np.nan, self.table.index, ["effect", "effect_low", "effect_high", "pvalue"])
+        table = self._join(self.distances.targets(self.tested, self.genes.inflation), self.genes)
+        return table.set_axis(self.table.index[self.tested]).reindex(self.table.index)
+
+    def _join(self, distances: pd.DataFrame, genes: GeneTests) -> pd.DataFrame:
+        """Make one p-value of the distances' and the genes'. Distances know cells and guides only."""
+        table = distances.drop(columns=["all_genes", "shared_axes"])
+        if self.screen.replicates is not None:
+            return table.assign(pvalue=genes.any_gene)
+        return table.assign(pvalue=simes(np.c_[distances[["all_genes", "shared_axes"]], genes.any_gene]))
+
+    @cached_property
+    def null_groups(self) -> Groups:
+        """What should show nothing: the control guides or, with under three, parts of the controls."""
+        screen = self.screen
+        guides = self.control_guides.testable()
+        if len(guides.table) >= MIN_GUIDES:
+            return guides
+        member = self._split_controls()
+        return Groups(screen.compare(member).assign(kind="split controls"), member).testable()
+
+    def _split_controls(self) -> sparse.csr_matrix:
+        screen = self.cleaned
+        cells = np.flatnonzero(screen.reference)
+        if screen.replicates is not None and not screen.replicates.paired:
+            present = np.unique(screen.replicates.code[cells])
+            rng = np.random.default_rng(0)
+            halves = [rng.permutation(len(present)) < len(present) // 2 for _ in range(_MAX_SPLITS)]
+            distinct = np.unique([half ^ half[0] for half in halves], axis=0)
+            chosen = screen.replicates.cells[:, present] @ sparse.csr_matrix(distinct.T * 1.0)
+            return sparse.csr_matrix(sparse.csr_matrix(chosen.T.multiply(screen.reference)) > 0, dtype=float)
+        size = max(int(min(self.table["n_cells"].median(), len(cells) / 4)), MIN_TARGET_CELLS)
+        n_groups = min(max(len(cells) // size, 1), _MAX_SPLITS)
+        codes = np.full(len(screen.rows), -1)
+        chosen = np.random.default_rng(0).permutation(cells)[: size * n_groups]
+        codes[chosen] = np.arange(len(chosen)) % n_groups
+        return membership(codes, n_groups)
+
+    def excluded(self, groups: Groups) -> np.ndarray:
+        """Mark the groups that are control guides with an effect of their own."""
+        outlying = self.control_guides.table.index[~self._guide_fit[2]]
+        return (groups.table["kind"] == CONTROL_GUIDE).to_numpy() & groups.table.index.isin(outlying)
+
+    @cached_property
+    def null_tests(self) -> tuple[pd.DataFrame, GeneTests]:
+        """The hit test and the gene test of :attr:`null_groups`."""
+        return self.test_nulls(self.null_groups)
+
+    def test_nulls(self, groups: Groups) -> tuple[pd.DataFrame, GeneTests]:
+        """Test groups of controls as targets are. No guide is judged by a variance that it helped to set."""
+        screen, variance, kept = self._guide_fit
+        place = np.full(len(groups.table), -1)
+        if (groups.table["kind"] == CONTROL_GUIDE).all() and variance is not None:
+            place = self.control_guides.table.index[kept].get_indexer(groups.table.index)
+        noise = None
+        if variance is not None:
+            posteriors = [*variance.held_out(), self._guide_posterior]
+            noise = GuideNoise([posteriors[k] for k in place], variance.df - 1)
+        genes = gene_tests(screen, groups.member, self.columns, noise)
+        table = self._join(self.distances.controls(groups.member, place, genes.inflation), genes)
+        return table.set_axis(groups.table.index), genes

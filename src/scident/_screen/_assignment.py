@@ -1,0 +1,110 @@
+"""Which cells carry which targets and guides, with one label a cell or with several guides in each."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from scident._keys import MIN_TARGET_CELLS
+
+from ._design import Design
+from ._indicators import dense, membership, one_hot
+from ._matching import Matching
+
+# The multiplicity of infection is high if this share of the perturbed cells has a chance mix of targets.
+_MIXED_SHARE = 0.1
+# Two targets are fitted jointly if their cells overlap beyond chance, in standard errors and in correlation.
+_OVERLAP_SCORE = 4
+_OVERLAP_CORRELATION = 0.02
+_RIDGE = 1e-6
+_NEGLIGIBLE = 1e-3
+
+
+class Assignment(NamedTuple):
+    """Cells by targets, and cells by guides. ``guides`` has ``perturbation``, ``guide`` and ``n_cells``."""
+
+    targets: pd.Index
+    of_targets: sparse.csr_matrix
+    guides: pd.DataFrame
+    of_guides: sparse.csr_matrix
+
+
+def choose_moi(labels: pd.Categorical, design: Design) -> Literal["low", "high"]:
+    """Tell chance mixes of targets, which are rare or long, from the planned pairs of a library."""
+    counts = labels.value_counts()
+    n_targets = np.array([len(design.parts(label)) for label in counts.index])
+    mixed = (n_targets > 2) | ((n_targets == 2) & (counts < MIN_TARGET_CELLS))
+    # A drug study may hold a few planned triples.
+    is_high = counts[mixed].sum() > _MIXED_SHARE * counts[n_targets > 0].sum() and mixed.sum() >= 10
+    return "high" if is_high else "low"
+
+
+def by_label(labels: pd.Categorical, guides: pd.Categorical, design: Design) -> Assignment:
+    """Make each label a target. Cells with no guide count as one guide, which has their label's name."""
+    targets = labels.categories.difference(design.control).rename("perturbation")
+    names = pd.Series(labels, dtype=object)
+    table = pd.DataFrame({"perturbation": names, "guide": pd.Series(guides, dtype=object)})
+    table["guide"] = table["guide"].where(table["guide"].notna(), names)
+    groups = table.groupby(["perturbation", "guide"])
+    return Assignment(
+        targets,
+        membership(labels.set_categories(targets).codes, len(targets)).T.tocsr(),
+        groups.size().reset_index(name="n_cells"),
+        one_hot(groups.ngroup().to_numpy(), groups.ngroups),
+    )
+
+
+def by_part(labels: pd.Categorical, guides: pd.Categorical, design: Design) -> Assignment:
+    """Split labels such as ``A+B+C`` into targets.
+
+    A guide belongs to the target that all of its cells carry, and is a control guide if there is none.
+    """
+    targets, of_targets = _split(labels, [design.parts(label) for label in labels.categories])
+    separator = "|" if any("|" in name for name in guides.categories) else design.pair_separator
+    pieces = [{piece.strip() for piece in name.split(separator)} - {""} for name in guides.categories]
+    names, of_guides = _split(guides, pieces)
+    n_cells = of_guides.getnnz(axis=0).astype(int)
+    shared = (of_guides.T @ of_targets).tocoo()
+    # Of several such targets, the one with the fewest cells is written last.
+    whole = np.flatnonzero(shared.data == n_cells[shared.row])
+    whole = whole[np.argsort(-of_targets.getnnz(axis=0)[shared.col[whole]], kind="stable")]
+    owner = np.full(len(names), design.control[0], object)
+    owner[shared.row[whole]] = targets[shared.col[whole]]
+    table = pd.DataFrame({"perturbation": owner, "guide": names, "n_cells": n_cells})
+    return Assignment(targets.rename("perturbation"), of_targets, table, of_guides)
+
+
+def _split(labels: pd.Categorical, parts: list) -> tuple[pd.Index, sparse.csr_matrix]:
+    """Return the names among the categories' parts, and cells by those names."""
+    names = pd.Index(sorted(set().union(*parts)), dtype=object)
+    columns = names.get_indexer([name for some in parts for name in some])
+    offsets = np.cumsum([0, *map(len, parts), 0])  # the last row is for cells with no label
+    table = sparse.csr_matrix((np.ones(len(columns)), columns, offsets), (len(parts) + 1, len(names)))
+    return names, table[labels.codes.astype(int)].sorted_indices()
+
+
+def unmixing(matching: Matching, assignment: sparse.csr_matrix) -> sparse.csr_matrix:
+    r"""Return the matrix that turns the targets' separate shifts into those of a joint regression.
+
+    Let :math:`\Lambda_{tu}` be the excess of target :math:`u` among the cells of :math:`t`. The shift of
+    :math:`t` holds that much of the effect of :math:`u`, so the joint effects are :math:`\Lambda^{-1}` times
+    the shifts. The diagonal of that inverse is the variance inflation factor.
+    """
+    excess = sparse.csr_matrix(
+        matching.own @ assignment - matching.taken @ dense(matching.reference.by_stratum @ assignment)
+    )
+    squares = excess.multiply(excess.T)
+    linked = squares > max(_OVERLAP_SCORE**2 / assignment.shape[0], _OVERLAP_CORRELATION**2)
+    mixing = sparse.lil_matrix(excess.multiply(linked))
+    mixing.setdiag(1 + _RIDGE)
+    result = sparse.lil_matrix(sparse.identity(assignment.shape[1]))
+    component = connected_components(linked)[1]
+    for targets in pd.Series(component).groupby(component).indices.values():
+        if len(targets) > 1:
+            inverse = np.linalg.inv(mixing[np.ix_(targets, targets)].toarray())
+            result[np.ix_(targets, targets)] = inverse * (np.abs(inverse) > _NEGLIGIBLE)
+    return result.tocsr()
