@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Iterable
 
 import numpy as np
@@ -15,6 +16,34 @@ Labels = Hashable | Iterable[Hashable]
 # What a missing value turns into under astype(str) and on export from R or a spreadsheet. "None" is not
 # here: it is a common name for an untreated control.
 _MISSING = frozenset({"", "nan", "NaN", "<NA>", "NA", "N/A", "#N/A"})
+
+# The usual names of controls, with or without a number, as in NTg5, non-targeting_00012 or NegCtrl0_NegCtrl0.
+_CONTROL_GUIDE = (
+    r"ntc?|non?.?target(?:ing)?|neg(?:ative)?.?(?:ctrl|control)|scrambled?|safe.?(?:harbou?r|target(?:ing)?)"
+)
+_CONTROL = rf"(?:sg.?)?(?:(?P<guide>{_CONTROL_GUIDE})|ctrl|control|dmso|vehicle|mock|untreated)"
+_NUMBERED_CONTROL = re.compile(
+    rf"(?:{_CONTROL}(?:[-_. ]?(?:ctrl|control|guide|s?g(?:rna)?))?[-_. ]?\d*_?){{1,2}}", re.I
+)
+
+
+def looks_like_control(label: str) -> bool:
+    """Say whether a label is a usual name for a control.
+
+    >>> [looks_like_control(x) for x in ("Non-Targeting", "NTg5", "NegCtrl0_NegCtrl0", "DMSO_0", "NT5E")]
+    [True, True, True, True, False]
+    """
+    return _NUMBERED_CONTROL.fullmatch(label) is not None
+
+
+def control_guide_family(label: str) -> str | None:
+    """Return what the numbered control guides of one library share, or ``None`` for any other label.
+
+    >>> [control_guide_family(name) for name in ("non-targeting_00012", "Non_Targeting_3", "DMSO_0")]
+    ['nontargeting', 'nontargeting', None]
+    """
+    found = _NUMBERED_CONTROL.fullmatch(label)
+    return re.sub("[^a-z]", "", found["guide"].casefold()) if found and found["guide"] else None
 
 
 def obs_column(adata: AnnData, argument: str, key: str) -> pd.Series:
