@@ -3,6 +3,7 @@
 from ._agreement import axis_agreement
 from ._effects import calibration, hits, interactions
 from ._genes import counterfactual, genes, volcano
+from ._guide_assignment import guide_assignment
 from ._perturbations import perturbation_axes
 from ._programmes import programme_genes, programmes
 from ._quality import audit, responders, trust
@@ -14,6 +15,7 @@ __all__ = [
     "calibration",
     "counterfactual",
     "genes",
+    "guide_assignment",
     "hits",
     "interactions",
     "perturbation_axes",

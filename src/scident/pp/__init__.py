@@ -1,5 +1,6 @@
 """Steps before the model."""
 
+from ._assign_guides import GuideAssignment, assign_guides
 from ._select_genes import select_genes
 
-__all__ = ["select_genes"]
+__all__ = ["GuideAssignment", "assign_guides", "select_genes"]

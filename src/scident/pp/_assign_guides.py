@@ -1,0 +1,271 @@
+"""From guide UMIs, or another tool's calls, to a label for each cell."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from scident._arguments import require_choice
+from scident._counts import count_matrix
+from scident._labels import clean_labels, complete_labels
+
+from ._cell_quality import CAUSES, measure_cells, poor_cells
+from ._given_calls import given_calls
+from ._guide_library import CONTROL, GUIDE_COUNTS, guide_counts, guide_names, guide_targets
+from ._guide_mixture import guide_probabilities
+from ._multiplicity import find_constructs, infer_moi
+
+EXCLUDED = "scident_excluded"
+NOTES = "scident_notes"
+GUIDE_PROBABILITIES = "guide_probabilities"
+
+_NO_GUIDE = "no guide"
+_MULTIPLET = "multiplet"
+_IGNORED = "ignored guide"
+_CAUSES = (*CAUSES, _NO_GUIDE, _MULTIPLET, _IGNORED)
+
+
+@dataclass(frozen=True, repr=False)
+class GuideAssignment:
+    """What :func:`assign_guides` found. :func:`scident.pl.guide_assignment` draws it.
+
+    Attributes
+    ----------
+    moi
+        The multiplicity of infection, ``"low"`` or ``"high"``. Pass it on to :class:`scident.Design`.
+    guides
+        For each guide: its ``target``, the cells in which it is called (``n_called``), those of them that
+        are kept (``n_cells``), and, if there are UMIs, their mean in these cells (``mean_umis``) and in all
+        others (``ambient_umis``).
+    excluded
+        The number of cells left out, with a row for each cause and a column for each lane.
+    constructs
+        The pairs of guides that count as one vector: ``first``, ``second`` and ``n_cells``.
+    umis
+        How many non-zero counts are ``called`` and ``ambient``, by the lower end of a range of UMIs.
+        It is empty if there are no UMIs.
+    """
+
+    moi: Literal["low", "high"]
+    guides: pd.DataFrame
+    excluded: pd.DataFrame
+    constructs: pd.DataFrame
+    umis: pd.DataFrame
+
+    def __repr__(self) -> str:
+        left_out = self.excluded.to_numpy().sum()
+        return f"GuideAssignment({len(self.guides):,} guides, {self.moi} MOI, {left_out:,} cells left out)"
+
+
+def assign_guides(
+    adata: AnnData,
+    *,
+    calls: str | None = None,
+    batch_key: str | None = None,
+    moi: Literal["low", "high"] | None = None,
+    qc: bool = True,
+    layer: str | None = None,
+) -> GuideAssignment:
+    """Call each cell's guides from their UMIs, and label the cell with their targets.
+
+    Each count is either ambient (negative binomial) or from a guide that the cell carries (log-logistic).
+    Both parts depend on the guide, the lane and the cell. A guide is called if its posterior probability is
+    over one half. :doc:`/guide-calling` gives the model.
+
+    Parameters
+    ----------
+    adata
+        Cells by genes. The guide UMIs are in ``obsm["guide_counts"]`` with ``uns["guide_names"]``, or are the
+        features of the type ``CRISPR Guide Capture``. The targets are in ``uns["guide_targets"]``, or are
+        read from names such as ``STAT1g2``.
+    calls
+        Take another tool's calls: a boolean ``obsm`` entry of cells by guides, or an ``obs`` column of guide
+        names, several joined by ``|`` or ``+``.
+    batch_key
+        The ``obs`` column with the lane.
+    moi
+        The multiplicity of infection. At ``"low"``, a cell needs exactly one guide or dual-guide construct.
+        At ``"high"`` it may have any number, and with no targeting guide it is a control. By default it is
+        chosen from the calls.
+    qc
+        Leave out cells with low depth, few genes or a high mitochondrial share for their lane.
+    layer
+        The layer with raw counts; ``X`` if ``None``.
+
+    Returns
+    -------
+    A summary. No cell is removed, and these are set:
+
+    ``obs["guide"]``, ``obs["perturbation"]``
+        The guides, joined by ``|``, and their targets, joined by ``+``, or ``"control"``. Both are NaN for a
+        cell that is left out. A column that they would replace is kept, as ``guide_original`` for example.
+    ``obs["scident_excluded"]``
+        Why a cell is left out, or NaN.
+    ``obsm["guide_probabilities"]``
+        Sparse cells by guides, with the probabilities from 0.01 up. Not with ``calls``.
+    ``uns["scident_notes"]``
+        Gains a sentence for each thing that was inferred.
+    """
+    require_choice("moi", moi, (None, "low", "high"))
+    has_no_rna = isinstance(adata, AnnData) and layer is None and (adata.X is None or not adata.n_vars)
+    counts = None if has_no_rna else count_matrix(adata, layer)
+    lanes = _read_lanes(adata, batch_key)
+    notes: list[str] = []
+    umis = guide_counts(adata, counts)
+    if calls is not None:
+        called, names, unnamed = given_calls(adata, calls)
+        notes.append(f"Guide calls were taken from {calls!r}.")
+    elif umis is None:
+        raise ValueError(
+            f"There are no guide UMIs: neither adata.obsm[{GUIDE_COUNTS!r}] nor features of the type "
+            "'CRISPR Guide Capture'. Read the counts with their guides, or give the calls of another tool."
+        )
+    else:
+        names = guide_names(adata)
+        unnamed = np.zeros(adata.n_obs, bool)
+    targets = guide_targets(adata, names, notes)
+    measures = measure_cells(adata, counts) if qc or calls is None else None
+    probabilities = None
+    if calls is None:
+        depth = np.ones(adata.n_obs) if measures is None else measures["depth"].to_numpy()
+        probabilities = guide_probabilities(umis, lanes.codes, depth)
+        called = probabilities > 0.5
+        notes.append("Guides were called from their UMIs, by a mixture of ambient and expressed counts.")
+    if not called.nnz:
+        raise ValueError("No cell has a guide call. Check that the guides belong to these cells.")
+
+    used = called if targets.notna().all() else called.multiply(targets.notna().to_numpy()).tocsr()
+    used.eliminate_zeros()
+    used.sort_indices()
+    constructs, has_construct = find_constructs(used, lanes.codes)
+    n_vectors = np.where(unnamed, 2, used.getnnz(axis=1) - has_construct)
+    if len(constructs):
+        notes.append(
+            f"{len(constructs):,} pairs of guides recur far beyond chance, in {has_construct.sum():,} cells. "
+            "Each counts as one dual-guide construct."
+        )
+    if moi is None:
+        moi = infer_moi(n_vectors)
+        notes.append(_moi_note(moi, n_vectors))
+
+    of_targets, target_names = _by_target(used, targets)
+    causes: dict[str, np.ndarray] = {}
+    if qc and measures is None:
+        notes.append("The quality of cells was not checked, because there are no raw RNA counts.")
+    elif qc:
+        causes = poor_cells(adata, measures, lanes, of_targets, target_names, notes)
+    if moi == "low":
+        causes[_NO_GUIDE] = (called.getnnz(axis=1) == 0) & ~unnamed
+        causes[_IGNORED] = n_vectors == 0
+    causes[_MULTIPLET] = n_vectors > 1 if moi == "low" else unnamed
+    codes = np.select(list(causes.values()), [_CAUSES.index(cause) for cause in causes], -1)
+    kept = codes < 0
+
+    columns = {
+        "guide": _joined(used, names, "|", None, kept),
+        "perturbation": _joined(of_targets, target_names, "+", CONTROL, kept),
+        EXCLUDED: pd.Categorical.from_codes(codes, _CAUSES).remove_unused_categories(),
+    }
+    _write(adata, columns, probabilities, notes)
+    umis = umis if umis is not None and umis.shape == called.shape else None
+    return GuideAssignment(
+        moi,
+        _guide_table(targets, called, kept, umis),
+        _count_by_lane(columns[EXCLUDED], lanes),
+        constructs.assign(first=names[constructs["first"]], second=names[constructs["second"]]),
+        _umi_histogram(called, umis),
+    )
+
+
+def _read_lanes(adata: AnnData, batch_key: str | None) -> pd.Categorical:
+    if batch_key is None:
+        return pd.Categorical.from_codes(np.zeros(adata.n_obs, int), ["all"])
+    return complete_labels(adata, "batch_key", batch_key)
+
+
+def _moi_note(moi: str, n_vectors: np.ndarray) -> str:
+    consequence = {
+        "low": "Only cells with one are kept.",
+        "high": "Each target is compared with all cells that lack it.",
+    }
+    return (
+        f"The multiplicity of infection is taken to be {moi}: {np.mean(n_vectors == 1):.0%} of cells have "
+        f"one guide or construct, {np.mean(n_vectors > 1):.0%} several and "
+        f"{np.mean(n_vectors == 0):.0%} none. {consequence[moi]}"
+    )
+
+
+def _by_target(called: sparse.csr_matrix, targets: pd.Series) -> tuple[sparse.csr_matrix, pd.Index]:
+    """Return cells by targets, without the control, and the targets' names."""
+    codes, names = pd.factorize(targets.mask(targets == CONTROL), sort=True)
+    guides = np.flatnonzero(codes >= 0)
+    owner = sparse.csr_matrix((np.ones(len(guides), bool), (guides, codes[guides])), (len(codes), len(names)))
+    return called @ owner, names
+
+
+def _joined(
+    members: sparse.csr_matrix, names: Iterable[str], separator: str, empty: str | None, kept: np.ndarray
+) -> pd.Categorical:
+    """Label each kept row by the sorted names of its columns."""
+    names = np.asarray(names, object)
+    labels = [
+        (separator.join(sorted(names[members.indices[start:stop]])) or empty) if keep else None
+        for (start, stop), keep in zip(pairwise(members.indptr), kept, strict=True)
+    ]
+    return pd.Categorical(pd.Series(labels, dtype=object))
+
+
+def _write(
+    adata: AnnData,
+    columns: dict[str, pd.Categorical],
+    probabilities: sparse.csr_matrix | None,
+    notes: list[str],
+) -> None:
+    obs = adata.obs.copy()
+    for key in ("guide", "perturbation"):
+        if key in obs and not np.array_equal(clean_labels(obs[key]).astype(str), columns[key].astype(str)):
+            spare = f"{key}_original"
+            while spare in obs:
+                spare += "_"
+            obs[spare] = obs[key]
+            notes.append(f"The earlier column {key!r} is kept as {spare!r}.")
+    adata.obs = obs.assign(**columns)
+    if probabilities is not None:
+        adata.obsm[GUIDE_PROBABILITIES] = probabilities
+    elif GUIDE_PROBABILITIES in adata.obsm:
+        del adata.obsm[GUIDE_PROBABILITIES]
+    adata.uns[NOTES] = list(dict.fromkeys([*map(str, adata.uns.get(NOTES, [])), *notes]))
+
+
+def _count_by_lane(causes: pd.Categorical, lanes: pd.Categorical) -> pd.DataFrame:
+    table = np.zeros((len(causes.categories) + 1, len(lanes.categories)), int)
+    np.add.at(table, (causes.codes, lanes.codes), 1)
+    return pd.DataFrame(table[:-1], causes.categories.rename("cause"), lanes.categories.rename("lane"))
+
+
+def _guide_table(
+    targets: pd.Series, called: sparse.csr_matrix, kept: np.ndarray, umis: sparse.csr_matrix | None
+) -> pd.DataFrame:
+    table = targets.to_frame().assign(n_called=called.getnnz(axis=0), n_cells=called[kept].getnnz(axis=0))
+    if umis is not None:
+        carried = np.asarray(umis.multiply(called).sum(axis=0, dtype=float)).ravel()
+        ambient = np.asarray(umis.sum(axis=0, dtype=float)).ravel() - carried
+        table["mean_umis"] = carried / table["n_called"]
+        table["ambient_umis"] = ambient / (len(kept) - table["n_called"])
+    return table
+
+
+def _umi_histogram(called: sparse.csr_matrix, umis: sparse.csr_matrix | None) -> pd.DataFrame:
+    if umis is None or not umis.nnz:
+        return pd.DataFrame({"called": [], "ambient": []}, dtype=int).rename_axis("umis")
+    edges = np.unique(np.rint(2 ** np.arange(0, np.log2(float(umis.data.max())) + 2, 1 / 3))).astype(int)
+    n_called = np.histogram(umis.multiply(called).data, edges)[0]
+    n_ambient = np.histogram(umis.data, edges)[0] - n_called
+    return pd.DataFrame({"called": n_called, "ambient": n_ambient}, pd.Index(edges[:-1], name="umis"))

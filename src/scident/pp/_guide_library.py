@@ -1,0 +1,144 @@
+"""Finding a screen's guide UMIs, the guides' names, and their targets."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from scident._arguments import listing
+from scident._counts import looks_like_counts
+from scident._labels import label_text, looks_like_control
+from scident._rows import Matrix, row_blocks
+
+CONTROL = "control"
+GUIDE_COUNTS = "guide_counts"
+GUIDE_NAMES = "guide_names"
+GUIDE_TARGETS = "guide_targets"
+GENE_EXPRESSION = "Gene Expression"
+_GUIDE_CAPTURE = "CRISPR Guide Capture"
+_IGNORE = "ignore"
+
+_PREFIX = re.compile(r"^(?:(?:sg|g)RNA[-_.]|sg[-_.]?(?=[A-Z]))")
+# As in STAT1g2, STAT1_sg2, STAT1-1, STAT1-A and STAT1_+_191878913.23-P1P2.
+_SUFFIX = re.compile(r"(?:_[+-]_\d.*|[-_.](?:s?g(?:RNA)?|guide)?[-_]?\d+|s?g\d+|[-_][A-Z])$")
+_NOT_A_TARGET = re.compile(r"(?i)(?:sg|g)(?:rna)?|guide|oligo|crispr|protospacer|feature|lib(?:rary)?|\d*")
+_TABLE = "Give a table of each guide and its target with --guides TABLE."
+
+
+def features_of_type(adata: AnnData, kind: str) -> np.ndarray:
+    """Mark the features of one of Cell Ranger's types. Features with no type are genes."""
+    for key in ("feature_types", "feature_type"):
+        if key in adata.var and adata.var[key].isin([GENE_EXPRESSION, _GUIDE_CAPTURE]).any():
+            return adata.var[key].isin([kind]).to_numpy(bool)
+    return np.full(adata.n_vars, kind == GENE_EXPRESSION)
+
+
+def guide_names(adata: AnnData) -> pd.Index | None:
+    """Return the names of the library's guides, or ``None`` if the data do not list them."""
+    if GUIDE_NAMES in adata.uns:
+        names = adata.uns[GUIDE_NAMES]
+    elif isinstance(adata.obsm.get(GUIDE_COUNTS), pd.DataFrame):
+        names = adata.obsm[GUIDE_COUNTS].columns
+    elif (in_x := features_of_type(adata, _GUIDE_CAPTURE)).any():
+        names = adata.var_names[in_x]
+    else:
+        return None
+    names = pd.Index([str(name) for name in names], dtype=object, name="guide")
+    if names.has_duplicates:
+        raise ValueError(f"Guide names repeat: {listing(names[names.duplicated()])}. Give each its own name.")
+    return names
+
+
+def by_guide(values: Matrix, names: pd.Index | None, where: str) -> sparse.csr_matrix:
+    """Return cells by guides as CSR with no repeated or zero entry, and leave ``values`` as it is."""
+    if names is None or len(names) != values.shape[1]:
+        raise ValueError(
+            f"{where} has {values.shape[1]} guides, and adata.uns[{GUIDE_NAMES!r}] names "
+            f"{0 if names is None else len(names)}. List one name for each column."
+        )
+    if isinstance(values, pd.DataFrame):
+        values = values.to_numpy(np.float32)
+    if not sparse.issparse(values):
+        values = sparse.vstack([block for _, block in row_blocks(values)])
+    matrix = sparse.csr_matrix(values)
+    if not matrix.has_canonical_format or not matrix.data.all():
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+        matrix.eliminate_zeros()
+    return matrix
+
+
+def guide_counts(adata: AnnData, counts: Matrix | None) -> sparse.csr_matrix | None:
+    """Return the guide UMIs, from ``obsm`` or from among the ``counts``, or ``None`` if there are none."""
+    if GUIDE_COUNTS in adata.obsm:
+        where = f"adata.obsm[{GUIDE_COUNTS!r}]"
+        values = adata.obsm[GUIDE_COUNTS]
+    elif counts is not None and (in_x := features_of_type(adata, _GUIDE_CAPTURE)).any():
+        where = "The count matrix"
+        values = sparse.vstack([block[:, in_x] for _, block in row_blocks(counts)])
+    else:
+        return None
+    umis = by_guide(values, guide_names(adata), where)
+    if not looks_like_counts(umis):
+        raise ValueError(f"{where} has guide values that are not whole numbers from 0 up. Use the raw UMIs.")
+    return umis
+
+
+def guide_targets(adata: AnnData, names: pd.Index, notes: list[str]) -> pd.Series:
+    """Return each guide's target: ``"control"`` for a control, and NaN for a guide that is to be ignored."""
+    given = [label_text(target) for target in adata.uns.get(GUIDE_TARGETS, [None] * len(names))]
+    if len(given) != len(names):
+        raise ValueError(f"There are {len(given)} guide targets for {len(names)} guides. {_TABLE}")
+    targets = pd.Series(given, names, dtype=object, name="target")
+    if (missing := targets.isna()).any():
+        derived = _targets_in_names(names[missing], adata)
+        targets[missing] = derived
+        notes.append(
+            f"The targets of {len(derived):,} guides were read from their names, "
+            f"such as {derived[0]} from {names[missing][0]}."
+        )
+    controls = [target for target in targets.unique() if looks_like_control(target)]
+    is_control = targets.isin(controls)
+    if is_control.any():
+        notes.append(f"{is_control.sum():,} guides are controls, by their target: {listing(controls, 3)}.")
+    is_ignored = targets.str.casefold() == _IGNORE
+    if is_ignored.any():
+        notes.append(f"Guides with the target 'Ignore' are in no label: {listing(names[is_ignored], 3)}.")
+    return targets.mask(is_control, CONTROL).mask(is_ignored)
+
+
+def gene_spellings(adata: AnnData) -> list[pd.Index]:
+    """Return the genes' names, and each column of ``var`` that may spell them in another way."""
+    texts = [column for _, column in adata.var.items() if not pd.api.types.is_numeric_dtype(column)]
+    return [pd.Index(names.astype(object).map(str)) for names in (adata.var_names, *texts)]
+
+
+def _targets_in_names(names: pd.Index, adata: AnnData) -> list[str]:
+    """Cut the guide's number off each name. Most results must be measured genes, or have several guides."""
+    is_gene = features_of_type(adata, GENE_EXPRESSION)
+    genes = {gene for spelling in gene_spellings(adata) for gene in spelling[is_gene]}
+    bare = [_PREFIX.sub("", name) for name in names]
+    stems = [name if name in genes else _SUFFIX.sub("", name) for name in bare]
+    while len(set(stems)) > 1 and len({stem.partition("_")[:2] for stem in stems}) == 1:
+        stems = [stem.partition("_")[2] for stem in stems]  # without the library's own prefix
+    n_guides = Counter(stem for stem in stems if not looks_like_control(stem))
+    doubtful = {stem for stem, n in n_guides.items() if n == 1 and stem not in genes}
+    unreadable = [
+        name
+        for name, whole, stem in zip(names, bare, stems, strict=True)
+        if stem in n_guides
+        and stem not in genes
+        and (
+            _NOT_A_TARGET.fullmatch(stem)
+            or len(n_guides) == 1
+            or (stem in doubtful and (2 * len(doubtful) > len(n_guides) or whole.endswith(stem)))
+        )
+    ]
+    if unreadable:
+        raise ValueError(f"The targets of the guides {listing(unreadable, 3)} are not known. {_TABLE}")
+    return stems
