@@ -16,6 +16,10 @@ import xlsxwriter
 
 PARTIAL = ".partial-"
 
+_FORMULA_SIGNS = ("=", "+", "-", "@")
+# A signed number or name, such as -1 or -Dox/+IFN. It has no bracket, bar or ! with which to call anything.
+_SIGNED_LABEL = re.compile(r"[+-](\d*\.?\d+|(?=.*[^\W\d])[\w .%/+-]+)")
+
 
 class WriteError(OSError):
     """The system refused a write. The message is one line, which names the file."""
@@ -104,11 +108,12 @@ def new_file(path: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
-    """Write a table's columns. Text that a spreadsheet would run as a formula gets an apostrophe first."""
+    """Write a table's columns. A formula gets an apostrophe first, and a label such as ``-Dox`` none."""
 
     def as_text(value: object) -> object:
-        runs = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{value}" if runs else value
+        if not isinstance(value, str) or _SIGNED_LABEL.fullmatch(value):
+            return value
+        return f"'{value}" if value.lstrip().startswith(_FORMULA_SIGNS) else value
 
     texts = table.select_dtypes(exclude=["number", "bool"])
     safe = table.assign(**{name: column.map(as_text) for name, column in texts.items()})
