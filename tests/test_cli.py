@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import anndata
 import h5py
@@ -10,6 +11,7 @@ import pytest
 from support import poisson_screen
 
 from scident import cli
+from scident._files import write_csv
 from scident.model import MOCOcVAE
 from scident.report._manifest import MANIFEST
 from scident.report._outputs import OUTPUTS
@@ -36,17 +38,6 @@ QUICK = f"{RUN} --no-model"
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
-
-
-@pytest.mark.slow
-def test_the_demo_finds_its_programmes(scident, capsys):
-    assert scident("demo") == 0
-    value = pd.read_csv("scident-demo/scores.csv").set_index(["metric", "block", "label"])["value"]
-    assert value["ARI", "salient", "programme"] > 0.8
-    assert value["accuracy", "background", "cell_type"] > 0.95
-    assert value["accuracy", "background", "is perturbed"] < 0.6
-    assert "8 of 8 tested perturbations changed" in capsys.readouterr().out
-    assert pd.read_csv("scident-demo/programme_targets.csv")["cluster"].value_counts().tolist() == [2] * 4
 
 
 @pytest.mark.slow
@@ -87,15 +78,15 @@ def test_run_writes_embeddings_that_its_model_reproduces(scident, screen, tmp_pa
     [
         ("screen.h5ad", "absent.h5ad", "no file absent.h5ad"),
         ("screen.h5ad", "text.h5ad", "could not be read as an h5ad"),
-        ("key perturbation", "key target", "which has:"),
+        ("key perturbation", "key target", "which have:"),
         ("control control", "control Control", "closest are: 'control'"),
         ("--out out", "--out text.h5ad", "is a file"),
         ("--out out", "--out out --label-keys celltype", "'cell_type'"),
         ("--out out", "--out out --frame text.h5ad", "not a frame"),
-        ("--out out", "--out out --guide-key sgRNA", "--guide-key='sgRNA'"),
-        ("--out out", "--out out --fdr 5", "fdr=5"),
+        ("--out out", "--out out --guide-key sgRNA", "--guide-key 'sgRNA'"),
+        ("--out out", "--out out --fdr 5", "--fdr 5"),
         ("--out out", "--out out --labels text.h5ad", "'gene'"),
-        ("--max-steps 20", "--max-steps 0", "max_steps=0"),
+        ("--max-steps 20", "--max-steps 0", "--max-steps 0"),
         ("--out out", "--out out --n-salient-latent 90", "--no-model"),
         ("--out out", "--out text.h5ad/out", "could not be written"),
     ],
@@ -142,7 +133,9 @@ def test_a_wrong_key_fails_before_scvi_tools_or_the_counts_are_loaded(screen, tm
     code = "import sys; sys.modules['scvi'] = None; from scident.cli import main; main()"
     line = [sys.executable, "-c", code, *RUN.split(), "--batch-key", "Lane"]
     done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert done.stderr.startswith("scident: --batch-key='Lane' is not in adata.obs, which has: 'lane'")
+    assert done.stderr.startswith(
+        "scident: --batch-key 'Lane' is not a column of the cells, which have: 'lane'"
+    )
 
 
 @pytest.mark.slow
@@ -212,6 +205,18 @@ def test_the_accelerator_reaches_the_training(scident, screen, monkeypatch):
     screen.write_h5ad("screen.h5ad")
     monkeypatch.setattr(MOCOcVAE, "train", train)
     assert scident(f"{RUN} --accelerator cpu") == "scident: cpu"
+
+
+def test_a_signed_label_joins_between_the_files_and_a_formula_stays_text(scident):
+    plain = ["-Dox", "+IFN", "-1", "-0.5", "+10 µM/-Dox"]
+    formulas = ["-2*3", "-1-1", "-SUM(1)", "-cmd|' /C calc'!A0", "@A", " =B", "=C"]
+    poisson_screen(np.repeat(["control", *plain], 30)).write_h5ad("screen.h5ad")
+    assert scident(f"{QUICK} --pair-separator &") == 0
+    labels = anndata.read_h5ad("out/annotated.h5ad").obs["perturbation"]
+    assert set(pd.read_csv("out/hits.csv")["perturbation"]) == set(labels) - {"control"} == set(plain)
+    assert {cell.data_type for cell in openpyxl.load_workbook("out/tables.xlsx")["hits"]["A"]} == {"s"}
+    write_csv(pd.DataFrame({"label": formulas}), Path("formulas.csv"))
+    assert pd.read_csv("formulas.csv")["label"].tolist() == [f"'{text}" for text in formulas]
 
 
 def test_help_does_not_import_torch():

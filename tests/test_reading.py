@@ -7,8 +7,8 @@ import pytest
 from anndata import AnnData
 from scipy import io, sparse
 
-from scident.io import read_backed
-from scident.io._formats import ScreenFile
+from scident.io import read_backed, read_screen
+from scident.io._screen_files import ScreenFiles
 
 COUNTS = sparse.csr_matrix(np.arange(12, dtype=np.float32).reshape(4, 3))
 BARCODES = ["AAA-1", "CCC-1", "GGG-1", "TTT-1"]
@@ -65,11 +65,13 @@ def write_anndata(path):
 def read(tmp_path):
     def call(text, data=None, numeric=("depth",)):
         (tmp_path / "labels.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-        file = ScreenFile(
-            data or write_anndata(tmp_path / "a.h5ad"), tmp_path / "labels.csv", "target", numeric
+        files = ScreenFiles(
+            [data or write_anndata(tmp_path / "a.h5ad")],
+            labels=[tmp_path / "labels.csv"],
+            perturbation_key="target",
+            numeric_keys=numeric,
         )
-        assert "target" in file.obs()
-        return file.read(numeric)
+        return files.read(needed_keys=numeric)
 
     return call
 
@@ -130,12 +132,12 @@ def test_tables_as_people_save_them(read, text):
     [
         (CLEAN.replace("target", "Gene"), "which has: .*'Gene'"),
         (CLEAN.replace("depth", "target"), "two columns named 'target'"),
-        (CLEAN + "AAA-1,other,20\n", "Line 6 .* 'AAA-1' again"),
-        (CLEAN.replace("007", '"0\n7"') + "\nAAA-1,other,20\n", "Line 8 .* 'AAA-1' again"),
+        (CLEAN + "AAA-1,other,20\n", "Line 6 .* cell of line 3 again"),
+        (CLEAN.replace("007", '"0\n7"') + "\nAAA-1,other,20\n", "Line 8 .* cell of line 4 again"),
         (CLEAN.replace("NT", "A,B"), "Line 3 .* 4 values for 3 columns"),
         ("guide,target,\nAAA-1,g1,NT\nCCC-1,g2,A\n", "barcodes under 'guide'"),
         ("guide,target,note\nAAA-1,g1,NT,\nCCC-1,g2,A,\n", "barcodes under 'guide'"),
-        (CLEAN.replace("-1", "-2"), "holds the barcodes, such as 'AAA'"),
+        (CLEAN.replace("-1", "-2"), "holds the barcodes, such as 'AAA-1'"),
         (CLEAN.replace("1234.5", '"1,234"'), "Line 2 .* '1,234'"),
         (CLEAN.replace(",", ";").replace("1234.5", "1.234"), "Line 2 .* '1.234'"),
         (CLEAN.replace("NT", '"NT'), "could not be read as a table"),
@@ -148,13 +150,14 @@ def test_unclear_tables_are_refused_with_the_cause(read, text, message):
         read(text)
 
 
-def test_unlisted_cells_stay_unless_they_need_a_value_and_no_column_is_lost(read, caplog):
+def test_unlisted_cells_stay_unless_they_need_a_value_and_no_column_is_lost(read):
     short = CLEAN.replace("TTT-1,,8\n", "")
     obs = read(short, numeric=()).obs
     assert obs["target"].isna().tolist() == [False, False, False, True]
     assert obs["target_in_data"].tolist() == list("wxyz")
-    assert read(short).n_obs == 3
-    assert "1 cells are not in the table" in caplog.text
+    fewer = read(short)
+    assert fewer.n_obs == 3
+    assert "1 cells are not in the table" in fewer.uns["scident_notes"][0]
 
 
 def test_whole_numbers_saved_with_a_point_are_the_same_labels(read):
@@ -174,16 +177,38 @@ def test_a_blank_between_single_spaces_keeps_its_place(read):
     assert obs["depth"].tolist() == [20, 5, 7, 8]
 
 
-def test_row_numbers_are_not_taken_for_cells_named_by_numbers(read, tmp_path):
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",cell,target\n0,3,a\n1,2,b\n2,0,c\n3,1,d\n",
+        "index,id,target\n0,3,a\n1,2,b\n2,0,c\n3,1,d\n",
+        "Unnamed: 0,droplet,target\n0,3,a\n1,2,b\n2,0,c\n3,1,d\n",
+        "rank,cell,target\n3,0,c\n2,1,d\n1,2,b\n0,3,a\n",
+        ",target\n3,a\n2,b\n0,c\n1,d\n",
+    ],
+)
+def test_row_numbers_are_not_taken_for_cells_named_by_numbers(read, tmp_path, text):
     AnnData(COUNTS).write_h5ad(tmp_path / "numbered.h5ad")
-    obs = read(",cell,target\n0,3,a\n1,2,b\n2,0,c\n3,1,d\n", tmp_path / "numbered.h5ad").obs
-    assert obs["target"].tolist() == list("cdba")
+    assert read(text, tmp_path / "numbered.h5ad").obs["target"].tolist() == list("cdba")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (",target\n1,a\n2,b\n3,c\n4,d\n", "No column"),
+        ("x,y,target\n3,1,a\n2,0,b\n0,3,c\n1,2,d\n", "both 'x' and 'y' could name the cells"),
+    ],
+)
+def test_numbers_that_may_not_be_the_cells_are_refused(read, tmp_path, text, message):
+    AnnData(COUNTS).write_h5ad(tmp_path / "numbered.h5ad")
+    with pytest.raises(ValueError, match=message):
+        read(text, tmp_path / "numbered.h5ad")
 
 
 def test_a_zipped_table_that_is_cut_short_is_named(tmp_path):
     (tmp_path / "labels.csv.gz").write_bytes(gzip.compress(CLEAN.encode())[:40])
     with pytest.raises(ValueError, match=r"labels\.csv\.gz is cut short"):
-        ScreenFile(write_anndata(tmp_path / "a.h5ad"), tmp_path / "labels.csv.gz", "target", ())
+        read_screen(write_anndata(tmp_path / "a.h5ad"), labels=tmp_path / "labels.csv.gz")
 
 
 def test_an_h5ad_file_that_is_cut_short_is_named(tmp_path):
@@ -206,8 +231,8 @@ def test_a_file_from_before_anndata_0_7_has_its_labels(tmp_path):
         file["obs"] = np.rec.fromarrays([np.array(BARCODES, "S"), [1, 0, 0, 1]], names=["index", "target"])
         file["var"] = np.rec.fromarrays([np.array(list("ABC"), "S")], names=["index"])
         file["uns/target_categories"] = np.array(["A", "NT"], "S")
-    old = ScreenFile(tmp_path / "old.h5ad", None, "target", ())
-    assert old.obs()["target"].tolist() == old.read(()).obs["target"].tolist() == ["NT", "A", "A", "NT"]
+    old = ScreenFiles([tmp_path / "old.h5ad"])
+    assert old.preview()["target"].tolist() == old.read().obs["target"].tolist() == ["NT", "A", "A", "NT"]
 
 
 def test_raw_counts_under_their_name_from_before_anndata_0_7_are_read(tmp_path):
@@ -217,8 +242,3 @@ def test_raw_counts_under_their_name_from_before_anndata_0_7_are_read(tmp_path):
         file.copy("X", "raw.X")
         file.copy("var", "raw.var")
     np.testing.assert_array_equal(read_backed(path).raw.X.toarray(), COUNTS.toarray())
-
-
-def test_10x_counts_need_labels(tmp_path):
-    with pytest.raises(ValueError, match="Pass --labels"):
-        ScreenFile(write_h5(tmp_path / "a.h5"), None, "target", ())

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import inspect
 import io
+import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import App, Parameter
 
 from scident import __version__
+from scident._advice import as_flags, console_in_flags
 
 if TYPE_CHECKING:
-    from anndata import AnnData
-
-    from scident import Design
-    from scident.report._folder import ResultsFolder
+    from scident._command_design import Request
+    from scident.io._screen_files import ScreenFiles
+    from scident.report import Results
+    from scident.report._folder import ResultsFolder, Writer
 
 _Accelerator = Literal["auto", "cpu", "gpu", "cuda"]
 _CHECKPOINT = "checkpoint.pt"
@@ -39,12 +44,12 @@ def demo(
     overwrite: bool = False,
     traceback: bool = False,
 ) -> None:
-    """Train on a simulated screen of four programmes in four cell types, and report on it.
+    """Simulate two lanes of a CRISPRi screen as Cell Ranger's folders, and run on them.
 
     Parameters
     ----------
     out
-        Folder for the results.
+        Folder for the results and the simulated lanes.
     seed
         Seeds the screen and the training.
     accelerator
@@ -56,34 +61,48 @@ def demo(
     """
     with _failures_in_one_line(traceback):
         from scident import Design
-        from scident.datasets import demo_screen
+        from scident._command_design import Request
+        from scident.datasets._demo_lanes import LANE_FILES, LANES, write_demo_lanes
+        from scident.io._screen_files import ScreenFiles
         from scident.report._folder import claim
         from scident.report._outputs import OUTPUTS
 
-        with claim(out, OUTPUTS, overwrite=overwrite) as folder:
+        # The lanes reach the folder together with the results, so that a failure leaves nothing in the way.
+        with (
+            claim(out, [*OUTPUTS, *LANE_FILES], overwrite=overwrite) as folder,
+            TemporaryDirectory() as scratch,
+        ):
+            write_demo_lanes(Path(scratch), seed=seed)
+            no_flags = Design(perturbation_key="", control=None).keywords | {"perturbation_key": None}
             _analyse(
-                demo_screen(seed=seed),
-                Design(perturbation_key="perturbation", control="control"),
+                ScreenFiles([Path(scratch, lane) for lane in LANES]),
+                Request(no_flags, {}),
                 folder,
                 title="a simulated screen",
-                cluster_key="programme",
-                label_keys=["cell_type"],
+                model_options={},
+                further_files={name: partial(shutil.copyfile, Path(scratch, name)) for name in LANE_FILES},
                 seed=seed,
                 accelerator=accelerator,
             )
+        lanes = " ".join(str(out / lane) for lane in LANES)
+        print(f"This was the same as: scident run {lanes} --out results")
 
 
 @app.command
 def run(
-    data: Path,
+    data: list[Path],
     /,
     *,
-    perturbation_key: str,
-    control: Annotated[list[str], Parameter(consume_multiple=True)],
     out: Path,
-    labels: Path | None = None,
+    guides: Path | None = None,
+    calls: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = (),
+    no_qc: bool = False,
+    perturbation_key: str | None = None,
+    control: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = (),
+    labels: tuple[Path, ...] = (),
     layer: str | None = None,
     batch_key: str | None = None,
+    pool_lanes: bool = False,
     guide_key: str | None = None,
     replicate_key: str | None = None,
     pair_separator: str = "+",
@@ -111,24 +130,36 @@ def run(
 ) -> None:
     """Analyse a screen, and write a report, its tables, the annotated cells and the model.
 
+    Without --perturbation-key, each cell's guides are called from their counts.
+
     If the run is killed, the same command goes on from the last checkpoint of its training.
 
     Parameters
     ----------
     data
-        Raw counts: an h5ad file, a zarr store, a 10x h5 file or a 10x mtx folder.
-    perturbation_key
-        The obs column with each cell's perturbation.
-    control
-        The label or labels of the control cells.
+        Raw counts, one input for each lane: Cell Ranger's outs folders, 10x h5 files, mtx folders from 10x,
+        GEO or Parse, h5ad or h5mu files, or zarr stores.
     out
         Folder for the results.
+    guides
+        A CSV or TSV table of guides and their targets. By default, Cell Ranger's feature reference.
+    calls
+        Take the guide calls of another program: tables such as Cell Ranger's or crispat's, or the name of a
+        column such as pertpy's.
+    no_qc
+        When guides are called, keep cells with low depth, few genes or a high mitochondrial share.
+    perturbation_key
+        The obs column with each cell's perturbation, if the cells have labels already.
+    control
+        The label or labels of the control cells. By default, the usual names, such as NT or Non-Targeting.
     labels
-        A CSV or TSV table of barcodes and columns to add to obs. 10x counts need one.
+        A CSV or TSV table of barcodes and columns to add to obs. Repeat the flag for each lane's table.
     layer
-        The layer with raw counts, if they are not in X.
+        The layer with raw counts. By default they are looked for in X, the layers and raw.
     batch_key
-        The obs column with the lane or run.
+        The obs column with the lane or run. By default, each input is a lane.
+    pool_lanes
+        Compare cells across the inputs, as when each input is one treatment.
     guide_key
         The obs column with each cell's guide.
     replicate_key
@@ -180,31 +211,33 @@ def run(
         Show where in the code a failure arose, for a bug report.
     """
     with _failures_in_one_line(traceback):
-        from scident import Design
         from scident._arguments import require_rate
+        from scident._command_design import Request
         from scident._frame import Frame
         from scident.io._label_table import read_pairs
+        from scident.io._screen_files import ScreenFiles
         from scident.report._folder import claim
         from scident.report._outputs import FRAME, OUTPUTS
 
         if frame and salient_prior:
             raise ValueError("--frame and --salient-prior both set the prior. Pass one of them.")
         require_rate(fdr=fdr)
-        design = Design(
-            perturbation_key=perturbation_key,
-            control=control,
-            layer=layer,
-            batch_key=batch_key,
-            size_factor_key=size_factor_key,
-            categorical_covariate_keys=categorical_covariate_keys,
-            continuous_covariate_keys=continuous_covariate_keys,
-            allow_fractional_counts=allow_fractional_counts,
-            guide_key=guide_key,
-            pair_separator=pair_separator,
-            replicate_key=replicate_key,
-            moi=moi,
-        )
-        keys = {"cluster_key": cluster_key, "label_keys": label_keys}
+        keywords = {
+            "perturbation_key": perturbation_key,
+            "control": list(control),
+            "layer": layer,
+            "batch_key": batch_key,
+            "size_factor_key": size_factor_key,
+            "categorical_covariate_keys": categorical_covariate_keys,
+            "continuous_covariate_keys": continuous_covariate_keys,
+            "allow_fractional_counts": allow_fractional_counts,
+            "guide_key": guide_key,
+            "pair_separator": pair_separator,
+            "replicate_key": replicate_key,
+            "moi": moi,
+        }
+        keys: dict[str, Any] = {"cluster_key": cluster_key, "label_keys": label_keys}
+        request = Request(keywords, keys, has_calls=bool(calls), pool_lanes=pool_lanes, qc=not no_qc)
         model_options = {
             "n_background_latent": n_background_latent,
             "n_salient_latent": n_salient_latent,
@@ -212,15 +245,23 @@ def run(
             "salient_prior": Frame.load(frame) if frame else salient_prior,
         }
         listed = None if pairs is None else read_pairs(pairs)
-        inputs = [path for path in (data, labels, frame, pairs) if path]
+        inputs = [path for path in (*data, *labels, *map(Path, calls), guides, frame, pairs) if path]
         supplied = {FRAME: frame} if frame else {}
         with claim(out, OUTPUTS, overwrite=overwrite, inputs=inputs, supplied=supplied) as folder:
+            files = ScreenFiles(
+                data,
+                guides=guides,
+                calls=calls,
+                labels=labels,
+                perturbation_key=perturbation_key,
+                numeric_keys=request.numeric_keys,
+            )
             _analyse(
-                _read(data, labels, design, keys),
-                design,
+                files,
+                request,
                 folder,
-                title=data.resolve().name,
-                train=not no_model,
+                title=files.title,
+                model_options=None if no_model else model_options,
                 n_top_genes=n_top_genes,
                 fdr=fdr,
                 pairs=listed,
@@ -228,53 +269,67 @@ def run(
                 seed=seed,
                 accelerator=accelerator,
                 **keys,
-                **({} if no_model else model_options),
             )
 
 
-def _read(data: Path, labels: Path | None, design: Design, other_keys: Mapping[str, Any]) -> AnnData:
-    """Return the cells. The labels and the keys are checked first, since the counts can take minutes."""
-    from anndata import AnnData
-
-    from scident._labels import as_list, obs_column
-    from scident._screen import require_within_limits
-    from scident.io._formats import ScreenFile
-
-    numeric = [*as_list(design.size_factor_key), *design.continuous_covariate_keys]
-    file = ScreenFile(data, labels, design.perturbation_key, numeric)
-    cells = AnnData(obs=file.obs())
-    targets = {part for label in design.read_labels(cells).categories for part in design.parts(label)}
-    require_within_limits(cells.n_obs, 1, len(targets))
-    for argument, value in {**design.keywords, **other_keys}.items():
-        if argument.endswith(("_key", "_keys")):
-            for key in as_list(value):
-                obs_column(cells, f"--{argument.replace('_', '-')}", key)
-    print(f"Reading {data}", file=sys.stderr)
-    return file.read([*design.factor_keys, *numeric])
-
-
-def _analyse(adata: AnnData, design: Design, folder: ResultsFolder, *, title: str, **settings: Any) -> None:
+def _analyse(
+    files: ScreenFiles,
+    request: Request,
+    folder: ResultsFolder,
+    *,
+    title: str,
+    model_options: Mapping[str, Any] | None,
+    further_files: Mapping[str, Writer] | None = None,
+    **settings: Any,
+) -> None:
+    """Read, analyse and write. If the model's options are ``None``, no model is trained."""
     from scident import analyse
     from scident.report._outputs import PAGE, writers
 
+    request.check(files)
+    print(f"Reading {title}", file=sys.stderr)
+    adata, design = request.read(files)
+    train = model_options is not None and request.can_train(adata, design)
+    options = model_options if train and model_options else {}
     checkpoint = folder.path / _CHECKPOINT
-    results = analyse(adata, design, checkpoint=checkpoint, **settings)
+    results = _advising_in_flags(
+        analyse(adata, design, train=train, checkpoint=checkpoint, **options, **settings)
+    )
     print(results.summary())
     print("Writing the results", file=sys.stderr)
-    folder.write(writers(results, title))
+    folder.write({**writers(results, title), **(further_files or {})})
     if results.model is not None:
         checkpoint.unlink(missing_ok=True)
     print(f"Open {folder.path / PAGE}. The other results are beside it.")
 
 
+def _options() -> list[str]:
+    return list(inspect.signature(run).parameters)
+
+
+def _advising_in_flags(results: Results) -> Results:
+    """Return the same results, whose page and summary are worded as the console is."""
+    from scident.report import Results
+
+    class Advising(Results):
+        def cautions(self) -> list[str]:
+            return [as_flags(line, _options()) for line in super().cautions()]
+
+        def summary(self) -> str:
+            return as_flags(super().summary(), _options())
+
+    return Advising(**vars(results))
+
+
 @contextmanager
 def _failures_in_one_line(traceback: bool) -> Iterator[None]:
     try:
-        yield
+        with console_in_flags(_options()):
+            yield
     except Exception as error:
         if traceback:
             raise
-        sys.exit(f"scident: {' '.join(_describe(error).splitlines())}")
+        sys.exit(f"scident: {as_flags(' '.join(_describe(error).splitlines()), _options())}")
 
 
 def _describe(error: Exception) -> str:

@@ -1,138 +1,151 @@
-"""The formats of the counts."""
+"""The formats of the counts. Each reader returns every feature, whatever its type."""
 
 from __future__ import annotations
 
-import logging
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import h5py
+import anndata
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 from scipy.io import mmread
 
-from scident._labels import clean_labels
+from scident._arguments import listing
 
-from ._h5ad import read_backed, read_obs
-from ._label_table import LabelTable
-from ._storable import unused_name
+from ._barcodes import SEQUENCE
+from ._features import ANTIBODY, GUIDE
+from ._h5ad import read_backed
+from ._sources import ACCEPTED, Format, Source
 
-logger = logging.getLogger(__name__)
-
-# A matrix that stores more entries than this stays on disk.
+# A matrix that stores more entries than this stays on disk, if it is the only one.
 _LOADED_ENTRIES = 2**27
 
-_H5AD = "an h5ad file"
-_ZARR = "a zarr store"
-_H5 = "a 10x h5 file"
-_MTX = "a 10x mtx folder"
+_RNA_MODALITIES = ("rna", "gene", "genes", "gex", "gene expression")
+_OTHER_MODALITIES = {
+    **dict.fromkeys(("guide", "guides", "gdo", "grna", "sgrna", "crispr", GUIDE.casefold()), GUIDE),
+    **dict.fromkeys(("adt", "prot", "protein", "proteins", ANTIBODY.casefold()), ANTIBODY),
+}
 
 
-class ScreenFile:
-    """An h5ad file, a zarr store, or 10x counts, with a table of cell labels if there is one.
+def read_source(source: Source, notes: list[str], *, alone: bool) -> list[AnnData]:
+    """Return a source's matrix or, of a MuData file, its modalities with the RNA first."""
+    with reading(source), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The default value for `spmatrix`")  # either type will do
+        if source.format is Format.MUDATA:
+            return _mudata(source.path, notes)
+        if source.format in (Format.H5AD, Format.ZARR):
+            return [read_backed(source.path, load_up_to=_LOADED_ENTRIES if alone else 2**63)]
+        if source.format is Format.MTX:
+            return [_parse(source) if source.beside("all_genes.csv", "all_guides.csv") else _mtx(source)]
+        if source.format is Format.TABLE:
+            return [_table(source.path, notes)]
+        return [_loom(source.path) if source.format is Format.LOOM else _h5(source.path)]
 
-    Parameters
-    ----------
-    path, labels
-        The counts, and the table.
-    perturbation_key
-        The column by which the table's header is recognised.
-    numeric_keys
-        The columns that hold numbers. All others stay text.
-    """
 
-    def __init__(self, path: Path, labels: Path | None, perturbation_key: str, numeric_keys: Collection[str]):
-        self.path = path.expanduser()
-        if not self.path.exists():
-            raise FileNotFoundError(f"There is no file {path}.")
-        self._prefix = ""
-        if self.path.name.endswith(("matrix.mtx", "matrix.mtx.gz")):
-            self._prefix = self.path.name.rpartition("matrix.mtx")[0]
-            self.path = self.path.parent
-        if self.path.is_dir():
-            self.kind = _ZARR if (self.path / "obs").is_dir() else _MTX
-        else:
-            self.kind = _H5AD
-            with self._reading(), h5py.File(self.path) as file:
-                self.kind = _H5AD if "obs" in file else _H5
-        if labels is None and self.kind in (_H5, _MTX):
-            raise ValueError(
-                f"{path} has no cell labels. Pass --labels, a table of barcodes and perturbations."
-            )
-        self._table = (
-            None if labels is None else LabelTable(labels.expanduser(), perturbation_key, numeric_keys)
+@contextmanager
+def reading(source: Source) -> Iterator[None]:
+    """Name the source in a reader's failure."""
+    try:
+        yield
+    except (OSError, LookupError, TypeError, ValueError, EOFError) as error:
+        reason = str(error).rstrip(".")
+        raise ValueError(
+            f"{source.path} could not be read as {source.format.value}: {reason}. {ACCEPTED}"
+        ) from error
+
+
+def _h5(path: Path) -> AnnData:
+    import scanpy as sc
+
+    readers = getattr(sc, "io", sc)  # newer scanpy has moved them
+    return readers.read_10x_h5(path, gex_only=False)
+
+
+def _mtx(source: Source) -> AnnData:
+    """scanpy's reader refuses features.tsv unless it is zipped, and STARsolo writes it plain."""
+
+    def table(*names: str) -> pd.DataFrame:
+        return pd.read_csv(
+            _companion(source, *names), sep="\t", header=None, dtype=str, keep_default_na=False
         )
 
-    def obs(self) -> pd.DataFrame:
-        """Return columns in which to check keys and labels, without reading the counts."""
-        with self._reading():
-            own = read_obs(self.path) if self.kind in (_H5AD, _ZARR) else pd.DataFrame()
-        if self._table is None:
-            return own.reset_index(drop=True).rename(index=str)
-        added = self._table.rows.reset_index(drop=True).rename(index=str)
-        return added.reindex(columns=added.columns.union(own.columns, sort=False))
+    barcodes = table("barcodes.tsv")
+    features = table("features.tsv", "genes.tsv")
+    var = pd.DataFrame({"gene_ids": features[0].to_numpy()}, features.get(1, features[0]).to_numpy())
+    if 2 in features:
+        var["feature_types"] = features[2].to_numpy()
+    counts = sparse.csr_matrix(mmread(source.path).T, dtype="float32")
+    return AnnData(counts, pd.DataFrame(index=barcodes[0].to_numpy()), var)
 
-    def read(self, needed_keys: Collection[str]) -> AnnData:
-        """Return the cells. One that the table lacks is unassigned, or dropped if it needs a key of it."""
-        with self._reading():
-            adata = self._counts()
-        if self._table is None:
-            return adata
-        columns, listed = self._table.for_cells(adata.obs_names)
-        taken = {*adata.obs, *columns}
-        kept = adata.obs.rename(columns={name: unused_name(f"{name}_in_data", taken) for name in columns})
-        adata.obs = kept.assign(
-            **{name: x.to_numpy() if x.dtype == float else clean_labels(x) for name, x in columns.items()}
+
+def _parse(source: Source) -> AnnData:
+    """Parse has a row for each cell, and writes the guides in a folder of their own."""
+    table = _companion(source, "all_guides.csv", "all_genes.csv")
+    features = pd.read_csv(table, dtype=str, keep_default_na=False)
+    names = features["gene_name"].where(features["gene_name"] != "", features["gene_id"]).to_numpy()
+    var = pd.DataFrame({"gene_ids": features["gene_id"].to_numpy()}, names)
+    if "all_guides" in table.name:
+        var = pd.DataFrame({"feature_types": GUIDE}, names)
+    cells = pd.read_csv(_companion(source, "cell_metadata.csv"), dtype={"bc_wells": str, "sample": str})
+    counts = sparse.csr_matrix(mmread(source.path), dtype="float32")
+    return AnnData(counts, cells.set_index("bc_wells").rename_axis(None), var)
+
+
+def _companion(source: Source, *names: str) -> Path:
+    if (path := source.beside(*names)) is None:
+        raise FileNotFoundError(
+            f"there is no {source.prefix}{names[0]} or {source.prefix}{names[0]}.gz beside it"
         )
-        if not listed.all() and len(needed := columns.columns.intersection(list(needed_keys))):
-            logger.warning(
-                "%d cells are not in the table of labels. They have no %r, and are left out.",
-                (~listed).sum(),
-                needed[0],
-            )
-            return adata[listed].copy()
-        return adata
+    return path
 
-    def _counts(self) -> AnnData:
-        if self.kind in (_H5AD, _ZARR):
-            return read_backed(self.path, load_up_to=_LOADED_ENTRIES)
-        import scanpy as sc
 
-        readers = getattr(sc, "io", sc)  # newer scanpy has moved them
-        # 10x names genes by symbols, of which a few repeat. Guides and antibodies are not read.
+def _mudata(path: Path, notes: list[str]) -> list[AnnData]:
+    import mudata
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", module="mudata"
+        )  # about joint tables of features, which are not used
+        data = mudata.read_zarr(path) if path.is_dir() else mudata.read_h5mu(path)
+    others = [name for name in data.mod if name.casefold() in _OTHER_MODALITIES]
+    rest = [name for name in data.mod if name not in others]
+    named = [name for name in rest if name.casefold() in _RNA_MODALITIES] or rest
+    if len(named) != 1:
+        raise ValueError(f"of its modalities, {listing(data.mod)}, one must be named 'rna'")
+    notes.append(f"The genes are the modality {named[0]!r}.")
+    if unused := [name for name in rest if name not in named]:
+        notes.append(f"These modalities are not used: {listing(unused)}.")
+    rna = data.mod[named[0]]
+    for table in (data.obs, *(data.mod[name].obs for name in others)):
+        new = [key for key in table if key not in rna.obs and not key.startswith(f"{named[0]}:")]
+        rna.obs = rna.obs.join(table[new]) if new else rna.obs
+    for name in others:
+        data.mod[name].var["feature_types"] = _OTHER_MODALITIES[name.casefold()]
+    return [rna, *(data.mod[name] for name in others)]
+
+
+def _loom(path: Path) -> AnnData:
+    try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Variable names are not unique")
-            warnings.filterwarnings("ignore", "The default value for `spmatrix`")  # either type will do
-            adata = readers.read_10x_h5(self.path) if self.kind == _H5 else self._mtx()
-        adata.var_names_make_unique()
-        return adata
+            warnings.simplefilter("ignore", FutureWarning)  # anndata discourages the format
+            return anndata.io.read_loom(path)
+    except ImportError as error:
+        raise ValueError("that needs the package loompy. Install it with 'pip install loompy'") from error
 
-    def _mtx(self) -> AnnData:
-        """scanpy's reader refuses features.tsv unless it is zipped, and STARsolo writes it plain."""
 
-        def find(*names: str) -> Path:
-            paths = [self.path / f"{self._prefix}{name}{suffix}" for name in names for suffix in ("", ".gz")]
-            return next((path for path in paths if path.exists()), paths[0])
-
-        def table(*names: str) -> pd.DataFrame:
-            return pd.read_csv(find(*names), sep="\t", header=None, dtype=str, keep_default_na=False)
-
-        barcodes = table("barcodes.tsv")
-        features = table("features.tsv", "genes.tsv")
-        var = pd.DataFrame({"gene_ids": features[0].to_numpy()}, features.get(1, features[0]).to_numpy())
-        counts = sparse.csr_matrix(mmread(find("matrix.mtx")).T, dtype="float32")
-        adata = AnnData(counts, pd.DataFrame(index=barcodes[0].to_numpy()), var)
-        return adata[:, (features[2] == "Gene Expression").to_numpy()].copy() if 2 in features else adata
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, KeyError, TypeError, ValueError, EOFError) as error:
-            raise ValueError(
-                f"{self.path} could not be read as {self.kind}: {error}. Pass an h5ad file, a zarr "
-                "store, a 10x h5 file, or a folder with 10x's matrix.mtx, features.tsv and barcodes.tsv."
-            ) from error
+def _table(path: Path, notes: list[str]) -> AnnData:
+    name = path.name.lower().removesuffix(".gz")
+    if name.endswith(".xlsx"):
+        adata = anndata.io.read_excel(path, 0)
+    else:
+        delimiter = {".csv": ",", ".txt": None}.get(Path(name).suffix, "\t")
+        adata = anndata.io.read_text(path, delimiter, first_column_names=True)
+    adata.obs_names = adata.obs_names.str.strip('"')  # R quotes them
+    adata.var_names = adata.var_names.str.strip('"')
+    by_column = adata.var_names.str.contains(SEQUENCE).all()
+    notes.append(f"Each {'column' if by_column else 'row'} of {path.name} was taken as a cell.")
+    adata = adata.T if by_column else adata
+    return AnnData(sparse.csr_matrix(adata.X, dtype="float32"), adata.obs, adata.var)

@@ -5,11 +5,10 @@ from __future__ import annotations
 import csv
 import gzip
 import io
-import logging
 import re
 import unicodedata
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,46 +16,54 @@ import pandas as pd
 
 from scident._arguments import closest, listing
 
-logger = logging.getLogger(__name__)
-
 _DELIMITERS = ",\t;| "
 _TITLE_ROWS = 30
 _BARCODE_NAME = re.compile(r".*barcodes?|(cells?|obs|row)?[ _.]?(bc|cb|ids?|names?|index)?", re.IGNORECASE)
 
 
+class MissingColumnError(ValueError):
+    """No line of a table names the column that it must have."""
+
+
 def read_pairs(path: Path) -> pd.DataFrame:
     """Read a table of targets and genes, indexed by line number."""
-    rows = LabelTable(path.expanduser(), "gene", (), argument="the header").rows
+    rows = LabelTable(path, ["gene"], "The gene").rows
     if "perturbation" not in rows:
         raise ValueError(f"{path} needs the columns 'perturbation' and 'gene', and has: {listing(rows)}.")
     return rows
 
 
 class LabelTable:
-    """Delimited text with a column of barcodes. Labels are kept as typed, so ``007`` is not 7.
+    """Delimited text with a header. Labels are kept as typed, so ``007`` is not 7.
+
+    Parameters
+    ----------
+    path
+        The file.
+    keys
+        The names that one column may have, the best first. The header is the first line with one of them.
+        Of several names, any spelling will do. With none, the header is the first full line.
+    argument
+        What a message calls that column.
 
     Attributes
     ----------
     rows
         The table, indexed by line number.
+    key
+        That column's name in the table.
     """
 
-    def __init__(
-        self,
-        path: Path,
-        perturbation_key: str,
-        numeric_keys: Collection[str],
-        argument: str = "perturbation_key",
-    ):
-        if not path.is_file():
+    def __init__(self, path: Path, keys: Sequence[str], argument: str):
+        self.path = path.expanduser()
+        if not self.path.is_file():
             raise FileNotFoundError(f"There is no file {path}.")
-        self._path = path
-        self._argument = argument
-        self._numeric_keys = numeric_keys
         try:
-            with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as stream:
+            with (gzip.open if path.suffix == ".gz" else open)(
+                self.path, "rt", encoding="utf-8-sig"
+            ) as stream:
                 lines = list(stream)
-            self._delimiter, start = self._find_header(lines, perturbation_key)
+            self._delimiter, start, self.key = self._find_header(lines, keys, argument)
             self.rows = self._name_columns(self._read(lines, start))
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"{path} is cut short or damaged ({error}). Copy it again.") from error
@@ -64,21 +71,42 @@ class LabelTable:
             raise ValueError(
                 f"{path} could not be read as a table ({error}). Save it as CSV UTF-8."
             ) from error
+        if self.rows.empty:
+            raise ValueError(f"{path} has a header and no rows.")
 
-    def _find_header(self, lines: list[str], key: str) -> tuple[str, int]:
-        """Return the delimiter and the line that make the key a column's name."""
-        best: tuple[int, list[str]] = (0, [])
+    def _find_header(self, lines: list[str], keys: Sequence[str], argument: str) -> tuple[str, int, str]:
+        """Return the delimiter and the line that make a key a column's name, and that name."""
+        spelling = _tidy if len(keys) == 1 else _letters
+        widest = 0
+        first_full: tuple[str, int, list[str]] = ("", 0, [])
         for delimiter in _DELIMITERS:
             rows = [_fields(line, delimiter) for line in lines[: _TITLE_ROWS + 1]]
             width = int(np.median([len(row) for row in rows if row][-5:] or [0]))
             for number, row in enumerate(rows):
+                found = [name for key in keys for name in row if spelling(name) == spelling(key)]
                 # R leaves the barcodes without a name.
-                if width > 1 and len(row) >= width - 1 and _tidy(key) in row and (row[1:] or not number):
-                    return delimiter, number
-            if width > max(best[0], 1) and (delimiter != " " or not best[0]):
-                best = width, next((row for row in rows if sum(map(bool, row)) >= max(width - 1, 2)), [])
-        found = closest(key, filter(None, best[1]), 30)
-        raise ValueError(f"{self._argument}={key!r} is not a column of {self._path}, which has: {found}.")
+                if width > 1 and len(row) >= width - 1 and found and (row[1:] or not number):
+                    return delimiter, number, found[0]
+            if width > max(widest, 1) and (delimiter != " " or not widest):
+                widest = width
+                full = (
+                    n for n, row in enumerate(rows) if sum(map(bool, row)) >= max(width - 1, 2 if n else 1)
+                )
+                number = next(full, 0)
+                first_full = delimiter, number, rows[number]
+        if widest and not keys:
+            return first_full[0], first_full[1], ""
+        if not keys:
+            raise ValueError(f"{self.path} is not a table of barcodes and labels. Save it as CSV UTF-8.")
+        columns = closest(keys[0], filter(None, first_full[2]), 30)
+        if argument.isidentifier():
+            raise MissingColumnError(
+                f"{argument}={keys[0]!r} is not a column of {self.path}, which has: {columns}."
+            )
+        raise MissingColumnError(
+            f"{argument} is not a column of {self.path}, which has: {columns}. "
+            f"Name it one of: {listing(keys, 4)}."
+        )
 
     def _read(self, lines: list[str], start: int) -> pd.DataFrame:
         """Return the header and the rows that are not blank, by line number. Past a row's end is NaN."""
@@ -111,14 +139,14 @@ class LabelTable:
         n_values = (filled * (filled.columns + 1)).max(axis=1)
         if len(long := n_values[n_values > len(header)]):
             raise ValueError(
-                f"Line {long.index[0]} of {self._path} has {long.iloc[0]} values for {len(header)} columns. "
+                f"Line {long.index[0]} of {self.path} has {long.iloc[0]} values for {len(header)} columns. "
                 f"Put quotes around a value that holds {self._delimiter!r}."
             )
         # A slash would start a group in an h5ad file.
         names = pd.Index([name.replace("/", "_") or f"column_{j + 1}" for j, name in enumerate(header)])
         if names.has_duplicates:
             raise ValueError(
-                f"{self._path} has two columns named {listing(names[names.duplicated()])}. Keep one."
+                f"{self.path} has two columns named {listing(names[names.duplicated()])}. Keep one."
             )
         named = np.flatnonzero(header)
         # Such a header cannot be told from a full one if a spreadsheet pads it, or the last column is blank.
@@ -128,46 +156,39 @@ class LabelTable:
         order = [*named, *(j for j in range(named[-1]) if not header[j])]
         return rows[order].fillna("").set_axis(names[order], axis=1).apply(_without_point)
 
-    def for_cells(self, barcodes: pd.Index) -> tuple[pd.DataFrame, np.ndarray]:
-        """Return a row for each cell, and which cells the table has. Its barcodes may be in any column."""
-        if barcodes.has_duplicates:
+    def names_barcodes(self, column: str) -> bool:
+        """Say whether a column's name says that it holds the cells."""
+        return bool(_BARCODE_NAME.fullmatch(column)) and column.casefold().startswith(
+            ("cell", "bar", "bc", "cb")
+        )
+
+    def counts_rows(self, column: str) -> bool:
+        """Say whether a column just numbers the rows, from 0 or from 1."""
+        values = self.rows[column]
+        if values.iloc[0] not in ("0", "1"):
+            return False
+        return values.tolist() == [str(number + int(values.iloc[0])) for number in range(len(values))]
+
+    def require_aligned(self, barcodes: str) -> None:
+        """Refuse a header that lacks the name of the barcodes, and was padded at its other end."""
+        if barcodes == self._doubtful_name:
             raise ValueError(
-                f"Cell names repeat: {listing(barcodes[barcodes.duplicated()])}. Make them unique."
-            )
-        # Tools differ on whether a barcode ends in -1.
-        bare = barcodes.str.removesuffix("-1")
-        suffix = "-1" if bare.is_unique else ""
-        barcodes = barcodes.str.removesuffix(suffix)
-        keys = self.rows.apply(lambda column: column.str.removesuffix(suffix))
-        matches = keys.apply(lambda column: barcodes.isin(column).sum())
-        if not matches.any():
-            raise ValueError(
-                f"No column of {self._path} holds the barcodes, such as {listing(barcodes, 2)}. Add one."
-            )
-        column = matches.idxmax()
-        if column == self._doubtful_name:
-            raise ValueError(
-                f"{self._path} has the barcodes under {column!r}, and a last column with no name, so each "
+                f"{self.path} has the barcodes under {barcodes!r}, and a last column with no name, so each "
                 "name may belong one column to the right. Name every column, with 'barcode' for the first."
             )
-        known = keys[column].isin(barcodes)
-        if not known.all():
-            logger.warning(
-                "%d rows of %s name no cell of the counts, and are not used. The first is line %d.",
-                (~known).sum(),
-                self._path,
-                known.idxmin(),
-            )
-        rows = self.rows[known].assign(**{column: keys[column]})
-        for key in rows.columns.intersection(list(self._numeric_keys)):
-            rows[key] = self._numbers(rows[key])
-        rows = rows.drop_duplicates()
-        if len(twice := rows.index[rows[column].duplicated()]):
+
+    def one_row_a_cell(self, rows: pd.DataFrame, numeric_keys: Collection[str]) -> pd.DataFrame:
+        """Return the matched rows, whose column ``""`` has each cell's position, indexed by that position."""
+        numeric = rows.columns.intersection(list(numeric_keys))
+        rows = rows.assign(**{key: self._numbers(rows[key]) for key in numeric}).drop_duplicates()
+        if len(twice := rows.index[rows[""].duplicated()]):
+            first = rows.index[rows[""] == rows.loc[twice[0], ""]][0]
             raise ValueError(
-                f"Line {twice[0]} of {self._path} lists {self.rows.loc[twice[0], column]!r} again, with "
-                "other values. Give each cell one row, with a label such as A+B for two targets."
+                f"Line {twice[0]} of {self.path} lists the cell of line {first} again, with other values. "
+                "Give each cell one row, with a label such as A+B for two targets. A table with a row for "
+                "each cell and guide is for calls=."
             )
-        return rows.set_index(column).reindex(barcodes), barcodes.isin(rows[column])
+        return rows.set_index("")
 
     def _numbers(self, column: pd.Series) -> pd.Series:
         text = column
@@ -183,7 +204,7 @@ class LabelTable:
         bad = marked.index if unsure and len(marked) else column.index[~np.isfinite(numbers)]
         if len(bad):
             raise ValueError(
-                f"Line {bad[0]} of {self._path} has {column[bad[0]]!r} under {column.name!r}, which is "
+                f"Line {bad[0]} of {self.path} has {column[bad[0]]!r} under {column.name!r}, which is "
                 "not clearly a number. Write numbers with no thousands separator, as in 1234.5."
             )
         return numbers
@@ -197,6 +218,10 @@ def _without_point(column: pd.Series) -> pd.Series:
 
 def _tidy(text: str) -> str:
     return unicodedata.normalize("NFC", text).strip()
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[ _.-]", "", name).casefold()
 
 
 def _fields(line: str, delimiter: str) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from itertools import count
 from typing import Any
 
@@ -24,6 +24,13 @@ def unused_name(name: str, taken: Collection[Hashable]) -> str:
     """
     candidates = (name if number == 1 else f"{name}_{number}" for number in count(1))
     return next(candidate for candidate in candidates if candidate not in taken)
+
+
+def set_columns(adata: AnnData, columns: Mapping[str, Any]) -> None:
+    """Add columns to ``obs``. One that is there already is kept, with the ending ``_in_data``."""
+    taken = {*adata.obs, *columns}
+    kept = adata.obs.rename(columns={name: unused_name(f"{name}_in_data", taken) for name in columns})
+    adata.obs = kept.assign(**columns)
 
 
 def storable_mapping(mapping: dict[Any, Any], where: str) -> dict[str, Any]:

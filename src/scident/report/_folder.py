@@ -131,6 +131,7 @@ class ResultsFolder:
     def _stage(self, name: str, writer: Writer, scratch: Path, written: dict[str, str]) -> dict[str, str]:
         """Write one file and its line of the manifest, so that a full disk never lacks room for that."""
         with naming_failures(scratch / name):
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
             writer(scratch / name)
         if not self._unchanged(name):
             raise FileExistsError("another program wrote to it during the run")

@@ -1,0 +1,242 @@
+"""The design of a run: the command's flags, and what is inferred where one is left out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from scident import pp
+from scident._arguments import closest, listing
+from scident._labels import as_list, clean_labels, looks_like_control, obs_column
+from scident._screen import Design, require_within_limits
+from scident.io._calls import CALL_COLUMN
+from scident.io._features import CALLS, NON_TARGETING
+from scident.io._lanes import LANE
+from scident.io._screen_files import NOTES, ScreenFiles
+from scident.pp._guide_library import CONTROL
+
+# The model learns the background from the cells with no targeting guide, and needs about this many.
+_MIN_MODEL_CONTROLS = 100
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the flags say about a screen.
+
+    Attributes
+    ----------
+    keywords
+        The arguments of the design. ``perturbation_key`` and ``control`` may be ``None``.
+    other_keys
+        Further arguments that name columns.
+    has_calls
+        Whether the calls of another program were given.
+    pool_lanes
+        Do not make the lanes the batch.
+    qc
+        Leave out poor cells when guides are called.
+    """
+
+    keywords: Mapping[str, Any]
+    other_keys: Mapping[str, Any]
+    has_calls: bool = False
+    pool_lanes: bool = False
+    qc: bool = True
+
+    def __post_init__(self) -> None:
+        key = self.keywords["perturbation_key"]
+        Design(**{**self.keywords, "perturbation_key": key or "perturbation"})  # it refuses flags that clash
+        if key and self.has_calls:
+            raise ValueError("--calls and --perturbation-key both say what each cell got. Pass one of them.")
+        if not key and self.keywords["pair_separator"] != "+":
+            raise ValueError("--pair-separator is for the labels of --perturbation-key. Leave it out.")
+
+    @property
+    def numeric_keys(self) -> list[str]:
+        """The columns that hold numbers."""
+        return [*as_list(self.keywords["size_factor_key"]), *self.keywords["continuous_covariate_keys"]]
+
+    def check(self, files: ScreenFiles) -> None:
+        """Refuse what can be seen to be wrong before the counts are read."""
+        key = self.keywords["perturbation_key"]
+        for table in files.labels:
+            has_mixes = "feature_call" in table.rows and table.rows["feature_call"].str.contains("[|]").any()
+            if has_mixes and key in (None, "feature_call") and self.keywords["pair_separator"] != "|":
+                raise ValueError(
+                    f"{table.path} holds Cell Ranger's guide calls, in which each guide and each mix of "
+                    "guides would count as a perturbation. Pass it as --calls, and leave out "
+                    "--perturbation-key and --control."
+                )
+        if (columns := files.preview()) is not None:
+            cells = AnnData(obs=columns)
+            self._require_columns(cells)
+            if key and self.keywords["control"]:
+                design = Design(**self.keywords)
+                targets = {
+                    part for label in design.read_labels(cells).categories for part in design.parts(label)
+                }
+                require_within_limits(cells.n_obs, 1, len(targets))
+
+    def read(self, files: ScreenFiles) -> tuple[AnnData, Design]:
+        """Return the cells with their labels, and the whole design."""
+        keywords = dict(self.keywords)
+        needed = [
+            *as_list(keywords["batch_key"]),
+            *keywords["categorical_covariate_keys"],
+            *self.numeric_keys,
+        ]
+        find_counts = not keywords["allow_fractional_counts"]
+        adata = files.read(keywords["layer"], find_counts=find_counts, needed_keys=needed)
+        self._require_columns(adata)
+        keywords["batch_key"] = keywords["batch_key"] or self._lanes(adata, len(files.sources))
+        if keywords["perturbation_key"] is None:
+            keywords |= self._call_guides(adata, keywords["batch_key"])
+        elif not keywords["control"]:
+            keywords["control"] = _usual_controls(
+                adata, keywords["perturbation_key"], keywords["pair_separator"]
+            )
+        return adata, Design(**keywords)
+
+    def can_train(self, adata: AnnData, design: Design) -> bool:
+        """Say whether a screen whose guides were called has controls for a model, and note it if not."""
+        if self.keywords["perturbation_key"] or design.moi != "high":
+            return True
+        n_controls = (adata.obs[design.perturbation_key] == CONTROL).sum()
+        if n_controls < _MIN_MODEL_CONTROLS:
+            _note(
+                adata,
+                f"No model was trained: {n_controls} cells have no targeting guide, and it needs "
+                f"{_MIN_MODEL_CONTROLS} to learn the background. The tests do not need them.",
+            )
+        return bool(n_controls >= _MIN_MODEL_CONTROLS)
+
+    def _named_columns(self) -> list[tuple[str, str]]:
+        arguments = {**self.keywords, **self.other_keys}.items()
+        return [
+            (name, key)
+            for name, keys in arguments
+            if name.endswith(("_key", "_keys"))
+            for key in as_list(keys)
+        ]
+
+    def _require_columns(self, cells: AnnData) -> None:
+        key = self.keywords["perturbation_key"]
+        if key and cells.obs.columns.difference([LANE]).empty and key not in cells.obs:
+            raise ValueError(
+                "The counts have no cell labels. Pass --labels, a table of barcodes and perturbations. Or, "
+                "to call guides from their counts, leave out --perturbation-key and --control."
+            )
+        for argument, column in self._named_columns():
+            if key or column not in ("perturbation", "guide"):  # calling the guides makes these
+                obs_column(cells, argument, column)
+
+    def _lanes(self, adata: AnnData, n_sources: int) -> str | None:
+        """Return the column of lanes, if it is to be the batch."""
+        roles = [column for argument, column in self._named_columns() if argument in self.keywords]
+        if self.pool_lanes or LANE in roles or LANE not in adata.obs or adata.obs[LANE].nunique() < 2:
+            return None
+        if n_sources == 1 and self.keywords["perturbation_key"] and self.keywords["control"]:
+            _note(
+                adata,
+                f"The lanes are pooled. To compare within each, pass --batch-key {LANE}.",
+            )
+            return None
+        _note(
+            adata,
+            "Cells are compared within their own lane, which --pool-lanes turns off.",
+        )
+        return LANE
+
+    def _call_guides(self, adata: AnnData, batch_key: str | None) -> dict[str, Any]:
+        if not self.has_calls and not ("guide_counts" in adata.obsm and "guide_names" in adata.uns):
+            columns = f" The cells' columns are: {closest('perturbation', adata.obs)}." * (
+                adata.obs.shape[1] > 0
+            )
+            raise ValueError(
+                "The counts have no guides to call. Name the column of perturbations with "
+                "--perturbation-key and its controls with --control, and add a table with --labels if the "
+                f"cells lack that column. Or pass another program's guide calls with --calls.{columns}"
+            )
+        _require_guides_in_each_lane(adata, CALLS if self.has_calls else "guide_counts")
+        calls = CALL_COLUMN if CALL_COLUMN in adata.obs else CALLS
+        if self.keywords["control"]:
+            _mark_controls(adata, self.keywords["control"])
+        found = pp.assign_guides(
+            adata,
+            calls=calls if self.has_calls else None,
+            batch_key=batch_key,
+            moi=self.keywords["moi"],
+            qc=self.qc,
+            layer=self.keywords["layer"],
+        )
+        if found.moi == "low" and not (adata.obs["perturbation"] == CONTROL).any():
+            raise ValueError(
+                "No cell has only control guides. Name the controls' target or guides with --control, or "
+                f"give them the target {NON_TARGETING} in a table for --guides. The targets are: "
+                f"{closest(NON_TARGETING, found.guides['target'].dropna().unique())}."
+            )
+        guide_key = self.keywords["guide_key"] or "guide"
+        return {
+            "perturbation_key": "perturbation",
+            "control": CONTROL,
+            "guide_key": guide_key,
+            "moi": found.moi,
+        }
+
+
+def _require_guides_in_each_lane(adata: AnnData, slot: str) -> None:
+    """A lane whose guides are missing would lose all its cells, or at high MOI pass for controls."""
+    if LANE not in adata.obs or not sparse.issparse(adata.obsm[slot]):
+        return
+    n_guides = (
+        pd.Series(adata.obsm[slot].getnnz(axis=1)).groupby(clean_labels(adata.obs[LANE]), observed=True).sum()
+    )
+    if len(empty := n_guides.index[n_guides == 0]):
+        raise ValueError(
+            f"No cell of the lane {listing(empty)} has {slot.replace('_', ' ')}. "
+            "Add them, or leave the lane out."
+        )
+
+
+def _mark_controls(adata: AnnData, patterns: list[str]) -> None:
+    """Give the controls' target to the guides that ``--control`` names, themselves or by their target."""
+    names = pd.Index(adata.uns["guide_names"])
+    targets = pd.Series(adata.uns.get("guide_targets", ""), names, object)
+    named = []
+    for pattern in patterns:
+        found = [name for name, target in targets.items() if any(_names(pattern, x) for x in (name, target))]
+        if not found and pattern != CONTROL:
+            raise ValueError(
+                f"control={pattern!r} is no guide and no target. The closest are: "
+                f"{closest(pattern, {*names, *targets} - {''})}."
+            )
+        named += found
+    adata.uns["guide_targets"] = targets.mask(names.isin(named), NON_TARGETING).to_numpy(object)
+    _note(adata, f"These guides were given the target {NON_TARGETING}, as --control says: {listing(named)}.")
+
+
+def _names(pattern: str, label: str) -> bool:
+    return label == pattern or fnmatchcase(label, pattern)
+
+
+def _usual_controls(adata: AnnData, key: str, separator: str) -> list[str]:
+    labels = clean_labels(adata.obs[key]).categories
+    parts = sorted({part.strip() for label in labels for part in label.split(separator)})
+    controls = list(filter(looks_like_control, labels)) or list(filter(looks_like_control, parts))
+    if not controls:
+        raise ValueError(
+            f"No label of the column {key!r} is a usual name for a control. Name them with --control. "
+            f"The labels are: {closest(CONTROL, labels)}."
+        )
+    _note(adata, f"These labels were taken as controls, by their names: {listing(controls)}.")
+    return controls
+
+
+def _note(adata: AnnData, *sentences: str) -> None:
+    adata.uns[NOTES] = list(dict.fromkeys([*map(str, adata.uns.get(NOTES, [])), *sentences]))

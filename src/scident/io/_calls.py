@@ -1,0 +1,113 @@
+"""Guide calls that another program made."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from scident._arguments import closest, listing
+from scident._labels import clean_labels, label_text
+
+from ._features import CALLS
+from ._label_table import LabelTable
+from ._storable import set_columns
+
+CALL_COLUMN = "guide_call"
+
+# The names of Cell Ranger, crispat, guide_calling, Parse and pertpy, and then the plain ones.
+_GUIDE_COLUMNS = (
+    "feature_call",
+    "gRNA",
+    "guide_identity",
+    "guide",
+    "assigned_guide",
+    "guide_id",
+    "grna_id",
+    "sgRNA",
+    "guides",
+)
+_NO_CALL = ("negative", "unassigned", "none", "*")
+# A cell with several guides that the calls do not name. It must not pass for a cell with none.
+_SEVERAL = ("multiple", "multiplet", "doublet")
+# A plus between underscores is the guide's strand.
+_SEPARATOR = re.compile(r"([|;,]|(?<![_(])\+(?![_)]))")
+
+
+def call_table(path: Path) -> LabelTable:
+    """Read a table with a row for each cell, or for each cell and guide."""
+    return LabelTable(path, _GUIDE_COLUMNS, "The guide")
+
+
+def listed_calls(table: LabelTable, rows: pd.DataFrame, notes: list[str]) -> pd.Series:
+    """Return the calls among a table's matched rows, indexed by the cell's position."""
+    if "good_coverage" in rows and (poor := rows["good_coverage"].str.casefold().eq("false")).any():
+        notes.append(f"{poor.sum():,} calls that {table.path.name} marks as poorly covered are not used.")
+        rows = rows[~poor]
+    calls = rows[table.key]
+    if "number_of_cells" in rows:  # how many guides the cell has, of which only one may be listed
+        n_listed = calls.groupby(rows[""]).transform("size")
+        calls = calls.mask(pd.to_numeric(rows["number_of_cells"], errors="coerce") > n_listed, _SEVERAL[0])
+    return calls.set_axis(rows[""])
+
+
+def with_calls(guides: AnnData | None, calls: pd.Series, cells: AnnData) -> AnnData:
+    """Return the guides with a layer of calls. If none were counted, they are those that the calls name."""
+    codes, labels = pd.factorize(calls.astype(object))
+    known = {} if guides is None else dict(zip(guides.var["name"], range(guides.n_vars), strict=True))
+    if guides is not None:
+        known |= {name: column for column, name in enumerate(guides.var_names)}
+    named = [_guides_in(label_text(label), known) for label in labels]
+    if guides is None:
+        names = sorted({name for some in named for name in some})
+        known = {name: column for column, name in enumerate(names)}
+        var = pd.DataFrame({"name": names, "target": ""}, names)
+        guides = AnnData(obs=cells.obs[[]], var=var)
+    if unknown := sorted({name for some in named for name in some} - known.keys()):
+        raise ValueError(
+            f"The calls name guides that the counts lack: {listing(unknown)}. The closest to {unknown[0]!r} "
+            f"are: {closest(unknown[0], known, 3)}."
+        )
+    if not any(named):
+        raise ValueError(f"The calls name no guide. They have only: {listing(labels)}.")
+
+    columns = [known[name] for some in named for name in some]
+    offsets = np.cumsum([0, *map(len, named)])
+    of_label = sparse.csr_matrix((np.ones(len(columns)), columns, offsets), (len(labels), guides.n_vars))
+    called = codes >= 0
+    of_cell = sparse.csr_matrix(
+        (np.ones(called.sum()), (calls.index[called], codes[called])), (cells.n_obs, len(labels))
+    )
+    guides.layers[CALLS] = of_cell @ of_label > 0
+    if len(several := calls.index[calls.astype(str).str.casefold().isin(_SEVERAL)]):
+        matrix = guides.layers[CALLS]
+        texts = pd.Series(
+            [
+                "|".join(names)
+                for names in np.split(guides.var_names[matrix.indices].to_numpy(), matrix.indptr[1:-1])
+            ]
+        )
+        set_columns(cells, {CALL_COLUMN: clean_labels(texts.mask(texts.index.isin(several), _SEVERAL[0]))})
+    return guides
+
+
+def _guides_in(label: str | None, known: dict[str, int]) -> list[str]:
+    """Split a call into guides. A known guide stays whole, whatever signs its name holds.
+
+    >>> _guides_in("A+1|B_+_2+C", {"A+1": 0})
+    ['A+1', 'B_+_2', 'C']
+    """
+    if label is None or (label not in known and label.casefold() in (*_NO_CALL, *_SEVERAL)):
+        return []
+    pieces = _SEPARATOR.split(label)
+    names = []
+    while pieces:
+        whole = (n for n in range(len(pieces), 0, -2) if "".join(pieces[:n]).strip() in known)
+        length = next(whole, 1)
+        names.append("".join(pieces[:length]).strip())
+        pieces = pieces[length + 1 :]
+    return list(filter(None, names))

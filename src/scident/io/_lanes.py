@@ -1,0 +1,153 @@
+"""Joining several inputs into one screen."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import anndata
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from scident._arguments import listing
+from scident._labels import clean_labels
+
+from ._barcodes import cell_name
+from ._features import Modalities
+from ._label_table import LabelTable
+from ._storable import set_columns
+
+LANE = "lane"
+
+# cellranger aggr numbers the lanes after a dash, and Seurat's merge after an underscore.
+_ENDING = re.compile(r"(?:^|[^A-Za-z])[ACGT]{3,}(?:-1_|-|_)(\d+)$")
+
+
+def attach(part: Modalities, name: str, hosts: Sequence[Modalities]) -> None:
+    """Give guides or antibodies that were counted apart to the genes with whose cells they overlap most.
+
+    Of hosts that overlap equally, the first is taken.
+    """
+    for kind in ("guides", "proteins"):
+        if (extra := getattr(part, kind)) is None:
+            continue
+        free = [(host, host.genes.obs_names) for host in hosts if host.genes and not getattr(host, kind)]
+        shares = [cells.isin(extra.obs_names).sum() / min(len(cells), extra.n_obs) for _, cells in free]
+        if max(shares, default=0) < 0.5:
+            raise ValueError(
+                f"{name} has {kind} and no genes, and no other input has the same cells' genes. Name "
+                "the counts of the genes too, and check that the barcodes are spelled alike."
+            )
+        host, cells = free[int(np.argmax(shares))]
+        setattr(host, kind, _for_cells(extra, cells))
+
+
+def _for_cells(part: AnnData, cells: pd.Index) -> AnnData:
+    """Return the rows of the cells. One that the part lacks has no counts."""
+    if part.obs_names.equals(cells):
+        return part
+    rows = part.obs_names.get_indexer(cells)
+    present = np.flatnonzero(rows >= 0)
+    pick = sparse.csr_matrix(
+        (np.ones(len(present), "float32"), (present, rows[present])), (len(cells), part.n_obs)
+    )
+    layers = {name: pick @ part.layers[name] for name in filter(None, part.layers)}
+    return AnnData(pick @ part.X, pd.DataFrame(index=cells), part.var, layers=layers)
+
+
+def lanes_by_ending(barcodes: pd.Index, aggregation: Path | None) -> pd.Categorical | None:
+    """Return the lanes that the barcodes' endings stand for, by the names that ``aggr`` was given."""
+    endings = pd.Series(barcodes, dtype=object).str.extract(_ENDING)[0]
+    if endings.isna().any() or endings.nunique() < 2:
+        return None
+    if aggregation is not None:
+        table = LabelTable(aggregation, ("sample_id", "library_id"), "The sample")
+        names = {str(number): name for number, name in enumerate(table.rows[table.key], 1)}
+        endings = endings.map(names) if endings.isin(names).all() else endings
+    return clean_labels(endings)
+
+
+def join(parts: Sequence[tuple[str, Modalities]], notes: list[str]) -> Modalities:
+    """Stack the inputs' cells. Genes must be in every input; a guide that one lacks has no counts there."""
+    genes = [part.genes for _, part in parts if part.genes is not None]
+    by_id = all("gene_ids" in adata.var and adata.var["gene_ids"].is_unique for adata in genes)
+    symbols = genes[0].var_names
+    for (name, _), adata in zip(parts, genes, strict=True):
+        if by_id:
+            adata.var_names = adata.var["gene_ids"].astype(str).to_numpy()
+        adata.var_names_make_unique()
+        own = f"{name}_" + clean_labels(adata.obs[LANE]).astype(object) if _has_lanes(adata) else name
+        set_columns(adata, {LANE: own})
+        adata.obs_names = cell_name(name, adata.obs_names).rename(None)
+    shared = _shared_genes(
+        {name: adata.var_names for (name, _), adata in zip(parts, genes, strict=True)}, notes
+    )
+
+    joined = anndata.concat([adata[:, shared] for adata in genes], merge="same")
+    joined.obs = pd.concat([adata.obs for adata in genes])
+    joined.obs[LANE] = clean_labels(joined.obs[LANE])
+    joined.var_names = symbols[genes[0].var_names.get_indexer(shared)]
+    return Modalities(joined, *(_stack(parts, kind, notes) for kind in ("guides", "proteins")))
+
+
+def _has_lanes(adata: AnnData) -> bool:
+    return LANE in adata.obs and adata.obs[LANE].notna().all() and adata.obs[LANE].nunique() > 1
+
+
+def _shared_genes(genes: Mapping[str, pd.Index], notes: list[str]) -> pd.Index:
+    first, *others = genes
+    shared = genes[first]
+    for name in others:
+        shared = shared[shared.isin(genes[name])]
+        if 2 * len(shared) < min(len(genes[first]), len(genes[name])):
+            raise ValueError(
+                f"{first} and {name} have only {len(shared):,} genes in common: one starts with "
+                f"{listing(genes[first][:2])}, and the other with {listing(genes[name][:2])}. Count all "
+                "lanes against the same reference."
+            )
+    if n_lost := len(set().union(*genes.values())) - len(shared):
+        notes.append(f"{n_lost:,} genes are not in every input, and are left out.")
+    return shared
+
+
+def _stack(parts: Sequence[tuple[str, Modalities]], kind: str, notes: list[str]) -> AnnData | None:
+    tables = [getattr(part, kind).var for _, part in parts if getattr(part, kind) is not None]
+    if not tables:
+        return None
+    var = pd.concat(tables)
+    if "target" in var:
+        targets = var["target"][var["target"] != ""].groupby(level=0).unique()
+        if len(unclear := targets[targets.map(len) > 1]):
+            raise ValueError(
+                f"The inputs give {unclear.index[0]!r} different targets: {listing(unclear.iloc[0])}. "
+                "Use one feature reference for all lanes."
+            )
+        var["target"] = targets.str[0].reindex(var.index, fill_value="").to_numpy(object)
+    var = var[~var.index.duplicated()]
+    if lacking := [name for name, part in parts if len(getattr(getattr(part, kind), "var", [])) < len(var)]:
+        if kind == "proteins":
+            notes.append(f"Only the antibodies of every input are used, and {listing(lacking)} lacks some.")
+            var = var[pd.concat(tables).index.value_counts()[var.index].eq(len(parts)).to_numpy()]
+        else:
+            notes.append(f"Some guides or all were not counted in {listing(lacking)}.")
+    if not len(var):
+        return None
+
+    def stacked(layer: str | None) -> sparse.csr_matrix:
+        blocks = []
+        for _, part in parts:
+            own = getattr(part, kind)
+            if own is None:
+                blocks.append(sparse.csr_matrix((len(part.genes or ()), len(var)), dtype="float32"))
+                continue
+            place = sparse.identity(len(var) + 1, "float32", "csr")[var.index.get_indexer(own.var_names), :-1]
+            blocks.append((own.X if layer is None else own.layers[layer]) @ place)
+        return sparse.vstack(blocks, format="csr").sorted_indices()
+
+    layers = [set(getattr(part, kind).layers) for _, part in parts if getattr(part, kind) is not None]
+    return AnnData(
+        stacked(None), var=var, layers={name: stacked(name) for name in set.intersection(*layers) if name}
+    )
