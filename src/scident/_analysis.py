@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
 from anndata import AnnData
@@ -16,7 +16,7 @@ from scident._arguments import listing, require_whole
 from scident._counts import count_matrix
 from scident._effects import Engine
 from scident._gene_names import listed_pairs
-from scident._keys import BLOCKS, obsm_key
+from scident._keys import BLOCKS, MIN_TARGET_CELLS, NOTES, obsm_key
 from scident._labels import Labels, as_list, obs_column
 from scident._screen import Design, Screen
 from scident.report import Results
@@ -41,6 +41,7 @@ def analyse(
     n_top_genes: int | None = 2000,
     fdr: float = 0.05,
     pairs: pd.DataFrame | None = None,
+    modality: Literal["interference", "activation", "knockout"] | None = None,
     cluster_key: str | None = None,
     label_keys: Labels | None = None,
     max_steps: int | None = None,
@@ -67,6 +68,8 @@ def analyse(
         The false discovery rate for hits, genes and pairs.
     pairs
         As in :func:`scident.tl.genes`.
+    modality
+        As in :func:`scident.tl.guides`, which is run if there are guides, or targets that name genes.
     cluster_key, label_keys
         As in :func:`scident.tl.evaluate`.
     max_steps, checkpoint, accelerator
@@ -106,6 +109,10 @@ def analyse(
     _require_columns(adata, design, keys)
 
     adata = _without_earlier_slots(adata)
+    if adata.var_names.has_duplicates:
+        repeated = listing(adata.var_names[adata.var_names.duplicated()].unique(), 5)
+        adata.uns[NOTES] = [*adata.uns.get(NOTES, []), f"Repeated gene names were numbered: {repeated}."]
+        adata.var_names_make_unique()
     if train and n_top_genes is not None:
         pp.select_genes(
             adata,
@@ -115,12 +122,18 @@ def analyse(
             allow_fractional_counts=design.allow_fractional_counts,
         )
     screen = Screen(adata, design)
-    engine = Engine(screen, () if pairs is None else listed_pairs(adata, screen.targets, pairs)[1])
+    engine = Engine(screen, () if pairs is None else listed_pairs(screen.var, screen.targets, pairs)[1])
     audit = tl.audit(adata, engine)
+    if train and screen.moi == "high" and screen.control.sum() < MIN_TARGET_CELLS:
+        train = False
+        audit.notes.append(
+            "No model was trained: it needs control cells, and almost every cell has a target."
+        )
     say(audit)
     model = _untrained_model(adata, design, seed=seed, **model_options) if train else None
 
     say("Testing targets and genes")
+    has_guides = design.guide_key is not None or screen.own_genes.nnz > 0
     hits = tl.hits(adata, engine, fdr=fdr, control_guides=True)
     results = Results(
         model=None,
@@ -135,6 +148,8 @@ def analyse(
         adata=adata,
         settings=design.keywords | {"moi": screen.moi, "genes tested": len(engine.columns)},
         self_check=tl.self_check(adata, engine, fdr=fdr),
+        guides=tl.guides(adata, engine, modality=modality, fdr=fdr) if has_guides else None,
+        proteins=tl.proteins(adata, engine) if tl.has_proteins(adata) else None,
     )
     if model is None:
         return results

@@ -9,6 +9,7 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._arguments import closest, listing
+from scident._features import gene_mask, gene_symbols
 from scident._keys import SELECTED
 from scident._labels import as_list, clean_labels, match_labels
 
@@ -44,18 +45,27 @@ def listed_genes(available: pd.Index, gene_list: str | Iterable[str], owner: str
     return gene_positions(available, names, f"gene_list names genes that {owner} lacks")
 
 
+def named_genes(var: pd.DataFrame, gene_list: str | Iterable[str]) -> np.ndarray:
+    """Find the genes of a ``gene_list`` argument by their symbols or their identifiers."""
+    symbols = gene_symbols(var)
+    symbol = dict(zip(var.index[::-1], symbols[::-1], strict=True))
+    return listed_genes(symbols, [symbol.get(name, name) for name in as_list(gene_list)], "adata")
+
+
 def selected_genes(adata: AnnData) -> np.ndarray | None:
-    """Return the positions of the genes that select_genes marked, or ``None`` for all genes."""
-    if SELECTED not in adata.var:
-        return None
-    if not pd.api.types.is_bool_dtype(marked := adata.var[SELECTED]) or not marked.any():
+    """Return where the genes are, or those that select_genes marked; ``None`` for every column."""
+    marked = adata.var.get(SELECTED, pd.Series(True, adata.var_names))
+    if (
+        not pd.api.types.is_bool_dtype(marked)
+        or not (marked := marked.to_numpy(bool) & gene_mask(adata)).any()
+    ):
         raise ValueError(
             f"adata.var[{SELECTED!r}] must mark genes by True and False. Run select_genes again."
         )
     return None if marked.all() else np.flatnonzero(marked)
 
 
-def listed_pairs(adata: AnnData, targets: pd.Index, pairs: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+def listed_pairs(var: pd.DataFrame, targets: pd.Index, pairs: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     """Find the targets and genes of a table of pairs. Genes may all be named as in a column of ``var``."""
     if isinstance(pairs, pd.DataFrame) and {"perturbation", "gene"} <= set(pairs):
         pairs = pairs[["perturbation", "gene"]]
@@ -65,7 +75,7 @@ def listed_pairs(adata: AnnData, targets: pd.Index, pairs: pd.DataFrame) -> tupl
     if (blank := labels.isna() | genes.isna()).any():
         raise ValueError(f"Row {pairs.index[blank][0]} of pairs lacks its target or its gene. Fill it in.")
     match_labels("pairs", labels.categories, targets, "the screen's targets")
-    spellings = [adata.var_names, *(pd.Index(column) for _, column in adata.var.items())]
+    spellings = [gene_symbols(var), var.index, *(pd.Index(column) for _, column in var.items())]
     names = max(spellings, key=lambda names: genes.categories.isin(names.astype(str)).sum())
     found = gene_positions(names, genes.categories, "pairs names genes that adata lacks")
     return targets.get_indexer(labels.categories)[labels.codes], found[genes.codes]

@@ -8,6 +8,10 @@ BLOCKS: tuple[Block, Block] = ("background", "salient")
 # The column of var that marks the genes to model.
 SELECTED = "scident_selected"
 
+# The column of obs that says why a cell has no label, and the sentences in uns that say what was inferred.
+EXCLUDED = "scident_excluded"
+NOTES = "scident_notes"
+
 # A target with fewer cells than this is listed, and not tested.
 MIN_TARGET_CELLS = 10
 
@@ -22,6 +26,10 @@ FEW_CELLS = "few cells"
 FEW_REPLICATES = "few replicates"
 NOT_ESTIMABLE = "not estimable"
 CONTROL_GUIDE = "control guide"
+
+# The verdict on a guide.
+PHENOTYPE = "has a phenotype"
+FAILED = "failed"
 
 
 def obsm_key(key: str, block: str) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from scident._arguments import closest, listing
+from scident._arguments import closest
 
 Labels = Hashable | Iterable[Hashable]
 
@@ -100,19 +100,6 @@ def match_labels(argument: str, wanted: Labels, labels: Iterable[str], where: st
             f"{argument} is empty. Name at least one label of {where}: {closest('control', known)}."
         )
     return list(dict.fromkeys(matched))
-
-
-def control_labels(adata: AnnData, key: str, control: Labels) -> tuple[pd.Categorical, list[str]]:
-    """Return each cell's perturbation, and the labels among them that are controls."""
-    labels = clean_labels(obs_column(adata, "perturbation_key", key))
-    controls = match_labels("control", control, labels.categories, f"adata.obs[{key!r}]")
-    folded = {label.casefold() for label in controls}
-    if twins := [label for label in labels.categories.difference(controls) if label.casefold() in folded]:
-        raise ValueError(
-            f"adata.obs[{key!r}] also has {listing(twins)}, which differs from a control label only in case. "
-            "Add it to control, or rename it."
-        )
-    return labels, controls
 
 
 def complete_labels(

@@ -26,7 +26,7 @@ def test_the_audit_counts_and_names_what_is_wrong():
     )
     assert result.targets.loc["A"].tolist() == [17, 2, 2, 12, "ok"]
     assert result.targets.loc[["a", "8-Mar"], "status"].tolist() == ["few cells", "not estimable"]
-    assert result.lanes.to_numpy().tolist() == [[30, 24, 7], [0, 25, 0]]
+    assert result.lanes.to_numpy().tolist() == [[30, 14, 17], [0, 25, 0]]
     assert result.guides.query("is_control")[["guide", "n_cells"]].to_numpy().tolist() == [["nt1", 30]]
     for text in (
         "not estimable: '8-Mar'",
@@ -34,9 +34,8 @@ def test_the_audit_counts_and_names_what_is_wrong():
         "10 controls: 'b'",
         "several labels: 'a1'",
         "targets: 'A', 'a'",
-        "assignment: 'unassigned'",
         "dates: '8-Mar'",
-        "Unassigned: 7",
+        "Unassigned: 17",
     ):
         assert text in str(result)
 

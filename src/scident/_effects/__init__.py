@@ -2,6 +2,7 @@
 
 from ._directions import Contrasts, leading, read_out
 from ._engine import Engine
+from ._guides import guide_evidence, target_evidence
 from ._mixtures import shrunken
 from ._pairs import pair_tests
 from ._response import held_out_scores, responder_probabilities
@@ -10,6 +11,7 @@ from ._tails import qvalues
 __all__ = [
     "Contrasts",
     "Engine",
+    "guide_evidence",
     "held_out_scores",
     "leading",
     "pair_tests",
@@ -17,4 +19,5 @@ __all__ = [
     "read_out",
     "responder_probabilities",
     "shrunken",
+    "target_evidence",
 ]

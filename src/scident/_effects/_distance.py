@@ -34,41 +34,54 @@ class DistanceTest:
 
     def __init__(self, screen: Screen, guides: sparse.csr_matrix | None):
         self._screen = screen
-        self._reference = screen.terms(screen.weights(_EXPONENT))
+        self.reference = screen.terms(screen.weights(_EXPONENT))
         self._space = Space(screen.scaled_rates, screen.stratum, screen.reference)
         # One view leaves out each fold of the targets, and the last, for control guides, leaves out none.
         self._n_folds = min(_FOLDS, len(screen.targets))
         axes = self._space.axes(screen.target, screen.target % self._n_folds, self._n_folds)
         self._bases = list(axes) if screen.moi == "low" else []
         self._norms = np.column_stack([self._space.norms, self._space.norms_along(self._bases)])
-        self._sampled = self._reference.cells & (np.cumsum(self._reference.cells) <= _SAMPLE_CELLS)
+        self._sampled = self.reference.cells & (np.cumsum(self.reference.cells) <= _SAMPLE_CELLS)
         self._sample = self._space.cells(self._sampled)
         self._resampling = Resampling(
             [self._sample, *(self._sample @ basis.T.astype(np.float32) for basis in self._bases)],
             self._norms[self._sampled],
             screen.stratum[self._sampled],
-            self._reference.weight[self._sampled],
+            self.reference.weight[self._sampled],
         )
         self._guides = None
         if guides is not None:
-            matching = Matching.of(guides, self._reference)
+            matching = Matching.of(guides, self.reference)
             statistic = self._measure(self._space.shift(matching), matching)[0]
             self._guides = statistic, self._resampling.null(matching.size), self._load(matching)
 
     def targets(self, tested: np.ndarray, inflation: np.ndarray) -> pd.DataFrame:
         """Test the marked targets. ``inflation`` is what replicates add, which widens their intervals."""
-        matching = self._screen.match_targets(self._reference).rows(tested)
+        matching = self._screen.match_targets(self.reference).rows(tested)
         null = self._variance().widen(self._resampling.null(matching.size), self._load(matching))
         return self._judge(matching, null, 1 + np.flatnonzero(tested) % self._n_folds, inflation)
 
     def controls(self, member: sparse.csr_matrix, place: np.ndarray, inflation: np.ndarray) -> pd.DataFrame:
         """Test groups of controls. ``place`` is each one's position among the guides, or -1."""
-        matching = Matching.of(member, self._reference)
+        matching = Matching.of(member, self.reference)
         null = self._resampling.null(matching.size)
         load = self._load(matching)
         widened = [self._variance(k).widen(null.rows([j]), load[[j]]) for j, k in enumerate(place)]
         view = np.full(len(place), self._n_folds + 1)
         return self._judge(matching, Null(*np.concatenate(widened, axis=1)), view, inflation)
+
+    def without_genes(self, matching: Matching, genes: sparse.csr_matrix) -> tuple[np.ndarray, np.ndarray]:
+        """Leave out some genes, given as groups by genes, and return p-values and whitened shifts."""
+        shift = matching.shift(self._space.values)
+        shift[genes[:, self._screen.common].nonzero()] = 0
+        shift = self._space.whiten(shift)
+        null = self._variance().widen(self._resampling.null(matching.size), self._load(matching))
+        return null.pvalue(self._measure(shift, matching)[0])[:, 0], shift
+
+    def noise(self, matching: Matching) -> tuple[np.ndarray, np.ndarray]:
+        """Return what each group's own cells add to its squared shift, and what its reference adds."""
+        shared = matching.taken**2 @ (self.reference.by_stratum.power(2) @ self._space.norms)
+        return matching.noise(self._space.norms) - shared, shared
 
     def _variance(self, without: int = -1) -> ShiftVariance:
         if self._guides is None:

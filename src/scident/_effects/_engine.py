@@ -56,8 +56,7 @@ class Engine:
     def __init__(self, screen: Screen, genes: Iterable[int] = ()):
         self.screen = screen
         self.design = screen.design
-        own = {part for label in screen.targets for part in screen.design.parts(label)}
-        self.columns = np.unique(np.r_[screen.expressed, np.flatnonzero(screen.genes.isin(own)), *genes])
+        self.columns = np.unique(np.r_[screen.expressed, screen.own_genes.indices, *genes])
         require_within_limits(len(screen.rows), len(self.columns), len(screen.targets), tested=True)
         self.table = screen.target_table()
         self.tested = (self.table["status"] == OK).to_numpy()

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-
 import numpy as np
 import pandas as pd
 from scipy import sparse, special, stats
 
 from scident._keys import OK
-from scident._screen import CONTINUOUS_STEP, Screen, membership
+from scident._screen import CONTINUOUS_STEP, Screen
 
 from ._cell_level import Comparison
 from ._engine import Engine
@@ -33,10 +31,7 @@ def pair_tests(engine: Engine) -> pd.DataFrame:
     """Return ``COLUMNS``, ``n_cells`` and ``status`` for each combination."""
     screen = engine.cleaned
     parts = [screen.design.parts(label) for label in screen.targets]
-    spellings = defaultdict(list)
-    for target, names in enumerate(parts):
-        if len(names) == 1:
-            spellings[min(names)].append(target)
+    singles = {min(names): target for target, names in enumerate(parts) if len(names) == 1}
     pairs = np.flatnonzero([len(names) > 1 for names in parts])
     table = (
         engine.table.iloc[pairs].drop(columns="n_matched").reindex(columns=[*COLUMNS, "n_cells", "status"])
@@ -44,17 +39,14 @@ def pair_tests(engine: Engine) -> pd.DataFrame:
     if not len(pairs):
         return table
 
-    group = np.r_[np.arange(len(parts)), -1]
-    for targets in spellings.values():
-        group[targets] = targets[0]
-    member = membership(group[screen.target], len(parts))
-    status = screen.compare(member)["status"].to_numpy()
+    member = screen.assignment.T.tocsr()
+    status = engine.table["status"].to_numpy()
     sides: dict[str, list] = {}
     for pair, label in zip(pairs, table.index, strict=True):
-        if not parts[pair] <= spellings.keys():
+        if not parts[pair] <= singles.keys():
             table.loc[label, "status"] = SINGLE_MISSING
             continue
-        groups = [pair, *(spellings[name][0] for name in sorted(parts[pair]))]
+        groups = [pair, *(singles[name] for name in sorted(parts[pair]))]
         table.loc[label, "status"] = next((word for word in status[groups] if word != OK), OK)
         if table.loc[label, "status"] == OK:
             sides[label] = groups

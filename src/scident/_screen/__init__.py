@@ -1,7 +1,7 @@
 """The one owner of a screen's facts: its design, its cells, their strata, and who is compared with whom."""
 
 from ._cells import CellTable
-from ._design import Design
+from ._design import Design, control_labels
 from ._fitted import FittedDesign
 from ._indicators import combinations, dense, membership, one_hot
 from ._layout import Layout, labelled_rows, warn_if_confounded
@@ -25,6 +25,7 @@ __all__ = [
     "Stream",
     "Whitening",
     "combinations",
+    "control_labels",
     "dense",
     "expression",
     "labelled_rows",

@@ -14,6 +14,7 @@ from scident._keys import MIN_TARGET_CELLS
 from ._design import Design
 from ._indicators import dense, membership, one_hot
 from ._matching import Matching
+from ._vocabulary import Vocabulary
 
 # The multiplicity of infection is high if this share of the perturbed cells has a chance mix of targets.
 _MIXED_SHARE = 0.1
@@ -64,8 +65,9 @@ def by_part(labels: pd.Categorical, guides: pd.Categorical, design: Design) -> A
     A guide belongs to the target that all of its cells carry, and is a control guide if there is none.
     """
     targets, of_targets = _split(labels, [design.parts(label) for label in labels.categories])
-    separator = "|" if any("|" in name for name in guides.categories) else design.pair_separator
-    pieces = [{piece.strip() for piece in name.split(separator)} - {""} for name in guides.categories]
+    barred = any("|" in name for name in guides.categories)
+    vocabulary = Vocabulary([], "|") if barred else design.vocabulary
+    pieces = [set(vocabulary.pieces(name)) - {""} for name in guides.categories]
     names, of_guides = _split(guides, pieces)
     n_cells = of_guides.getnnz(axis=0).astype(int)
     shared = (of_guides.T @ of_targets).tocoo()

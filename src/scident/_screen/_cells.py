@@ -53,12 +53,12 @@ class CellTable:
     by_label: bool = False
 
     @classmethod
-    def of_counts(cls, matrix: Matrix, moments: np.ndarray | None = None) -> CellTable:
-        """Return a table with all genes, a size of 1, and no label or covariate."""
+    def of_counts(cls, matrix: Matrix, columns: np.ndarray | None, moments: np.ndarray | None) -> CellTable:
+        """Return a table with a size of 1, and no label or covariate."""
         n = matrix.shape[0]
         none = np.zeros((n, 0))
         return cls(
-            matrix, None, np.ones(n, np.float32), none, none, np.full(n, -1), np.zeros(n, bool), moments
+            matrix, columns, np.ones(n, np.float32), none, none, np.full(n, -1), np.zeros(n, bool), moments
         )
 
     @property

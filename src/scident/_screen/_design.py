@@ -11,12 +11,12 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._arguments import require_choice
-from scident._labels import as_list, clean_labels, control_labels, label_text, obs_column
+from scident._labels import as_list, clean_labels, label_text, obs_column
+
+from ._vocabulary import Vocabulary
 
 _FORMAT_VERSION = 2
 _LISTS = ("categorical_covariate_keys", "continuous_covariate_keys")
-# What stands for the empty place of a pair, besides the control labels.
-_FILLERS = ("", "control", "ctrl")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,9 +30,10 @@ class Design:
     Parameters
     ----------
     perturbation_key
-        The ``obs`` column with each cell's perturbation. Cells with none are not tested or trained on.
+        The ``obs`` column with each cell's perturbation. Cells with none, or with a word such as
+        ``unassigned``, are not tested or trained on. ``A+B`` and ``B+A`` are one label.
     control
-        The label or labels of the control cells.
+        The label or labels of the control cells. A ``*`` stands for any text, as in ``"non-targeting*"``.
     layer
         The layer with raw counts; ``X`` if ``None``.
     batch_key
@@ -121,24 +122,24 @@ class Design:
         """The columns of labels to account for, the batch first."""
         return [*as_list(self.batch_key), *self.categorical_covariate_keys]
 
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        """What this design takes labels to mean."""
+        return Vocabulary(self.control, self.pair_separator)
+
+    def typed_labels(self, adata: AnnData) -> pd.Categorical:
+        """Return each cell's perturbation as text, as it is spelled."""
+        return clean_labels(obs_column(adata, "perturbation_key", self.perturbation_key))
+
     def read_labels(self, adata: AnnData) -> pd.Categorical:
-        """Return each cell's perturbation as clean text. Every control must occur, if only as a part."""
-        labels = clean_labels(obs_column(adata, "perturbation_key", self.perturbation_key))
-        mixes = labels.categories[labels.categories.str.contains(self.pair_separator, regex=False)]
-        parts = {part.strip() for label in mixes for part in label.split(self.pair_separator)}
-        whole = [name for name in self.control if name in labels.categories or name not in parts]
-        if whole or not self.control:
-            control_labels(adata, self.perturbation_key, whole)
-        return labels
+        """Return what each cell's label stands for. Every control must occur."""
+        labels = self.typed_labels(adata)
+        self.vocabulary.require_controls(labels.categories, f"adata.obs[{self.perturbation_key!r}]")
+        return self.vocabulary.read(labels)
 
     def parts(self, label: str) -> frozenset[str]:
         """Return the targets that a label names: two for ``A+B``, and one for ``A`` or ``A+ctrl``."""
-        parts = {part.strip() for part in label.split(self.pair_separator)}
-        return frozenset(part for part in parts - self._control_parts if part.casefold() not in _FILLERS)
-
-    @cached_property
-    def _control_parts(self) -> set[str]:
-        return {part.strip() for name in self.control for part in name.split(self.pair_separator)}
+        return self.vocabulary.parts(label)
 
     def require_counts(self, analysis: str) -> None:
         """Refuse continuous values, for which fold changes mean nothing."""
@@ -164,3 +165,9 @@ class Design:
     def __repr__(self) -> str:
         given = (field for field in fields(Design) if getattr(self, field.name) not in (field.default, []))
         return f"Design({', '.join(f'{field.name}={getattr(self, field.name)!r}' for field in given)})"
+
+
+def control_labels(adata: AnnData, key: str, control: Any) -> tuple[pd.Categorical, list[str]]:
+    """Return each cell's perturbation, and the labels among them that are controls."""
+    design = Design(perturbation_key=key, control=control)
+    return design.read_labels(adata), design.control

@@ -13,6 +13,7 @@ from scipy import sparse
 
 from scident._arguments import listing
 from scident._counts import count_matrix
+from scident._features import gene_mask
 from scident._gene_names import gene_positions, require_unique_genes, selected_genes
 from scident._labels import clean_labels, obs_column
 from scident._rows import Matrix, by_row
@@ -72,7 +73,7 @@ class FittedDesign(Design):
     @staticmethod
     def learn(adata: AnnData, design: Design, genes: list[str] | None = None) -> FittedDesign:
         """Check the cells and describe them. ``genes`` takes the place of the marks of ``select_genes``."""
-        labels = _labels(adata, design)
+        labels = design.read_labels(adata) if design.control else _groups(adata, design)
         everyone = np.arange(adata.n_obs)
         # Cells with no label are embedded too, so they need their covariates.
         factors = {key: factor(adata, design, key, everyone) for key in design.factor_keys}
@@ -80,7 +81,7 @@ class FittedDesign(Design):
             zip(design.continuous_covariate_keys, covariates(adata, design, everyone).T, strict=True)
         )
 
-        require_unique_genes(adata.var_names)
+        require_unique_genes(adata.var_names[gene_mask(adata)])
         columns = (
             selected_genes(adata) if genes is None else gene_positions(adata.var_names, genes, "adata lacks")
         )
@@ -117,7 +118,7 @@ class FittedDesign(Design):
         table = pd.DataFrame.from_dict(
             self.size_weights or {gene: [1.0, 1.0] for gene in self.genes}, "index"
         )
-        names = adata.var_names.astype(str)
+        names = adata.var_names.astype(str).where(gene_mask(adata), "")
         # Where genes are missing, those that are there stand for the whole.
         present = table[1][table.index.isin(names)].sum() / table[1].sum()
         totals = weighted_totals(matrix, table[0].reindex(names, fill_value=0).to_numpy() / present)
@@ -147,8 +148,10 @@ class FittedDesign(Design):
         return gene_positions(adata.var_names, self.genes, "adata lacks genes that the model was set up with")
 
     def read_labels(self, adata: AnnData) -> pd.Categorical:
-        """Return each cell's perturbation as clean text. Other cells may lack some of the controls."""
-        return _labels(adata, self)
+        """Return each cell's label, spelled as at setup. Other cells may lack some of the controls."""
+        if not self.control:
+            return _groups(adata, self)
+        return self.vocabulary.read(self.typed_labels(adata), self.labels)
 
     def read(self, adata: AnnData, rows: np.ndarray, *, labelled: bool = True) -> CellTable:
         """Check an AnnData and line it up with this design, for use of the given rows. It is not changed.
@@ -193,6 +196,5 @@ class FittedDesign(Design):
         return np.maximum(codes, 0)
 
 
-def _labels(adata: AnnData, design: Design) -> pd.Categorical:
-    argument = "perturbation_key" if design.control else "group_key"
-    return clean_labels(obs_column(adata, argument, design.perturbation_key))
+def _groups(adata: AnnData, design: Design) -> pd.Categorical:
+    return clean_labels(obs_column(adata, "group_key", design.perturbation_key))

@@ -94,6 +94,8 @@ class Layout:
         n_controls = self.labels[rows].isin(design.control).sum()
         if n_controls == len(rows) or (n_controls == 0 and self.moi == "low"):
             fix = "Check the labels named in control." if n_controls else "Add the controls to the selection."
+            if len(uncalled := design.typed_labels(adata)[self.labels.isna()].dropna().unique()):
+                fix += f" {listing(uncalled)} is read as no call; rename it if it is a perturbation."
             raise ValueError(
                 f"adata.obs[{design.perturbation_key!r}] gives {n_controls} control and "
                 f"{len(rows) - n_controls} perturbed cells, and both are needed. {fix}"
@@ -106,7 +108,9 @@ class Layout:
         return rows
 
     def _assign(self, adata: AnnData) -> None:
-        labels = guides = self.labels[self.rows].remove_unused_categories()
+        labels = self.labels[self.rows].remove_unused_categories()
+        # Without a column of guides, each spelling of a label is one.
+        guides = self.design.typed_labels(adata)[self.rows].remove_unused_categories()
         if self.design.guide_key is not None:
             guides = clean_labels(obs_column(adata, "guide_key", self.design.guide_key).iloc[self.rows])
         assign = by_label if self.moi == "low" else by_part

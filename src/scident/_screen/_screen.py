@@ -11,7 +11,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from scident._gene_names import require_unique_genes
+from scident._features import are_proteins, gene_mask, gene_symbols
 from scident._keys import MIN_TARGET_CELLS
 from scident._rows import by_row
 from scident._selection import Cells
@@ -39,8 +39,8 @@ class Screen(Layout):
 
     Attributes
     ----------
-    genes
-        The names of all genes.
+    var, genes
+        The genes, without guides or antibodies, and the names by which they are shown.
     expressed, common
         The positions of the genes that are detected in 10 cells, and in 1% of the cells as well.
     checksum
@@ -51,14 +51,15 @@ class Screen(Layout):
 
     def __init__(self, adata: AnnData, design: Design, indices: Cells = None):
         super().__init__(adata, design, indices)
-        self.genes = adata.var_names.astype(str)
+        self.var = adata.var[gene_mask(adata)]
+        self.genes = gene_symbols(self.var)
         roles = membership(np.where(self.control, 0, 1), 2)
         self._counts = Stream(self._cells, self.rows, CellTable.counts)
-        n_detected = np.full(adata.n_vars, len(self.rows))
+        n_detected = np.full(len(self.genes), len(self.rows))
         size = np.ones(len(self.rows))
         if not design.continuous:
             n_detected = np.sum([block.getnnz(axis=0) for _, block in self._counts.blocks()], axis=0)
-            self._gene_weights = gene_weights(*(roles @ self._counts))
+            self._gene_weights = gene_weights(*(roles @ self._counts), are_proteins=are_proteins(adata))
             size = self._counts.map(lambda _, block: block @ self._gene_weights)
         if design.size_factor_key is not None:
             size = given_sizes(adata, design.size_factor_key, self.rows, size > 0)
@@ -68,19 +69,45 @@ class Screen(Layout):
 
     def _order(self, adata: AnnData, rows: np.ndarray) -> np.ndarray:
         matrix = by_row(checked_matrix(adata, self.design))
-        require_unique_genes(adata.var_names)
-        moments = np.array(feature_moments(matrix, None), np.float32) if self.design.continuous else None
-        self._cells = CellTable.of_counts(matrix, moments)
+        genes = gene_mask(adata)
+        columns = None if genes.all() else np.flatnonzero(genes)
+        moments = np.array(feature_moments(matrix, columns), np.float32) if self.design.continuous else None
+        self._cells = CellTable.of_counts(matrix, columns, moments)
         fingerprints = self._cells.fingerprints(rows)
         labels = pd.util.hash_array(np.asarray(self.labels.categories, object))[self.labels.codes[rows]]
         self.checksum = f"{pd.util.hash_array(fingerprints ^ labels).sum():x}"
         return rows[np.argsort(fingerprints, kind="stable")]
+
+    @cached_property
+    def own_genes(self) -> sparse.csr_matrix:
+        """Targets by genes: those that a target names, by symbol or identifier, in any case."""
+        names = [
+            name.casefold() for spelling in (self.genes, self.var.index.astype(str)) for name in spelling
+        ]
+        position = {name: k % len(self.genes) for k, name in reversed(list(enumerate(names)))}
+        own = sparse.lil_matrix((len(self.targets), len(self.genes)))
+        for target, label in enumerate(self.targets):
+            parts = (part.casefold().removesuffix("_tss") for part in self.design.parts(label))
+            own[target, [position[part] for part in parts if part in position]] = 1
+        return own.tocsr()
 
     def without(self, cells: np.ndarray) -> Screen:
         """Return the screen with the marked cells taken out of the reference."""
         screen = copy(self)
         screen.reference = self.reference & ~cells
         return screen
+
+    def by_guide(self) -> Screen:
+        """Return the screen with each guide as a sample, so that none is sized by its siblings' effect."""
+        screen = copy(self)
+        screen._samples = self.guide_assignment.T.tocsr()
+        for name in "size", "inverse_size", "scaled_rates":
+            vars(screen).pop(name, None)
+        return screen
+
+    @cached_property
+    def _samples(self) -> sparse.csr_matrix:
+        return sparse.vstack([self.assignment.T, sparse.csr_matrix(self.control * 1.0)], "csr")
 
     @cached_property
     def size(self) -> np.ndarray:
@@ -90,7 +117,7 @@ class Screen(Layout):
         """
         if self.design.continuous or self.design.size_factor_key is not None:
             return self.cell_size
-        samples = sparse.vstack([self.assignment.T, sparse.csr_matrix(self.control * 1.0)], "csr")
+        samples = self._samples
         if self.replicates is not None:
             sample, cell = samples.nonzero()
             codes = combinations(len(cell), sample, self.replicates.code[cell])
@@ -161,6 +188,7 @@ class Screen(Layout):
         sizes = np.ones(len(self._cells.size), np.float32)
         sizes[self.rows] = np.where(size > 0, size, 1)
         moments = None if self._cells.moments is None else self._cells.moments[:, columns]
+        columns = columns if self._cells.columns is None else self._cells.columns[columns]
         return replace(self._cells, columns=columns, size=sizes, moments=moments)
 
 

@@ -21,18 +21,19 @@ _CHANGED = 3.5
 _DISPERSION = 1.0
 
 
-def gene_weights(control: np.ndarray, perturbed: np.ndarray) -> np.ndarray:
+def gene_weights(control: np.ndarray, perturbed: np.ndarray, *, are_proteins: bool) -> np.ndarray:
     """Return each gene's weight in a cell's size, from its total counts in controls and in perturbed cells.
 
     The most abundant genes are capped, and those that respond strongly are faded out. The size is linear in
-    the counts and needs no label, so it also serves new cells.
+    the counts and needs no label, so it also serves new cells. A few antibodies take most of a panel's
+    counts, so proteins are capped at their median.
     """
     totals = control + perturbed
     n_detected = np.count_nonzero(totals)
     if not n_detected:
         raise ValueError("Every cell has a count of zero for every gene. Load the raw counts.")
     rank = int(max(_CAPPED_SHARE * n_detected, min(_CAPPED_IN_PANEL, n_detected / 4)))
-    cap = np.sort(totals)[::-1][rank]
+    cap = np.sort(totals)[::-1][n_detected // 2 if are_proteins else rank]
     weights = cap / np.maximum(totals, cap)
     measured = np.minimum(control.sum(), perturbed.sum()) * totals / totals.sum() >= _MIN_EXPECTED
     if measured.sum() < 3:

@@ -6,6 +6,7 @@ import numpy as np
 from anndata import AnnData
 
 from scident._counts import checked_counts, checked_values
+from scident._features import are_proteins, gene_mask
 from scident._labels import numeric_column
 from scident._rows import Matrix, row_blocks
 
@@ -42,13 +43,14 @@ def size_weights(
     totals = np.zeros((2, matrix.shape[1]))
     for start, block in row_blocks(matrix):
         totals += roles[start : start + block.shape[0]].T.astype(float) @ block
-    weights = gene_weights(*totals)
-    total = totals.sum(axis=0)
-    modelled = total.sum() if columns is None else total[columns].sum()
+    modelled = totals.sum() if columns is None else totals[:, columns].sum()
+    genes = gene_mask(adata)
+    weights = gene_weights(*totals[:, genes], are_proteins=are_proteins(adata))
+    total = totals[:, genes].sum(axis=0)
     if not modelled:
         raise ValueError("Every cell has a count of zero for every modelled gene. Select other genes.")
     table = np.c_[weights * modelled, weights * total] / (weights @ total)
-    return dict(zip(adata.var_names.astype(str), table.tolist(), strict=True))
+    return dict(zip(adata.var_names[genes].astype(str), table.tolist(), strict=True))
 
 
 def weighted_totals(matrix: Matrix, weights: np.ndarray) -> np.ndarray:

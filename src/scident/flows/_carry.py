@@ -10,7 +10,8 @@ from anndata import AnnData
 from numpy.typing import ArrayLike
 from sklearn.base import clone
 
-from scident._labels import Labels, control_labels, match_labels
+from scident._labels import Labels, match_labels
+from scident._screen import control_labels
 from scident._selection import embedding
 
 from ._base import MIN_ROWS, Flow

@@ -19,9 +19,10 @@ from tqdm.auto import trange
 from scident._arguments import listing, require_whole
 from scident._counts import checked_counts, checked_values, looks_like_counts
 from scident._gene_names import gene_positions, require_unique_genes, selected_genes
-from scident._labels import Labels, clean_labels, control_labels, obs_column
+from scident._labels import Labels, clean_labels, obs_column
 from scident._rows import Matrix
 from scident._saving import SavedEstimator
+from scident._screen import control_labels
 
 from ._moments import Moments, moments, project
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -47,7 +46,6 @@ class ScreenModel(BaseModelClass):
     seed: int
     history_: list[dict[str, float]] | None
     outcome_: dict[str, Any] | None = None
-    design_changes_: dict[str, Any] | None = None
     splits_: Sequence[dict[str, Any]] = ()
     blocks: ClassVar[tuple[str, str]] = BLOCKS
     _seed_was_drawn: bool
@@ -72,7 +70,7 @@ class ScreenModel(BaseModelClass):
     @property
     def design(self) -> FittedDesign:
         """The model's :class:`scident.Design`, with the ``genes`` and ``labels`` that it was set up with."""
-        return replace(registered_design(self.registry_), **self.design_changes_ or {})
+        return registered_design(self.registry_)
 
     def get_var_names(self, legacy_mudata_format: bool = False) -> np.ndarray:
         """Return the model's genes, in the order of its outputs."""
@@ -413,6 +411,17 @@ class ScreenModel(BaseModelClass):
         if self.outcome_ is None:
             raise RuntimeError("The model is not trained. Call model.train() first.")
         return self.outcome_
+
+    def _rebuild(self, design: FittedDesign) -> None:
+        """Make this untrained model anew with another design. The cells keep their own setup."""
+        adata = self._data(None)
+        before = self.design
+        seed_was_drawn = self._seed_was_drawn
+        settings = self.init_params_["non_kwargs"] | self.init_params_["kwargs"].get("objective", {})
+        self._enrol(adata, self.registry_["setup_args"], design)
+        self.__init__(adata, **settings)  # type: ignore[misc]
+        self._seed_was_drawn = seed_was_drawn
+        self._enrol(adata, self.registry_["setup_args"], before)
 
     def _start(self, cells: CellTable, training: np.ndarray, adjusted: bool) -> None:
         """Prepare for the first step. ``adjusted`` is as in :meth:`Frame.from_cells`."""

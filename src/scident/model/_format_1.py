@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -90,9 +91,10 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
     return {"model_state_dict": weights, "attr_dict": attributes, "with_anndata": True}
 
 
-def sizes_of_checkpoint(design: FittedDesign, adata: AnnData) -> dict[str, Any]:
-    """Return what to change in a design for a run of format 1, whose sizes were totals over its genes."""
-    return {"size_weights": None, "median_size": design.with_sizes(adata, None).median_size}
+def design_of_checkpoint(design: FittedDesign, adata: AnnData) -> FittedDesign:
+    """Return the design of a run of format 1: it took labels as typed, and sizes as totals over its genes."""
+    typed = {label: int(n) for label, n in design.typed_labels(adata).value_counts().items()}
+    return FittedDesign.learn(adata, replace(design, labels=typed), design.genes).with_sizes(adata, None)
 
 
 def _with_arrays(value: Any) -> Any:

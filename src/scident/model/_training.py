@@ -6,7 +6,7 @@ import logging
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,7 +35,7 @@ from scident.train import (
     validation_batches,
 )
 
-from ._format_1 import sizes_of_checkpoint
+from ._format_1 import design_of_checkpoint
 from ._setup import training_cells
 from ._splits import with_split
 
@@ -83,10 +83,9 @@ def train(
             logger.warning("The query has no new lane or level, so there is nothing to train.")
             return
     of_format_1 = file is not None and file.version == 1
-    changes = (
-        sizes_of_checkpoint(model.design, model._data(None)) if of_format_1 and not model.outcome_ else {}
-    )
-    cells, rows = training_cells(model._data(None), replace(model.design, **changes), indices)
+    if of_format_1 and model.outcome_ is None:
+        model._rebuild(design_of_checkpoint(model.design, model._data(None)))
+    cells, rows = training_cells(model._data(None), model.design, indices)
     training, validation = stratified_split(cells, rows, validation_size)
     done = model.outcome_["n_steps"] if model.outcome_ else 0
     if file:
@@ -94,7 +93,6 @@ def train(
         options |= {"early_stopping": early_stopping, "devices": hardware.n_processes}
         options["accelerator"] = hardware.arguments()["accelerator"]
         done = _claim(model, file, options, cells, training, done)
-    model.design_changes_ = changes or model.design_changes_
     splits = with_split(model, cells, training, validation)
     if not done:
         model.module.start_from(*map(torch.from_numpy, cells.gene_moments(training)))

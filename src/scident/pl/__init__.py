@@ -4,6 +4,7 @@ from ._agreement import axis_agreement
 from ._effects import calibration, hits, interactions
 from ._genes import counterfactual, genes, volcano
 from ._guide_assignment import guide_assignment
+from ._guides import guides
 from ._perturbations import perturbation_axes
 from ._programmes import programme_genes, programmes
 from ._quality import audit, responders, trust
@@ -16,6 +17,7 @@ __all__ = [
     "counterfactual",
     "genes",
     "guide_assignment",
+    "guides",
     "hits",
     "interactions",
     "perturbation_axes",

@@ -9,6 +9,7 @@ from anndata import AnnData
 
 from scident._arguments import require_whole
 from scident._counts import checked_counts
+from scident._features import gene_mask
 from scident._gene_names import gene_positions, require_unique_genes
 from scident._keys import SELECTED
 from scident._labels import as_list, complete_labels
@@ -28,6 +29,7 @@ def select_genes(
     """Mark the most variable genes, by ``seurat_v3`` on raw counts. ``setup_anndata`` then models only those.
 
     No gene is removed. If there are ``n_top_genes`` or fewer, all are marked.
+    Guides and antibodies never are.
 
     Parameters
     ----------
@@ -50,15 +52,16 @@ def select_genes(
     """
     require_whole(1, n_top_genes=n_top_genes)
     counts = checked_counts(adata, layer, allow_fractional=allow_fractional_counts)
-    require_unique_genes(adata.var_names)
+    genes = gene_mask(adata)
+    require_unique_genes(adata.var_names[genes])
     kept = gene_positions(adata.var_names, as_list(keep), "keep names genes that adata lacks")
     batch = None if batch_key is None else complete_labels(adata, "batch_key", batch_key)
-    selected = np.ones(adata.n_vars, bool)
-    if adata.n_vars > n_top_genes:
+    selected = genes.copy()
+    if genes.sum() > n_top_genes:
         codes = np.zeros(adata.n_obs, int) if batch is None else batch.codes
-        ranks = np.argsort(np.argsort(-standardised_variances(counts, codes)))
+        ranks = np.argsort(np.argsort(-standardised_variances(counts, codes, genes)[:, genes]))
         top = np.ma.masked_greater_equal(ranks.astype(float), n_top_genes)
         order = np.lexsort([-(ranks < n_top_genes).sum(axis=0), np.ma.median(top, axis=0).filled(np.inf)])
-        selected[order[n_top_genes:]] = False
+        selected[np.flatnonzero(genes)[order[n_top_genes:]]] = False
     selected[kept] = True
     adata.var = adata.var.assign(**{SELECTED: selected})

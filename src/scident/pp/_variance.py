@@ -10,14 +10,14 @@ from scident._rows import Matrix, row_blocks
 _SPAN = 0.3
 
 
-def standardised_variances(counts: Matrix, batch: np.ndarray) -> np.ndarray:
-    """Return batches by genes: the variance of clipped counts, over that of genes with a like mean."""
+def standardised_variances(counts: Matrix, batch: np.ndarray, genes: np.ndarray) -> np.ndarray:
+    """Return batches by features: the variance of clipped counts, over that of ``genes`` with a like mean."""
     _, batch, sizes = np.unique(batch, return_inverse=True, return_counts=True)
     n = sizes[:, None]
     total, squares = _sums(counts, batch, np.full((len(n), counts.shape[1]), np.inf))
     mean = total / n
     variance, expected = (squares - n * mean**2) / np.maximum(n - 1, 1), np.ones_like(mean)
-    for row, varies in enumerate(variance > 0):
+    for row, varies in enumerate((variance > 0) & genes):
         if varies.any():
             curve = loess(np.log10(mean[row, varies]), np.log10(variance[row, varies]), span=_SPAN, degree=2)
             curve.fit()

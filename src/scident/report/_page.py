@@ -65,7 +65,7 @@ def write(
             pl=pl,
             targets=results.targets(),
             control_guides=results.hits[results.hits["status"] == CONTROL_GUIDE],
-            gene_sets={} if results.programmes is None else results.programmes.gene_sets(),
+            gene_sets={} if results.programmes is None else results.programmes.gene_sets(symbols=True),
             settings={name: value for name, value in recorded.items() if value is not None and value != []},
             versions={"Python": platform.python_version()} | {name: version(name) for name in _PACKAGES},
         )

@@ -13,7 +13,7 @@ from scipy import stats
 
 from scident._keys import CONTROL_GUIDE, HIT, MIN_SEPARATION
 from scident.io import backing_files
-from scident.tl import Audit, Programmes, Responders
+from scident.tl import Audit, Guides, Programmes, Responders
 
 from ._folder import claim
 from ._outputs import OUTPUTS, writers
@@ -38,8 +38,8 @@ class Results:
         The model and what is read from it; ``None`` if none was trained. The scores are ``tl.evaluate``'s.
     fdr
         The rate that the hits were called at. It is applied to the genes too.
-    self_check
-        The table of ``tl.self_check``.
+    self_check, guides, proteins
+        What the functions of these names return; ``None`` where the screen has no guides or proteins.
     adata
         The cells, with the embeddings and the analyses' slots.
     settings
@@ -57,6 +57,8 @@ class Results:
     fdr: float = 0.05
     _: KW_ONLY
     self_check: pd.DataFrame | None = None
+    guides: Guides | None = None
+    proteins: pd.DataFrame | None = None
     scores: pd.DataFrame | None = None
     adata: AnnData | None = None
     settings: Mapping[str, object] = field(default_factory=dict)
@@ -110,6 +112,10 @@ class Results:
             lines.append(f"The largest effect{'s' * (len(found) > 1)}: {some(found.index)}.")
         if self.programmes is not None:
             lines += _programme_findings(self.programmes, found.index)
+        if self.guides is not None:
+            lines.append(str(self.guides))
+        if self.proteins is not None:
+            lines.append(_protein_finding(self.proteins, self.fdr))
         if n_pairs := self.interactions["pvalue"].count():
             departing = self.interactions.index[self.interactions["status"] == "interaction"]
             names = f": {some(departing)}" if len(departing) else ""
@@ -138,6 +144,11 @@ class Results:
             ]
         if self.self_check is not None:
             lines += _self_check_cautions(self.self_check, self.fdr)
+        if self.guides is not None:
+            flagged = self.guides.guides[self.guides.guides["verdict"] != CONTROL_GUIDE].groupby("flag")[
+                "guide"
+            ]
+            lines += [f"Guides flagged “{flag}”: {some(pd.Index(names))}." for flag, names in flagged]
         if (self.genes["unit"] == "cell").any():
             lines.append(
                 "There are no replicates and under three control guides, so effects are judged against the "
@@ -167,13 +178,20 @@ def _programme_findings(programmes: Programmes, hits: pd.Index) -> list[str]:
     clusters = programmes.clusters
     together = [part.index for _, part in clusters.groupby(clusters) if len(part) > 1]
     lines = [f"These act alike: {some(hits.intersection(labels, sort=False))}." for labels in together[:3]]
-    sets = programmes.gene_sets()
+    sets = programmes.gene_sets(symbols=True)
     for name in programmes.targets.columns[:1]:
         verbs = {f"{name}_up": "raises", f"{name}_down": "lowers"}
         sides = [(verbs[key], genes) for key, genes in sets.items() if key in verbs]
         moves = " and ".join(f"{verb} {', '.join(genes[:4])}" for verb, genes in sides)
         lines.append(f"Gene programmes: {programmes.targets.shape[1]}. The first {moves}.")
     return lines
+
+
+def _protein_finding(proteins: pd.DataFrame, fdr: float) -> str:
+    moved = proteins[proteins["qvalue_screen"] <= fdr].sort_values("pvalue")
+    arrows = moved["log2_fold_change"].gt(0).map({True: "↑", False: "↓"}).astype(str)
+    changes = pd.Index(moved["protein"].astype(str) + arrows + " by " + moved["perturbation"].astype(str))
+    return f"Protein changes: {len(changes):,}{': ' * bool(len(changes))}{some(changes, 4)}."
 
 
 def _self_check_finding(check: pd.DataFrame, fdr: float) -> str:

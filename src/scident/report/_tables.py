@@ -22,6 +22,14 @@ def _genes(results: Results) -> pd.DataFrame:
     return results.genes[(results.genes["qvalue"] <= results.fdr) | (rank < room)]
 
 
+def _guides(results: Results) -> pd.DataFrame:
+    """Return each guide's verdict, if there is one, and the share of its cells that responded."""
+    responses = results.responders.guides
+    if results.guides is None:
+        return responses
+    return results.guides.guides.merge(responses.drop(columns="n_cells"), "left", ["perturbation", "guide"])
+
+
 def _programme_genes(results: Results) -> pd.DataFrame | None:
     return None if results.programmes is None else results.programmes.genes.dropna(subset="list")
 
@@ -35,7 +43,9 @@ def _programme_targets(results: Results) -> pd.DataFrame | None:
 TABLES: dict[str, Callable[[Results], pd.DataFrame | None]] = {
     "hits": lambda results: results.hits.reset_index(),
     "genes": _genes,
-    "guides": lambda results: results.responders.guides,
+    "guides": _guides,
+    "targets": lambda results: None if results.guides is None else results.guides.targets.reset_index(),
+    "proteins": lambda results: results.proteins,
     "responders": lambda results: results.responders.targets.reset_index(),
     "programme_genes": _programme_genes,
     "programme_targets": _programme_targets,
@@ -44,6 +54,7 @@ TABLES: dict[str, Callable[[Results], pd.DataFrame | None]] = {
     "trust": lambda results: results.trust,
     "design": lambda results: results.audit.targets.reset_index(),
     "lanes": lambda results: results.audit.lanes.reset_index(),
+    "left_out": lambda results: results.audit.left_out if len(results.audit.left_out) else None,
     "scores": lambda results: results.scores,
 }
 

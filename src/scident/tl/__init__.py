@@ -5,9 +5,11 @@ from ._counterfactual import counterfactual
 from ._embed import embed
 from ._evaluate import evaluate
 from ._genes import genes
+from ._guides import Guides, guides
 from ._hits import hits
 from ._interactions import interactions
 from ._programmes import Programmes, programmes
+from ._proteins import has_proteins, proteins
 from ._responders import Responders, responders
 from ._self_check import self_check
 from ._stability import Stability, stability
@@ -15,6 +17,7 @@ from ._trust import trust
 
 __all__ = [
     "Audit",
+    "Guides",
     "Programmes",
     "Responders",
     "Stability",
@@ -23,9 +26,12 @@ __all__ = [
     "embed",
     "evaluate",
     "genes",
+    "guides",
+    "has_proteins",
     "hits",
     "interactions",
     "programmes",
+    "proteins",
     "responders",
     "self_check",
     "stability",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,19 +12,22 @@ from anndata import AnnData
 
 from scident._arguments import listing
 from scident._effects import Engine
-from scident._keys import FEW_CELLS, FEW_REPLICATES, MIN_TARGET_CELLS, NOT_ESTIMABLE, OK
-from scident._labels import clean_labels
+from scident._features import gene_mask, symbol_column
+from scident._keys import EXCLUDED, FEW_CELLS, FEW_REPLICATES, MIN_TARGET_CELLS, NOT_ESTIMABLE, NOTES, OK
+from scident._labels import clean_labels, looks_like_control
 from scident._screen import Design, Layout, one_hot
 
 from ._inputs import DesignOrModel
 
-_PLACEHOLDERS = ("unassigned", "unknown", "none", "doublet", "multiplet", "ambiguous", "no guide")
 _SAMPLE_NAME = re.compile(
     r"donor|patient|subject|individual|sample|replicate|animal|mouse|(?<![a-z])well|orig.ident", re.I
 )
 _MAX_SAMPLES = 400
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
-_DATE = rf"\d\d?-{_MONTH}|{_MONTH}-\d\d"
+_DATE = (
+    rf"\d\d?[-. ]{_MONTH}([-. ]\d+)?|{_MONTH}-\d\d|"
+    r"\d{4}-\d\d-\d\d( 00:00:00)?|\d\d?[/.]\d\d?[/.](\d\d){1,2}"
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,6 +47,10 @@ class Audit:
         A sentence for each thing to look into.
     moi, replicates
         The multiplicity of infection, ``low`` or ``high``, and the number of replicates with their pairing.
+    notes
+        A sentence for each thing that was inferred: here, in reading the files, or in calling the guides.
+    left_out
+        The cells that have no label: ``n_cells`` for each ``lane`` and ``cause``.
     """
 
     targets: pd.DataFrame
@@ -52,6 +59,8 @@ class Audit:
     concerns: list[str]
     moi: str = "low"
     replicates: str = ""
+    notes: list[str] = field(default_factory=list)
+    left_out: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     @property
     def summary(self) -> str:
@@ -66,7 +75,7 @@ class Audit:
         )
 
     def __repr__(self) -> str:
-        return "\n".join([self.summary, *self.concerns])
+        return "\n".join([self.summary, *self.notes, *self.concerns])
 
 
 def audit(adata: AnnData, design: DesignOrModel | None = None, **keywords: Any) -> Audit:
@@ -101,7 +110,41 @@ def audit(adata: AnnData, design: DesignOrModel | None = None, **keywords: Any) 
             f"{len(layout.replicates.block)}, {'paired' if layout.replicates.paired else 'not paired'}"
         )
     concerns = _concerns(layout, targets, lanes) + _undeclared_samples(adata, layout)
-    return Audit(targets, guides, lanes, concerns, layout.moi, replicates)
+    if len(dates := adata.var_names[adata.var_names.astype(str).str.casefold().str.fullmatch(_DATE)]):
+        concerns.append(f"Gene names that a spreadsheet turned into dates: {listing(dates)}.")
+    left_out = _left_out(adata, layout, lane)
+    return Audit(targets, guides, lanes, concerns, layout.moi, replicates, _notes(adata, layout), left_out)
+
+
+def _left_out(adata: AnnData, layout: Layout, lane: pd.Categorical) -> pd.DataFrame:
+    cause = pd.Series(layout.design.typed_labels(adata), dtype=object)
+    if EXCLUDED in adata.obs:
+        cause = cause.where(cause.notna(), adata.obs[EXCLUDED].to_numpy(object))
+    cells = pd.DataFrame({"lane": np.asarray(lane, object), "cause": cause.where(cause.notna(), "no label")})
+    return (
+        cells[layout.labels.isna()]
+        .groupby(["lane", "cause"], dropna=False)
+        .size()
+        .reset_index(name="n_cells")
+    )
+
+
+def _notes(adata: AnnData, layout: Layout) -> list[str]:
+    design = layout.design
+    typed = design.typed_labels(adata)
+    meanings = pd.Series(layout.labels, dtype=object).groupby(np.asarray(typed, object)).first()
+    respelled = meanings[meanings.notna() & (meanings != meanings.index)]
+    is_control = respelled.isin(design.control)
+    found = {
+        "Read as no call, and left out": meanings.index[meanings.isna()],
+        "Also read as controls": respelled.index[is_control],
+        "Pooled with another spelling": respelled.index[~is_control & (layout.moi == "low")],
+        "Left out of the genes, as guides, antibodies or the like": adata.var_names[~gene_mask(adata)],
+    }
+    notes = [f"{what}: {listing(which, 5)}." for what, which in found.items() if len(which)]
+    if (column := symbol_column(adata.var)) is not None:
+        notes.append(f"Genes are shown by their symbols, from the column {column!r}.")
+    return [*map(str, adata.uns.get(NOTES, [])), *notes]
 
 
 def _undeclared_samples(adata: AnnData, layout: Layout) -> list[str]:
@@ -151,8 +194,8 @@ def _concerns(layout: Layout, targets: pd.DataFrame, lanes: pd.DataFrame) -> lis
         "Labels that differ only in case, and count as different targets": names[
             folded.duplicated(keep=False)
         ],
-        "Labels that count as perturbations, and should be blank if they mean no assignment": names[
-            folded.isin(_PLACEHOLDERS)
+        "Labels that look like controls, and are tested as targets; add them to control if they are": names[
+            [looks_like_control(name) for name in names]
         ],
         "Labels that look like gene names which a spreadsheet turned into dates": names[
             folded.str.fullmatch(_DATE)

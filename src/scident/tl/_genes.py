@@ -10,7 +10,8 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._effects import Engine, qvalues, shrunken
-from scident._gene_names import listed_genes, listed_pairs
+from scident._features import symbol_column
+from scident._gene_names import listed_pairs, named_genes
 from scident._keys import OK
 from scident._screen import Design, Screen
 from scident._selection import Cells
@@ -81,7 +82,8 @@ def genes(
     Returns
     -------
     One row per ``perturbation`` and ``gene``, each target's most significant first. A target that cannot be
-    tested has one row, with no gene.
+    tested has one row, with no gene. Where ``var_names`` are identifiers, ``gene`` is the symbol and
+    ``gene_id`` the identifier.
 
     ``log2_fold_change``, ``standard_error``
         The 95% interval is the first, give or take 1.96 times the second.
@@ -104,14 +106,16 @@ def genes(
     if not isinstance(engine, Engine):
         design = design if replicate_key is None else replace(design, replicate_key=replicate_key)
         screen = Screen(adata, design, indices)
-        listed = () if gene_list is None else listed_genes(adata.var_names, gene_list, "adata")
-        engine = Engine(screen, listed if pairs is None else listed_pairs(adata, screen.targets, pairs)[1])
+        listed = () if gene_list is None else named_genes(screen.var, gene_list)
+        engine = Engine(
+            screen, listed if pairs is None else listed_pairs(screen.var, screen.targets, pairs)[1]
+        )
 
     wanted = np.ones((len(engine.table), len(engine.columns)), bool)
     if gene_list is not None:
-        wanted &= np.isin(engine.columns, listed_genes(adata.var_names, gene_list, "adata"))
+        wanted &= np.isin(engine.columns, named_genes(engine.screen.var, gene_list))
     if pairs is not None:
-        targets, columns = listed_pairs(adata, engine.table.index, pairs)
+        targets, columns = listed_pairs(engine.screen.var, engine.table.index, pairs)
         wanted[:] = False
         wanted[targets, np.searchsorted(engine.columns, columns)] = True
     table = _table(engine, wanted)
@@ -119,7 +123,8 @@ def genes(
         adata.uns = {key: value for key, value in adata.uns.items() if key != key_added}
         top = table[table["status"] == OK].groupby("perturbation", observed=True).head(_SLOT_GENES)
         if len(top):
-            adata.uns[key_added] = _scanpy_slot(top, design)
+            # scanpy looks the genes up in var_names.
+            adata.uns[key_added] = _scanpy_slot(top.assign(gene=top.get("gene_id", top["gene"])), design)
     return table
 
 
@@ -151,6 +156,9 @@ def _table(engine: Engine, wanted: np.ndarray) -> pd.DataFrame:
     names = engine.screen.genes[engine.columns].tolist()
     table.insert(0, "perturbation", pd.Categorical.from_codes(target, engine.table.index.rename(None)))
     table.insert(1, "gene", pd.Categorical.from_codes(gene, names).remove_unused_categories())
+    if symbol_column(engine.screen.var) is not None:
+        identifiers = dict(zip(engine.screen.genes, engine.screen.var.index, strict=True))
+        table.insert(2, "gene_id", table["gene"].map(identifiers))
     table["unit"] = pd.Categorical.from_codes(np.minimum(gene, 0), [engine.unit])
     table["status"] = pd.Categorical(engine.table["status"])[target]
     return table

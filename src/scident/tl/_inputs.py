@@ -9,8 +9,8 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._effects import Engine
-from scident._labels import Labels, control_labels
-from scident._screen import Design, FittedDesign, Screen
+from scident._labels import Labels
+from scident._screen import Design, FittedDesign, Screen, control_labels
 from scident._selection import Cells
 
 if TYPE_CHECKING:

@@ -13,6 +13,7 @@ from scipy.cluster import hierarchy
 
 from scident._arguments import require_positive, require_whole
 from scident._effects import Engine
+from scident._features import symbol_column
 from scident._files import new_file
 from scident._keys import BLOCKS, axis_names
 from scident._screen import Screen
@@ -54,14 +55,18 @@ class Programmes:
     targets: pd.DataFrame
     clusters: pd.Series
 
-    def gene_sets(self) -> dict[str, list[str]]:
-        """Return the lists, with names such as ``salient_1_up``. Each suits ``sc.tl.score_genes``."""
-        groups = self.genes.groupby(["programme", "list"], sort=False, observed=True)["gene"]
+    def gene_sets(self, *, symbols: bool = False) -> dict[str, list[str]]:
+        """Return the lists, with names such as ``salient_1_up``.
+
+        Genes are named as in ``var_names``, which suits ``sc.tl.score_genes``, or by their ``symbols``.
+        """
+        column = "gene" if symbols or "gene_id" not in self.genes else "gene_id"
+        groups = self.genes.groupby(["programme", "list"], sort=False, observed=True)[column]
         return {f"{programme}_{side}": names.tolist() for (programme, side), names in groups}
 
     def write_gmt(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the lists in the GMT format of enrichment tools."""
-        rows = ([name, "scident", *genes] for name, genes in self.gene_sets().items())
+        rows = ([name, "scident", *genes] for name, genes in self.gene_sets(symbols=True).items())
         text = "".join("\t".join(" ".join(field.split()) for field in row) + "\n" for row in rows)
         with new_file(path, overwrite) as file:
             file.write_text(text, encoding="utf-8")
@@ -132,9 +137,11 @@ def programmes(
     index = pd.MultiIndex.from_product([names, model.design.genes], names=["programme", "gene"])
     genes = pd.DataFrame({"log2_fold_change": slopes[0].ravel(), "score": scores.ravel()}, index)
     order = np.argsort(-np.abs(scores), axis=1) + scores.shape[1] * np.arange(len(used))[:, None]
-    return Programmes(
-        _with_lists(genes.iloc[order.ravel()].reset_index(), n_genes), targets, _clusters(found, max_distance)
-    )
+    genes = genes.iloc[order.ravel()].reset_index()
+    if symbol_column(screen.var) is not None:
+        genes.insert(2, "gene_id", genes["gene"])
+        genes["gene"] = genes["gene"].map(dict(zip(screen.var.index, screen.genes, strict=True)))
+    return Programmes(_with_lists(genes, n_genes), targets, _clusters(found, max_distance))
 
 
 def _with_lists(genes: pd.DataFrame, n_genes: int) -> pd.DataFrame:

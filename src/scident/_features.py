@@ -1,0 +1,64 @@
+"""What the columns of a count matrix are: genes, guides or antibodies, and what the genes are called."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from anndata.utils import make_index_unique
+
+from scident._labels import clean_labels
+
+GUIDE = "CRISPR Guide Capture"
+ANTIBODY = "Antibody Capture"
+# Other values, such as the biotypes that CELLxGENE keeps under the same name, are kinds of gene.
+_NOT_GENES = (GUIDE, ANTIBODY, "Multiplexing Capture", "Antigen Capture", "Custom", "Peaks")
+_TYPE_COLUMNS = ("feature_types", "feature_type")
+_SYMBOL_COLUMN = r"(?i)feature.?name|(gene|hgnc|mgi)?.?symbols?|gene.?(short.?)?names?|name"
+_GENE_ID = r"(ENS[A-Z]*G|FBgn|WBGene)\d+(\.\d+)?"
+
+
+def of_type(var: pd.DataFrame, *types: str) -> np.ndarray:
+    """Mark the features of these types, as Cell Ranger names them."""
+    return var[var.columns.intersection(_TYPE_COLUMNS)].isin(types).any(axis=1).to_numpy(bool)
+
+
+def gene_mask(adata: AnnData) -> np.ndarray:
+    """Mark the genes. Antibodies count as genes only where there is nothing else to analyse."""
+    genes = ~of_type(adata.var, *_NOT_GENES)
+    genes = genes if genes.any() else of_type(adata.var, ANTIBODY)
+    if adata.n_vars and not genes.any():
+        raise ValueError("The feature types in adata.var name no gene. Load the gene expression too.")
+    return genes
+
+
+def are_proteins(adata: AnnData) -> bool:
+    """Say whether what stands for the genes is a panel of antibodies."""
+    return bool(of_type(adata.var, ANTIBODY)[gene_mask(adata)].all())
+
+
+def symbol_column(var: pd.DataFrame) -> str | None:
+    """Return the column with the genes' symbols, if they are indexed by identifiers such as Ensembl's."""
+    if not var.index.astype(str).str.fullmatch(_GENE_ID).any():
+        return None
+    for name in var.columns[var.columns.astype(str).str.fullmatch(_SYMBOL_COLUMN)]:
+        if (
+            var.index.astype(str).str.fullmatch(_GENE_ID).sum()
+            > var[name].astype(str).str.fullmatch(_GENE_ID).sum()
+        ):
+            return name
+    return None
+
+
+def gene_symbols(var: pd.DataFrame) -> pd.Index:
+    """Return the name by which each gene is shown: its symbol if that is known, with a number if it repeats.
+
+    >>> var = pd.DataFrame({"feature_name": ["TP53", "TP53", None]}, ["ENSG01", "ENSG02", "ENSG03"])
+    >>> gene_symbols(var).tolist()
+    ['TP53', 'TP53-1', 'ENSG03']
+    """
+    names = pd.Series(var.index.astype(str), dtype=object)
+    if (column := symbol_column(var)) is not None:
+        symbols = pd.Series(clean_labels(var[column]), dtype=object)
+        names = symbols.where(symbols.notna(), names)
+    return make_index_unique(pd.Index(names, dtype=object).rename(None))

@@ -1,0 +1,224 @@
+"""Whether each guide worked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import stats
+
+from scident._arguments import require_choice, require_rate
+from scident._effects import Engine, guide_evidence, qvalues, target_evidence
+from scident._keys import CONTROL_GUIDE, FAILED, OK, PHENOTYPE
+from scident._selection import Cells
+
+from ._inputs import DesignOrModel, engine_of
+
+Modality = Literal["interference", "activation", "knockout"]
+
+_Z = stats.norm.isf(0.025)
+# A guide failed only if its interval rules out this much change in its own gene, in log2: 40% less.
+_MEANINGFUL = -np.log2(0.6)
+# A guide is weaker than its siblings with under this share of their effect, by this many standard errors.
+_WEAKER = 0.5
+_WEAKER_FLAG = "weaker than its siblings"
+_MARGIN = 2.5
+# Interference lowers the RNA of this share of the targets that can show it, and halves the typical one.
+_LOWERED_SHARE = 0.8
+_SHOWN = [
+    "n_cells",
+    "own_gene",
+    "own_log2_fold_change",
+    "own_low",
+    "own_high",
+    "own_qvalue",
+    "phenotype_qvalue",
+]
+
+
+@dataclass(frozen=True, repr=False)
+class Guides:
+    """A verdict on each guide and each target. Print it for the counts.
+
+    Attributes
+    ----------
+    guides
+        One row per ``perturbation`` and ``guide``, controls included.
+
+        ``own_gene``, ``own_log2_fold_change``, ``own_low``, ``own_high``, ``own_qvalue``
+            The change in the target's own gene, with its 95% interval.
+        ``phenotype_qvalue``
+            For a change in any other gene.
+        ``agreement``, ``agreement_low``, ``agreement_high``
+            How much of its sibling guides' effect on other genes this guide has: 1 is as much, and 0 is none.
+            NaN if the siblings have no clear effect.
+        ``verdict``
+            ``has a phenotype``; ``knocked down, no other effect`` or ``activated, no other effect``;
+            ``failed``; ``own gene not measured``; ``no effect seen``, for a knock-out that leaves its RNA;
+            ``cannot tell``, where the interval is too wide; ``control guide``; or a reason of :func:`hits`
+            for not testing.
+        ``flag``
+            ``weaker than its siblings``, ``effect that its siblings lack``, ``own gene moves the wrong way``
+            or ``control guide with an effect``.
+    targets
+        By target: the same for all its cells, with ``n_guides`` and how many of those ``n_failed``.
+    modality
+        What the guides were taken to do.
+    """
+
+    guides: pd.DataFrame
+    targets: pd.DataFrame
+    modality: Modality
+
+    def __repr__(self) -> str:
+        counts = self.guides["verdict"][self.guides["verdict"] != CONTROL_GUIDE].value_counts()
+        verdicts = "; ".join(f"{verdict}: {n:,}" for verdict, n in counts.items())
+        return f"Guides, read as {self.modality}. {verdicts[:1].upper()}{verdicts[1:]}."
+
+
+def guides(
+    adata: AnnData,
+    model: DesignOrModel,
+    *,
+    modality: Modality | None = None,
+    fdr: float = 0.05,
+    indices: Cells = None,
+) -> Guides:
+    """Say whether each guide and each target changed its own gene, and anything else.
+
+    A target finds its gene by its symbol or its identifier. Without a ``guide_key``, each label is one guide.
+
+    Parameters
+    ----------
+    adata, model, fdr, indices
+        As in :func:`hits`.
+    modality
+        ``"interference"`` lowers the target's RNA, and ``"activation"`` raises it. A ``"knockout"`` can work
+        and leave the RNA, so its guides fail only by lacking the effect of their siblings. By default it is
+        read from the targets' own genes.
+    """
+    require_rate(fdr=fdr)
+    require_choice("modality", modality, (None, *get_args(Modality)))
+    engine = engine_of(adata, model, indices)
+    engine.design.require_counts("tl.guides")
+    targets = _with_intervals(target_evidence(engine))
+    modality = modality or _modality(targets, fdr)
+    table = _with_intervals(
+        engine.screen.guides[["perturbation", "guide"]].join(guide_evidence(engine), how="right")
+    )
+    table = _with_siblings(table, modality)
+    table["flag"] = _flags(table, modality, fdr)
+    table["verdict"] = _verdicts(table, modality, fdr)
+
+    targets["verdict"] = _verdicts(targets, modality, fdr)
+    by_target = (table["verdict"] == FAILED).groupby(table["perturbation"])
+    counts = by_target.agg(n_guides="size", n_failed="sum").reindex(targets.index, fill_value=0)
+    columns = [
+        "perturbation",
+        "guide",
+        *_SHOWN,
+        "agreement",
+        "agreement_low",
+        "agreement_high",
+        "verdict",
+        "flag",
+    ]
+    controls = _control_guides(engine)
+    everyone = pd.concat([table, controls] if len(controls) else [table], ignore_index=True)[columns]
+    return Guides(everyone, targets[_SHOWN].join(counts).join(targets["verdict"]), modality)
+
+
+def _with_intervals(table: pd.DataFrame) -> pd.DataFrame:
+    margin = _Z * table["own_standard_error"]
+    return table.assign(
+        own_low=table["own_log2_fold_change"] - margin,
+        own_high=table["own_log2_fold_change"] + margin,
+        own_qvalue=qvalues(table["own_pvalue"].to_numpy(float)),
+        phenotype_qvalue=qvalues(table["pvalue"].to_numpy(float)),
+    )
+
+
+def _modality(targets: pd.DataFrame, fdr: float) -> Modality:
+    moved = targets["own_log2_fold_change"][targets["own_qvalue"] <= fdr]
+    if (moved > 0).sum() > (moved < 0).sum():
+        return "activation"
+    n_unmoved = ((targets["own_low"] > -_MEANINGFUL) & (targets["own_qvalue"] > fdr)).sum()
+    lowered = len(moved) and (moved < 0).sum() >= _LOWERED_SHARE * (len(moved) + n_unmoved)
+    return "interference" if lowered and moved.median() < -1 else "knockout"
+
+
+def _intended(table: pd.DataFrame, modality: Modality) -> pd.Series:
+    """Return the own gene's change, signed so that what the guide should do is positive."""
+    return table["own_log2_fold_change"] * (1 if modality == "activation" else -1)
+
+
+def _with_siblings(table: pd.DataFrame, modality: Modality) -> pd.DataFrame:
+    """Add the siblings' mean change in the own gene, where that is clear, and its variance."""
+
+    def of_siblings(values: pd.Series) -> pd.Series:
+        return values.fillna(0).groupby(table["perturbation"]).transform("sum") - values.fillna(0)
+
+    weight = table["own_standard_error"] ** -2
+    precision = of_siblings(weight).where(lambda total: total > 1e-9)
+    change = of_siblings(weight * _intended(table, modality)) / precision
+    return table.assign(
+        siblings_change=change.where(change * np.sqrt(precision) > _MARGIN),
+        siblings_variance=1 / precision,
+        agreement_low=table["agreement"] - _Z * table["agreement_error"],
+        agreement_high=table["agreement"] + _Z * table["agreement_error"],
+    )
+
+
+def _flags(table: pd.DataFrame, modality: Modality, fdr: float) -> pd.Series:
+    change = _intended(table, modality)
+    error = np.sqrt(table["own_standard_error"] ** 2 + _WEAKER**2 * table["siblings_variance"])
+    weaker_rna = change + _MARGIN * error < _WEAKER * table["siblings_change"]
+    weaker_effect = table["agreement"] + _MARGIN * table["agreement_error"] < _WEAKER
+    has_effect = table["phenotype_qvalue"] <= fdr
+    # One guide's effect may be its own. It takes two to show what the target does.
+    weaker_effect &= has_effect.groupby(table["perturbation"]).transform("sum") - has_effect >= 2
+    alone = (table["echo"] + _MARGIN * table["echo_error"] < _WEAKER) & has_effect
+    # A knock-out's RNA depends on where it cuts, and says little about how well it works.
+    by_rna = modality != "knockout"
+    # Siblings that hit the gene as hard would echo an effect that came from the gene.
+    as_hard = (table["siblings_change"] >= change.clip(0) * _WEAKER) | (not by_rna)
+    flags = {
+        _WEAKER_FLAG: weaker_effect | (weaker_rna & by_rna),
+        "effect that its siblings lack": alone & as_hard,
+        "own gene moves the wrong way": (change < 0) & (table["own_qvalue"] <= fdr) & by_rna,
+    }
+    found = pd.Series(np.select(list(flags.values()), list(flags), ""), table.index, object)
+    return found.mask(found == "")
+
+
+def _verdicts(table: pd.DataFrame, modality: Modality, fdr: float) -> pd.Series:
+    change = _intended(table, modality)
+    # Where even the siblings change the gene little, a guide need not do more.
+    expected = np.fmin(_MEANINGFUL, 0.75 * table.get("siblings_change", np.nan))
+    ruled_out = change + _Z * table["own_standard_error"] < expected
+    word = "activated" if modality == "activation" else "knocked down"
+    verdicts = {
+        PHENOTYPE: table["phenotype_qvalue"] <= fdr,
+        f"{word}, no other effect": (change > 0) & (table["own_qvalue"] <= fdr),
+        FAILED: (ruled_out & (modality != "knockout")) | (table.get("flag", "") == _WEAKER_FLAG),
+        "own gene not measured": change.isna(),
+        "no effect seen": ruled_out,
+    }
+    found = np.select(list(verdicts.values()), list(verdicts), "cannot tell")
+    return table["status"].mask(table["status"] == OK, found)
+
+
+def _control_guides(engine: Engine) -> pd.DataFrame:
+    table = engine.screen.guides.query("is_control").assign(verdict=CONTROL_GUIDE)
+    groups = engine.null_groups
+    if len(groups.table) and (groups.table["kind"] == CONTROL_GUIDE).all():
+        pvalues = engine.null_tests[0]["pvalue"]
+        table["phenotype_qvalue"] = pd.Series(qvalues(pvalues.to_numpy()), pvalues.index)
+        flagged = table.index.isin(pvalues.index[engine.excluded(groups)]) | (
+            table["phenotype_qvalue"] <= 0.05
+        )
+        table["flag"] = pd.Series("control guide with an effect", table.index, object).where(flagged)
+    return table

@@ -1,0 +1,78 @@
+"""Which surface proteins each perturbation moved."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from scident._counts import count_matrix
+from scident._effects import Engine
+from scident._features import ANTIBODY, of_type
+from scident._rows import by_row, read_rows
+from scident._screen import Screen
+from scident._selection import Cells
+
+from ._genes import genes
+from ._inputs import DesignOrModel, engine_of, given_design
+
+_COUNTS = "protein_counts"
+_NAMES = "protein_names"
+_DEPTH = "scident_depth"
+# Fewer proteins cannot tell which of them changed from how deeply a cell was read.
+_MIN_PANEL = 3
+
+
+def has_proteins(adata: AnnData) -> bool:
+    """Say whether antibodies were measured beside the RNA."""
+    antibodies = of_type(adata.var, ANTIBODY)
+    return _COUNTS in adata.obsm or bool(antibodies.any() and not antibodies.all())
+
+
+def proteins(adata: AnnData, model: DesignOrModel, *, indices: Cells = None) -> pd.DataFrame:
+    """Test each protein that was measured beside the RNA, as :func:`genes` tests each gene.
+
+    The antibody counts are in ``obsm["protein_counts"]``, with ``uns["protein_names"]``, or among the
+    features with the type ``Antibody Capture``. Antibodies have a library of their own, so their size factor
+    is their own too: no protein counts for more than the median one, and those that change in a sample are
+    taken out of it. With under three proteins, the RNA's size factor is used.
+
+    Returns
+    -------
+    The table of :func:`genes`, with ``protein`` in place of ``gene``.
+    """
+    design = given_design(model)
+    if not has_proteins(adata):
+        raise ValueError(
+            f"adata has no antibody counts, in obsm[{_COUNTS!r}] or as features of type {ANTIBODY!r}."
+        )
+    panel = _panel(adata, design.layer)
+    own = replace(design, layer=None, size_factor_key=None)
+    if panel.n_vars < _MIN_PANEL:
+        screen = engine_of(adata, model, indices).screen
+        panel.obs[_DEPTH] = (
+            pd.Series(screen.size.clip(0.01), screen.rows).reindex(range(adata.n_obs)).to_numpy()
+        )
+        own = replace(own, size_factor_key=_DEPTH)
+    engine = Engine(Screen(panel, own, indices), range(panel.n_vars))
+    return genes(panel, engine, key_added=None).rename(columns={"gene": "protein"})
+
+
+def _panel(adata: AnnData, layer: str | None) -> AnnData:
+    if _COUNTS in adata.obsm:
+        counts = adata.obsm[_COUNTS]
+        names = counts.columns if isinstance(counts, pd.DataFrame) else adata.uns.get(_NAMES, ())
+        if len(names) != counts.shape[1]:
+            raise ValueError(
+                f"adata.uns[{_NAMES!r}] must name the {counts.shape[1]} columns of obsm[{_COUNTS!r}]."
+            )
+    else:
+        columns = np.flatnonzero(of_type(adata.var, ANTIBODY))
+        counts = read_rows(by_row(count_matrix(adata, layer)), np.arange(adata.n_obs), columns)
+        names = adata.var_names[columns]
+    var = pd.DataFrame({"feature_types": ANTIBODY}, pd.Index(list(names), dtype=object))
+    panel = AnnData(counts.to_numpy() if isinstance(counts, pd.DataFrame) else counts, var=var)
+    panel.obs = adata.obs.copy()
+    return panel

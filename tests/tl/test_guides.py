@@ -1,0 +1,114 @@
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib import pyplot as plt
+from support import DESIGN, poisson_screen
+
+from scident import analyse, pl, tl
+
+# Each guide's change in its own gene, its share of its target's programme, and any effect of its own.
+GUIDES = {
+    "gene0_a": (-2, 1, 0),
+    "gene0_b": (-2, 1, 0),
+    "gene0_dead": (0, 0, 0),
+    "gene1_a": (-2, 0, 0),
+    "gene1_b": (-2, 0, 0),
+    "gene1_off": (-2, 0, 1),
+    "gene2_a": (0, 0, 0),
+    "gene3_a": (-2, 0, 0),
+    "gene4_a": (-2, 0, 0),
+    "elsewhere_a": (0, 0, 0),
+    **{f"control_{k}": (0, 0, 0) for k in range(7)},
+    "control_off": (0, 0, -1),
+}
+
+
+def guide_screen(own=1.0):
+    guide = pd.Series(np.repeat(list(GUIDES), 150))
+    labels = guide.str.partition("_")[0].to_numpy()
+    change, programme, off_target = np.repeat(list(GUIDES.values()), 150, axis=0).T.astype(float)
+    genes = np.arange(80)
+    effects = own * change[:, None] * (labels[:, None] == [f"gene{j}" for j in genes])
+    effects += 0.5 * np.outer(programme, genes // 10 == 1) + 0.6 * np.outer(off_target, genes // 5 == 10)
+    return poisson_screen(labels, effects, 80, guide=guide.to_numpy())
+
+
+@pytest.mark.parametrize(("own", "modality"), [(1, "interference"), (-0.6, "activation")])
+def test_each_kind_of_guide_gets_its_verdict(own, modality):
+    result = tl.guides(guide_screen(own), DESIGN(guide_key="guide"))
+    table = result.guides.set_index("guide")
+    alone = f"{'knocked down' if own > 0 else 'activated'}, no other effect"
+    assert result.modality == modality
+    assert table["verdict"][["gene0_a", "gene0_dead", "gene1_a", "gene2_a", "elsewhere_a"]].tolist() == [
+        "has a phenotype",
+        "failed",
+        alone,
+        "failed",
+        "own gene not measured",
+    ]
+    assert table["flag"].dropna().to_dict() == {
+        "gene0_dead": "weaker than its siblings",
+        "gene1_off": "effect that its siblings lack",
+        "control_off": "control guide with an effect",
+    }
+    row = table.loc["gene3_a"]
+    assert row["own_low"] - 0.1 < -2 * own / np.log(2) < row["own_high"] + 0.1
+    np.testing.assert_allclose(table["agreement"][["gene0_a", "gene0_dead"]], [2, 0], atol=0.3)
+    assert result.targets.loc["gene0", ["n_guides", "n_failed", "verdict"]].tolist() == [
+        3,
+        1,
+        "has a phenotype",
+    ]
+    assert result.targets.loc["gene3", "verdict"] == alone
+
+
+def test_a_knockout_that_leaves_its_rna_fails_only_beside_its_siblings():
+    result = tl.guides(guide_screen(own=0), DESIGN(guide_key="guide"))
+    verdicts = result.guides.set_index("guide")["verdict"]
+    assert result.modality == "knockout"
+    assert verdicts[["gene0_a", "gene0_dead", "gene3_a"]].tolist() == [
+        "has a phenotype",
+        "failed",
+        "no effect seen",
+    ]
+
+
+def test_the_run_writes_and_draws_the_verdicts(tmp_path):
+    results = analyse(guide_screen(), DESIGN(guide_key="guide"), train=False, progress=False)
+    results.write(tmp_path)
+    table = pd.read_csv(tmp_path / "guides.csv").set_index("guide")
+    assert table.loc["gene0_dead", "verdict"] == "failed"
+    assert table.loc["gene0_dead", "efficiency"] < 0.1 < 0.9 < table.loc["gene0_a", "efficiency"]
+    assert "“weaker than its siblings”: gene0_dead" in (tmp_path / "summary.txt").read_text(encoding="utf-8")
+    assert "Did each guide work?" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    figure = pl.guides(results.guides)
+    drawn = {line.get_label(): line.get_xdata() for line in figure.axes[0].lines}
+    plt.close(figure)
+    np.testing.assert_allclose(
+        drawn["failed"], table.query("verdict == 'failed'")["own_log2_fold_change"], rtol=1e-4
+    )
+
+
+def test_every_target_of_the_tap_seq_screen_is_knocked_down(shared):
+    result = tl.guides(shared("schraivogel2020_tapseq.h5ad"), DESIGN(batch_key="lane", guide_key="guide"))
+    assert (result.targets.drop("HS2")["own_high"] < 0).all()
+    assert result.targets.loc["PHF20L1", "n_failed"] == 0
+    flagged = result.guides.query("flag == 'control guide with an effect'")["guide"]
+    assert flagged.str.endswith("non-targeting_00022").tolist() == [True]
+
+
+@pytest.mark.parametrize("n_proteins", [2, 4, 30])
+def test_proteins_get_the_same_test_with_a_size_factor_of_their_own(n_proteins):
+    rng = np.random.default_rng(0)
+    labels = np.repeat(["control", "A", "null"], 400)
+    adata = poisson_screen(labels)
+    means = np.r_[2000, np.full(n_proteins - 1, 50)] * np.ones((1200, 1))
+    means[labels == "A", 0] /= 4
+    depth = rng.lognormal(0, 0.4, 1200) * np.where((labels == "null") & (n_proteins > 2), 0.5, 1)
+    adata.obsm["protein_counts"] = rng.poisson(means * depth[:, None])
+    adata.uns["protein_names"] = [f"CD{k}" for k in range(n_proteins)]
+    results = analyse(adata, DESIGN(), train=False, progress=False)
+    found = results.proteins.query("qvalue_screen <= 0.01")
+    assert found[["perturbation", "protein"]].to_numpy().tolist() == [["A", "CD0"]]
+    assert found["log2_fold_change"].item() == pytest.approx(-2, abs=0.12)
+    assert "CD0↓ by A" in " ".join(results.findings())
