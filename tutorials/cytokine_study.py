@@ -54,12 +54,14 @@ trust.round(2)
 # ## Genes, with donors as the unit
 #
 # Thousands of cells from eight donors are eight observations, not thousands. We test within one cell type, so
-# that a change in the mix of types does not pass for a change in expression.
+# that a change in the mix of types does not pass for a change in expression. Each donor gave both treated
+# and untreated cells, so the test is paired. It needs a design, and no model.
 
 # %%
 cell_type = adata.obs["cell_type"].mode()[0]
 chosen = adata.obs["cell_type"] == cell_type
-genes = tl.genes(adata, model, replicate_key="donor", indices=chosen)
+by_donor = scident.Design(perturbation_key="perturbation", control="control", replicate_key="donor")
+genes = tl.genes(adata, by_donor, indices=chosen)
 pl.volcano(genes, "IFNB")
 sc.get.rank_genes_groups_df(adata, "IFNB", key="scident_genes").head()
 

@@ -27,30 +27,36 @@ else:
 # %% [markdown]
 # ## Check the design
 #
-# This takes no time, and shows targets that have too few cells, or no controls in their lanes.
+# A design says which column holds what. Its audit reads no counts, and shows targets that have too few cells,
+# or no controls in their lanes.
 
 # %%
-keys = {"perturbation_key": "perturbation", "control": "control", "batch_key": "gemgroup"}
-audit = tl.audit(adata, **keys)
+design = scident.Design(perturbation_key="perturbation", control="control", batch_key="gemgroup")
+audit = tl.audit(adata, design)
 print(audit)
 _ = pl.audit(audit)
 
 # %% [markdown]
 # ## Hits and their genes
 #
-# These tests need the setup, and no training.
+# These tests need the design, and no model. They take every expressed gene.
 
 # %%
-MOCOcVAE.setup_anndata(adata, **keys)
-model = MOCOcVAE(adata, n_salient_latent=20, seed=0)
-hits = tl.hits(adata, model)
+hits = tl.hits(adata, design)
 pl.hits(hits)
 hits.head()
 
 # %%
-genes = tl.genes(adata, model)
+genes = tl.genes(adata, design)
 pl.genes(genes)
 genes.head()
+
+# %% [markdown]
+# The self-check puts groups of controls through the same tests. About one p-value in 20 should be under 0.05.
+
+# %%
+check = tl.self_check(adata, design)
+check.head()
 
 # %% [markdown]
 # ## Programmes
@@ -58,6 +64,8 @@ genes.head()
 # Training gives the salient axes. Each is read as a list of genes, and targets are clustered by their shifts.
 
 # %%
+MOCOcVAE.setup_anndata(adata, design)
+model = MOCOcVAE(adata, n_salient_latent=20, seed=0)
 model.train(max_steps=200 if small else None, enable_progress_bar=False)
 programmes = tl.programmes(adata, model, hits=hits)
 pl.programmes(programmes)
@@ -66,23 +74,24 @@ pl.programmes(programmes)
 # %% [markdown]
 # ## Responders and pairs
 #
-# A pair is tested if both of its singles are in the screen. A magnitude above 1 is synergy.
+# A pair is tested against the summed log fold changes of its singles, if both are in the screen. A magnitude
+# above 1 is synergy.
 
 # %%
-responders = tl.responders(adata, model, hits=hits)
+responders = tl.responders(adata, design, hits=hits)
 pl.responders(responders)
-pairs = tl.interactions(adata, model)
+pairs = tl.interactions(adata, design)
 pl.interactions(pairs)
 pairs.head()
 
 # %% [markdown]
 # ## One page for your colleagues
 #
-# The command `scident run` does all of the above, and writes the same page.
+# `scident.analyse(adata, design)` does all of the above in one call, as does the command `scident run`.
 
 # %%
 results = scident.report.Results(
-    model, audit, hits, genes, responders, programmes, pairs, tl.trust(adata, model)
+    model, audit, hits, genes, responders, programmes, pairs, tl.trust(adata, model), self_check=check
 )
 scident.report.write(results, "norman.html", title="Norman et al. 2019")
 results.findings()
