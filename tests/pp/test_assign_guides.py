@@ -73,12 +73,16 @@ def test_part_of_a_high_moi_library_is_told_from_poor_capture(rate, doublets, mo
 
 def test_dual_guide_constructs_are_kept_and_chance_pairs_are_not():
     pairs = [[0, 1], [4, 5], [2, 6], [8, 16], [12, 16], [17, 18]]
-    adata = screen([*pairs * 40, [0, 4], [0, 1, 4, 5]])
+    adata = screen([*pairs * 40, [2], [0, 4], [0, 1, 4, 5]])
     found = assign_guides(adata)
     assert found.moi == "low"
     assert len(found.constructs) == len(pairs)
     assert adata.obs["perturbation"][:6].tolist() == ["STAT1", "JAK2", "JAK2+STAT1", "IRF1", "MYC", "control"]
-    assert adata.obs["scident_excluded"][-2:].tolist() == ["multiplet"] * 2
+    assert adata.obs["scident_excluded"][-3:].tolist() == ["half a construct", "multiplet", "multiplet"]
+
+
+def test_a_doubly_infected_clone_is_no_construct():
+    assert assign_guides(screen([*singles(1000), *[[0, 5]] * 10])).constructs.empty
 
 
 def test_doublets_within_sublibraries_are_no_constructs():

@@ -20,7 +20,7 @@ from ._cell_quality import CAUSES, measure_cells, poor_cells
 from ._given_calls import given_calls
 from ._guide_library import CONTROL, GUIDE_COUNTS, guide_counts, guide_names, guide_targets
 from ._guide_mixture import guide_probabilities
-from ._multiplicity import find_constructs, infer_moi
+from ._multiplicity import find_constructs, incomplete_constructs, infer_moi
 
 EXCLUDED = "scident_excluded"
 NOTES = "scident_notes"
@@ -29,7 +29,8 @@ GUIDE_PROBABILITIES = "guide_probabilities"
 _NO_GUIDE = "no guide"
 _MULTIPLET = "multiplet"
 _IGNORED = "ignored guide"
-_CAUSES = (*CAUSES, _NO_GUIDE, _MULTIPLET, _IGNORED)
+_INCOMPLETE = "half a construct"
+_CAUSES = (*CAUSES, _NO_GUIDE, _MULTIPLET, _INCOMPLETE, _IGNORED)
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,8 +76,8 @@ def assign_guides(
 ) -> GuideAssignment:
     """Call each cell's guides from their UMIs, and label the cell with their targets.
 
-    Each count is either ambient (negative binomial) or from a guide that the cell carries (log-logistic).
-    Both parts depend on the guide, the lane and the cell. A guide is called if its posterior probability is
+    Each count is ambient, or debris of another cell, or from a guide that the cell carries.
+    The parts depend on the guide, the lane and the cell. A guide is called if its posterior probability is
     over one half. :doc:`/guide-calling` gives the model.
 
     Parameters
@@ -163,6 +164,7 @@ def assign_guides(
         causes = poor_cells(adata, measures, lanes, of_targets, target_names, notes)
     if moi == "low":
         causes[_NO_GUIDE] = (called.getnnz(axis=1) == 0) & ~unnamed
+        causes[_INCOMPLETE] = incomplete_constructs(used, constructs)
         causes[_IGNORED] = n_vectors == 0
     causes[_MULTIPLET] = n_vectors > 1 if moi == "low" else unnamed
     codes = np.select(list(causes.values()), [_CAUSES.index(cause) for cause in causes], -1)

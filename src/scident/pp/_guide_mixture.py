@@ -1,4 +1,4 @@
-"""The probability that a cell carries a guide, from a mixture of ambient and expressed UMIs.
+"""The probability that a cell carries a guide, from a mixture of ambient, debris and expressed UMIs.
 
 ``docs/guide-calling.md`` gives the model. A count is judged against the *other* counts of its cell and of its
 guide, so that it never supports its own explanation.
@@ -21,9 +21,13 @@ _MAX_ITERATIONS = 30
 _TOLERANCE = 1e-3
 _SMALLEST_KEPT = 0.01
 _DISPERSION_SAMPLE = 20_000
+# Without these bounds, the ambient part of a clean screen widens until it takes in the weak guides.
+_DISPERSION_BOUNDS = ((0.02, 0.2), (0.02, 1.0))
 # How many ambient UMIs, and how many cells, the prior of one guide is worth.
 _PRIOR_UMIS = 5.0
 _PRIOR_CELLS = 3.0
+# Debris of another cell holds up to about this share of the UMIs of a guide that is carried.
+_DEBRIS_LIMIT = 0.1
 _MIN_VARIANCE = 0.05
 _TINY = 1e-9
 
@@ -68,6 +72,18 @@ def log_log_logistic(umis: np.ndarray, centre: np.ndarray, variance: np.ndarray)
     return np.log(expit(upper) * expit(-lower) * -np.expm1(lower - upper) + 1e-300)
 
 
+def log_debris_size(umis: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    """Return the log probability of counts from 2 up that are uniform in log, and end below ``exp(centre)``.
+
+    The density of :math:`x = \\log y` is proportional to :math:`1 / (1 + (y / u)^2)`, for the limit :math:`u`.
+    """
+    limit = np.square(_DEBRIS_LIMIT * np.exp(centre))
+    lower = np.square(umis - 0.5)
+    upper = np.square(umis + 0.5)
+    mass = np.log1p(limit * 2 * umis / (lower * (upper + limit)))
+    return np.log(mass / np.log1p(limit / (_MIN_UMIS - 0.5) ** 2))
+
+
 def posterior(
     log_ratio: np.ndarray, share: np.ndarray, cell: np.ndarray, weights: np.ndarray, rate: float
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -79,7 +95,7 @@ def posterior(
         For each count: the log likelihood ratio of carried to ambient, its guide's share of the library, and
         its cell, numbered from 0.
     weights
-        The prior weight of the empty set, of one guide, and of independent guides.
+        Cells by the prior weights of three cases: no guide, one guide, and independent guides.
     rate
         An independent guide has the prior odds ``rate * share``.
 
@@ -91,7 +107,7 @@ def posterior(
     total = np.bincount(cell, evidence)
     odds = rate * evidence
     log_cases = [np.zeros(len(total)), np.log(total), np.bincount(cell, np.log1p(odds))]
-    cases = softmax(np.array(log_cases) + np.log(weights)[:, None], axis=0)
+    cases = softmax(np.array(log_cases) + np.log(weights).T, axis=0)
     probability = (cases[1] / total)[cell] * evidence + cases[2][cell] * odds / (1 + odds)
     return np.minimum(probability, 1), cases.T
 
@@ -103,6 +119,7 @@ class _Mixture:
         self.n_cells, self.n_guides = counts.shape
         self.lanes = np.unique(lanes, return_inverse=True)[1]
         self.n_lanes = int(self.lanes.max()) + 1
+        self.by_lane = sparse.csr_matrix((np.ones(self.n_cells), (self.lanes, np.arange(self.n_cells))))
         log_depth = np.log1p(depth)
         self.log_depth = (
             log_depth - (np.bincount(self.lanes, log_depth) / np.bincount(self.lanes))[self.lanes]
@@ -120,8 +137,10 @@ class _Mixture:
         self.occupied, self.position = np.unique(self.candidates.cell, return_inverse=True)
         self.source_weights = np.ones((self.n_lanes, 3))
         self.dispersion = np.log([0.05, 0.1])
-        self.weights = np.array([0.1, 0.45, 0.45])
+        self.weights = np.tile([0.1, 0.45, 0.45], (self.n_lanes, 1))
         self.rate = 1.0
+        self.debris_rate = 0.01
+        self.debris = np.zeros(len(self.position))
 
     def fit(self) -> sparse.csr_matrix:
         """Return the probabilities, as cells by guides."""
@@ -130,14 +149,27 @@ class _Mixture:
         for _ in range(_MAX_ITERATIONS):
             if probability.sum() < 0.5:
                 break
-            log_ratio = self._log_expressed(probability) - self._log_ambient(probability)
             previous = probability
-            probability = self._update(log_ratio, probability)
+            probability = self._step(previous)
             if np.abs(probability - previous).sum() < _TOLERANCE * probability.sum():
                 break
         kept = probability >= _SMALLEST_KEPT
         where = (entries.cell[kept], entries.guide[kept])
         return sparse.csr_matrix((probability[kept], where), (self.n_cells, self.n_guides), np.float32)
+
+    def _step(self, probability: np.ndarray) -> np.ndarray:
+        """Refit every part of the model, and return the new probabilities."""
+        entries = self.candidates
+        centre, variance = self._fit_expressed(probability)
+        library = self._fit_library(probability)
+        share = library[entries.lane, entries.guide]
+        log_debris = np.log(self.debris_rate * share) + log_debris_size(entries.umis, centre)
+        log_background = np.logaddexp(self._log_ambient(probability), log_debris)
+        log_ratio = log_log_logistic(entries.umis, centre, variance) - log_background
+        probability = self._update(log_ratio, share, library.mean(axis=0))
+        self.debris = (1 - probability) * np.exp(log_debris - log_background)
+        self.debris_rate = (self.debris.sum() + 1) / self.n_cells
+        return probability
 
     def _first_guess(self) -> np.ndarray:
         """Start from the counts that are large both for their cell and for their lane."""
@@ -149,8 +181,8 @@ class _Mixture:
         bound = np.maximum(0.1 * top, 0.05 * typical[self.lanes])
         return (entries.umis > np.maximum(bound[entries.cell], _MIN_UMIS)).astype(float)
 
-    def _log_expressed(self, probability: np.ndarray) -> np.ndarray:
-        """Fit the log UMIs of carried guides by lane, RNA depth, guide and cell. Return each likelihood."""
+    def _fit_expressed(self, probability: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean and variance of log UMIs if carried, by lane, RNA depth, guide and cell."""
         entries = self.candidates
         log_umis = np.log(entries.umis)
         residual = log_umis - np.average(log_umis, weights=probability)
@@ -160,11 +192,12 @@ class _Mixture:
         residual -= depth * (probability * depth @ residual) / (probability @ depth**2 + 1)
         residual, _ = _without_group_effect(residual, probability, entries.guide)
         residual, variance = _without_group_effect(residual, probability, entries.cell)
-        return log_log_logistic(entries.umis, log_umis - residual, variance)
+        return log_umis - residual, variance
 
     def _log_ambient(self, probability: np.ndarray) -> np.ndarray:
         """Fit the UMIs of guides that are not carried. Return each likelihood."""
         entries = self.candidates
+        probability = np.minimum(probability + self.debris, 1)
         carried = probability * entries.umis
         cell_carried = self._by_cell(entries, carried)
         cell_ambient = np.maximum(self.cell_umis - cell_carried, 0)
@@ -213,11 +246,10 @@ class _Mixture:
 
     def _fit_sources(self, sources: np.ndarray, ambient: np.ndarray) -> np.ndarray:
         """Improve each lane's additive Poisson regression, and return its coefficients for each cell."""
-        by_lane = sparse.csr_matrix((np.ones(self.n_cells), (self.lanes, np.arange(self.n_cells))))
-        totals = by_lane @ sources + 1
+        totals = self.by_lane @ sources + 1
         for _ in range(5):
             parts = sources * self.source_weights[self.lanes]
-            explained = by_lane @ (parts * (ambient / parts.sum(axis=1))[:, None])
+            explained = self.by_lane @ (parts * (ambient / parts.sum(axis=1))[:, None])
             self.source_weights = (explained + 0.1) / totals
         return self.source_weights[self.lanes]
 
@@ -233,30 +265,35 @@ class _Mixture:
             log_non_zero = np.log(-np.expm1(-mean / excess * np.log1p(excess)))
             return -weight @ (log_negative_binomial(umis, mean, excess) - log_non_zero)
 
-        bounds = [(np.log(0.02), np.log(20)), (np.log(0.02), np.log(5))]
+        bounds = np.log(_DISPERSION_BOUNDS)
         fit = optimize.minimize(
             loss, self.dispersion, method="L-BFGS-B", bounds=bounds, options={"maxiter": 3}
         )
         self.dispersion = fit.x
         return np.exp(fit.x)
 
-    def _update(self, log_ratio: np.ndarray, probability: np.ndarray) -> np.ndarray:
-        """Return the new probabilities, and refit the prior on the number of guides in a cell."""
-        entries = self.candidates
-        n_carriers = self._by_lane_and_guide(entries, probability)
+    def _fit_library(self, probability: np.ndarray) -> np.ndarray:
+        """Return lanes by guides, with each guide's share of the guides that cells carry."""
+        n_carriers = self._by_lane_and_guide(self.candidates, probability)
         pooled = n_carriers.sum(axis=0) + 1
         library = n_carriers + _PRIOR_CELLS * self.n_guides * pooled / pooled.sum()
-        library /= library.sum(axis=1, keepdims=True)
-        log_normaliser = np.log1p(self.rate * pooled / pooled.sum()).sum()
+        return library / library.sum(axis=1, keepdims=True)
+
+    def _update(self, log_ratio: np.ndarray, share: np.ndarray, library: np.ndarray) -> np.ndarray:
+        """Return the new probabilities, and refit the prior on the number of guides in a cell."""
+        log_normaliser = np.log1p(self.rate * library).sum()
         weights = self.weights * [1, 1, np.exp(-min(log_normaliser, 500))]
-        share = library[entries.lane, entries.guide]
-        probability, cases = posterior(log_ratio, share, self.position, weights, self.rate)
+        lanes = self.lanes[self.occupied]
+        probability, cases = posterior(log_ratio, share, self.position, weights[lanes], self.rate)
 
         empty = weights * [1, 0, 1]
-        n_by_case = cases.sum(axis=0) + (self.n_cells - len(cases)) * empty / empty.sum()
-        self.weights = (n_by_case + 1) / (n_by_case + 1).sum()
-        mean_guides = (max(probability.sum() - n_by_case[1], 0) + 1) / (n_by_case[2] + 1)
-        self.rate = mean_guides / np.sum(pooled / (pooled.sum() + self.rate * pooled))
+        by_cell = (empty / empty.sum(axis=1, keepdims=True))[self.lanes]
+        by_cell[self.occupied] = cases
+        n_by_case = self.by_lane @ by_cell
+        self.weights = (n_by_case + 1) / (n_by_case + 1).sum(axis=1, keepdims=True)
+        _, n_single, n_independent = n_by_case.sum(axis=0)
+        mean_guides = (max(probability.sum() - n_single, 0) + 1) / (n_independent + 1)
+        self.rate = mean_guides / np.sum(library / (1 + self.rate * library))
         return probability
 
     def _by_cell(self, entries: _Entries, values: np.ndarray) -> np.ndarray:

@@ -12,6 +12,10 @@ from scipy import sparse, stats
 _MIN_CELLS = 3
 _MIN_ENRICHMENT = 3
 _FAMILY_ERROR = 0.01
+# A clone of a doubly infected cell recurs too, but its guides are mostly found alone.
+_MIN_PAIRED_SHARE = 1 / 3
+# A guide that has its one partner in this share of its cells has no vector of its own.
+_ALWAYS_PAIRED = 0.8
 # Independent infection predicts how many cells have several guides. This share of them suffices.
 _POISSON_SHARE = 0.8
 
@@ -41,10 +45,24 @@ def find_constructs(called: sparse.csr_matrix, lanes: np.ndarray) -> tuple[pd.Da
         if not (found & ~is_construct).any():
             break
         is_construct |= found
+    n_paired = np.bincount(np.concatenate([first, second]), np.tile(n_cells * is_construct, 2), n_guides)
+    often_paired = n_paired >= _MIN_PAIRED_SHARE * called.getnnz(axis=0)
+    is_construct &= often_paired[first] | often_paired[second]
     has_construct = np.zeros(called.shape[0], bool)
     has_construct[cells] = is_construct[pair_of_cell]
     table = pd.DataFrame({"first": first, "second": second, "n_cells": n_cells})
     return table[is_construct].reset_index(drop=True), has_construct
+
+
+def incomplete_constructs(called: sparse.csr_matrix, constructs: pd.DataFrame) -> np.ndarray:
+    """Mark the cells with a lone guide that otherwise comes with one partner, which may have been missed."""
+    guides = constructs[["first", "second"]].to_numpy().ravel()
+    n_partners = np.bincount(guides, minlength=called.shape[1])
+    n_paired = np.bincount(guides, np.repeat(constructs["n_cells"], 2), called.shape[1])
+    is_alone = called.getnnz(axis=1) == 1
+    n_alone = called[is_alone].getnnz(axis=0)
+    is_half = (n_partners == 1) & (n_paired >= _ALWAYS_PAIRED * (n_paired + n_alone))
+    return is_alone & (called @ is_half)
 
 
 def infer_moi(n_vectors: np.ndarray) -> Literal["low", "high"]:
