@@ -138,7 +138,7 @@ def simulated(options):
     truths = [truth for _, truth in cases.values()]
     scores = pd.DataFrame({method: map(f1, called, truths) for method, called in calls.items()})
     by_regime = scores.set_axis([name for name, _ in cases]).groupby(level=0, sort=False)
-    store.report("guide_f1", by_regime.agg(store.mean_and_spread, 4).T.rename_axis("F1"))
+    store.report("guide_f1", by_regime.agg(lambda f1s: store.mean_and_spread(f1s, 4)).T.rename_axis("F1"))
 
     first_seed = slice(None, None, len(SEEDS))
     calls = {method: called[first_seed] for method, called in calls.items()}
@@ -173,13 +173,13 @@ def real(options):
         key = "guide" if "guide" in adata.obs else "perturbation"
         stored = adata.obs[key].astype(str)
         found, _, seconds = call(adata, batch_key)
-        labelled = ~stored.isin(NO_CALL)
+        same = (adata.obs[key].astype(str) == stored)[~stored.isin(NO_CALL)]
         rows[screen] = {
             "MOI": found.moi,
             "cells kept": f"{adata.obs['perturbation'].notna().sum():,} of {adata.n_obs:,}",
             "left out": ", ".join(f"{n:,} {cause}" for cause, n in found.excluded.sum(axis=1).items()),
             "constructs": len(found.constructs),
-            "same as stored": f"{(adata.obs[key].astype(str) == stored)[labelled].mean():.2%} of {labelled.sum():,}",
+            "same as stored": f"{same.mean():.2%} of {len(same):,}",
             "seconds": f"{seconds:.2f}",
         }
     store.report("guide_real", pd.DataFrame(rows).T.rename_axis("screen"))
@@ -249,12 +249,14 @@ def scale(_):
         adata.uns["guide_names"] = [f"T{guide // 4}g{guide % 4 + 1}" for guide in range(20_000)]
         start = time.process_time()
         found = scident.pp.assign_guides(adata, batch_key="batch")
+        seconds = time.process_time() - start
+        recalled = adata.obsm["guide_probabilities"][np.arange(adata.n_obs), carried] > 0.5
         rows[name] = {
             "non-zero counts": f"{adata.obsm['guide_counts'].nnz:,}",
-            "seconds": f"{time.process_time() - start:.0f}",
+            "seconds": f"{seconds:.0f}",
             "peak GB": f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f}",
             "MOI chosen": found.moi,
-            "recall": f"{np.mean(adata.obsm['guide_probabilities'][np.arange(adata.n_obs), carried] > 0.5):.4f}",
+            "recall": f"{recalled.mean():.4f}",
         }
     store.report("guide_scale", pd.DataFrame(rows).T.rename_axis("1,000,000 cells x 20,000 guides"))
 

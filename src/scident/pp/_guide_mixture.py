@@ -75,7 +75,7 @@ def log_log_logistic(umis: np.ndarray, centre: np.ndarray, variance: np.ndarray)
 def log_debris_size(umis: np.ndarray, centre: np.ndarray) -> np.ndarray:
     """Return the log probability of counts from 2 up that are uniform in log, and end below ``exp(centre)``.
 
-    The density of :math:`x = \\log y` is proportional to :math:`1 / (1 + (y / u)^2)`, for the limit :math:`u`.
+    The density of :math:`x = \\log y` is proportional to :math:`1 / (1 + (y / u)^2)`, with limit :math:`u`.
     """
     limit = np.square(_DEBRIS_LIMIT * np.exp(centre))
     lower = np.square(umis - 0.5)
