@@ -158,7 +158,7 @@ def simulated(options):
         "cells with several guides": [np.mean(truth.sum(axis=1) > 1) for _, truth in cases.values()],
     }
     table = pd.DataFrame(facts, [name for name, _ in cases]).groupby(level=0, sort=False).mean()
-    store.report("guide_regimes", table.round(2).rename_axis("regime"))
+    store.report("guide_regimes", table.map("{:.2f}".format).rename_axis("regime"))
 
 
 def read(options, screen):
@@ -185,29 +185,33 @@ def real(options):
     store.report("guide_real", pd.DataFrame(rows).T.rename_axis("screen"))
 
 
+def gene_calls(adata, **design):
+    table = scident.tl.genes(
+        adata, scident.Design(control="control", batch_key="lane", **design), key_added=None
+    )
+    own = table[table["perturbation"].astype(str) == table["gene"].astype(str)]
+    return {
+        "cells": f"{adata.obs[design['perturbation_key']].notna().sum():,}",
+        "knock-downs": f"{((own['qvalue'] < 0.05) & (own['log2_fold_change'] < 0)).sum()} of {len(own)}",
+        "median log2 change": f"{own['log2_fold_change'].median():.2f}",
+        "gene calls": str((table["qvalue"] < 0.05).sum()),
+        "gene calls, screen-wide": str((table["qvalue_screen"] < 0.05).sum()),
+    }
+
+
 def downstream(options):
-    """Run one gene test on the single-guide cells of each method's calls in TAP-seq."""
+    """Run one gene test on each method's calls in TAP-seq."""
     adata, batch_key = read(options, "TAP-seq")
     target_of = dict(zip(adata.uns["guide_names"], adata.uns["guide_targets"], strict=True))
-    call(adata, batch_key)
     rows = {}
-    for method in ["guide", *adata.obs.columns[adata.obs.columns.str.startswith("crispat_")]]:
+    for moi in (None, "high"):
+        found = call(adata, batch_key, moi=moi)[0]
+        design = {"perturbation_key": "perturbation", "guide_key": "guide", "moi": found.moi}
+        rows[f"scident, {found.moi} MOI"] = gene_calls(adata, **design)
+    for method in adata.obs.columns[adata.obs.columns.str.startswith("crispat_")]:
         adata.obs["called"] = adata.obs[method].astype(object).mask(lambda guides: guides.isin(NO_CALL))
         adata.obs["target"] = adata.obs["called"].map(target_of)
-        design = scident.Design(
-            perturbation_key="target", control="control", batch_key=batch_key, guide_key="called"
-        )
-        table = scident.tl.genes(adata, design, key_added=None)
-        is_own = table["perturbation"].astype(str) == table["gene"].astype(str)
-        own = table[is_own]
-        rows["scident" if method == "guide" else method] = {
-            "cells": f"{adata.obs['called'].notna().sum():,}",
-            "knock-downs": f"{((own['qvalue'] < 0.05) & (own['log2_fold_change'] < 0)).sum()} of {len(own)}",
-            "median log2 change": f"{own['log2_fold_change'].median():.2f}",
-            "mean score": f"{own['score'].mean():.2f}",
-            "gene calls": str((table["qvalue"] < 0.05).sum()),
-            "gene calls, screen-wide": str((table["qvalue_screen"] < 0.05).sum()),
-        }
+        rows[method] = gene_calls(adata, perturbation_key="target", guide_key="called")
     store.report("guide_downstream", pd.DataFrame(rows).T.rename_axis("calls"))
 
 

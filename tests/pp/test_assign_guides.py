@@ -61,6 +61,9 @@ def test_high_moi_joins_targets_and_keeps_cells_with_no_guide():
     assert adata.obs["guide"].iloc[0] == "JAK2g1|STAT1g1"
     assert adata.obs["scident_excluded"].isna().all()
 
+    adata.obs["lane"] = np.where(np.arange(adata.n_obs) == 4, "failed", "good")
+    assert assign_guides(adata, batch_key="lane").excluded.loc["no guide"].tolist() == [1, 0]
+
 
 @pytest.mark.parametrize(("rate", "doublets", "moi"), [(0.3, None, "high"), (0.45, 0.05, "low")])
 def test_part_of_a_high_moi_library_is_told_from_poor_capture(rate, doublets, moi):

@@ -14,6 +14,7 @@ from scipy import sparse
 
 from scident._arguments import require_choice
 from scident._counts import count_matrix
+from scident._keys import EXCLUDED, NOTES
 from scident._labels import clean_labels, complete_labels
 
 from ._cell_quality import CAUSES, measure_cells, poor_cells
@@ -22,8 +23,6 @@ from ._guide_library import CONTROL, GUIDE_COUNTS, guide_counts, guide_names, gu
 from ._guide_mixture import guide_probabilities
 from ._multiplicity import find_constructs, incomplete_constructs, infer_moi
 
-EXCLUDED = "scident_excluded"
-NOTES = "scident_notes"
 GUIDE_PROBABILITIES = "guide_probabilities"
 
 _NO_GUIDE = "no guide"
@@ -138,7 +137,7 @@ def assign_guides(
         depth = np.ones(adata.n_obs) if measures is None else measures["depth"].to_numpy()
         probabilities = guide_probabilities(umis, lanes.codes, depth)
         called = probabilities > 0.5
-        notes.append("Guides were called from their UMIs, by a mixture of ambient and expressed counts.")
+        notes.append("Guides were called from their UMIs, by a mixture of background and expressed counts.")
     if not called.nnz:
         raise ValueError("No cell has a guide call. Check that the guides belong to these cells.")
 
@@ -162,8 +161,10 @@ def assign_guides(
         notes.append("The quality of cells was not checked, because there are no raw RNA counts.")
     elif qc:
         causes = poor_cells(adata, measures, lanes, of_targets, target_names, notes)
+    has_call = (called.getnnz(axis=1) > 0) | unnamed
+    # The cells of a lane whose guide library failed must not pass for controls.
+    causes[_NO_GUIDE] = ~has_call if moi == "low" else np.bincount(lanes.codes, has_call)[lanes.codes] == 0
     if moi == "low":
-        causes[_NO_GUIDE] = (called.getnnz(axis=1) == 0) & ~unnamed
         causes[_INCOMPLETE] = incomplete_constructs(used, constructs)
         causes[_IGNORED] = n_vectors == 0
     causes[_MULTIPLET] = n_vectors > 1 if moi == "low" else unnamed

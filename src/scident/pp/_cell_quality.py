@@ -10,7 +10,7 @@ from scipy import sparse, stats
 from scident._arguments import listing
 from scident._rows import Matrix, row_blocks
 
-from ._guide_library import GENE_EXPRESSION, features_of_type, gene_spellings
+from ._guide_library import gene_spellings, measured_genes
 
 LOW_DEPTH = "low depth"
 FEW_GENES = "few genes"
@@ -31,7 +31,7 @@ _FAMILY_ERROR = 0.01
 
 def measure_cells(adata: AnnData, counts: Matrix | None) -> pd.DataFrame | None:
     """Return each cell's ``depth``, ``n_genes`` and ``mitochondrial`` UMIs, or ``None`` without counts."""
-    is_gene = features_of_type(adata, GENE_EXPRESSION)
+    is_gene = measured_genes(adata)
     if counts is None or not is_gene.any():
         return None
     is_mitochondrial = np.any([names.str.upper().str.startswith("MT-") for names in gene_spellings(adata)], 0)
@@ -57,7 +57,7 @@ def poor_cells(
 ) -> dict[str, np.ndarray]:
     """Mark the poor cells for each cause. A population and a target's own phenotype are spared."""
     log_depth = np.log1p(measures["depth"])
-    n_genes = int(features_of_type(adata, GENE_EXPRESSION).sum())
+    n_genes = int(measured_genes(adata).sum())
     if n_genes < _PANEL_GENES:
         notes.append(
             f"The {n_genes:,} genes are a panel, so cells were judged by a lenient bound on depth only."

@@ -11,13 +11,13 @@ from scipy import sparse
 
 from scident._arguments import closest, listing
 from scident._labels import clean_labels
+from scident._screen._vocabulary import Vocabulary
 
 from ._guide_library import by_guide, guide_names
 
 _NO_CALL = frozenset({"negative", "unassigned", "none"})
 _SEVERAL = frozenset({"multiple", "multiplet", "doublet"})
-# The plus in CCNE2_+_95907328 or (+)-JQ1 joins nothing.
-_SEPARATOR = re.compile(r"[|,;]|(?<![_(])\+(?![_)])")
+_PLUS = Vocabulary([], "+")
 
 
 def given_calls(adata: AnnData, key: str) -> tuple[sparse.csr_matrix, pd.Index, np.ndarray]:
@@ -64,4 +64,4 @@ def _guides_in(label: str, names: pd.Index | None) -> set[str]:
         return {label}
     if label.casefold() in _NO_CALL | _SEVERAL:
         return set()
-    return {part.strip() for part in _SEPARATOR.split(label)} - {""}
+    return {guide for part in re.split("[|,;]", label) for guide in _PLUS.pieces(part)} - {""}

@@ -12,6 +12,7 @@ from scipy import sparse
 
 from scident._arguments import listing
 from scident._counts import looks_like_counts
+from scident._features import ANTIBODY, GUIDE, gene_mask, of_type
 from scident._labels import label_text, looks_like_control
 from scident._rows import Matrix, row_blocks
 
@@ -19,8 +20,6 @@ CONTROL = "control"
 GUIDE_COUNTS = "guide_counts"
 GUIDE_NAMES = "guide_names"
 GUIDE_TARGETS = "guide_targets"
-GENE_EXPRESSION = "Gene Expression"
-_GUIDE_CAPTURE = "CRISPR Guide Capture"
 _IGNORE = "ignore"
 
 _PREFIX = re.compile(r"^(?:(?:sg|g)RNA[-_.]|sg[-_.]?(?=[A-Z]))")
@@ -30,12 +29,10 @@ _NOT_A_TARGET = re.compile(r"(?i)(?:sg|g)(?:rna)?|guide|oligo|crispr|protospacer
 _TABLE = "Give a table of each guide and its target with --guides TABLE."
 
 
-def features_of_type(adata: AnnData, kind: str) -> np.ndarray:
-    """Mark the features of one of Cell Ranger's types. Features with no type are genes."""
-    for key in ("feature_types", "feature_type"):
-        if key in adata.var and adata.var[key].isin([GENE_EXPRESSION, _GUIDE_CAPTURE]).any():
-            return adata.var[key].isin([kind]).to_numpy(bool)
-    return np.full(adata.n_vars, kind == GENE_EXPRESSION)
+def measured_genes(adata: AnnData) -> np.ndarray:
+    """Mark the genes. There are none if the data hold only guides or antibodies."""
+    is_other = of_type(adata.var, GUIDE, ANTIBODY)
+    return ~is_other if is_other.all() else gene_mask(adata)
 
 
 def guide_names(adata: AnnData) -> pd.Index | None:
@@ -44,7 +41,7 @@ def guide_names(adata: AnnData) -> pd.Index | None:
         names = adata.uns[GUIDE_NAMES]
     elif isinstance(adata.obsm.get(GUIDE_COUNTS), pd.DataFrame):
         names = adata.obsm[GUIDE_COUNTS].columns
-    elif (in_x := features_of_type(adata, _GUIDE_CAPTURE)).any():
+    elif (in_x := of_type(adata.var, GUIDE)).any():
         names = adata.var_names[in_x]
     else:
         return None
@@ -78,7 +75,7 @@ def guide_counts(adata: AnnData, counts: Matrix | None) -> sparse.csr_matrix | N
     if GUIDE_COUNTS in adata.obsm:
         where = f"adata.obsm[{GUIDE_COUNTS!r}]"
         values = adata.obsm[GUIDE_COUNTS]
-    elif counts is not None and (in_x := features_of_type(adata, _GUIDE_CAPTURE)).any():
+    elif counts is not None and (in_x := of_type(adata.var, GUIDE)).any():
         where = "The count matrix"
         values = sparse.vstack([block[:, in_x] for _, block in row_blocks(counts)])
     else:
@@ -120,7 +117,7 @@ def gene_spellings(adata: AnnData) -> list[pd.Index]:
 
 def _targets_in_names(names: pd.Index, adata: AnnData) -> list[str]:
     """Cut the guide's number off each name. Most results must be measured genes, or have several guides."""
-    is_gene = features_of_type(adata, GENE_EXPRESSION)
+    is_gene = measured_genes(adata)
     genes = {gene for spelling in gene_spellings(adata) for gene in spelling[is_gene]}
     bare = [_PREFIX.sub("", name) for name in names]
     stems = [name if name in genes else _SUFFIX.sub("", name) for name in bare]
