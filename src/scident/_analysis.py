@@ -124,7 +124,7 @@ def analyse(
     screen = Screen(adata, design)
     engine = Engine(screen, () if pairs is None else listed_pairs(screen.var, screen.targets, pairs)[1])
     audit = tl.audit(adata, engine)
-    if train and screen.moi == "high" and screen.control.sum() < MIN_TARGET_CELLS:
+    if train and screen.moi == "high" and screen.labels.isin(design.control).sum() < MIN_TARGET_CELLS:
         train = False
         audit.notes.append(
             "No model was trained: it needs control cells, and almost every cell has a target."

@@ -178,6 +178,7 @@ class CellTest:
         reference = screen.terms(screen.weights(exponent))
         matching = Matching.of(member, reference)
         self._unmixing = unmixing
+        self._borrowed = (unmixing - sparse.identity(unmixing.shape[0])).power(2)
         self._imbalance = matching.imbalance
         self._inflation = (matching.inflation * np.abs(unmixing.diagonal()))[:, None]
         self._covariance = reference.gram / reference.weight.sum()
@@ -245,10 +246,14 @@ class CellTest:
         reference_step, reference_spread = side(rest)
         # Half a count is added to the lower side, and as much to the other, which keeps the sign.
         floor = np.where(mean < baseline, step, reference_step) / 2 + 1e-12
+        # Taking out other targets leaves their noise in the baseline, which matters beside a large rise.
+        borrowed = self._borrowed @ (variance / total**2)
+        floor += np.where(baseline**2 < borrowed, np.sqrt(borrowed) - baseline, 0)
         seen = mean / (mean + _PRIOR_COUNTS * step + 1e-30)
         own_dispersion = _dispersion(*(self._by_group @ x for x in self._own.dispersion_terms(own_sums)))
         of_cells = spread * (seen * own_dispersion + (1 - seen) * block.dispersion)
         of_reference = reference_step / (baseline + floor) + reference_spread * block.dispersion
+        of_reference = np.maximum(of_reference, borrowed / (baseline + floor) ** 2 / factor)
         return Comparison(
             mean=mean,
             baseline=baseline,

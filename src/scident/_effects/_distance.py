@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse, stats
 
-from scident._screen import Matching, Screen
+from scident._screen import Matching, Screen, combinations, dense
 
 from ._null import Null, Resampling, ShiftVariance
 from ._space import Space
@@ -16,6 +16,7 @@ _TAIL = 0.025
 # Cells are weighted by their size to this power, which suits rare and abundant genes alike.
 _EXPONENT = 0.5
 _SAMPLE_CELLS = 2000
+_MAX_LEVERAGE = 0.9
 
 
 class DistanceTest:
@@ -39,9 +40,12 @@ class DistanceTest:
         # One view leaves out each fold of the targets, and the last, for control guides, leaves out none.
         self._n_folds = min(_FOLDS, len(screen.targets))
         axes = self._space.axes(screen.target, screen.target % self._n_folds, self._n_folds)
-        self._bases = list(axes) if screen.moi == "low" else []
+        self._bases = list(axes) if screen.moi == "low" and screen.replicates is None else []
         self._norms = np.column_stack([self._space.norms, self._space.norms_along(self._bases)])
         self._sampled = self.reference.cells & (np.cumsum(self.reference.cells) <= _SAMPLE_CELLS)
+        # With one control in each stratum, only all cells together show what chance does.
+        if np.bincount(screen.stratum[self._sampled]).max() < 2:
+            self._sampled = (self.reference.weight > 0) & (np.arange(len(screen.rows)) < _SAMPLE_CELLS)
         self._sample = self._space.cells(self._sampled)
         self._resampling = Resampling(
             [self._sample, *(self._sample @ basis.T.astype(np.float32) for basis in self._bases)],
@@ -55,20 +59,20 @@ class DistanceTest:
             statistic = self._measure(self._space.shift(matching), matching)[0]
             self._guides = statistic, self._resampling.null(matching.size), self._load(matching)
 
-    def targets(self, tested: np.ndarray, inflation: np.ndarray) -> pd.DataFrame:
-        """Test the marked targets. ``inflation`` is what replicates add, which widens their intervals."""
+    def targets(self, tested: np.ndarray) -> pd.DataFrame:
+        """Test the marked targets."""
         matching = self._screen.match_targets(self.reference).rows(tested)
         null = self._variance().widen(self._resampling.null(matching.size), self._load(matching))
-        return self._judge(matching, null, 1 + np.flatnonzero(tested) % self._n_folds, inflation)
+        return self._judge(matching, null, 1 + np.flatnonzero(tested) % self._n_folds)
 
-    def controls(self, member: sparse.csr_matrix, place: np.ndarray, inflation: np.ndarray) -> pd.DataFrame:
+    def controls(self, member: sparse.csr_matrix, place: np.ndarray) -> pd.DataFrame:
         """Test groups of controls. ``place`` is each one's position among the guides, or -1."""
         matching = Matching.of(member, self.reference)
         null = self._resampling.null(matching.size)
         load = self._load(matching)
         widened = [self._variance(k).widen(null.rows([j]), load[[j]]) for j, k in enumerate(place)]
         view = np.full(len(place), self._n_folds + 1)
-        return self._judge(matching, Null(*np.concatenate(widened, axis=1)), view, inflation)
+        return self._judge(matching, Null(*np.concatenate(widened, axis=1)), view)
 
     def without_genes(self, matching: Matching, genes: sparse.csr_matrix) -> tuple[np.ndarray, np.ndarray]:
         """Leave out some genes, given as groups by genes, and return p-values and whitened shifts."""
@@ -100,22 +104,27 @@ class DistanceTest:
         squares = [np.square(part).sum(axis=1) for part in (shift, *(shift @ b.T for b in self._bases))]
         return np.column_stack(squares) / np.maximum(noise, 1e-30), noise
 
-    def _judge(self, matching: Matching, null: Null, view: np.ndarray, inflation: np.ndarray) -> pd.DataFrame:
+    def _judge(self, matching: Matching, null: Null, view: np.ndarray) -> pd.DataFrame:
         shift = self._space.shift(matching)
         statistic, noise = self._measure(shift, matching)
         # A group with no axes to be seen along has the first view twice.
         has_axes = np.array([False, *(len(basis) > 0 for basis in self._bases)])
         second = view * has_axes[view] if self._bases else 0 * view
         pair = np.arange(len(shift))[:, None], np.column_stack([0 * second, second])
-        null = Null(*(part[pair] for part in null)).inflated(inflation[:, None])
+        null = Null(*(part[pair] for part in null))
         statistic = statistic[pair]
         noise = noise[pair]
+        along = null.mean / np.maximum(matching.size, 1)[:, None]
+        if self._screen.replicates is not None:
+            scatter, scatter_along, dimensions = self._between_replicates(matching, shift).T[:, :, None]
+            null = null.raised(scatter / np.maximum(noise, 1e-30), dimensions)
+            along = np.maximum(along, scatter_along)
         pvalues = null.pvalue(statistic)
 
         # The squared effect's estimate has variance a + b * truth. Its interval solves that for the truth.
         square = np.maximum(statistic - null.mean, 0) * noise
         a = null.variance * noise**2
-        b = 4 * null.mean / np.maximum(matching.size, 1)[:, None]
+        b = 4 * along
 
         def bound(z: np.ndarray | float) -> np.ndarray:
             return square + z * z * b / 2 + z * np.sqrt(a + b * square + (z * b) ** 2 / 4)
@@ -129,11 +138,56 @@ class DistanceTest:
         )
         return table.assign(all_genes=pvalues[:, 0], shared_axes=np.where(second, pvalues[:, 1], np.nan))
 
+    def _between_replicates(self, matching: Matching, shift: np.ndarray) -> np.ndarray:
+        """Return groups by three: the replicates' noise in a squared shift, along it, and its dimensions.
+
+        This is the cluster-robust (sandwich) variance, with Bell and McCaffrey's correction for leverage.
+        """
+        screen = self._screen
+        assert screen.replicates is not None
+        code = screen.replicates.code
+        strata = self.reference.strata
+        ones = np.ones(len(code))
+        rest = self.reference.by_stratum.tocoo()
+        slot = combinations(rest.nnz, rest.row, code[rest.col])
+        first = np.unique(slot, return_index=True)[1]
+        own = matching.own.tocoo()
+        sample = combinations(own.nnz, own.row, code[own.col])
+        start = np.unique(sample, return_index=True)[1]
+        weights = sparse.csr_matrix(
+            (np.r_[own.data, rest.data], (np.r_[sample, len(start) + slot], np.r_[own.col, rest.col])),
+            (len(start) + len(first), len(code)),
+        )
+        sums = dense(sparse.vstack([weights, self.reference.by_stratum], "csr") @ self._space.values)
+        means = sums[weights.shape[0] :] / np.maximum(self.reference.by_stratum @ ones, 1e-30)[:, None]
+        # Each row gets its summed weight beside its sums.
+        sums = np.c_[self._space.whiten(sums[: weights.shape[0]] - weights @ strata @ means), weights @ ones]
+        by_replicate = screen.replicates.cells.T.tocsc()
+        rows = []
+        for group, direction in enumerate(_directions(shift)):
+            mine = np.flatnonzero(own.row[start] == group)
+            added = by_replicate[:, own.col[start[mine]]] @ sums[mine]
+            taken = by_replicate[:, rest.col[first]].multiply(matching.taken[group, rest.row[first]])
+            taken = taken @ sums[len(start) :]
+            share = added[:, -1] / added[:, -1].sum()
+            leverage = np.clip(np.maximum(share, taken[:, -1]), 0, _MAX_LEVERAGE)
+            residuals = (added - taken - np.outer(share, added.sum(axis=0)))[:, :-1]
+            residuals /= np.sqrt(1 - leverage)[:, None]
+            gram = residuals @ residuals.T
+            # The noise is itself estimated, which counts like fewer directions.
+            overlap = np.square(np.triu(gram, 1)).sum() * 2 * (1 + 3 / np.count_nonzero(leverage))
+            dimensions = max(gram.trace() ** 2 / max(overlap, 1e-30), 0.5)
+            rows.append([gram.trace(), np.square(residuals @ direction).sum(), dimensions])
+        return np.array(rows)
+
     def _control_spread(self, shift: np.ndarray) -> np.ndarray:
         """Return the standard deviation of the reference cells along each whitened shift."""
-        directions = shift / np.maximum(np.linalg.norm(shift, axis=1, keepdims=True), 1e-30)
-        along = pd.DataFrame(self._sample @ directions.T.astype(np.float32))
+        along = pd.DataFrame(self._sample @ _directions(shift).T.astype(np.float32))
         strata = along.groupby(self._screen.stratum[self._sampled])
         squares = np.square(along - strata.transform("mean")).sum().to_numpy()
         # A gene that no control has would otherwise give an infinite effect.
         return np.sqrt((squares + 0.01) / max(len(along) - strata.ngroups, 1))
+
+
+def _directions(shift: np.ndarray) -> np.ndarray:
+    return shift / np.maximum(np.linalg.norm(shift, axis=1, keepdims=True), 1e-30)

@@ -151,7 +151,7 @@ class Engine:
         """Each target's effect with its interval, and its ``pvalue``; NaN where it cannot be tested."""
         if not self.tested.any():
             return pd.DataFrame(np.nan, self.table.index, ["effect", "effect_low", "effect_high", "pvalue"])
-        table = self._join(self.distances.targets(self.tested, self.genes.inflation), self.genes)
+        table = self._join(self.distances.targets(self.tested), self.genes)
         return table.set_axis(self.table.index[self.tested]).reindex(self.table.index)
 
     def _join(self, distances: pd.DataFrame, genes: GeneTests) -> pd.DataFrame:
@@ -209,5 +209,5 @@ class Engine:
             posteriors = [*variance.held_out(), self._guide_posterior]
             noise = GuideNoise([posteriors[k] for k in place], variance.df - 1)
         genes = gene_tests(screen, groups.member, self.columns, noise)
-        table = self._join(self.distances.controls(groups.member, place, genes.inflation), genes)
+        table = self._join(self.distances.controls(groups.member, place), genes)
         return table.set_axis(groups.table.index), genes

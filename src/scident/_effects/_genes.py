@@ -28,8 +28,6 @@ class GeneTests(NamedTuple):
         The comparison with cells as the unit.
     any_gene
         For each group, the p-value for no gene having changed.
-    inflation
-        For each group, the typical factor by which replicates raise a gene's variance.
     """
 
     cells: Comparison
@@ -38,7 +36,6 @@ class GeneTests(NamedTuple):
     score: np.ndarray
     pvalue: np.ndarray
     any_gene: np.ndarray
-    inflation: np.ndarray
 
     def rows(self, rows: np.ndarray) -> GeneTests:
         """Select groups."""
@@ -58,7 +55,6 @@ class _Row(NamedTuple):
     score: np.ndarray
     pvalue: np.ndarray
     any_gene: float
-    inflation: float = 1.0
 
 
 def variance_grid(screen: Screen) -> np.ndarray:
@@ -97,13 +93,19 @@ def gene_tests(
     grid = variance_grid(screen)
     concentration = Matching.of(member, screen.terms()).concentration(screen.guide_assignment)
     if sums is not None:
-        testable = np.flatnonzero(sums.samples.df > 0)
-        some = testable[:: -(-len(testable) // _PRIOR_GROUPS)]
-        likelihood = np.stack([sums.regression(group).likelihood(grid) for group in some])
-        prior = fit_priors(likelihood, cells.baseline[some].mean(axis=0))
+        # Donors differ far more than their responses do, so paired groups have a prior of their own.
+        priors = {}
+        for paired in np.unique(sums.samples.paired[sums.samples.df > 0]):
+            alike = np.flatnonzero((sums.samples.df > 0) & (sums.samples.paired == paired))
+            some = alike[:: -(-len(alike) // _PRIOR_GROUPS)]
+            likelihood = np.stack([sums.regression(group).likelihood(grid) for group in some])
+            priors[paired] = (
+                fit_priors(likelihood, cells.baseline[some].mean(axis=0)),
+                sums.samples.df[some].sum(),
+            )
 
     arrays = np.full((4, n_groups, len(columns)), np.nan)
-    summaries = np.full((2, n_groups), np.nan)
+    any_gene = np.full(n_groups, np.nan)
     for group in range(n_groups):
         own = Comparison(*(array[group].astype(float) for array in cells))
         pvalue = two_sided(own.score)
@@ -113,11 +115,11 @@ def gene_tests(
             variance = own.variance + concentration[group] * weights @ grid
             load = concentration[group] / own.null_variance
             row = _widen(own.change, variance, own.score, load, weights, grid, guides.df)
-        if sums is not None and group in testable:
-            row = _by_replicate(row, sums, group, prior, grid, sums.samples.df[some].sum())
+        if sums is not None and sums.samples.df[group] > 0:
+            row = _by_replicate(row, sums, group, grid, *priors[sums.samples.paired[group]])
         arrays[:, group] = row[:4]
-        summaries[:, group] = row[4:]
-    return GeneTests(cells, *arrays, *summaries)
+        any_gene[group] = row.any_gene
+    return GeneTests(cells, *arrays, any_gene)
 
 
 def _widen(
@@ -136,7 +138,7 @@ def _widen(
 
 
 def _by_replicate(
-    cells: _Row, sums: SampleSums, group: int, prior: np.ndarray, grid: np.ndarray, df: int
+    cells: _Row, sums: SampleSums, group: int, grid: np.ndarray, prior: np.ndarray, df: int
 ) -> _Row:
     regression = sums.regression(group)
     weights = posterior(regression.likelihood(grid), prior)
@@ -149,6 +151,4 @@ def _by_replicate(
     between = estimate.load * (weights @ grid)
     within = np.maximum(estimate.sampling, cells.variance)
     score = np.where(cells.score == 0, 0, estimate.change / np.sqrt(sampling))
-    row = _widen(estimate.change, within + between, score, estimate.load / sampling, weights, grid, df)
-    informative = cells.variance <= np.median(cells.variance)
-    return row._replace(inflation=float(np.mean(1 + (between / within)[informative])))
+    return _widen(estimate.change, within + between, score, estimate.load / sampling, weights, grid, df)

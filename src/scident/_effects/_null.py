@@ -29,10 +29,11 @@ class Null(NamedTuple):
         """Return the chance of a larger value."""
         return stats.pearson3.sf((statistic - self.mean) / np.sqrt(self.variance), self.skew)
 
-    def inflated(self, factor: np.ndarray) -> Null:
-        """Raise the mean by a factor, with the whole rise along one direction, which varies the most."""
-        rise = self.mean * (factor - 1)
-        return Null(self.mean + rise, self.variance + 2 * rise**2, self.third + 8 * rise**3)
+    def raised(self, mean: np.ndarray, dimensions: np.ndarray) -> Null:
+        """Raise the mean, with the rise spread evenly over so many directions."""
+        rise = np.maximum(mean - self.mean, 0)
+        variance = self.variance + 2 * rise**2 / dimensions
+        return Null(self.mean + rise, variance, self.third + 8 * rise**3 / dimensions**2)
 
     def rows(self, rows: np.ndarray | list[int]) -> Null:
         """Select groups."""

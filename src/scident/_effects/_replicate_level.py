@@ -84,13 +84,16 @@ class SampleSums:
         observed, expected, counting, spread = np.maximum(self._sums[:, places] - self._sums[:, shared], 0)
         mass = np.maximum(self._mass[places] - self._mass[shared], 1e-30)
         replicate = np.r_[own, rest]
+        paired = self.samples.paired[group]
+        block = replicate if paired else self._replicates.block[replicate]
+        covariates = self._replicates.covariates[replicate, : 0 if paired else None]
         return SampleRegression(
             observed=observed,
             expected=np.maximum(expected, 1e-30),
             count_step=counting / mass,
             spread=spread / mass**2 + 1e-12,
-            block=np.unique(self._replicates.block[replicate], return_inverse=True)[1],
-            columns=np.c_[self._replicates.covariates[replicate], np.arange(len(replicate)) < len(own)],
+            block=np.unique(block, return_inverse=True)[1],
+            columns=np.c_[covariates, np.arange(len(replicate)) < len(own)],
         )
 
 

@@ -18,6 +18,8 @@ from ._vocabulary import Vocabulary
 
 # The multiplicity of infection is high if this share of the perturbed cells has a chance mix of targets.
 _MIXED_SHARE = 0.1
+# A pair is there by chance if it has under this share of the cells of a typical single target.
+_RARE_PAIR = 0.1
 # Two targets are fitted jointly if their cells overlap beyond chance, in standard errors and in correlation.
 _OVERLAP_SCORE = 4
 _OVERLAP_CORRELATION = 0.02
@@ -38,7 +40,8 @@ def choose_moi(labels: pd.Categorical, design: Design) -> Literal["low", "high"]
     """Tell chance mixes of targets, which are rare or long, from the planned pairs of a library."""
     counts = labels.value_counts()
     n_targets = np.array([len(design.parts(label)) for label in counts.index])
-    mixed = (n_targets > 2) | ((n_targets == 2) & (counts < MIN_TARGET_CELLS))
+    single = counts[n_targets == 1].median() if (n_targets == 1).any() else 0
+    mixed = (n_targets > 2) | ((n_targets == 2) & (counts < max(MIN_TARGET_CELLS, _RARE_PAIR * single)))
     # A drug study may hold a few planned triples.
     is_high = counts[mixed].sum() > _MIXED_SHARE * counts[n_targets > 0].sum() and mixed.sum() >= 10
     return "high" if is_high else "low"

@@ -56,7 +56,9 @@ class Design:
         missing.
     replicate_key
         The ``obs`` column with the donor, animal, well or experiment. These are then the unit of every test.
-        If they hold controls as well as perturbed cells, the comparison is paired.
+        A target is compared within the replicates that also hold controls, if there are two and those that
+        hold only one side are not more. Otherwise it is compared between replicates. Without this key,
+        control guides of which no two share a batch are taken to be replicates, as are the other guides.
     moi
         The multiplicity of infection. At ``"low"``, each label is compared with the controls. At ``"high"``,
         labels such as ``A+B+C`` are split, and each target is compared with all cells that lack it. By

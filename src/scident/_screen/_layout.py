@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy import sparse
+from scipy import sparse, special, stats
 
 from scident._arguments import listing
 from scident._keys import FEW_CELLS, FEW_REPLICATES, MIN_TARGET_CELLS, NOT_ESTIMABLE, OK
@@ -23,6 +23,9 @@ from ._replicates import Replicates, is_paired
 
 # A target cannot be told from a covariate, or from another target, that raises its variance this many times.
 _MAX_INFLATION = 50
+# A covariate with more values than this is entered by rank too, unless the two correlate this well.
+_MANY_VALUES = 50
+_ALIKE = 0.99
 
 
 def labelled_rows(adata: AnnData, labels: pd.Categorical, indices: Cells) -> np.ndarray:
@@ -43,6 +46,17 @@ def covariates(adata: AnnData, design: Design, rows: np.ndarray) -> np.ndarray:
     for column, key in zip(values.T, design.continuous_covariate_keys, strict=True):
         column[:] = numeric_column(adata, "continuous_covariate_keys", key, rows)
     return values
+
+
+def flexible(values: np.ndarray) -> np.ndarray:
+    """Standardise covariates, and add the normal scores of those that are skewed, as raw counts are."""
+    scores = special.ndtri((stats.rankdata(values, axis=0) - 0.5) / len(values))
+    skewed = [
+        len(np.unique(column)) > _MANY_VALUES and np.corrcoef(column, score)[0, 1] < _ALIKE
+        for column, score in zip(values.T, scores.T, strict=True)
+    ]
+    values = np.c_[values, scores[:, skewed]]
+    return (values - values.mean(axis=0)) / np.maximum(values.std(axis=0), 1e-30)
 
 
 def warn_if_confounded(design: Design, labels: pd.Index) -> None:
@@ -79,7 +93,7 @@ class Layout:
     stratum
         Each cell's combination of batch, categorical covariates and, in a paired design, replicate.
     covariates
-        Cells by continuous covariates, standardised.
+        Cells by continuous covariates, as :func:`flexible` gives them.
     replicates
         The donors, animals or wells; ``None`` if there are none.
     """
@@ -101,6 +115,7 @@ class Layout:
                 f"{len(rows) - n_controls} perturbed cells, and both are needed. {fix}"
             )
         self.rows = self._order(adata, rows)
+        self._has_counts = np.ones(len(self.rows), bool)
         self._assign(adata)
         self._stratify(adata)
 
@@ -122,12 +137,12 @@ class Layout:
     def _stratify(self, adata: AnnData) -> None:
         design = self.design
         values = covariates(adata, design, self.rows)[self.rows]
-        self.covariates = (values - values.mean(axis=0)) / np.maximum(values.std(axis=0), 1e-30)
+        self.covariates = flexible(values)
         codes = [factor(adata, design, key, self.rows).codes[self.rows] for key in design.factor_keys]
         self.stratum = combinations(len(self.rows), *codes)
         self.replicates = None
         if (replicate := self._replicate_codes(adata)) is not None:
-            paired = self.moi == "high" or is_paired(replicate, self.control)
+            paired = self.moi == "high" or is_paired(replicate, self.assignment, self.control)
             if paired:
                 self.stratum = combinations(len(self.rows), self.stratum, replicate)
             self.replicates = Replicates(replicate, paired, self.stratum, self.covariates)
@@ -154,7 +169,7 @@ class Layout:
         """Return the reference, with these weights on the cells or with equal ones."""
         label = self.target if self.moi == "low" else 0 * self.stratum
         sample = combinations(len(self.rows), label, self.stratum)
-        weight = np.ones(len(self.rows)) if weight is None else weight
+        weight = self._has_counts * 1.0 if weight is None else weight
         return Reference(self.reference, self.stratum, weight, self.covariates, sample)
 
     @cached_property

@@ -13,21 +13,42 @@ from ._indicators import dense, membership, one_hot
 MIN_REPLICATES = 2
 # A covariate belongs to the replicate, as a donor's age does, if under this share of its variance is within.
 _WITHIN_SHARE = 0.05
+# Demultiplexing leaves a few cells with the wrong donor: under this share of the largest sample, and so many.
+_STRAY_SHARE = 0.05
+_MAX_STRAYS = 30
 
 
-def is_paired(replicate: np.ndarray, control: np.ndarray) -> bool:
-    """Say whether the replicates with perturbed cells have controls of their own: half or more, and two."""
-    treated = np.unique(replicate[~control])
-    n_both = np.isin(treated, replicate[control]).sum()
-    return bool(n_both >= max(MIN_REPLICATES, len(treated) / 2))
+def _held(n_cells: np.ndarray) -> np.ndarray:
+    """Mark, as groups by replicates, the samples that are more than a few stray cells."""
+    return (n_cells > 0) & (n_cells >= np.minimum(_STRAY_SHARE * n_cells.max(axis=1), _MAX_STRAYS)[:, None])
+
+
+def _pairs_up(own: np.ndarray, rest: np.ndarray) -> np.ndarray:
+    """Mark the groups for which the replicates with both sides say more than those with one."""
+    apart = np.minimum((own & ~rest).sum(axis=1), (rest & ~own).sum(axis=1))
+    return (own & rest).sum(axis=1) >= np.maximum(apart, MIN_REPLICATES)
+
+
+def is_paired(replicate: np.ndarray, assignment: sparse.csr_matrix, control: np.ndarray) -> bool:
+    """Say whether cells can be matched within replicates, and no target needs the controls of others."""
+    cells = one_hot(replicate, replicate.max() + 1)
+    own = _held(dense(assignment.T @ cells))
+    rest = _held((control @ cells)[None])
+    paired = _pairs_up(own, rest)
+    apart = ~paired & ((own & ~rest).sum(axis=1) >= MIN_REPLICATES)
+    return bool(paired.any() and not apart.any())
 
 
 class Samples(NamedTuple):
-    """Groups by replicates: which hold a group's cells, and which its reference, in the blocks with both."""
+    """Groups by replicates: which hold a group's cells, and which its reference, in the blocks with both.
+
+    For a group that is ``paired``, each replicate is a block.
+    """
 
     own: np.ndarray
     rest: np.ndarray
     df: np.ndarray
+    paired: np.ndarray
 
 
 class Replicates:
@@ -58,12 +79,15 @@ class Replicates:
     def samples(self, member: sparse.csr_matrix, reference: np.ndarray) -> Samples:
         """Find the samples that compare each group, given as groups by cells, with the reference cells."""
         matched = self._strata @ (reference @ self._strata > 0)
-        own = dense(member.multiply(matched) @ self.cells) > 0
-        rest = reference @ self.cells - dense(member.multiply(reference) @ self.cells) > 0
+        own = _held(dense(member.multiply(matched) @ self.cells))
+        rest = _held(reference @ self.cells - dense(member.multiply(reference) @ self.cells))
+        paired = _pairs_up(own, rest) | self.paired
         blocks = membership(self.block, self.block.max() + 1)
         both = (own @ blocks.T > 0) & (rest @ blocks.T > 0)
-        own &= both[:, self.block]
-        rest &= both[:, self.block]
-        df = own.sum(axis=1) + rest.sum(axis=1) - both.sum(axis=1) - 1 - self.covariates.shape[1]
+        used = np.where(paired[:, None], own & rest, both[:, self.block])
+        own &= used
+        rest &= used
+        n_fitted = np.where(paired, used.sum(axis=1), both.sum(axis=1) + self.covariates.shape[1])
+        df = own.sum(axis=1) + rest.sum(axis=1) - n_fitted - 1
         enough = np.minimum(own.sum(axis=1), rest.sum(axis=1)) >= MIN_REPLICATES
-        return Samples(own, rest, np.where(enough, np.maximum(df, 0), 0))
+        return Samples(own, rest, np.where(enough, np.maximum(df, 0), 0), paired)

@@ -19,7 +19,7 @@ from scident._selection import Cells
 from ._cells import CellTable
 from ._design import Design
 from ._indicators import combinations, membership
-from ._layout import Layout
+from ._layout import Layout, flexible
 from ._sizes import gene_weights, sample_factor
 from ._stream import Stream
 from ._values import checked_matrix, feature_moments, given_sizes
@@ -30,6 +30,7 @@ CONTINUOUS_STEP = 0.01
 # The axes in which targets differ are sought among the genes that this share of the cells has.
 _COMMON_SHARE = 0.01
 _SAMPLES_AT_ONCE = 1000
+_MIN_LACKING = 0.1
 
 
 class Screen(Layout):
@@ -63,7 +64,12 @@ class Screen(Layout):
             size = self._counts.map(lambda _, block: block @ self._gene_weights)
         if design.size_factor_key is not None:
             size = given_sizes(adata, design.size_factor_key, self.rows, size > 0)
+        self._has_counts = size > 0
         self.cell_size = size / np.median(size[size > 0])
+        # Guides are detected more often in deep cells, so those that lack a target are the shallower.
+        if self.moi == "high" and not design.continuous:
+            depth = np.log(np.maximum(self.size, self.size[size > 0].min()))
+            self.covariates = np.c_[self.covariates, flexible(depth[:, None])]
         self.expressed = _at_least(n_detected, MIN_TARGET_CELLS)
         self.common = _at_least(n_detected, max(MIN_TARGET_CELLS, _COMMON_SHARE * len(self.rows)))
 
@@ -100,14 +106,16 @@ class Screen(Layout):
     def by_guide(self) -> Screen:
         """Return the screen with each guide as a sample, so that none is sized by its siblings' effect."""
         screen = copy(self)
-        screen._samples = self.guide_assignment.T.tocsr()
-        for name in "size", "inverse_size", "scaled_rates":
-            vars(screen).pop(name, None)
+        if self.moi == "low":
+            screen._samples = self.guide_assignment.T.tocsr()
+            for name in "size", "inverse_size", "scaled_rates":
+                vars(screen).pop(name, None)
         return screen
 
     @cached_property
     def _samples(self) -> sparse.csr_matrix:
-        return sparse.vstack([self.assignment.T, sparse.csr_matrix(self.control * 1.0)], "csr")
+        controls = sparse.csr_matrix(self.control * float(self.moi == "low"))
+        return sparse.vstack([self.assignment.T, controls], "csr")
 
     @cached_property
     def size(self) -> np.ndarray:
@@ -117,31 +125,34 @@ class Screen(Layout):
         """
         if self.design.continuous or self.design.size_factor_key is not None:
             return self.cell_size
-        samples = self._samples
-        if self.replicates is not None:
-            sample, cell = samples.nonzero()
-            codes = combinations(len(cell), sample, self.replicates.code[cell])
-            samples = sparse.csr_matrix(
-                (np.ones(len(cell)), (codes, cell)), (codes.max() + 1, len(self.rows))
-            )
+        replicate = 0 * self.stratum if self.replicates is None else self.replicates.code
+        group, cell = self._samples.nonzero()
+        codes = combinations(len(cell), group, replicate[cell])
+        samples = sparse.csr_matrix((np.ones(len(cell)), (codes, cell)), (codes.max() + 1, len(self.rows)))
         reference = self.terms(self.cell_size)
         depth = reference.by_stratum @ np.ones(len(self.rows))
         rates = reference.by_stratum.sign() @ self._counts / np.maximum(depth, 1e-30)[:, None]
         samples = sparse.csr_matrix(samples.multiply(depth[self.stratum] > 0))
         exposure = reference.weighted(samples) @ reference.strata
-        n_reference = np.bincount(self.stratum, self.reference)
-        n_cells = 1 / (
-            1 / np.maximum(samples.getnnz(axis=1), 1) + 1 / np.maximum(exposure.sign() @ n_reference, 1)
-        )
+        n_own = np.maximum(samples.getnnz(axis=1), 1)
+        n_reference = np.maximum(exposure.sign() @ np.bincount(self.stratum, self.reference), 1)
         factors: list[float] = []
         for part in CellTable.blocks(np.arange(samples.shape[0]), _SAMPLES_AT_ONCE):
             factors += map(
                 partial(sample_factor, weights=self._gene_weights),
                 samples[part] @ self._counts,
                 exposure[part] @ rates,
-                n_cells[part],
+                1 / (1 / n_own + 1 / n_reference)[part],
             )
-        return self.cell_size * np.exp(samples.T @ np.log(factors))
+        logs = np.log(factors)
+        if self.moi == "high":
+            # The reference holds a target's own cells, and those hold other targets.
+            first = np.unique(codes, return_index=True)[1]
+            place = group[first], replicate[cell[first]]
+            table = np.zeros((len(self.targets), replicate.max() + 1))
+            table[place] = logs / np.maximum(1 - n_own / n_reference, _MIN_LACKING)
+            logs = (self.unmixing @ table)[place]
+        return self.cell_size * np.exp(samples.T @ logs)
 
     @cached_property
     def inverse_size(self) -> np.ndarray:
@@ -154,14 +165,20 @@ class Screen(Layout):
         return np.where(self.size > 0, self.size**exponent, 0)
 
     def rates(self, columns: np.ndarray, scale: np.ndarray | None = None) -> Stream:
-        """Return ``count / size`` for these genes, times a scale for each. Its mean is free of depth."""
+        """Return ``count / size`` for these genes, times a scale for each. Its mean is free of depth.
+
+        A missing continuous value reads as its stratum's reference does, so that it is no sign of an effect.
+        """
+        place = np.zeros(len(self._cells.size), int)
+        place[self.rows] = np.arange(len(self.rows))
 
         def read(cells: CellTable, rows: np.ndarray) -> sparse.csr_matrix:
             if cells.moments is not None:
-                counts, values = cells.read(rows)
-                counts.data = values
+                counts = cells.read(rows)[0]
                 mean, spread = cells.moments
-                rates = sparse.csr_matrix(1 + CONTINUOUS_STEP * (counts.toarray() - mean / spread))
+                values = counts.toarray() - mean / spread
+                fill = self._reference_means[:, columns][self.stratum[place[rows]]]
+                rates = sparse.csr_matrix(1 + CONTINUOUS_STEP * np.where(np.isnan(values), fill, values))
             else:
                 rates = cells.counts(rows)
                 rates.data /= np.repeat(cells.size[rows], np.diff(rates.indptr))
@@ -170,6 +187,18 @@ class Screen(Layout):
             return rates
 
         return Stream(self._table(columns, self.size), self.rows, read)
+
+    @cached_property
+    def _reference_means(self) -> np.ndarray:
+        """Strata by features: the mean of the standardised values that are not missing."""
+        assert self._cells.moments is not None
+        mean, spread = self._cells.moments
+        member = self.terms().by_stratum.tocsc()
+        sums = np.zeros((2, member.shape[0], len(mean)))
+        for part, block in self._counts.blocks():
+            values = (block.toarray() - mean) / spread
+            sums += member[:, part] @ np.nan_to_num(values), member[:, part] @ np.isfinite(values)
+        return sums[0] / np.maximum(sums[1], 1)
 
     @cached_property
     def scaled_rates(self) -> Stream:

@@ -22,6 +22,7 @@ from ._inputs import DesignOrModel
 _SAMPLE_NAME = re.compile(
     r"donor|patient|subject|individual|sample|replicate|animal|mouse|(?<![a-z])well|orig.ident", re.I
 )
+_MANY_MIXES = 10
 _MAX_SAMPLES = 400
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 _DATE = (
@@ -175,7 +176,11 @@ def _concerns(layout: Layout, targets: pd.DataFrame, lanes: pd.DataFrame) -> lis
     guides = layout.guides
     names, status = targets.index, targets["status"]
     folded, tested = names.str.casefold(), status == OK
+    mixes = [name for name in names[status == FEW_CELLS] if len(layout.design.parts(name)) > 1]
     found = {
+        "Rare mixes of targets; if cells carry several guides by design, set moi to high (--moi high)": mixes[
+            : len(mixes) if len(mixes) >= _MANY_MIXES else 0
+        ],
         "Confounded with a lane, a covariate or another target, and so not estimable": names[
             status == NOT_ESTIMABLE
         ],

@@ -48,7 +48,7 @@ def evaluate(
         ``obsm`` keys.
     cluster_key
         The ``obs`` column that the salient block of perturbed cells should cluster by; by default the
-        perturbation. A column with one value among those cells gives no rows.
+        perturbation. A column with one value among those cells, or under two cells a value, gives no rows.
     label_keys
         Further ``obs`` columns to look for in each block, such as cell type or lane.
     perturbation_key, control
@@ -91,7 +91,8 @@ def evaluate(
 
     scores: list[tuple[str, str, str, float, int, float]] = []
     groups = clusters[rows][perturbed]
-    if 1 < len(groups.dropna().unique()) < (n := groups.notna().sum()):
+    # Labels that most cells have to themselves, as at high MOI, would score well by chance.
+    if 1 < len(groups.dropna().unique()) <= (n := groups.notna().sum()) / 2:
         scores += [
             ("ARI", "salient", cluster_key, metrics.ari(salient, groups, seed=seed), n, 0.0),
             ("NMI", "salient", cluster_key, metrics.nmi(salient, groups, seed=seed), n, np.nan),

@@ -77,7 +77,7 @@ def genes(
         they were chosen for differing.
     key_added
         Where in ``adata.uns`` to put the 100 most significant genes of up to 200 targets, for
-        ``sc.pl.rank_genes_groups(adata, key=...)`` and its kin. ``None`` writes nothing.
+        ``sc.pl.rank_genes_groups(adata, key=...)`` and its kin. ``None`` writes nothing, nor do ``pairs``.
 
     Returns
     -------
@@ -86,7 +86,8 @@ def genes(
     ``gene_id`` the identifier.
 
     ``log2_fold_change``, ``standard_error``
-        The 95% interval is the first, give or take 1.96 times the second.
+        The 95% interval is the first, give or take 1.96 times the second. The p-value is more
+        exact where counts are few, so the two can disagree near the threshold.
     ``log2_fold_change_shrunk``
         The same, drawn toward zero as far as it is uncertain. Rank genes by this one.
     ``mean_control``
@@ -122,7 +123,7 @@ def genes(
     if key_added is not None:
         adata.uns = {key: value for key, value in adata.uns.items() if key != key_added}
         top = table[table["status"] == OK].groupby("perturbation", observed=True).head(_SLOT_GENES)
-        if len(top):
+        if len(top) and pairs is None:
             # scanpy looks the genes up in var_names.
             adata.uns[key_added] = _scanpy_slot(top.assign(gene=top.get("gene_id", top["gene"])), design)
     return table
@@ -170,9 +171,7 @@ def _scanpy_slot(top: pd.DataFrame, design: Design) -> dict[str, object]:
     labels = strength.nlargest(_SLOT_TARGETS).index
     room = np.cumsum([len(label.encode()) + _FIELD_BYTES for label in labels]) <= _SLOT_BYTES
     labels = labels[room].sort_values()
-    # The fields have one length, which a table of pairs does not give them.
-    n_rows = groups.size()[labels].min()
-    tables = [groups.get_group(label).head(n_rows).sort_values("score", ascending=False) for label in labels]
+    tables = [groups.get_group(label).sort_values("score", ascending=False) for label in labels]
     parameters = {
         "groupby": design.perturbation_key,
         "reference": design.control[0],

@@ -54,7 +54,7 @@ def hits(
     ``pvalue``, ``qvalue``
         The second is adjusted over the tested targets, by Benjamini and Hochberg's rule.
     ``n_cells``, ``n_matched``
-        The target's cells, and those among them that have controls in their lane.
+        The target's cells, and those among them that share a batch and covariates with controls.
     ``status``
         ``hit``, ``no effect found``, ``few cells`` (under 10 matched cells or controls), ``few replicates``
         (under 2 on a side), ``not estimable`` (no matched control, or tied to a covariate or another target)
