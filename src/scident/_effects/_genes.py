@@ -119,7 +119,8 @@ def gene_tests(
             row = _by_replicate(row, sums, group, grid, *priors[sums.samples.paired[group]])
         arrays[:, group] = row[:4]
         any_gene[group] = row.any_gene
-    return GeneTests(cells, *arrays, any_gene)
+    change, variance, score, pvalue = arrays
+    return GeneTests(cells, change, variance, score, pvalue, any_gene)
 
 
 def _widen(

@@ -51,6 +51,7 @@ def hits(
 
     ``effect``, ``effect_low``, ``effect_high``
         The length of the shift, in standard deviations of the controls along it, and its 95% interval.
+        Between few replicates that interval is wide, and may reach 0 even for a hit.
     ``pvalue``, ``qvalue``
         The second is adjusted over the tested targets, by Benjamini and Hochberg's rule.
     ``n_cells``, ``n_matched``
