@@ -110,7 +110,8 @@ def test_names_stay_text_in_every_file(scident, screen, tmp_path):
     screen.write_zarr("screen.zarr")
     line = RUN.replace("h5ad", "zarr") + " --labels labels.tsv.gz --replicate-key lane --fdr 0.999"
     assert scident(line) == 0
-    assert contents(tmp_path / "out").keys() == {*OUTPUTS, MANIFEST}
+    files = {*OUTPUTS, MANIFEST} - {"targets.csv", "left_out.csv", "proteins.csv"}  # no guides or antibodies
+    assert contents(tmp_path / "out").keys() == files
     book = openpyxl.load_workbook("out/tables.xlsx")
     assert {cell.value for cell in book["hits"]["A"][1:]} == set(labels) - {"control"}
     assert {cell.data_type for cell in (*book["hits"]["A"], *book["genes"]["B"])} == {"s"}
@@ -122,7 +123,7 @@ def test_names_stay_text_in_every_file(scident, screen, tmp_path):
 
     (tmp_path / "out" / "notes.txt").write_text("mine")
     assert scident(f"{line} --overwrite --salient-prior standard") == 0
-    assert contents(tmp_path / "out").keys() == {*OUTPUTS, MANIFEST, "notes.txt"} - {"frame.json"}
+    assert contents(tmp_path / "out").keys() == {*files, "notes.txt"} - {"frame.json"}
 
 
 @pytest.mark.slow
@@ -155,7 +156,7 @@ def test_without_a_model_four_features_are_enough_and_torch_is_not_imported(tmp_
     tables = {
         f"{name}.csv" for name in ("hits", "genes", "guides", "responders", "interactions", "design", "lanes")
     }
-    others = {"report.html", "summary.txt", "annotated.h5ad", "tables.xlsx", MANIFEST}
+    others = {"report.html", "summary.txt", "self_check.csv", "annotated.h5ad", "tables.xlsx", MANIFEST}
     assert contents(tmp_path / "out").keys() == tables | others
 
 

@@ -85,8 +85,10 @@ def test_the_design_is_inferred(truth, analysed):
 
 
 def test_flags_win(truth, analysed):
-    adata, design, _ = analysed(f"{LANES} --pool-lanes --moi high --control QUIET1 ALPHA1_g[3] --no-qc")
-    assert (design.batch_key, design.moi) == (None, "high")
+    adata, design, settings = analysed(
+        f"{LANES} --pool-lanes --moi high --control QUIET1 ALPHA1_g[3] --no-qc --modality knockout"
+    )
+    assert (design.batch_key, design.moi, settings["modality"]) == (None, "high", "knockout")
     obs = adata.obs[adata.obs["guide"].isin(["QUIET1_g1", "ALPHA1_g3"])]
     assert set(obs["perturbation"]) == {"control"}
 
@@ -149,6 +151,7 @@ def test_a_refusal_names_the_flag_and_leaves_nothing(truth, scident, flags, mess
         ),
         ("Name it as replicate_key (--replicate-key).", "Name it as --replicate-key."),
         ("Too few. Use --no-model, or train=False.", "Too few. Use --no-model."),
+        ("Use --overwrite (in Python, overwrite=True) on X (dose=5).", "Use --overwrite on X (dose=5)."),
         ("Add --overwrite (overwrite=True).", "Add --overwrite."),
         ("Model fewer, with scident.pp.select_genes or --n-top-genes.", "Model fewer, with --n-top-genes."),
         ("Pass control=['a', 'b'].", "Pass --control 'a' 'b'."),
@@ -178,8 +181,14 @@ def test_the_demo_is_the_one_command_on_its_own_lanes(scident):
     )
     assert clusters.groupby(clusters.index.str[:-1]).nunique().tolist() == [1] * 4
     assert clusters.nunique() == 4
+    verdicts = pd.read_csv("out/guides.csv").set_index("guide")["verdict"]
+    assert verdicts.index[verdicts == "failed"].tolist() == ["ALPHA1_g3"]
+    assert set(pd.read_csv("out/proteins.csv").query("qvalue < 0.001")["perturbation"]) == {"BETA1", "BETA2"}
     assert "control" in set(anndata.read_h5ad("out/annotated.h5ad").obs["perturbation"])
     assert scident("run out/lane1/outs out/lane2/outs --out again --no-model") == 0
+    labelled = "run out/annotated.h5ad --perturbation-key perturbation --control control --out pooled"
+    assert scident(f"{labelled} --no-model") == 0
+    assert "within their own lane" not in Path("pooled/report.html").read_text(encoding="utf-8")
     assert Path("again/hits.csv").read_bytes() == Path("out/hits.csv").read_bytes()
 
 
@@ -195,9 +204,7 @@ def test_at_high_moi_with_hardly_a_control_all_but_the_model_is_given(scident, c
     adata.uns["guide_targets"] = [f"T{number // 2}" for number in range(50)] + ["control"] * 10
     assert scident(f"run {write_lanes(adata, ['a', 'b'] * 600)} --out out") == 0
     assert hits() == {"T0"}
-    assert "No model was trained: 2 cells" in " ".join(
-        anndata.read_h5ad("out/annotated.h5ad").uns["scident_notes"]
-    )
+    assert "No model was trained: it needs" in capsys.readouterr().err
 
 
 def test_papalexi_as_lanes_gives_the_six_strong_targets(scident, shared):

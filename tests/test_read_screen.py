@@ -328,7 +328,12 @@ def test_the_calls_of_other_programs(tmp_path, form):
         cells.obs = table.replace("negative", "multiple")
         found = read_screen(h5ad(cells, tmp_path / "a"), calls="assigned_guide")
         assert found.obsm["guide_calls"].toarray().tolist() == CALLED
-        assert found.obs["guide_call"].tolist()[:4] == ["A_1", "A_1|B_+_2", "NT_1|odd+one", "multiple"]
+        assert found.obs["scident_guide_call"].tolist()[:4] == [
+            "A_1",
+            "A_1|B_+_2",
+            "NT_1|odd+one",
+            "multiple",
+        ]
 
 
 def test_calls_in_a_layer_of_the_guides(tmp_path):

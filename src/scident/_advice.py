@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr
 from typing import Any, TextIO
 
 _QUOTED = r"""(?<!\w)'[^'\n]*'|"[^"\n]*\""""
@@ -17,7 +17,6 @@ _PYTHON_NAME = (
     r"|setup_anndata|load_query_data|select_genes)"
 )
 _SLOTS = [
-    (r" \((?:in Python, )?\w+=\w+\)", ""),
     (r"adata\.obs\[('[^']*')\]", r"the column \1"),
     (r"adata\.layers\[('[^']*')\]", r"the layer \1"),
     (r"in adata\.obs, which has", "a column of the cells, which have"),
@@ -53,7 +52,9 @@ def as_flags(text: str, options: Collection[str]) -> str:
         for pattern, words in _SLOTS:
             line = re.sub(pattern, words, line)
         line = re.sub(rf"{_QUOTED}|{_NAME}(?P<equals>=(?P<value>{_VALUE})?)?", reword, line)
-        line = re.sub(r"(--[a-z-]+)(?: \(\1\)|,? or \1\b)", r"\1", line)  # the message gave both forms
+        line = re.sub(
+            r"(--[a-z-]+)(?: \((?:in Python, )?\1\)|,? or \1\b)", r"\1", line
+        )  # the message gave both forms
         line = re.sub(rf"{_PYTHON_NAME}\w* or (?=--)", "", re.sub(r"scident\.(?=pp\.|tl\.)", "", line))
         first, *others = re.split(r"(?<=\.) (?=[A-Z]|the )", line)
         usable = [other for other in others if not re.search(_PYTHON_NAME, re.sub(_QUOTED, "''", other))]
@@ -77,8 +78,7 @@ class _Reworded:
 
 @contextmanager
 def console_in_flags(options: Collection[str]) -> Iterator[None]:
-    """Reword everything that the block prints, logs or warns of."""
-    out: Any = _Reworded(sys.stdout, options)
-    err: Any = _Reworded(sys.stderr, options)
-    with redirect_stdout(out), redirect_stderr(err):
+    """Reword everything that the block logs or warns of, and its progress."""
+    stream: Any = _Reworded(sys.stderr, options)
+    with redirect_stderr(stream):
         yield

@@ -16,13 +16,10 @@ from scident._arguments import closest, listing
 from scident._labels import as_list, clean_labels, looks_like_control, obs_column
 from scident._screen import Design, require_within_limits
 from scident.io._calls import CALL_COLUMN
-from scident.io._features import CALLS, NON_TARGETING
 from scident.io._lanes import LANE
-from scident.io._screen_files import NOTES, ScreenFiles
+from scident.io._modalities import CALLS, NON_TARGETING
+from scident.io._screen_files import ScreenFiles, add_notes
 from scident.pp._guide_library import CONTROL
-
-# The model learns the background from the cells with no targeting guide, and needs about this many.
-_MIN_MODEL_CONTROLS = 100
 
 
 @dataclass(frozen=True)
@@ -103,19 +100,6 @@ class Request:
             )
         return adata, Design(**keywords)
 
-    def can_train(self, adata: AnnData, design: Design) -> bool:
-        """Say whether a screen whose guides were called has controls for a model, and note it if not."""
-        if self.keywords["perturbation_key"] or design.moi != "high":
-            return True
-        n_controls = (adata.obs[design.perturbation_key] == CONTROL).sum()
-        if n_controls < _MIN_MODEL_CONTROLS:
-            _note(
-                adata,
-                f"No model was trained: {n_controls} cells have no targeting guide, and it needs "
-                f"{_MIN_MODEL_CONTROLS} to learn the background. The tests do not need them.",
-            )
-        return bool(n_controls >= _MIN_MODEL_CONTROLS)
-
     def _named_columns(self) -> list[tuple[str, str]]:
         arguments = {**self.keywords, **self.other_keys}.items()
         return [
@@ -142,12 +126,12 @@ class Request:
         if self.pool_lanes or LANE in roles or LANE not in adata.obs or adata.obs[LANE].nunique() < 2:
             return None
         if n_sources == 1 and self.keywords["perturbation_key"] and self.keywords["control"]:
-            _note(
+            add_notes(
                 adata,
                 f"The lanes are pooled. To compare within each, pass --batch-key {LANE}.",
             )
             return None
-        _note(
+        add_notes(
             adata,
             "Cells are compared within their own lane, which --pool-lanes turns off.",
         )
@@ -218,7 +202,9 @@ def _mark_controls(adata: AnnData, patterns: list[str]) -> None:
             )
         named += found
     adata.uns["guide_targets"] = targets.mask(names.isin(named), NON_TARGETING).to_numpy(object)
-    _note(adata, f"These guides were given the target {NON_TARGETING}, as --control says: {listing(named)}.")
+    add_notes(
+        adata, f"These guides were given the target {NON_TARGETING}, as --control says: {listing(named)}."
+    )
 
 
 def _names(pattern: str, label: str) -> bool:
@@ -234,9 +220,5 @@ def _usual_controls(adata: AnnData, key: str, separator: str) -> list[str]:
             f"No label of the column {key!r} is a usual name for a control. Name them with --control. "
             f"The labels are: {closest(CONTROL, labels)}."
         )
-    _note(adata, f"These labels were taken as controls, by their names: {listing(controls)}.")
+    add_notes(adata, f"These labels were taken as controls, by their names: {listing(controls)}.")
     return controls
-
-
-def _note(adata: AnnData, *sentences: str) -> None:
-    adata.uns[NOTES] = list(dict.fromkeys([*map(str, adata.uns.get(NOTES, [])), *sentences]))

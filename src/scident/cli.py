@@ -97,6 +97,7 @@ def run(
     guides: Path | None = None,
     calls: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = (),
     no_qc: bool = False,
+    modality: Literal["interference", "activation", "knockout"] | None = None,
     perturbation_key: str | None = None,
     control: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = (),
     labels: tuple[Path, ...] = (),
@@ -148,6 +149,9 @@ def run(
         column such as pertpy's.
     no_qc
         When guides are called, keep cells with low depth, few genes or a high mitochondrial share.
+    modality
+        What the guides should do to their target's own RNA, for the verdict on each. By default it is read
+        from the targets' own genes.
     perturbation_key
         The obs column with each cell's perturbation, if the cells have labels already.
     control
@@ -265,6 +269,7 @@ def run(
                 n_top_genes=n_top_genes,
                 fdr=fdr,
                 pairs=listed,
+                modality=modality,
                 max_steps=max_steps,
                 seed=seed,
                 accelerator=accelerator,
@@ -289,12 +294,9 @@ def _analyse(
     request.check(files)
     print(f"Reading {title}", file=sys.stderr)
     adata, design = request.read(files)
-    train = model_options is not None and request.can_train(adata, design)
-    options = model_options if train and model_options else {}
+    options = {"train": model_options is not None, **(model_options or {}), **settings}
     checkpoint = folder.path / _CHECKPOINT
-    results = _advising_in_flags(
-        analyse(adata, design, train=train, checkpoint=checkpoint, **options, **settings)
-    )
+    results = _advising_in_flags(analyse(adata, design, checkpoint=checkpoint, **options))
     print(results.summary())
     print("Writing the results", file=sys.stderr)
     folder.write({**writers(results, title), **(further_files or {})})
@@ -316,7 +318,9 @@ def _advising_in_flags(results: Results) -> Results:
             return [as_flags(line, _options()) for line in super().cautions()]
 
         def summary(self) -> str:
-            return as_flags(super().summary(), _options())
+            findings = self.findings()  # they hold no advice, and labels such as moi=2 without quotes
+            lines = super().summary().split("\n")
+            return "\n".join(line if line in findings else as_flags(line, _options()) for line in lines)
 
     return Advising(**vars(results))
 

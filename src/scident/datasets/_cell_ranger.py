@@ -10,7 +10,8 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from scident.io._features import ANTIBODY, GENE, GUIDE, NON_TARGETING
+from scident._features import ANTIBODY, GUIDE
+from scident.io._modalities import NON_TARGETING
 
 MATRIX = "filtered_feature_bc_matrix.h5"
 REFERENCE = "feature_reference.csv"
@@ -33,7 +34,7 @@ def write_outs(adata: AnnData, folder: Path) -> None:
     reference = pd.concat([guides, *antibodies]).fillna("").assign(read="R2", pattern="(BC)", sequence="")
     ids = adata.var.get("gene_ids", adata.var_names)
     genes = pd.DataFrame(
-        {"id": list(ids), "name": adata.var_names, "feature_type": GENE, "genome": "simulated"}
+        {"id": list(ids), "name": adata.var_names, "feature_type": "Gene Expression", "genome": "simulated"}
     )
     features = pd.concat([genes, reference]).fillna("")
     blocks = [adata.X, *(adata.obsm[key] for key in ("guide_counts", "protein_counts") if key in adata.obsm)]

@@ -13,11 +13,10 @@ from scipy import sparse
 from scident._arguments import closest, listing
 from scident._labels import clean_labels, label_text
 
-from ._features import CALLS
 from ._label_table import LabelTable
-from ._storable import set_columns
+from ._modalities import CALLS
 
-CALL_COLUMN = "guide_call"
+CALL_COLUMN = "scident_guide_call"
 
 # The names of Cell Ranger, crispat, guide_calling, Parse and pertpy, and then the plain ones.
 _GUIDE_COLUMNS = (
@@ -85,13 +84,9 @@ def with_calls(guides: AnnData | None, calls: pd.Series, cells: AnnData) -> AnnD
     guides.layers[CALLS] = of_cell @ of_label > 0
     if len(several := calls.index[calls.astype(str).str.casefold().isin(_SEVERAL)]):
         matrix = guides.layers[CALLS]
-        texts = pd.Series(
-            [
-                "|".join(names)
-                for names in np.split(guides.var_names[matrix.indices].to_numpy(), matrix.indptr[1:-1])
-            ]
-        )
-        set_columns(cells, {CALL_COLUMN: clean_labels(texts.mask(texts.index.isin(several), _SEVERAL[0]))})
+        by_cell = np.split(guides.var_names[matrix.indices].to_numpy(), matrix.indptr[1:-1])
+        texts = pd.Series(["|".join(names) for names in by_cell])
+        cells.obs[CALL_COLUMN] = clean_labels(texts.mask(texts.index.isin(several), _SEVERAL[0]))
     return guides
 
 

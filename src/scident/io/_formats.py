@@ -14,9 +14,9 @@ from scipy import sparse
 from scipy.io import mmread
 
 from scident._arguments import listing
+from scident._features import ANTIBODY, GUIDE
 
 from ._barcodes import SEQUENCE
-from ._features import ANTIBODY, GUIDE
 from ._h5ad import read_backed
 from ._sources import ACCEPTED, Format, Source
 
@@ -131,9 +131,14 @@ def _loom(path: Path) -> AnnData:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # anndata discourages the format
-            return anndata.io.read_loom(path)
+            warnings.simplefilter("ignore", anndata.ImplicitModificationWarning)  # rows are named below
+            adata = anndata.io.read_loom(path)
     except ImportError as error:
         raise ValueError("that needs the package loompy. Install it with 'pip install loompy'") from error
+    for table, key in (adata.obs, "obs_names"), (adata.var, "var_names"):
+        if key in table:  # where anndata writes the names, and does not look for them
+            table.index = pd.Index(table.pop(key)).rename(None)
+    return adata
 
 
 def _table(path: Path, notes: list[str]) -> AnnData:

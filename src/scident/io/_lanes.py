@@ -16,8 +16,8 @@ from scident._arguments import listing
 from scident._labels import clean_labels
 
 from ._barcodes import cell_name
-from ._features import Modalities
 from ._label_table import LabelTable
+from ._modalities import Modalities
 from ._storable import set_columns
 
 LANE = "lane"

@@ -13,23 +13,22 @@ from anndata import AnnData
 
 from scident._arguments import closest, listing
 from scident._counts import count_matrix
+from scident._keys import NOTES
 from scident._labels import as_list, clean_labels
 
 from ._barcodes import Barcodes
-from ._calls import call_table, listed_calls, with_calls
-from ._features import CALLS, Modalities, split_features, store
+from ._calls import CALL_COLUMN, call_table, listed_calls, with_calls
 from ._formats import read_source, reading
 from ._h5ad import read_obs
 from ._label_table import LabelTable, MissingColumnError
 from ._lanes import LANE, attach, join, lanes_by_ending
+from ._modalities import CALLS, Modalities, split_features, store
 from ._raw_counts import move_to_x, with_counts_in_x
 from ._sources import Format, Source, find_sources, lane_names
 from ._storable import set_columns
 from ._targets import guide_table, require_targets, targets_from
 
 File = str | os.PathLike[str]
-
-NOTES = "scident_notes"
 
 
 def read_screen(
@@ -68,7 +67,7 @@ def read_screen(
         The input, or the ending of the barcode. With several inputs, cell names start with the input's.
     ``obsm["guide_counts"]``, ``obsm["guide_calls"]``
         The guides' UMIs and the given calls, as CSR matrices of cells by guides.
-    ``obs["guide_call"]``
+    ``obs["scident_guide_call"]``
         The given calls as text, if they say of some cells only that they have several guides.
     ``uns["guide_names"]``, ``uns["guide_targets"]``
         The guides and their targets, in the order of those columns.
@@ -81,6 +80,12 @@ def read_screen(
     if layer is not None:
         move_to_x(adata, layer)
     return adata
+
+
+def add_notes(adata: AnnData, *sentences: str) -> None:
+    """Record what was inferred, once each."""
+    if sentences:
+        adata.uns[NOTES] = list(dict.fromkeys([*map(str, adata.uns.get(NOTES, [])), *sentences]))
 
 
 def _files(given: File | Iterable[File] | None) -> list[File]:
@@ -166,8 +171,8 @@ class ScreenFiles:
         guides = self._with_calls(adata, screen.guides, finder, notes)
         self._add_targets(guides, notes)
         store(adata, guides, screen.proteins)
-        if notes or NOTES in adata.uns:
-            adata.uns[NOTES] = list(dict.fromkeys([*map(str, adata.uns.get(NOTES, [])), *notes]))
+        adata.uns.pop(NOTES, None)  # an earlier run's could contradict this one's
+        add_notes(adata, *notes)
         return adata if listed.all() else adata[listed].to_memory(copy=True)
 
     def _parts(self, layer: str | None, find_counts: bool, notes: list[str]) -> list[tuple[str, Modalities]]:
@@ -230,6 +235,8 @@ class ScreenFiles:
         self, adata: AnnData, guides: AnnData | None, finder: Barcodes | None, notes: list[str]
     ) -> AnnData | None:
         slot = self._call_slot
+        if self._call_tables or slot not in (None, CALL_COLUMN):
+            adata.obs = adata.obs.drop(columns=CALL_COLUMN, errors="ignore")  # it spells out earlier calls
         if finder is not None and self._call_tables:
             matched = zip(self._call_tables, finder.match(self._call_tables, notes), strict=True)
             calls = pd.concat([listed_calls(table, rows, notes) for table, rows in matched])

@@ -9,8 +9,8 @@ import pandas as pd
 from scident._arguments import listing
 from scident._labels import looks_like_control
 
-from ._features import NON_TARGETING, TARGET_COLUMNS
 from ._label_table import LabelTable
+from ._modalities import NON_TARGETING, TARGET_COLUMNS
 
 
 def targets_from(table: LabelTable, guides: pd.DataFrame) -> pd.Series:

@@ -11,11 +11,9 @@ from scipy import sparse
 
 from scident._arguments import listing
 from scident._counts import count_matrix
+from scident._features import ANTIBODY, GUIDE, gene_mask, of_type
 from scident._rows import Matrix, on_disk, row_blocks
 
-GENE = "Gene Expression"
-GUIDE = "CRISPR Guide Capture"
-ANTIBODY = "Antibody Capture"
 CALLS = "guide_calls"
 
 # The columns that may name a guide's target, the best first.
@@ -48,17 +46,18 @@ class Modalities:
 
 def split_features(adata: AnnData, layer: str | None, notes: list[str]) -> Modalities:
     """Part a matrix by the types of its features. What :func:`store` has put in ``obsm`` is taken back."""
-    types = _feature_types(adata.var)
-    is_gene = types == GENE
+    is_guide = of_type(adata.var, GUIDE)
+    is_antibody = of_type(adata.var, ANTIBODY)
+    is_gene = ~is_guide if is_guide.all() else gene_mask(adata) & ~is_antibody
     counted = layer if is_gene.any() or layer in adata.layers else None
     found = Modalities(adata, _stored_guides(adata), _stored(adata, "protein"))
-    if (types == GUIDE).any():
-        found.guides = _guides(adata, types == GUIDE, counted)
-    if (types == ANTIBODY).any():
-        counts = _columns(count_matrix(adata, counted), types == ANTIBODY)
-        found.proteins = _modality(counts, adata, adata.var_names[types == ANTIBODY])
-    if others := sorted(set(types) - {GENE, GUIDE, ANTIBODY}):
-        notes.append(f"Features of these types are not genes, and are not used: {listing(others)}.")
+    if is_guide.any():
+        found.guides = _guides(adata, is_guide, counted)
+    if is_antibody.any():
+        counts = _columns(count_matrix(adata, counted), is_antibody)
+        found.proteins = _modality(counts, adata, adata.var_names[is_antibody])
+    if len(others := adata.var_names[~(is_gene | is_guide | is_antibody)]):
+        notes.append(f"Features that are no genes, guides or antibodies are not used: {listing(others, 3)}.")
     if not is_gene.any():
         found.genes = None
     elif not is_gene.all() and not on_disk(count_matrix(adata, layer)):
@@ -79,15 +78,6 @@ def store(adata: AnnData, guides: AnnData | None, proteins: AnnData | None) -> N
         adata.uns["guide_targets"] = guides.var["target"].to_numpy(object)
     if guides is not None and CALLS in guides.layers:
         adata.obsm[CALLS] = sparse.csr_matrix(guides.layers[CALLS] > 0)
-
-
-def _feature_types(var: pd.DataFrame) -> np.ndarray:
-    for column in var.columns.intersection(["feature_types", "feature_type"]):
-        types = var[column].astype(object).fillna(GENE).to_numpy()
-        # CELLxGENE has the kind of gene under the same name.
-        if {GENE, GUIDE, ANTIBODY} & set(types):
-            return types
-    return np.full(len(var), GENE, object)
 
 
 def _guides(adata: AnnData, chosen: np.ndarray, layer: str | None) -> AnnData:
