@@ -204,14 +204,25 @@ def downstream(options):
     adata, batch_key = read(options, "TAP-seq")
     target_of = dict(zip(adata.uns["guide_names"], adata.uns["guide_targets"], strict=True))
     rows = {}
+    n_kept = {}
     for moi in (None, "high"):
         found = call(adata, batch_key, moi=moi)[0]
+        n_kept[found.moi] = adata.obs["perturbation"].notna().sum()
         design = {"perturbation_key": "perturbation", "guide_key": "guide", "moi": found.moi}
         rows[f"scident, {found.moi} MOI"] = gene_calls(adata, **design)
     for method in adata.obs.columns[adata.obs.columns.str.startswith("crispat_")]:
         adata.obs["called"] = adata.obs[method].astype(object).mask(lambda guides: guides.isin(NO_CALL))
         adata.obs["target"] = adata.obs["called"].map(target_of)
         rows[method] = gene_calls(adata, perturbation_key="target", guide_key="called")
+    # How much of the difference is the number of cells? Thin the most generous calls to scident's number.
+    n_dropped = (~adata.obs["crispat_maximum"].isin(NO_CALL)).sum() - n_kept["low"]
+    for seed in SEEDS:
+        guides = adata.obs["crispat_maximum"].astype(object).mask(lambda guides: guides.isin(NO_CALL))
+        adata.obs["called"] = guides.drop(guides.dropna().sample(n_dropped, random_state=seed).index)
+        adata.obs["target"] = adata.obs["called"].map(target_of)
+        rows[f"crispat_maximum, thinned {seed}"] = gene_calls(
+            adata, perturbation_key="target", guide_key="called"
+        )
     store.report("guide_downstream", pd.DataFrame(rows).T.rename_axis("calls"))
 
 
