@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import DESIGN, poisson_screen
 
-from scident import tl
+from scident import analyse, tl
 
 DONORS = DESIGN(replicate_key="donor")
 PAIRED = [(donor, label, 60) for donor in range(4) for label in ("control", "A")]
@@ -97,3 +97,12 @@ def test_empty_cells_are_not_counted_and_one_control_a_batch_is_enough():
     hits = tl.hits(adata, DESIGN(batch_key="batch"))
     assert hits["status"].to_dict() == {"B": "hit", "A": "not estimable"}
     assert hits.loc["B", "effect_low"] > 0
+
+
+def test_a_high_moi_screen_needs_no_control_cell():
+    carried = np.random.default_rng(0).random((600, 8)) < 0.4
+    carried = carried[carried.any(axis=1)]
+    adata = poisson_screen(mixed_labels(carried), np.outer(carried[:, 0], np.arange(40) < 3))
+    results = analyse(adata, DESIGN(moi="high"), progress=False)
+    assert results.model is None
+    assert results.hits.query("status == 'hit'").index.tolist() == ["t0"]

@@ -134,9 +134,10 @@ class Design:
         return clean_labels(obs_column(adata, "perturbation_key", self.perturbation_key))
 
     def read_labels(self, adata: AnnData) -> pd.Categorical:
-        """Return what each cell's label stands for. Every control must occur."""
+        """Return what each cell's label stands for. Every control must occur, unless the MOI is high."""
         labels = self.typed_labels(adata)
-        self.vocabulary.require_controls(labels.categories, f"adata.obs[{self.perturbation_key!r}]")
+        if self.moi != "high":
+            self.vocabulary.require_controls(labels.categories, f"adata.obs[{self.perturbation_key!r}]")
         return self.vocabulary.read(labels)
 
     def parts(self, label: str) -> frozenset[str]:
