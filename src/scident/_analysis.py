@@ -16,7 +16,7 @@ from scident._arguments import listing, require_whole
 from scident._counts import count_matrix
 from scident._effects import Engine
 from scident._gene_names import listed_pairs
-from scident._keys import BLOCKS, MIN_TARGET_CELLS, NOTES, obsm_key
+from scident._keys import BLOCKS, NOTES, obsm_key
 from scident._labels import Labels, as_list, obs_column
 from scident._screen import Design, Screen
 from scident.report import Results
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from scident.model import MOCOcVAE
 
 # What a run leaves in the cells. An earlier run's would pass for this one's.
+_MIN_TRAINING_CONTROLS = 100
 _SLOTS = {
     "obs": ["scident_class", "scident_class_global", "scident_class_p_ko"],
     "obsm": [obsm_key("scident", block) for block in BLOCKS],
@@ -124,7 +125,7 @@ def analyse(
     screen = Screen(adata, design)
     engine = Engine(screen, () if pairs is None else listed_pairs(screen.var, screen.targets, pairs)[1])
     audit = tl.audit(adata, engine)
-    if train and screen.moi == "high" and screen.labels.isin(design.control).sum() < MIN_TARGET_CELLS:
+    if train and screen.moi == "high" and screen.labels.isin(design.control).sum() < _MIN_TRAINING_CONTROLS:
         train = False
         audit.notes.append(
             "No model was trained: it needs control cells, and almost every cell has a target."

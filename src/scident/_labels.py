@@ -26,6 +26,21 @@ _NUMBERED_CONTROL = re.compile(
     rf"(?:{_CONTROL}(?:[-_. ]?(?:ctrl|control|guide|s?g(?:rna)?))?[-_. ]?\d*_?){{1,2}}", re.I
 )
 
+_NO_GUIDE = re.compile(
+    r"un(assigned|known|classified|determined)|none|negative|no.?(guide|call)|not.?assigned|\*", re.I
+)
+_UNNAMED_GUIDES = re.compile(r"multiple|multiplet|doublet|ambiguous|ignore", re.I)
+
+
+def has_unnamed_guides(label: str) -> bool:
+    """Say whether a call stands for guides that it does not name, which is not the same as none."""
+    return bool(_UNNAMED_GUIDES.fullmatch(label))
+
+
+def is_no_call(label: str) -> bool:
+    """Say whether a label is one of the usual words for a cell whose guide is not known."""
+    return bool(_NO_GUIDE.fullmatch(label)) or has_unnamed_guides(label)
+
 
 def looks_like_control(label: str) -> bool:
     """Say whether a label is a usual name for a control.

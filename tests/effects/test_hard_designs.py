@@ -106,3 +106,12 @@ def test_a_high_moi_screen_needs_no_control_cell():
     results = analyse(adata, DESIGN(moi="high"), progress=False)
     assert results.model is None
     assert results.hits.query("status == 'hit'").index.tolist() == ["t0"]
+
+
+def test_a_screen_too_large_for_all_genes_tests_the_commonest_and_the_listed(monkeypatch):
+    monkeypatch.setattr("scident._screen._limits._MAX_TABLE", 20)
+    adata = poisson_screen(np.repeat(["control", "A"], 100), -3.0 * (np.arange(40) >= 20))
+    with pytest.warns(UserWarning, match="only the 20 most often detected of 40"):
+        assert set(tl.genes(adata, DESIGN())["gene"]) == set(adata.var_names[:20])
+    with pytest.warns(UserWarning, match="most often detected"):
+        assert tl.genes(adata, DESIGN(), gene_list=["gene30"])["gene"].tolist() == ["gene30"]

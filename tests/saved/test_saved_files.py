@@ -108,9 +108,10 @@ def test_the_constraints_of_format_1_get_a_status():
     assert MultiGroupVAE.load(FORMATS[0] / "groups").constraints()["status"].notna().all()
 
 
-def test_overwriting_format_1_removes_its_data(format_1):
+def test_overwriting_format_1_keeps_data_that_may_be_the_users_and_does_not_read_them(format_1):
     MOCOcVAE.load(format_1 / "model").save(format_1 / "query", overwrite=True)
-    assert not (format_1 / "query" / "adata.h5ad").exists()
+    assert (format_1 / "query" / "adata.h5ad").exists()
+    assert MOCOcVAE.load(format_1 / "query").adata is None
 
 
 def test_a_second_set_of_format_1_opens(tmp_path):

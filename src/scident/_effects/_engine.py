@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import pandas as pd
 from scipy import sparse
 
 from scident._keys import CONTROL_GUIDE, MIN_TARGET_CELLS, OK
-from scident._screen import Matching, Screen, membership, require_within_limits
+from scident._screen import Matching, Screen, membership, require_within_limits, room_for_genes
 
 from ._distance import DistanceTest
 from ._genes import GeneTests, GuideNoise, compare_cells, gene_tests, variance_grid
@@ -56,8 +57,17 @@ class Engine:
     def __init__(self, screen: Screen, genes: Iterable[int] = ()):
         self.screen = screen
         self.design = screen.design
-        self.columns = np.unique(np.r_[screen.expressed, screen.own_genes.indices, *genes])
-        require_within_limits(len(screen.rows), len(self.columns), len(screen.targets), tested=True)
+        require_within_limits(len(screen.rows), 1, len(screen.targets))
+        ranked = screen.by_detection
+        usual = ranked[np.isin(ranked, np.r_[screen.expressed, screen.own_genes.indices])]
+        wanted = pd.unique(np.r_[np.fromiter(genes, int), usual])
+        self.columns = np.sort(wanted[: room_for_genes(len(screen.targets))])
+        if len(self.columns) < len(wanted):
+            warnings.warn(
+                f"With {len(screen.targets):,} targets, only the {len(self.columns):,} most often detected "
+                f"of {len(wanted):,} genes fit in memory. To test all, take the targets in parts.",
+                stacklevel=2,
+            )
         self.table = screen.target_table()
         self.tested = (self.table["status"] == OK).to_numpy()
 

@@ -33,7 +33,7 @@ def target_evidence(engine: Engine) -> pd.DataFrame:
 def guide_evidence(engine: Engine) -> pd.DataFrame:
     """Return the same for each targeting guide, by its row in the screen's table, and its ``agreement``."""
     if engine.design.guide_key is not None:
-        engine = Engine(engine.screen.by_guide())
+        engine = Engine(engine.screen.by_guide(), engine.columns)
     screen = engine.cleaned
     rows = np.flatnonzero(~screen.guides["is_control"])
     target = screen.targets.get_indexer(screen.guides["perturbation"][rows])

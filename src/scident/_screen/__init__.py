@@ -5,7 +5,7 @@ from ._design import Design, control_labels
 from ._fitted import FittedDesign
 from ._indicators import combinations, dense, membership, one_hot
 from ._layout import Layout, labelled_rows, warn_if_confounded
-from ._limits import require_within_limits
+from ._limits import require_within_limits, room_for_genes
 from ._matching import Matching, Reference
 from ._replicates import Replicates
 from ._screen import CONTINUOUS_STEP, Screen
@@ -32,5 +32,6 @@ __all__ = [
     "membership",
     "one_hot",
     "require_within_limits",
+    "room_for_genes",
     "warn_if_confounded",
 ]

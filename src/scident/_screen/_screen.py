@@ -20,6 +20,7 @@ from ._cells import CellTable
 from ._design import Design
 from ._indicators import combinations, membership
 from ._layout import Layout, flexible
+from ._limits import room_for_genes
 from ._sizes import gene_weights, sample_factor
 from ._stream import Stream
 from ._values import checked_matrix, feature_moments, given_sizes
@@ -44,6 +45,8 @@ class Screen(Layout):
         The genes, without guides or antibodies, and the names by which they are shown.
     expressed, common
         The positions of the genes that are detected in 10 cells, and in 1% of the cells as well.
+    by_detection
+        The positions of all genes, with the most often detected first.
     checksum
         Of the cells' counts and labels, in any order.
     cell_size
@@ -71,7 +74,9 @@ class Screen(Layout):
             depth = np.log(np.maximum(self.size, self.size[size > 0].min()))
             self.covariates = np.c_[self.covariates, flexible(depth[:, None])]
         self.expressed = _at_least(n_detected, MIN_TARGET_CELLS)
-        self.common = _at_least(n_detected, max(MIN_TARGET_CELLS, _COMMON_SHARE * len(self.rows)))
+        self.by_detection = np.argsort(-n_detected, kind="stable")
+        common = _at_least(n_detected, max(MIN_TARGET_CELLS, _COMMON_SHARE * len(self.rows)))
+        self.common = np.intersect1d(common, self.by_detection[: room_for_genes(len(self.targets))])
 
     def _order(self, adata: AnnData, rows: np.ndarray) -> np.ndarray:
         matrix = by_row(checked_matrix(adata, self.design))

@@ -11,15 +11,10 @@ import numpy as np
 import pandas as pd
 
 from scident._arguments import listing
-from scident._labels import control_guide_family, match_labels
+from scident._labels import control_guide_family, is_no_call, match_labels
 
 # What stands for the empty place of a pair, besides the controls.
 _FILLERS = ("", "control", "ctrl")
-_NO_CALL = re.compile(
-    r"un(assigned|known|classified|determined)|none|negative|multiple|multiplet|doublet|ambiguous|ignore|"
-    r"no.?(guide|call)|not.?assigned|\*",
-    re.I,
-)
 
 
 class Vocabulary:
@@ -79,7 +74,7 @@ class Vocabulary:
         for label in labels:
             if label in known:
                 meanings[label] = label
-            elif (name := self.control_name(label)) or _NO_CALL.fullmatch(label):
+            elif (name := self.control_name(label)) or is_no_call(label):
                 meanings[label] = name
             elif parts := self.parts(label):
                 spellings[parts].append(label)

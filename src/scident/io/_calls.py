@@ -11,7 +11,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from scident._arguments import closest, listing
-from scident._labels import clean_labels, label_text
+from scident._labels import clean_labels, has_unnamed_guides, is_no_call, label_text
 
 from ._label_table import LabelTable
 from ._modalities import CALLS
@@ -30,9 +30,7 @@ _GUIDE_COLUMNS = (
     "sgRNA",
     "guides",
 )
-_NO_CALL = ("negative", "unassigned", "none", "*")
-# A cell with several guides that the calls do not name. It must not pass for a cell with none.
-_SEVERAL = ("multiple", "multiplet", "doublet")
+_SEVERAL = "multiple"
 # A plus between underscores is the guide's strand.
 _SEPARATOR = re.compile(r"([|;,]|(?<![_(])\+(?![_)]))")
 
@@ -50,7 +48,7 @@ def listed_calls(table: LabelTable, rows: pd.DataFrame, notes: list[str]) -> pd.
     calls = rows[table.key]
     if "number_of_cells" in rows:  # how many guides the cell has, of which only one may be listed
         n_listed = calls.groupby(rows[""]).transform("size")
-        calls = calls.mask(pd.to_numeric(rows["number_of_cells"], errors="coerce") > n_listed, _SEVERAL[0])
+        calls = calls.mask(pd.to_numeric(rows["number_of_cells"], errors="coerce") > n_listed, _SEVERAL)
     return calls.set_axis(rows[""])
 
 
@@ -82,11 +80,11 @@ def with_calls(guides: AnnData | None, calls: pd.Series, cells: AnnData) -> AnnD
         (np.ones(called.sum()), (calls.index[called], codes[called])), (cells.n_obs, len(labels))
     )
     guides.layers[CALLS] = of_cell @ of_label > 0
-    if len(several := calls.index[calls.astype(str).str.casefold().isin(_SEVERAL)]):
+    if len(several := calls.index[calls.astype(str).map(has_unnamed_guides).astype(bool)]):
         matrix = guides.layers[CALLS]
         by_cell = np.split(guides.var_names[matrix.indices].to_numpy(), matrix.indptr[1:-1])
         texts = pd.Series(["|".join(names) for names in by_cell])
-        cells.obs[CALL_COLUMN] = clean_labels(texts.mask(texts.index.isin(several), _SEVERAL[0]))
+        cells.obs[CALL_COLUMN] = clean_labels(texts.mask(texts.index.isin(several), _SEVERAL))
     return guides
 
 
@@ -96,7 +94,7 @@ def _guides_in(label: str | None, known: dict[str, int]) -> list[str]:
     >>> _guides_in("A+1|B_+_2+C", {"A+1": 0})
     ['A+1', 'B_+_2', 'C']
     """
-    if label is None or (label not in known and label.casefold() in (*_NO_CALL, *_SEVERAL)):
+    if label is None or (label not in known and is_no_call(label)):
         return []
     pieces = _SEPARATOR.split(label)
     names = []

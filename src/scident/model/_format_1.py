@@ -87,8 +87,8 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
     if outcome is not None and state["control"]:
         outcome["perturbations"] = _label_table(state)
     weights = {name: x for name, x in content["model_state_dict"].items() if name != "pyro_param_store"}
-    # Format 1 did not say whether the data beside it were its own.
-    return {"model_state_dict": weights, "attr_dict": attributes, "with_anndata": True}
+    # Format 1 did not say whether the data beside it were its own. They are read, and never removed.
+    return {"model_state_dict": weights, "attr_dict": attributes, "with_anndata": None}
 
 
 def design_of_checkpoint(design: FittedDesign, adata: AnnData) -> FittedDesign:

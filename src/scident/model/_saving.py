@@ -93,7 +93,7 @@ def load(
     registry = attributes.pop("registry_")
     if registry["model_name"] not in [cls.__name__, *other_classes]:
         raise ValueError(f"{file} holds a {registry['model_name']}. Load it with that class.")
-    if adata is None and content["with_anndata"] and data_file.exists():
+    if adata is None and content["with_anndata"] is not False and data_file.exists():
         adata = _read_data(data_file)
     cells = adata or None  # a hub folder has an AnnData of no cells
     if cells is not None:
@@ -173,6 +173,6 @@ def _were_saved_together(file: Path, data_file: Path) -> bool:
     """Tell a model's saved data from a file of the user's that has the same name."""
     try:
         with h5py.File(data_file) as data:
-            return "uns/_scvi_uuid" in data and read(file)["with_anndata"]
+            return "uns/_scvi_uuid" in data and read(file)["with_anndata"] is True
     except (OSError, ValueError):
         return False

@@ -10,13 +10,11 @@ from anndata import AnnData
 from scipy import sparse
 
 from scident._arguments import closest, listing
-from scident._labels import clean_labels
+from scident._labels import clean_labels, has_unnamed_guides, is_no_call
 from scident._screen._vocabulary import Vocabulary
 
 from ._guide_library import by_guide, guide_names
 
-_NO_CALL = frozenset({"negative", "unassigned", "none"})
-_SEVERAL = frozenset({"multiple", "multiplet", "doublet"})
 _PLUS = Vocabulary([], "+")
 
 
@@ -55,13 +53,13 @@ def _from_labels(
     table = sparse.csr_matrix(
         (np.ones(len(listed), bool), names.get_indexer(listed), offsets), (len(parts) + 1, len(names))
     )
-    several = labels.isin([label for label in labels.categories if label.casefold() in _SEVERAL])
+    several = labels.isin(list(filter(has_unnamed_guides, labels.categories)))
     return table[labels.codes.astype(int)].sorted_indices(), names, several
 
 
 def _guides_in(label: str, names: pd.Index | None) -> set[str]:
     if names is not None and label in names:
         return {label}
-    if label.casefold() in _NO_CALL | _SEVERAL:
+    if is_no_call(label):
         return set()
     return {guide for part in re.split("[|,;]", label) for guide in _PLUS.pieces(part)} - {""}

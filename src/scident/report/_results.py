@@ -215,7 +215,7 @@ def _self_check_cautions(check: pd.DataFrame, fdr: float) -> list[str]:
     lines = []
     if check["excluded"].any():
         lines.append(
-            "Control guides with an effect of their own, which were left out of the controls: "
+            "Control guides with an effect of their own, which do not count as controls: "
             f"{some(check.index[check['excluded']])}."
         )
     kept = check[~check["excluded"].astype(bool)]

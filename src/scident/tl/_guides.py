@@ -126,7 +126,7 @@ def guides(
         "verdict",
         "flag",
     ]
-    controls = _control_guides(engine)
+    controls = _control_guides(engine, fdr)
     everyone = pd.concat([table, controls] if len(controls) else [table], ignore_index=True)[columns]
     return Guides(everyone, targets[_SHOWN].join(counts).join(targets["verdict"]), modality)
 
@@ -211,14 +211,14 @@ def _verdicts(table: pd.DataFrame, modality: Modality, fdr: float) -> pd.Series:
     return table["status"].mask(table["status"] == OK, found)
 
 
-def _control_guides(engine: Engine) -> pd.DataFrame:
+def _control_guides(engine: Engine, fdr: float) -> pd.DataFrame:
     table = engine.screen.guides.query("is_control").assign(verdict=CONTROL_GUIDE)
     groups = engine.null_groups
     if len(groups.table) and (groups.table["kind"] == CONTROL_GUIDE).all():
         pvalues = engine.null_tests[0]["pvalue"]
         table["phenotype_qvalue"] = pd.Series(qvalues(pvalues.to_numpy()), pvalues.index)
         flagged = table.index.isin(pvalues.index[engine.excluded(groups)]) | (
-            table["phenotype_qvalue"] <= 0.05
+            table["phenotype_qvalue"] <= fdr
         )
         table["flag"] = pd.Series("control guide with an effect", table.index, object).where(flagged)
     return table

@@ -49,7 +49,8 @@ def self_check(
         Of the gene test. At an FDR of 5%, about one group in 20 should have any gene called, and at most 5%
         of the genes should have a p-value under 0.05.
     ``excluded``
-        Whether the guide has an effect of its own, and so was left out of the controls in every test.
+        Whether the guide has an effect of its own, and so does not count as a control. At high MOI its
+        cells still serve for comparison, like those of any other guide.
     """
     require_rate(fdr=fdr)
     engine = engine_of(adata, model, indices)
