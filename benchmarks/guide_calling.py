@@ -172,7 +172,7 @@ def real(options):
         adata, batch_key = read(options, screen)
         key = "guide" if "guide" in adata.obs else "perturbation"
         stored = adata.obs[key].astype(str)
-        found, _, seconds = call(adata, batch_key)
+        found, _, seconds = call(adata, batch_key, moi="high" if screen == "Gasperini" else None)
         same = (adata.obs[key].astype(str) == stored)[~stored.isin(NO_CALL)]
         rows[screen] = {
             "MOI": found.moi,

@@ -84,6 +84,17 @@ def test_the_design_is_inferred(truth, analysed):
     assert "feature_reference.csv" in " ".join(adata.uns["scident_notes"])
 
 
+def test_a_failed_lane_is_found_even_if_the_lanes_are_pooled(analysed):
+    rng = np.random.default_rng(0)
+    carried = rng.random((600, 20)) < np.repeat([0.2, 0.01], 300)[:, None]
+    adata = poisson_screen(["x"] * 600)
+    adata.obsm["guide_counts"] = sparse.csr_matrix(rng.poisson(0.05 + 40 * carried))
+    adata.uns["guide_names"] = [f"g{number}" for number in range(20)]
+    adata.uns["guide_targets"] = [f"T{number // 2}" for number in range(20)]
+    obs = analysed(f"run {write_lanes(adata, np.repeat(['a', 'b'], 300))} --out out --pool-lanes")[0].obs
+    assert (obs["scident_excluded"] == "failed lane").equals(obs["lane"] == "b")
+
+
 def test_flags_win(truth, analysed):
     adata, design, settings = analysed(
         f"{LANES} --pool-lanes --moi high --control QUIET1 ALPHA1_g[3] --no-qc --modality knockout"
@@ -96,7 +107,7 @@ def test_flags_win(truth, analysed):
 def test_cell_rangers_calls_are_calls_and_never_labels(truth, scident, analysed):
     for lane in ("lane1", "lane2"):
         barcodes = analysed(f"run {lane} --out out")[0].obs_names
-        calls = np.resize(["NT_g1", "BETA1_g1", "BETA1_g2"] * 5 + ["BETA1_g1|DELTA2_g1"], len(barcodes))
+        calls = np.resize(["NT_g1", "BETA1_g1", "BETA1_g2"] * 5 + ["BETA1_g3|DELTA2_g1"], len(barcodes))
         pd.DataFrame({"cell_barcode": barcodes, "feature_call": calls}).to_csv(f"{lane}.csv", index=False)
     adata = analysed(f"{LANES} --calls lane1.csv lane2.csv --no-qc")[0]
     assert adata.obs["perturbation"].value_counts().to_dict() == {
@@ -213,9 +224,10 @@ def test_papalexi_as_lanes_gives_the_six_strong_targets(scident, shared):
     assert hits() >= {"STAT1", "JAK2", "IFNGR1", "IFNGR2", "SMAD4", "IRF1"}
 
 
-def test_gasperini_as_lanes_gives_the_promoters(scident, shared):
+@pytest.mark.parametrize("flags", ["", "--moi high"])
+def test_gasperini_as_lanes_gives_the_promoters(scident, shared, flags):
     adata = shared("gasperini2019_highmoi.h5ad")
-    assert scident(f"run {write_lanes(adata, adata.obs['batch'])} --out out --no-model") == 0
+    assert scident(f"run {write_lanes(adata, adata.obs['batch'])} --out out --no-model {flags}") == 0
     genes = pd.read_csv("out/genes.csv").query("perturbation == gene")
     assert len(genes) == len(pd.read_csv(SHARED / "peers/gasperini_promoter_pairs.csv")) == 10
     lowered = genes.query("qvalue < 0.05 and score < 0")

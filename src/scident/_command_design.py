@@ -16,7 +16,7 @@ from scident._arguments import closest, listing
 from scident._labels import as_list, clean_labels, looks_like_control, obs_column
 from scident._screen import Design, require_within_limits
 from scident.io._calls import CALL_COLUMN
-from scident.io._lanes import LANE
+from scident.io._lanes import LANE, has_lanes
 from scident.io._modalities import CALLS, NON_TARGETING
 from scident.io._screen_files import ScreenFiles, add_notes
 from scident.pp._guide_library import CONTROL
@@ -154,7 +154,7 @@ class Request:
         found = pp.assign_guides(
             adata,
             calls=calls if self.has_calls else None,
-            batch_key=batch_key,
+            batch_key=LANE if has_lanes(adata) else batch_key,  # capture differs by lane, pooled or not
             moi=self.keywords["moi"],
             qc=self.qc,
             layer=self.keywords["layer"],

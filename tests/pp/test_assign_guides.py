@@ -62,16 +62,82 @@ def test_high_moi_joins_targets_and_keeps_cells_with_no_guide():
     assert adata.obs["scident_excluded"].isna().all()
 
     adata.obs["lane"] = np.where(np.arange(adata.n_obs) == 4, "failed", "good")
-    assert assign_guides(adata, batch_key="lane").excluded.loc["no guide"].tolist() == [1, 0]
+    assert assign_guides(adata, batch_key="lane").excluded.loc["failed lane"].tolist() == [1, 0]
 
 
-@pytest.mark.parametrize(("rate", "doublets", "moi"), [(0.3, None, "high"), (0.45, 0.05, "low")])
-def test_part_of_a_high_moi_library_is_told_from_poor_capture(rate, doublets, moi):
+def infected(sizes):
+    rng = np.random.default_rng(1)
+    return screen([rng.choice(20, size, replace=False) for size in sizes])
+
+
+@pytest.mark.parametrize("captured", [0.15, 0.3])
+def test_poor_capture_is_no_high_moi(captured):
     rng = np.random.default_rng(0)
-    sizes = rng.poisson(rate, 2000)
-    if doublets:
-        sizes = (rng.random(2000) < rate) * (1 + (rng.random(2000) < doublets))
-    assert assign_guides(screen([rng.choice(20, size, replace=False) for size in sizes])).moi == moi
+    sizes = (rng.random(2000) < captured) * (1 + (rng.random(2000) < 0.2))
+    adata = infected(sizes)
+    assert assign_guides(adata).moi == "low"
+    assert (adata.obs["scident_excluded"][sizes == 0] == "no guide").all()
+    assert "--moi high" in notes(adata)
+
+
+def test_part_of_a_high_moi_library_keeps_every_cell_once_it_is_named():
+    adata = infected(np.random.default_rng(0).poisson(0.3, 2000))
+    assert assign_guides(adata, batch_key="lane", moi="high").excluded.empty
+
+
+@pytest.mark.parametrize(
+    ("captured", "left_out"), [(0.05, "failed lane"), (0.3, "failed lane"), (0.7, "no guide"), (1, None)]
+)
+def test_at_high_moi_cells_whose_guides_were_missed_are_no_controls(captured, left_out):
+    rng = np.random.default_rng(0)
+    in_b = np.arange(2000) >= 1000
+    is_missed = in_b & (rng.random(2000) > captured)
+    adata = infected(rng.poisson(4, 2000) * ~is_missed)
+    found = assign_guides(adata, batch_key="lane")
+    assert found.moi == "high"
+    assert found.excluded.index.tolist() == [left_out] * bool(left_out)
+    assert adata.obs["perturbation"][in_b if left_out == "failed lane" else is_missed].isna().all()
+    assert adata.obs["perturbation"][~in_b].notna().all()
+
+
+def test_at_high_moi_a_lane_that_shows_few_of_each_cells_guides_has_failed():
+    adata = infected(np.random.default_rng(0).poisson(np.repeat([6, 1.2], 500)))
+    assert assign_guides(adata, batch_key="lane").excluded.loc["failed lane"].tolist() == [0, 500]
+
+
+LIBRARIES = {
+    "pairs of targets": [[0, 4], [1, 8], [2, 16], [5, 16], [9, 16], [12, 16], [6, 13], [17, 18]],
+    "one control in every vector": [[guide, 16] for guide in (0, 1, 4, 5, 8, 9, 12, 13, 17)],
+    "one target twice": [[guide, guide + 1] for guide in range(0, 20, 2)],
+}
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("dropout", [(0, 0), (0, 0.3), (0.5, 0), (0.5, 0.5), (0.85, 0)])
+def test_half_a_construct_never_gets_a_wrong_label(library, dropout):
+    vectors = np.resize(LIBRARIES[library], (1500, 2))
+    seen = np.random.default_rng(0).random(vectors.shape) >= dropout
+    adata = screen([vector[found] for vector, found in zip(vectors, seen, strict=True)])
+    found = assign_guides(adata, batch_key="lane")
+    assert (found.moi, len(found.constructs)) == ("low", len(LIBRARIES[library]))
+    kept = adata.obs["guide"].notna().to_numpy()
+    truth = np.array(["|".join(sorted(NAMES[guide] for guide in vector)) for vector in vectors])
+    assert (adata.obs["guide"][kept].astype(str) == truth[kept]).all()
+    assert kept[seen.any(axis=1) if library == "one target twice" else seen.all(axis=1)].mean() > 0.99
+
+
+def test_among_constructs_a_rare_lone_guide_is_a_half_and_a_common_one_has_its_own_vector():
+    adata = screen([[17], [17], *[[0, 4], [1, 8], [5, 9], [12, 13], [16]] * 60])
+    assign_guides(adata)
+    assert adata.obs["scident_excluded"].dropna().to_dict() == dict.fromkeys("01", "half a construct")
+
+
+@pytest.mark.parametrize(
+    ("name", "lane"), [("papalexi2021_guides", "replicate"), ("schraivogel2020_tapseq", "lane")]
+)
+def test_real_single_guide_libraries_have_no_constructs(shared, name, lane):
+    found = assign_guides(shared(f"{name}.h5ad").copy(), batch_key=lane)
+    assert (found.moi, len(found.constructs)) == ("low", 0)
 
 
 def test_dual_guide_constructs_are_kept_and_chance_pairs_are_not():

@@ -79,7 +79,7 @@ def join(parts: Sequence[tuple[str, Modalities]], notes: list[str]) -> Modalitie
         if by_id:
             adata.var_names = adata.var["gene_ids"].astype(str).to_numpy()
         adata.var_names_make_unique()
-        own = f"{name}_" + clean_labels(adata.obs[LANE]).astype(object) if _has_lanes(adata) else name
+        own = f"{name}_" + clean_labels(adata.obs[LANE]).astype(object) if has_lanes(adata) else name
         set_columns(adata, {LANE: own})
         adata.obs_names = cell_name(name, adata.obs_names).rename(None)
     shared = _shared_genes(
@@ -93,7 +93,8 @@ def join(parts: Sequence[tuple[str, Modalities]], notes: list[str]) -> Modalitie
     return Modalities(joined, *(_stack(parts, kind, notes) for kind in ("guides", "proteins")))
 
 
-def _has_lanes(adata: AnnData) -> bool:
+def has_lanes(adata: AnnData) -> bool:
+    """Say whether every cell has a lane, and there are several."""
     return LANE in adata.obs and adata.obs[LANE].notna().all() and adata.obs[LANE].nunique() > 1
 
 

@@ -12,7 +12,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from scident._arguments import require_choice
+from scident._arguments import listing, require_choice
 from scident._counts import count_matrix
 from scident._keys import EXCLUDED, NOTES
 from scident._labels import clean_labels, complete_labels
@@ -21,7 +21,14 @@ from ._cell_quality import CAUSES, measure_cells, poor_cells
 from ._given_calls import given_calls
 from ._guide_library import CONTROL, GUIDE_COUNTS, guide_counts, guide_names, guide_targets
 from ._guide_mixture import guide_probabilities
-from ._multiplicity import find_constructs, incomplete_constructs, infer_moi
+from ._multiplicity import (
+    failed_lanes,
+    find_constructs,
+    infer_moi,
+    lanes_with_lost_guides,
+    may_be_high_moi,
+    resolve_lone_guides,
+)
 
 GUIDE_PROBABILITIES = "guide_probabilities"
 
@@ -29,7 +36,8 @@ _NO_GUIDE = "no guide"
 _MULTIPLET = "multiplet"
 _IGNORED = "ignored guide"
 _INCOMPLETE = "half a construct"
-_CAUSES = (*CAUSES, _NO_GUIDE, _MULTIPLET, _INCOMPLETE, _IGNORED)
+_FAILED_LANE = "failed lane"
+_CAUSES = (*CAUSES, _FAILED_LANE, _NO_GUIDE, _MULTIPLET, _INCOMPLETE, _IGNORED)
 
 
 @dataclass(frozen=True, repr=False)
@@ -92,8 +100,8 @@ def assign_guides(
         The ``obs`` column with the lane.
     moi
         The multiplicity of infection. At ``"low"``, a cell needs exactly one guide or dual-guide construct.
-        At ``"high"`` it may have any number, and with no targeting guide it is a control. By default it is
-        chosen from the calls.
+        At ``"high"`` it may have any number, and with no targeting guide it is a control, unless its guides
+        seem to have been missed. By default it is high if more cells have several guides than have one.
     qc
         Leave out cells with low depth, few genes or a high mitochondrial share for their lane.
     layer
@@ -146,14 +154,36 @@ def assign_guides(
     used.sort_indices()
     constructs, has_construct = find_constructs(used, lanes.codes)
     n_vectors = np.where(unnamed, 2, used.getnnz(axis=1) - has_construct)
-    if len(constructs):
-        notes.append(
-            f"{len(constructs):,} pairs of guides recur far beyond chance, in {has_construct.sum():,} cells. "
-            "Each counts as one dual-guide construct."
-        )
+    n_guides = np.where(unnamed, 2, called.getnnz(axis=1))
+    is_failed = failed_lanes(n_guides, lanes.codes)
     if moi is None:
-        moi = infer_moi(n_vectors)
-        notes.append(_moi_note(moi, n_vectors))
+        judged = n_vectors[~is_failed[lanes.codes]]
+        moi = infer_moi(judged)
+        notes.append(_moi_note(moi, judged))
+    if is_failed.any():
+        notes.append(_failed_lane_note(moi, lanes, n_guides, is_failed))
+    if moi == "low":
+        used, is_half = resolve_lone_guides(used, constructs, targets)
+        uncertain = {
+            _NO_GUIDE: n_guides == 0,
+            _INCOMPLETE: is_half,
+            _IGNORED: n_vectors == 0,
+            _MULTIPLET: n_vectors > 1,
+        }
+    else:
+        has_lost = lanes_with_lost_guides(n_guides, lanes.codes) & ~is_failed
+        if has_lost.any():
+            notes.append(
+                f"In the lanes {listing(lanes.categories[has_lost], 3)}, far more cells have no guide than "
+                "infection explains. Their guides may have been missed, so they are left out."
+            )
+        uncertain = {
+            _FAILED_LANE: is_failed[lanes.codes],
+            _NO_GUIDE: (n_guides == 0) & has_lost[lanes.codes],
+            _MULTIPLET: unnamed,
+        }
+    if len(constructs):
+        notes.append(_construct_note(moi, len(constructs), has_construct))
 
     of_targets, target_names = _by_target(used, targets)
     causes: dict[str, np.ndarray] = {}
@@ -161,13 +191,7 @@ def assign_guides(
         notes.append("The quality of cells was not checked, because there are no raw RNA counts.")
     elif qc:
         causes = poor_cells(adata, measures, lanes, of_targets, target_names, notes)
-    has_call = (called.getnnz(axis=1) > 0) | unnamed
-    # The cells of a lane whose guide library failed must not pass for controls.
-    causes[_NO_GUIDE] = ~has_call if moi == "low" else np.bincount(lanes.codes, has_call)[lanes.codes] == 0
-    if moi == "low":
-        causes[_INCOMPLETE] = incomplete_constructs(used, constructs)
-        causes[_IGNORED] = n_vectors == 0
-    causes[_MULTIPLET] = n_vectors > 1 if moi == "low" else unnamed
+    causes |= uncertain
     codes = np.select(list(causes.values()), [_CAUSES.index(cause) for cause in causes], -1)
     kept = codes < 0
 
@@ -198,11 +222,41 @@ def _moi_note(moi: str, n_vectors: np.ndarray) -> str:
         "low": "Only cells with one are kept.",
         "high": "Each target is compared with all cells that lack it.",
     }
-    return (
+    note = (
         f"The multiplicity of infection is taken to be {moi}: {np.mean(n_vectors == 1):.0%} of cells have "
         f"one guide or construct, {np.mean(n_vectors > 1):.0%} several and "
         f"{np.mean(n_vectors == 0):.0%} none. {consequence[moi]}"
     )
+    if moi == "low" and may_be_high_moi(n_vectors):
+        note += (
+            " Poor guide capture gives such numbers, and so does a part of a high-MOI library. If the cells "
+            "with no call truly lack these guides, --moi high keeps them all."
+        )
+    return note
+
+
+def _failed_lane_note(moi: str, lanes: pd.Categorical, n_guides: np.ndarray, is_failed: np.ndarray) -> str:
+    consequence = {
+        "low": "Their cells with a call are kept.",
+        "high": "They are left out, since their cells may carry guides that were missed. If they differ "
+        "by design, analyse them in a run of their own.",
+    }
+    in_failed = is_failed[lanes.codes]
+    return (
+        f"Guide capture seems to have failed in the lanes {listing(lanes.categories[is_failed], 3)}: "
+        f"they have {n_guides[in_failed].mean():.2f} calls for each cell, against "
+        f"{n_guides[~in_failed].mean():.2f} in the others. {consequence[moi]}"
+    )
+
+
+def _construct_note(moi: str, n_constructs: int, has_construct: np.ndarray) -> str:
+    note = (
+        f"The library has dual-guide vectors: {n_constructs:,} pairs of guides recur far beyond chance, in "
+        f"{has_construct.sum():,} cells. Each counts as one construct."
+    )
+    if moi == "low":
+        note += " A cell with half of one is kept only if the missing guide must have the same target."
+    return note
 
 
 def _by_target(called: sparse.csr_matrix, targets: pd.Series) -> tuple[sparse.csr_matrix, pd.Index]:
