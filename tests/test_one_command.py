@@ -95,9 +95,26 @@ def test_a_failed_lane_is_found_even_if_the_lanes_are_pooled(analysed):
     assert (obs["scident_excluded"] == "failed lane").equals(obs["lane"] == "b")
 
 
+def test_the_report_shows_the_guide_calls(truth, scident):
+    assert scident(f"{LANES} --no-model") == 0
+    page = Path("out/report.html").read_text(encoding="utf-8")
+    assert 'alt="Guide calls"' in page
+    assert "800 cells also have guides (35) and antibodies (6)" in page
+    assert re.search(r"Cells left out, by cause: .*multiplet \(\d+\)", page)
+
+
+@pytest.mark.parametrize("moi", ["low", "high"])
+def test_a_label_that_is_the_gene_ctrl_is_a_target(scident, moi):
+    adata = poisson_screen(np.repeat(["NT", "CTRL", "A", "A+CTRL"], 30))
+    adata.var_names = ["CTRL", *adata.var_names[1:]]
+    adata.write_h5ad("screen.h5ad")
+    assert scident(f"run screen.h5ad --out out --perturbation-key perturbation --no-model --moi {moi}") == 0
+    assert pd.read_csv("out/hits.csv", index_col=0).loc["CTRL", "n_cells"] == {"low": 30, "high": 60}[moi]
+
+
 def test_flags_win(truth, analysed):
     adata, design, settings = analysed(
-        f"{LANES} --pool-lanes --moi high --control QUIET1 ALPHA1_g[3] --no-qc --modality knockout"
+        f"{LANES} --pool-lanes --moi high --control QUIET1 ALPHA1_g[123] --no-qc --modality knockout"
     )
     assert (design.batch_key, design.moi, settings["modality"]) == (None, "high", "knockout")
     obs = adata.obs[adata.obs["guide"].isin(["QUIET1_g1", "ALPHA1_g3"])]
@@ -143,6 +160,9 @@ def test_labelled_cells_keep_their_design_and_only_what_is_left_out_is_inferred(
         ("--perturbation-key target --control NT", "Pass --labels"),
         ("--perturbation-key target --calls x.csv", "Pass one of them"),
         ("--control AAVS1", "--control 'AAVS1' is no guide and no target"),
+        ("--control ALPHA1_g3", "For all of them, pass --control 'ALPHA1'."),
+        ("--control -Dox", "--control=-Dox"),
+        ("--control=-Dox", "--control '-Dox' is no guide"),
         ("--calls absent.csv", "--calls 'absent.csv' is no file"),
         ("--replicate-key donor", "--replicate-key 'donor' is not a column"),
         ("--layer umis", "--layer 'umis' is not among the layers"),

@@ -402,9 +402,34 @@ def test_one_lanes_table_never_labels_another_lane(tmp_path):
 
 
 def test_lanes_with_the_same_barcodes_are_told_apart_by_name_or_by_order(tmp_path):
-    paths = [count(ONE, tmp_path / "a"), count(ONE, tmp_path / "b")]
+    other = TWO.copy()
+    other.obs_names = ONE.obs_names
+    paths = [count(ONE, tmp_path / "a"), count(other, tmp_path / "b")]
     for label in "xy":
         table_of(ONE, label).to_csv(f"{label}.csv")
     assert read_screen(paths, labels=["x.csv", "y.csv"]).obs["target"].tolist() == ["x"] * N + ["y"] * N
     with pytest.raises(ValueError, match="its lane is not clear"):
         read_screen(paths, labels="x.csv")
+
+
+def test_a_copy_of_a_lane_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="same cells and counts"):
+        read_screen([count(ONE, tmp_path / "a"), count(TWO, tmp_path / "b"), count_mtx(ONE, tmp_path / "c")])
+
+
+@pytest.mark.parametrize("has_reference", [True, False])
+def test_guides_in_a_features_file_with_no_types_are_no_genes(tmp_path, has_reference):
+    outs = count_mtx(ONE, tmp_path / "lane")
+    features = outs / "filtered_feature_bc_matrix/features.tsv.gz"
+    table = pd.read_csv(features, sep="\t", header=None)
+    table[[0, 1]].to_csv(features, sep="\t", header=False, index=False)
+    guides = None
+    if not has_reference:
+        (outs / REFERENCE).unlink()
+        guides = tmp_path / "guides.csv"
+        columns = {"sgRNA": GUIDES, "target": TARGETS, "gene_id": ["E1", "E2", "", ""]}
+        pd.DataFrame(columns).to_csv(guides, index=False)
+    adata = read_screen(outs, guides=guides)
+    assert adata.var_names.tolist() == ["A", "B", "C"] + ["CD3", "CD4"] * (not has_reference)
+    assert adata.uns["guide_targets"].tolist() == TARGETS
+    assert (adata.obsm["guide_counts"] != ONE.obsm["guide_counts"]).nnz == 0

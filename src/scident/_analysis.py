@@ -43,6 +43,7 @@ def analyse(
     fdr: float = 0.05,
     pairs: pd.DataFrame | None = None,
     modality: Literal["interference", "activation", "knockout"] | None = None,
+    assignment: pp.GuideAssignment | None = None,
     cluster_key: str | None = None,
     label_keys: Labels | None = None,
     max_steps: int | None = None,
@@ -71,6 +72,8 @@ def analyse(
         As in :func:`scident.tl.genes`.
     modality
         As in :func:`scident.tl.guides`, which is run if there are guides, or targets that name genes.
+    assignment
+        What :func:`scident.pp.assign_guides` returned, for the report's figure of the guide calls.
     cluster_key, label_keys
         As in :func:`scident.tl.evaluate`.
     max_steps, checkpoint, accelerator
@@ -147,6 +150,7 @@ def analyse(
         trust=None,
         fdr=fdr,
         adata=adata,
+        assignment=assignment,
         settings=design.keywords | {"moi": screen.moi, "genes tested": len(engine.columns)},
         self_check=tl.self_check(adata, engine, fdr=fdr),
         guides=tl.guides(adata, engine, modality=modality, fdr=fdr) if has_guides else None,

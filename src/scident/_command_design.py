@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 import pandas as pd
@@ -13,13 +12,14 @@ from scipy import sparse
 
 from scident import pp
 from scident._arguments import closest, listing
-from scident._labels import as_list, clean_labels, looks_like_control, obs_column
+from scident._labels import as_list, clean_labels, obs_column, usual_controls
+from scident._notes import add_notes
 from scident._screen import Design, require_within_limits
 from scident.io._calls import CALL_COLUMN
 from scident.io._lanes import LANE, has_lanes
 from scident.io._modalities import CALLS, NON_TARGETING
-from scident.io._screen_files import ScreenFiles, add_notes
-from scident.pp._guide_library import CONTROL
+from scident.io._screen_files import ScreenFiles
+from scident.pp._guide_library import CONTROL, gene_names
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,8 @@ class Request:
                 }
                 require_within_limits(cells.n_obs, 1, len(targets))
 
-    def read(self, files: ScreenFiles) -> tuple[AnnData, Design]:
-        """Return the cells with their labels, and the whole design."""
+    def read(self, files: ScreenFiles) -> tuple[AnnData, Design, pp.GuideAssignment | None]:
+        """Return the cells with their labels, the whole design, and the guide calls if any were made."""
         keywords = dict(self.keywords)
         needed = [
             *as_list(keywords["batch_key"]),
@@ -92,13 +92,20 @@ class Request:
         adata = files.read(keywords["layer"], find_counts=find_counts, needed_keys=needed)
         self._require_columns(adata)
         keywords["batch_key"] = keywords["batch_key"] or self._lanes(adata, len(files.sources))
+        assignment = None
         if keywords["perturbation_key"] is None:
-            keywords |= self._call_guides(adata, keywords["batch_key"])
+            assignment = self._call_guides(adata, keywords["batch_key"])
+            keywords |= {
+                "perturbation_key": "perturbation",
+                "control": CONTROL,
+                "guide_key": keywords["guide_key"] or "guide",
+                "moi": assignment.moi,
+            }
         elif not keywords["control"]:
             keywords["control"] = _usual_controls(
                 adata, keywords["perturbation_key"], keywords["pair_separator"]
             )
-        return adata, Design(**keywords)
+        return adata, Design(**keywords), assignment
 
     def _named_columns(self) -> list[tuple[str, str]]:
         arguments = {**self.keywords, **self.other_keys}.items()
@@ -137,7 +144,7 @@ class Request:
         )
         return LANE
 
-    def _call_guides(self, adata: AnnData, batch_key: str | None) -> dict[str, Any]:
+    def _call_guides(self, adata: AnnData, batch_key: str | None) -> pp.GuideAssignment:
         if not self.has_calls and not ("guide_counts" in adata.obsm and "guide_names" in adata.uns):
             columns = f" The cells' columns are: {closest('perturbation', adata.obs)}." * (
                 adata.obs.shape[1] > 0
@@ -149,12 +156,11 @@ class Request:
             )
         _require_guides_in_each_lane(adata, CALLS if self.has_calls else "guide_counts")
         calls = CALL_COLUMN if CALL_COLUMN in adata.obs else CALLS
-        if self.keywords["control"]:
-            _mark_controls(adata, self.keywords["control"])
         found = pp.assign_guides(
             adata,
             calls=calls if self.has_calls else None,
             batch_key=LANE if has_lanes(adata) else batch_key,  # capture differs by lane, pooled or not
+            control=self.keywords["control"],
             moi=self.keywords["moi"],
             qc=self.qc,
             layer=self.keywords["layer"],
@@ -165,13 +171,7 @@ class Request:
                 f"give them the target {NON_TARGETING} in a table for --guides. The targets are: "
                 f"{closest(NON_TARGETING, found.guides['target'].dropna().unique())}."
             )
-        guide_key = self.keywords["guide_key"] or "guide"
-        return {
-            "perturbation_key": "perturbation",
-            "control": CONTROL,
-            "guide_key": guide_key,
-            "moi": found.moi,
-        }
+        return found
 
 
 def _require_guides_in_each_lane(adata: AnnData, slot: str) -> None:
@@ -188,37 +188,16 @@ def _require_guides_in_each_lane(adata: AnnData, slot: str) -> None:
         )
 
 
-def _mark_controls(adata: AnnData, patterns: list[str]) -> None:
-    """Give the controls' target to the guides that ``--control`` names, themselves or by their target."""
-    names = pd.Index(adata.uns["guide_names"])
-    targets = pd.Series(adata.uns.get("guide_targets", ""), names, object)
-    named = []
-    for pattern in patterns:
-        found = [name for name, target in targets.items() if any(_names(pattern, x) for x in (name, target))]
-        if not found and pattern != CONTROL:
-            raise ValueError(
-                f"control={pattern!r} is no guide and no target. The closest are: "
-                f"{closest(pattern, {*names, *targets} - {''})}."
-            )
-        named += found
-    adata.uns["guide_targets"] = targets.mask(names.isin(named), NON_TARGETING).to_numpy(object)
-    add_notes(
-        adata, f"These guides were given the target {NON_TARGETING}, as --control says: {listing(named)}."
-    )
-
-
-def _names(pattern: str, label: str) -> bool:
-    return label == pattern or fnmatchcase(label, pattern)
-
-
 def _usual_controls(adata: AnnData, key: str, separator: str) -> list[str]:
     labels = clean_labels(adata.obs[key]).categories
     parts = sorted({part.strip() for label in labels for part in label.split(separator)})
-    controls = list(filter(looks_like_control, labels)) or list(filter(looks_like_control, parts))
+    genes = gene_names(adata)
+    notes: list[str] = []
+    controls = usual_controls(labels, genes, notes) or usual_controls(parts, genes, notes)
     if not controls:
         raise ValueError(
             f"No label of the column {key!r} is a usual name for a control. Name them with --control. "
             f"The labels are: {closest(CONTROL, labels)}."
         )
-    add_notes(adata, f"These labels were taken as controls, by their names: {listing(controls)}.")
+    add_notes(adata, f"These labels were taken as controls, by their names: {listing(controls)}.", *notes)
     return controls

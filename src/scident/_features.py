@@ -9,6 +9,7 @@ from anndata.utils import make_index_unique
 
 from scident._labels import clean_labels
 
+GENES = "Gene Expression"
 GUIDE = "CRISPR Guide Capture"
 ANTIBODY = "Antibody Capture"
 # Other values, such as the biotypes that CELLxGENE keeps under the same name, are kinds of gene.
@@ -21,6 +22,11 @@ _GENE_ID = r"(ENS[A-Z]*G|FBgn|WBGene)\d+(\.\d+)?"
 def of_type(var: pd.DataFrame, *types: str) -> np.ndarray:
     """Mark the features of these types, as Cell Ranger names them."""
     return var[var.columns.intersection(_TYPE_COLUMNS)].isin(types).any(axis=1).to_numpy(bool)
+
+
+def has_types(var: pd.DataFrame) -> bool:
+    """Say whether the features' types are given, as Cell Ranger names them."""
+    return bool(of_type(var, GENES, *_NOT_GENES).any())
 
 
 def gene_mask(adata: AnnData) -> np.ndarray:

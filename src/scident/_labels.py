@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Container, Hashable, Iterable
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from scident._arguments import closest
+from scident._arguments import closest, listing
 
 Labels = Hashable | Iterable[Hashable]
 
@@ -27,9 +27,13 @@ _NUMBERED_CONTROL = re.compile(
 )
 
 _NO_GUIDE = re.compile(
-    r"un(assigned|known|classified|determined)|none|negative|no.?(guide|call)|not.?assigned|\*", re.I
+    r"(un|not.?)(assigned|known|classified|determined|detected|called)|none|negative"
+    r"|no.?(guide|s?grna|call)s?|\*",
+    re.I,
 )
-_UNNAMED_GUIDES = re.compile(r"multiple|multiplet|doublet|ambiguous|ignore", re.I)
+_UNNAMED_GUIDES = re.compile(r"multiple|multiplets?|doublets?|ambiguous|ignore", re.I)
+# A plus between underscores is the guide's strand.
+_BETWEEN_GUIDES = re.compile(r"([|;,]|(?<![_(])\+(?![_)]))")
 
 
 def has_unnamed_guides(label: str) -> bool:
@@ -42,6 +46,24 @@ def is_no_call(label: str) -> bool:
     return bool(_NO_GUIDE.fullmatch(label)) or has_unnamed_guides(label)
 
 
+def guides_in(call: str | None, known: Container[str]) -> list[str]:
+    """Split a call into guides. A known guide stays whole, whatever signs its name holds.
+
+    >>> guides_in("A+1|B_+_2+C", {"A+1"})
+    ['A+1', 'B_+_2', 'C']
+    """
+    if call is None or (call not in known and is_no_call(call)):
+        return []
+    pieces = _BETWEEN_GUIDES.split(call)
+    names = []
+    while pieces:
+        whole = (n for n in range(len(pieces), 0, -2) if "".join(pieces[:n]).strip() in known)
+        length = next(whole, 1)
+        names.append("".join(pieces[:length]).strip())
+        pieces = pieces[length + 1 :]
+    return list(dict.fromkeys(filter(None, names)))
+
+
 def looks_like_control(label: str) -> bool:
     """Say whether a label is a usual name for a control.
 
@@ -49,6 +71,22 @@ def looks_like_control(label: str) -> bool:
     [True, True, True, True, False]
     """
     return _NUMBERED_CONTROL.fullmatch(label) is not None
+
+
+def usual_controls(labels: Iterable[str], genes: Collection[str], notes: list[str]) -> list[str]:
+    """Return the labels with a usual name for a control. Beside other controls, a gene's name is a gene.
+
+    >>> [usual_controls(labels, {"CTRL"}, []) for labels in (["A", "CTRL", "NT"], ["A", "CTRL"])]
+    [['NT'], ['CTRL']]
+    """
+    usual = list(filter(looks_like_control, labels))
+    certain = [label for label in usual if label not in genes]
+    if certain and (doubtful := [label for label in usual if label in genes]):
+        notes.append(
+            f"These are measured genes, and were taken as targets: {listing(doubtful)}. "
+            "If they are controls, name them with --control."
+        )
+    return certain or usual
 
 
 def control_guide_family(label: str) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import io
+import re
 import shutil
 import sys
 from collections.abc import Iterator, Mapping
@@ -13,7 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from cyclopts import App, Parameter
+from cyclopts import App, CycloptsError, Parameter
 
 from scident import __version__
 from scident._advice import as_flags, console_in_flags
@@ -156,6 +157,7 @@ def run(
         The obs column with each cell's perturbation, if the cells have labels already.
     control
         The label or labels of the control cells. By default, the usual names, such as NT or Non-Targeting.
+        Write a label that starts with a dash as --control=-Dox.
     labels
         A CSV or TSV table of barcodes and columns to add to obs. Repeat the flag for each lane's table.
     layer
@@ -293,10 +295,12 @@ def _analyse(
 
     request.check(files)
     print(f"Reading {title}", file=sys.stderr)
-    adata, design = request.read(files)
+    adata, design, assignment = request.read(files)
     options = {"train": model_options is not None, **(model_options or {}), **settings}
     checkpoint = folder.path / _CHECKPOINT
-    results = _advising_in_flags(analyse(adata, design, checkpoint=checkpoint, **options))
+    results = _advising_in_flags(
+        analyse(adata, design, assignment=assignment, checkpoint=checkpoint, **options)
+    )
     print(results.summary())
     print("Writing the results", file=sys.stderr)
     folder.write({**writers(results, title), **(further_files or {})})
@@ -344,8 +348,26 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).rstrip('.')}. Add --traceback to see where this arose."
 
 
+def _dash_hint(words: list[str]) -> str | None:
+    """Say how to pass a value that was taken for an option.
+
+    >>> _dash_hint(["run", "--control", "NT", "-Dox"])
+    'If -Dox is a value, join it to its flag: --control=-Dox'
+    """
+    flag = None
+    for word in words:
+        if word.startswith("--"):
+            flag = word.partition("=")[0]
+        elif flag and re.match(r"-[^\d.]", word):
+            return f"If {word} is a value, join it to its flag: {flag}={word}"
+    return None
+
+
 def main() -> None:
     """Run a command."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label may be beyond the console's alphabet
-    app(sys.argv[1:])
+    try:
+        app(sys.argv[1:], exit_on_error=False)
+    except CycloptsError:  # it has been printed
+        sys.exit(_dash_hint(sys.argv[1:]) or 1)

@@ -200,6 +200,32 @@ def test_names_with_no_target_are_refused(names):
     assert list(adata.obs) == ["lane"]
 
 
+@pytest.mark.parametrize("control", ["AAVS1_1", "AAVS1", "AAV*"])
+def test_naming_a_control_guide_brings_in_its_siblings(control):
+    adata = screen(
+        [[cell % 7] for cell in range(140)], ["A_1", "A_2", "B_1", "B_2", "AAVS1_1", "AAVS1_2", "lacZ"]
+    )
+    found = assign_guides(adata, control=[control, "lacZ"])
+    assert found.guides["target"].tolist() == [*"AABB", *["control"] * 3]
+
+
+@pytest.mark.parametrize(
+    ("last", "control", "target"), [("NT", None, "CTRL"), ("B", None, "control"), ("NT", "CTRL", "control")]
+)
+def test_the_gene_ctrl_is_a_target_beside_other_controls(last, control, target):
+    adata = screen([[cell % 3] for cell in range(60)], ["g1", "g2", "g3"])
+    adata.var_names = ["CTRL", *adata.var_names[1:]]
+    adata.uns["guide_targets"] = ["CTRL", "A", last]
+    assert assign_guides(adata, control=control).guides.loc["g1", "target"] == target
+
+
+def test_words_for_no_call_are_no_guides():
+    words = ["no_sgRNA", "No gRNA", "Undetected", "not detected", "Multiplets", "doublets"]
+    adata = AnnData(obs=pd.DataFrame({"call": [*words, "A_1", "A_2", "B_1", "B_2"]}).rename(index=str))
+    assign_guides(adata, calls="call")
+    assert adata.obs["scident_excluded"].dropna().tolist() == ["no guide"] * 4 + ["multiplet"] * 2
+
+
 def test_calls_of_other_tools():
     adata = screen(singles(40))
     adata.obsm["guide_calls"] = adata.obsm["guide_counts"] > 10

@@ -2,8 +2,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from anndata import AnnData
+from support import poisson_screen
 
 from scident import tl
+from scident.datasets._cell_ranger import random_barcodes
 
 
 def test_the_audit_counts_and_names_what_is_wrong():
@@ -69,3 +71,13 @@ def test_a_perturbation_in_the_background_is_a_leak_even_with_few_controls(fitte
     table = tl.trust(adata, model).set_index(["column", "block"])
     assert table.loc[("is perturbed", "background"), "status"] == "leak"
     assert table.loc[("is perturbed", "background"), "accuracy"] > 0.75
+
+
+@pytest.mark.parametrize("batch_key", [None, "run"])
+def test_barcode_endings_that_are_not_declared_are_pointed_out(batch_key):
+    adata = poisson_screen(np.repeat(["control", "A"], 40)).copy()
+    adata.obs["run"] = ["1", "2"] * 40
+    barcodes = random_barcodes(80, np.random.default_rng(0))
+    adata.obs_names = [name[:-1] + run for name, run in zip(barcodes, adata.obs["run"], strict=True)]
+    result = tl.audit(adata, perturbation_key="perturbation", control="control", batch_key=batch_key)
+    assert ("2 endings" in " ".join(result.concerns)) == (batch_key is None)

@@ -13,8 +13,8 @@ import pandas as pd
 from scident._arguments import listing
 from scident._labels import control_guide_family, is_no_call, match_labels
 
-# What stands for the empty place of a pair, besides the controls.
-_FILLERS = ("", "control", "ctrl")
+# What stands for the empty place of a pair, besides the controls. CTRL and Ctrl are genes.
+_FILLERS = ("", "control", "Control", "CONTROL", "ctrl")
 
 
 class Vocabulary:
@@ -50,7 +50,7 @@ class Vocabulary:
     def parts(self, label: str) -> frozenset[str]:
         """Return the targets that a label names: two for ``A+B``, and one for ``A`` or ``A+ctrl``."""
         pieces = set(self.pieces(label)) - self._pieces_of_controls
-        return frozenset(x for x in pieces if x.casefold() not in _FILLERS and not self.control_name(x))
+        return frozenset(x for x in pieces if x not in _FILLERS and not self.control_name(x))
 
     def require_controls(self, labels: pd.Index, where: str) -> None:
         """Refuse a control that does not occur, even as a part of a label, or whose spelling is in doubt."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from scident._arguments import closest, listing
-from scident._labels import clean_labels, has_unnamed_guides, is_no_call, label_text
+from scident._labels import clean_labels, guides_in, has_unnamed_guides, label_text
 
 from ._label_table import LabelTable
 from ._modalities import CALLS
@@ -31,8 +30,6 @@ _GUIDE_COLUMNS = (
     "guides",
 )
 _SEVERAL = "multiple"
-# A plus between underscores is the guide's strand.
-_SEPARATOR = re.compile(r"([|;,]|(?<![_(])\+(?![_)]))")
 
 
 def call_table(path: Path) -> LabelTable:
@@ -58,7 +55,7 @@ def with_calls(guides: AnnData | None, calls: pd.Series, cells: AnnData) -> AnnD
     known = {} if guides is None else dict(zip(guides.var["name"], range(guides.n_vars), strict=True))
     if guides is not None:
         known |= {name: column for column, name in enumerate(guides.var_names)}
-    named = [_guides_in(label_text(label), known) for label in labels]
+    named = [guides_in(label_text(label), known) for label in labels]
     if guides is None:
         names = sorted({name for some in named for name in some})
         known = {name: column for column, name in enumerate(names)}
@@ -86,21 +83,3 @@ def with_calls(guides: AnnData | None, calls: pd.Series, cells: AnnData) -> AnnD
         texts = pd.Series(["|".join(names) for names in by_cell])
         cells.obs[CALL_COLUMN] = clean_labels(texts.mask(texts.index.isin(several), _SEVERAL))
     return guides
-
-
-def _guides_in(label: str | None, known: dict[str, int]) -> list[str]:
-    """Split a call into guides. A known guide stays whole, whatever signs its name holds.
-
-    >>> _guides_in("A+1|B_+_2+C", {"A+1": 0})
-    ['A+1', 'B_+_2', 'C']
-    """
-    if label is None or (label not in known and is_no_call(label)):
-        return []
-    pieces = _SEPARATOR.split(label)
-    names = []
-    while pieces:
-        whole = (n for n in range(len(pieces), 0, -2) if "".join(pieces[:n]).strip() in known)
-        length = next(whole, 1)
-        names.append("".join(pieces[:length]).strip())
-        pieces = pieces[length + 1 :]
-    return list(filter(None, names))

@@ -14,6 +14,7 @@ from scipy import sparse
 
 from scident._arguments import listing
 from scident._labels import clean_labels
+from scident._rows import Matrix, row_blocks
 
 from ._barcodes import cell_name
 from ._label_table import LabelTable
@@ -68,6 +69,23 @@ def lanes_by_ending(barcodes: pd.Index, aggregation: Path | None) -> pd.Categori
         names = {str(number): name for number, name in enumerate(table.rows[table.key], 1)}
         endings = endings.map(names) if endings.isin(names).all() else endings
     return clean_labels(endings)
+
+
+def require_distinct(matrices: Sequence[tuple[Path, pd.Index, Matrix]]) -> None:
+    """Refuse a matrix in which most cells have the barcode and the counts of an earlier matrix's cells."""
+    seen: dict[tuple[str, float], Path] = {}
+    for path, barcodes, counts in matrices:
+        squares = np.concatenate(
+            [block.astype(float).power(2).sum(axis=1).A1 for _, block in row_blocks(counts)]
+        )
+        cells = list(zip(barcodes[squares > 0], squares[squares > 0], strict=True))
+        copied = [seen[cell] for cell in cells if cell in seen]
+        if 2 * len(copied) > len(cells):
+            raise ValueError(
+                f"{path} has the same cells and counts as {copied[0]}, so they would count twice. "
+                "Name each lane once."
+            )
+        seen |= dict.fromkeys(cells, path)
 
 
 def join(parts: Sequence[tuple[str, Modalities]], notes: list[str]) -> Modalities:

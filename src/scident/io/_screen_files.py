@@ -13,20 +13,23 @@ from anndata import AnnData
 
 from scident._arguments import closest, listing
 from scident._counts import count_matrix
+from scident._features import GENES, has_types
 from scident._keys import NOTES
 from scident._labels import as_list, clean_labels
+from scident._notes import add_notes
 
 from ._barcodes import Barcodes
 from ._calls import CALL_COLUMN, call_table, listed_calls, with_calls
 from ._formats import read_source, reading
 from ._h5ad import read_obs
 from ._label_table import LabelTable, MissingColumnError
-from ._lanes import LANE, attach, join, lanes_by_ending
+from ._lanes import LANE, attach, join, lanes_by_ending, require_distinct
 from ._modalities import CALLS, Modalities, split_features, store
 from ._raw_counts import move_to_x, with_counts_in_x
 from ._sources import Format, Source, find_sources, lane_names
 from ._storable import set_columns
 from ._targets import guide_table, require_targets, targets_from
+from ._untyped import listed_types
 
 File = str | os.PathLike[str]
 
@@ -80,12 +83,6 @@ def read_screen(
     if layer is not None:
         move_to_x(adata, layer)
     return adata
-
-
-def add_notes(adata: AnnData, *sentences: str) -> None:
-    """Record what was inferred, once each."""
-    if sentences:
-        adata.uns[NOTES] = list(dict.fromkeys([*map(str, adata.uns.get(NOTES, [])), *sentences]))
 
 
 def _files(given: File | Iterable[File] | None) -> list[File]:
@@ -171,6 +168,11 @@ class ScreenFiles:
         guides = self._with_calls(adata, screen.guides, finder, notes)
         self._add_targets(guides, notes)
         store(adata, guides, screen.proteins)
+        beside = {"guides": guides, "antibodies": screen.proteins}
+        if found := [f"{kind} ({part.n_vars:,})" for kind, part in beside.items() if part is not None]:
+            notes.append(
+                f"The {adata.n_obs:,} cells also have {' and '.join(found)}, kept apart from the genes."
+            )
         adata.uns.pop(NOTES, None)  # an earlier run's could contradict this one's
         add_notes(adata, *notes)
         return adata if listed.all() else adata[listed].to_memory(copy=True)
@@ -179,9 +181,11 @@ class ScreenFiles:
         """Return each matrix of genes, with its guides and antibodies, after the name of its input."""
         parts: list[tuple[str, Modalities]] = []
         without_genes = []
+        matrices = []
         for source in self.sources:
             name = self.names[source.run]
             for adata in read_source(source, notes, alone=len(self.sources) == 1):
+                self._add_types(adata, source, notes)
                 part = split_features(with_counts_in_x(adata, notes) if find_counts else adata, layer, notes)
                 if part.guides is not None and self._guides is None:
                     _add_reference_targets(part.guides, source, notes)
@@ -190,7 +194,7 @@ class ScreenFiles:
                 if part.genes is None:
                     without_genes.append((part, source, len(parts)))
                     continue
-                count_matrix(part.genes, layer)
+                counts = count_matrix(part.genes, layer)
                 if source.sample is not None and len(self.sources) > len(self.names):
                     part.genes.obs["sample"] = source.sample
                     notes.append(
@@ -199,12 +203,27 @@ class ScreenFiles:
                 if len(self.sources) > 1:
                     _add_lanes_by_ending(part.genes, source, [])
                 parts.append((name, part))
+                matrices.append((source.path, part.genes.obs_names, counts))
         if not parts:
             raise ValueError(f"{self.sources[0].path} has no genes. Name the counts of gene expression.")
+        if len(matrices) > 1:
+            require_distinct(matrices)
         hosts = [host for _, host in parts]
         for part, source, n_before in without_genes:
             attach(part, str(source.path), [*hosts[:n_before][::-1], *hosts[n_before:]])
         return parts
+
+    def _add_types(self, adata: AnnData, source: Source, notes: list[str]) -> None:
+        """Tell guides and antibodies from genes by the tables that list them, if the counts do not."""
+        if has_types(adata.var):
+            return
+        reference = _feature_reference(source)
+        tables = [reference and LabelTable(reference, [], ""), self._guides]
+        for table in filter(None, tables):
+            types = listed_types(adata.var, table, notes)
+            if (types != GENES).any():
+                adata.var["feature_types"] = types
+                return
 
     def _describe_lanes(self, adata: AnnData, n_inputs: int, notes: list[str]) -> None:
         if n_inputs > 1:
@@ -271,10 +290,13 @@ class ScreenFiles:
         notes.append(f"The guides' targets are the column {self._guides.key!r} of {self._guides.path.name}.")
 
 
+def _feature_reference(source: Source) -> Path | None:
+    return source.in_run("feature_reference.csv") if source.format in (Format.H5, Format.MTX) else None
+
+
 def _add_reference_targets(guides: AnnData, source: Source, notes: list[str]) -> None:
     """Take the targets of Cell Ranger's feature reference, in which their columns are optional."""
-    is_10x = source.format in (Format.H5, Format.MTX)
-    if is_10x and (path := source.in_run("feature_reference.csv")) is not None:
+    if (path := _feature_reference(source)) is not None:
         try:
             guides.var["target"] = targets_from(guide_table(path), guides.var)
         except MissingColumnError:

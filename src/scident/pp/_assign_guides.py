@@ -14,8 +14,9 @@ from scipy import sparse
 
 from scident._arguments import listing, require_choice
 from scident._counts import count_matrix
-from scident._keys import EXCLUDED, NOTES
-from scident._labels import clean_labels, complete_labels
+from scident._keys import EXCLUDED
+from scident._labels import Labels, as_list, clean_labels, complete_labels
+from scident._notes import add_notes
 
 from ._cell_quality import CAUSES, measure_cells, poor_cells
 from ._given_calls import given_calls
@@ -76,6 +77,7 @@ def assign_guides(
     adata: AnnData,
     *,
     calls: str | None = None,
+    control: Labels | None = None,
     batch_key: str | None = None,
     moi: Literal["low", "high"] | None = None,
     qc: bool = True,
@@ -96,6 +98,9 @@ def assign_guides(
     calls
         Take another tool's calls: a boolean ``obsm`` entry of cells by guides, or an ``obs`` column of guide
         names, several joined by ``|`` or ``+``.
+    control
+        Targets that are controls besides those with a usual name, or patterns such as ``"safe_*"``. Naming a
+        guide names its target.
     batch_key
         The ``obs`` column with the lane.
     moi
@@ -138,7 +143,7 @@ def assign_guides(
     else:
         names = guide_names(adata)
         unnamed = np.zeros(adata.n_obs, bool)
-    targets = guide_targets(adata, names, notes)
+    targets = guide_targets(adata, names, list(map(str, as_list(control))), notes)
     measures = measure_cells(adata, counts) if qc or calls is None else None
     probabilities = None
     if calls is None:
@@ -298,7 +303,7 @@ def _write(
         adata.obsm[GUIDE_PROBABILITIES] = probabilities
     elif GUIDE_PROBABILITIES in adata.obsm:
         del adata.obsm[GUIDE_PROBABILITIES]
-    adata.uns[NOTES] = list(dict.fromkeys([*map(str, adata.uns.get(NOTES, [])), *notes]))
+    add_notes(adata, *notes)
 
 
 def _count_by_lane(causes: pd.Categorical, lanes: pd.Categorical) -> pd.DataFrame:

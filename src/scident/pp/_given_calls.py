@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import re
-
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
 from scident._arguments import closest, listing
-from scident._labels import clean_labels, has_unnamed_guides, is_no_call
-from scident._screen._vocabulary import Vocabulary
+from scident._labels import clean_labels, guides_in, has_unnamed_guides
 
 from ._guide_library import by_guide, guide_names
-
-_PLUS = Vocabulary([], "+")
 
 
 def given_calls(adata: AnnData, key: str) -> tuple[sparse.csr_matrix, pd.Index, np.ndarray]:
@@ -41,7 +36,7 @@ def given_calls(adata: AnnData, key: str) -> tuple[sparse.csr_matrix, pd.Index, 
 def _from_labels(
     labels: pd.Categorical, names: pd.Index | None, key: str
 ) -> tuple[sparse.csr_matrix, pd.Index, np.ndarray]:
-    parts = [_guides_in(label, names) for label in labels.categories]
+    parts = [guides_in(label, () if names is None else names) for label in labels.categories]
     listed = pd.Index([guide for guides in parts for guide in guides], dtype=object)
     names = listed.unique().sort_values().rename("guide") if names is None else names
     if len(unknown := listed.difference(names)):
@@ -55,11 +50,3 @@ def _from_labels(
     )
     several = labels.isin(list(filter(has_unnamed_guides, labels.categories)))
     return table[labels.codes.astype(int)].sorted_indices(), names, several
-
-
-def _guides_in(label: str, names: pd.Index | None) -> set[str]:
-    if names is not None and label in names:
-        return {label}
-    if is_no_call(label):
-        return set()
-    return {guide for part in re.split("[|,;]", label) for guide in _PLUS.pieces(part)} - {""}

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from scident._arguments import listing
+from scident._arguments import closest, listing
 from scident._counts import looks_like_counts
 from scident._features import ANTIBODY, GUIDE, gene_mask, of_type
-from scident._labels import label_text, looks_like_control
+from scident._labels import label_text, looks_like_control, usual_controls
 from scident._rows import Matrix, row_blocks
 
 CONTROL = "control"
@@ -86,20 +88,22 @@ def guide_counts(adata: AnnData, counts: Matrix | None) -> sparse.csr_matrix | N
     return umis
 
 
-def guide_targets(adata: AnnData, names: pd.Index, notes: list[str]) -> pd.Series:
+def guide_targets(adata: AnnData, names: pd.Index, control: Sequence[str], notes: list[str]) -> pd.Series:
     """Return each guide's target: ``"control"`` for a control, and NaN for a guide that is to be ignored."""
     given = [label_text(target) for target in adata.uns.get(GUIDE_TARGETS, [None] * len(names))]
     if len(given) != len(names):
         raise ValueError(f"There are {len(given)} guide targets for {len(names)} guides. {_TABLE}")
     targets = pd.Series(given, names, dtype=object, name="target")
+    genes = gene_names(adata)
     if (missing := targets.isna()).any():
-        derived = _targets_in_names(names[missing], adata)
+        derived = _targets_in_names(names[missing], genes, control)
         targets[missing] = derived
         notes.append(
             f"The targets of {len(derived):,} guides were read from their names, "
             f"such as {derived[0]} from {names[missing][0]}."
         )
-    controls = [target for target in targets.unique() if looks_like_control(target)]
+    named = _named_controls(targets, control, genes)
+    controls = list(dict.fromkeys([*named, *usual_controls(targets.unique(), genes - {*named}, notes)]))
     is_control = targets.isin(controls)
     if is_control.any():
         notes.append(f"{is_control.sum():,} guides are controls, by their target: {listing(controls, 3)}.")
@@ -115,15 +119,49 @@ def gene_spellings(adata: AnnData) -> list[pd.Index]:
     return [pd.Index(names.astype(object).map(str)) for names in (adata.var_names, *texts)]
 
 
-def _targets_in_names(names: pd.Index, adata: AnnData) -> list[str]:
-    """Cut the guide's number off each name. Most results must be measured genes, or have several guides."""
+def gene_names(adata: AnnData) -> set[str]:
+    """Return every spelling of the measured genes."""
     is_gene = measured_genes(adata)
-    genes = {gene for spelling in gene_spellings(adata) for gene in spelling[is_gene]}
+    return {gene for spelling in gene_spellings(adata) for gene in spelling[is_gene]}
+
+
+def _matches(label: str, *patterns: str) -> bool:
+    return any(label == pattern or fnmatchcase(label, pattern) for pattern in patterns)
+
+
+def _named_controls(targets: pd.Series, control: Sequence[str], genes: set[str]) -> list[str]:
+    """Return the targets that ``control`` names, themselves or by a guide, which brings in its siblings."""
+    is_named = np.zeros(len(targets), bool)
+    for pattern in control:
+        found = [_matches(guide, pattern) or _matches(target, pattern) for guide, target in targets.items()]
+        if not any(found) and pattern != CONTROL:
+            raise ValueError(
+                f"control={pattern!r} is no guide and no target. The closest are: "
+                f"{closest(pattern, {*targets.index, *targets})}."
+            )
+        is_named |= found
+    named = targets[is_named].unique().tolist()
+    if len(siblings := targets[~is_named & targets.isin(genes.intersection(named))]):
+        raise ValueError(
+            f"Only some guides of the gene {siblings.iloc[0]!r} are named as controls, and not "
+            f"{listing(siblings.index, 3)}. For all of them, pass control={siblings.iloc[0]!r}. For some, "
+            "give them the target Non-Targeting in a table for --guides."
+        )
+    return named
+
+
+def _targets_in_names(names: pd.Index, genes: set[str], control: Sequence[str]) -> list[str]:
+    """Cut the guide's number off each name. Most results must be measured genes, or have several guides."""
     bare = [_PREFIX.sub("", name) for name in names]
     stems = [name if name in genes else _SUFFIX.sub("", name) for name in bare]
     while len(set(stems)) > 1 and len({stem.partition("_")[:2] for stem in stems}) == 1:
         stems = [stem.partition("_")[2] for stem in stems]  # without the library's own prefix
-    n_guides = Counter(stem for stem in stems if not looks_like_control(stem))
+    named = {
+        stem
+        for name, stem in zip(names, stems, strict=True)
+        if (_matches(name, *control) or _matches(stem, *control)) and not _NOT_A_TARGET.fullmatch(stem)
+    }
+    n_guides = Counter(stem for stem in stems if not looks_like_control(stem) and stem not in named)
     doubtful = {stem for stem, n in n_guides.items() if n == 1 and stem not in genes}
     unreadable = [
         name

@@ -13,6 +13,7 @@ from scipy import stats
 
 from scident._keys import CONTROL_GUIDE, HIT, MIN_SEPARATION
 from scident.io import backing_files
+from scident.pp import GuideAssignment
 from scident.tl import Audit, Guides, Programmes, Responders
 
 from ._folder import claim
@@ -40,6 +41,8 @@ class Results:
         The rate that the hits were called at. It is applied to the genes too.
     self_check, guides, proteins
         What the functions of these names return; ``None`` where the screen has no guides or proteins.
+    assignment
+        What :func:`scident.pp.assign_guides` found, if the guides were called.
     adata
         The cells, with the embeddings and the analyses' slots.
     settings
@@ -60,6 +63,7 @@ class Results:
     guides: Guides | None = None
     proteins: pd.DataFrame | None = None
     scores: pd.DataFrame | None = None
+    assignment: GuideAssignment | None = None
     adata: AnnData | None = None
     settings: Mapping[str, object] = field(default_factory=dict)
 

@@ -16,6 +16,7 @@ from scident._features import gene_mask, symbol_column
 from scident._keys import EXCLUDED, FEW_CELLS, FEW_REPLICATES, MIN_TARGET_CELLS, NOT_ESTIMABLE, NOTES, OK
 from scident._labels import clean_labels, looks_like_control
 from scident._screen import Design, Layout, one_hot
+from scident.io._lanes import lanes_by_ending
 
 from ._inputs import DesignOrModel
 
@@ -111,10 +112,17 @@ def audit(adata: AnnData, design: DesignOrModel | None = None, **keywords: Any) 
             f"{len(layout.replicates.block)}, {'paired' if layout.replicates.paired else 'not paired'}"
         )
     concerns = _concerns(layout, targets, lanes) + _undeclared_samples(adata, layout)
+    concerns += _undeclared_lanes(adata, layout)
     if len(dates := adata.var_names[adata.var_names.astype(str).str.casefold().str.fullmatch(_DATE)]):
         concerns.append(f"Gene names that a spreadsheet turned into dates: {listing(dates)}.")
     left_out = _left_out(adata, layout, lane)
-    return Audit(targets, guides, lanes, concerns, layout.moi, replicates, _notes(adata, layout), left_out)
+    notes = _notes(adata, layout)
+    if EXCLUDED in adata.obs and len(left_out):
+        causes = left_out.groupby("cause")["n_cells"].sum().sort_values(ascending=False)
+        notes.append(
+            f"Cells left out, by cause: {', '.join(f'{cause} ({n:,})' for cause, n in causes.items())}."
+        )
+    return Audit(targets, guides, lanes, concerns, layout.moi, replicates, notes, left_out)
 
 
 def _left_out(adata: AnnData, layout: Layout, lane: pd.Categorical) -> pd.DataFrame:
@@ -146,6 +154,23 @@ def _notes(adata: AnnData, layout: Layout) -> list[str]:
     if (column := symbol_column(adata.var)) is not None:
         notes.append(f"Genes are shown by their symbols, from the column {column!r}.")
     return [*map(str, adata.uns.get(NOTES, [])), *notes]
+
+
+def _undeclared_lanes(adata: AnnData, layout: Layout) -> list[str]:
+    """Point out barcode endings that the design's columns do not tell apart."""
+    endings = lanes_by_ending(adata.obs_names, None)
+    if endings is None:
+        return []
+    groups = [layout.stratum]
+    if layout.design.replicate_key is not None:
+        groups.append(clean_labels(adata.obs[layout.design.replicate_key]).codes[layout.rows])
+    if pd.Series(endings.codes[layout.rows]).groupby(groups).nunique().max() == 1:
+        return []
+    return [
+        f"The barcodes have {len(endings.categories)} endings, which usually stand for lanes: "
+        f"{listing(endings.categories, 5)}. Cells are compared across them. To compare within each, name the "
+        "column of lanes as batch_key (--batch-key)."
+    ]
 
 
 def _undeclared_samples(adata: AnnData, layout: Layout) -> list[str]:
