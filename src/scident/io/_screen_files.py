@@ -218,7 +218,7 @@ class ScreenFiles:
         if has_types(adata.var):
             return
         reference = _feature_reference(source)
-        tables = [reference and LabelTable(reference, [], ""), self._guides]
+        tables = [LabelTable(reference, [], "") if reference else None, self._guides]
         for table in filter(None, tables):
             types = listed_types(adata.var, table, notes)
             if (types != GENES).any():
