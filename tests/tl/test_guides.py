@@ -6,6 +6,7 @@ from support import DESIGN, poisson_screen
 
 from scident import analyse, pl, tl
 
+OFF_TARGET = "phenotype, but own gene unchanged"
 # Each guide's change in its own gene, its share of its target's programme, and any effect of its own.
 GUIDES = {
     "gene0_a": (-2, 1, 0),
@@ -23,10 +24,10 @@ GUIDES = {
 }
 
 
-def guide_screen(own=1.0):
-    guide = pd.Series(np.repeat(list(GUIDES), 150))
+def guide_screen(own=1.0, guides=GUIDES):
+    guide = pd.Series(np.repeat(list(guides), 150))
     labels = guide.str.partition("_")[0].to_numpy()
-    change, programme, off_target = np.repeat(list(GUIDES.values()), 150, axis=0).T.astype(float)
+    change, programme, off_target = np.repeat(list(guides.values()), 150, axis=0).T.astype(float)
     genes = np.arange(80)
     effects = own * change[:, None] * (labels[:, None] == [f"gene{j}" for j in genes])
     effects += 0.5 * np.outer(programme, genes // 10 == 1) + 0.6 * np.outer(off_target, genes // 5 == 10)
@@ -73,6 +74,46 @@ def test_a_knockout_that_leaves_its_rna_fails_only_beside_its_siblings():
     ]
 
 
+@pytest.mark.parametrize(
+    ("changes", "modality", "is_sure"),
+    [
+        ([-2, -2, -2, 0], "interference", False),
+        ([-0.65] * 8 + [0], "interference", True),
+        ([-1.5, -1.5, -0.3, -0.3, -0.3, 0, 0], "knockout", False),
+        ([-0.3, -0.3, 0, 0, 0, 0], "knockout", True),
+        ([1] * 7 + [0], "activation", True),
+    ],
+)
+def test_the_modality_is_that_of_most_targets_and_a_close_call_is_a_caution(changes, modality, is_sure):
+    guides = {f"gene{j}_{k}": (change, 0, 0) for j, change in enumerate(changes) for k in "ab"}
+    adata = guide_screen(guides=guides | {"control_a": (0, 0, 0), "control_b": (0, 0, 0)})
+    results = analyse(adata, DESIGN(), train=False, progress=False)
+    assert results.guides.modality == modality
+    assert ("--modality" in " ".join(results.cautions())) != is_sure
+    assert not tl.guides(adata, DESIGN(), modality=modality).cautions
+
+
+def test_a_phenotype_without_a_knock_down_is_flagged_and_does_not_decide_its_target():
+    added = {
+        "gene3_off": (0, 0, 1),
+        "gene5_off": (0, 0, 1),
+        "gene6_a": (0, 1, 0),
+        "gene6_b": (0, 1, 0),
+    }
+    adata = guide_screen(guides=GUIDES | added)
+    result = tl.guides(adata, DESIGN(guide_key="guide"), modality="interference")
+    assert result.guides.query(f"flag == '{OFF_TARGET}'")["guide"].tolist() == ["gene3_off", "gene5_off"]
+    assert result.targets["verdict"][["gene3", "gene5", "gene6"]].tolist() == [
+        "knocked down, no other effect",
+        "cannot tell",
+        "has a phenotype",
+    ]
+    assert result.targets.loc["gene3", "own_log2_fold_change"] * np.log(2) == pytest.approx(-2, abs=0.2)
+    assert OFF_TARGET not in set(
+        tl.guides(adata, DESIGN(guide_key="guide"), modality="knockout").guides["flag"]
+    )
+
+
 def test_the_run_writes_and_draws_the_verdicts(tmp_path):
     results = analyse(guide_screen(), DESIGN(guide_key="guide"), train=False, progress=False)
     results.write(tmp_path)
@@ -93,6 +134,9 @@ def test_every_target_of_the_tap_seq_screen_is_knocked_down(shared):
     result = tl.guides(shared("schraivogel2020_tapseq.h5ad"), DESIGN(batch_key="lane", guide_key="guide"))
     assert (result.targets.drop("HS2")["own_high"] < 0).all()
     assert result.targets.loc["PHF20L1", "n_failed"] == 0
+    assert (result.modality, result.cautions) == ("interference", [])
+    suspects = result.guides.query(f"flag == '{OFF_TARGET}'")["guide"]
+    assert suspects.str.contains("PHF20L1_+_133788065", regex=False).tolist() == [True]
     flagged = result.guides.query("flag == 'control guide with an effect'")["guide"]
     assert flagged.str.endswith("non-targeting_00022").tolist() == [True]
 

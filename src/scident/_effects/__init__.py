@@ -2,7 +2,7 @@
 
 from ._directions import Contrasts, leading, read_out
 from ._engine import Engine
-from ._guides import guide_evidence, target_evidence
+from ._guides import evidence_without, guide_evidence, target_evidence
 from ._mixtures import shrunken
 from ._pairs import pair_tests
 from ._response import held_out_scores, responder_probabilities
@@ -11,6 +11,7 @@ from ._tails import qvalues
 __all__ = [
     "Contrasts",
     "Engine",
+    "evidence_without",
     "guide_evidence",
     "held_out_scores",
     "leading",

@@ -65,6 +65,8 @@ class Comparison(NamedTuple):
         differing.
     reference_variance
         The part that is due to the reference.
+    unmixed
+        What was taken out of the log ratio, as due to other groups in the same cells.
     """
 
     mean: np.ndarray
@@ -76,6 +78,7 @@ class Comparison(NamedTuple):
     count_step: np.ndarray
     cell_variance: np.ndarray
     reference_variance: np.ndarray
+    unmixed: np.ndarray
 
 
 def gene_blocks(screen: Screen, columns: np.ndarray, n_sums: int) -> Iterator[GeneBlock]:
@@ -229,7 +232,8 @@ class CellTest:
         # The covariates scale the baseline. Their log-linear form is a guess, so its second order is doubt.
         offset = np.clip(self._imbalance @ block.slopes, -_MAX_OFFSET, _MAX_OFFSET)
         doubt = offset**4 / 4
-        baseline = np.maximum(mean - self._unmixing @ (mean - baseline * np.exp(offset)), 0)
+        mixed = baseline * np.exp(offset)
+        baseline = np.maximum(mean - self._unmixing @ (mean - mixed), 0)
         factor = self._inflation * self._unexplained(block)
         null_variance = variance / (total * pooled) ** 2 * factor + doubt
         silent = (pooled <= 1e-30) | (null_variance < 1e-14)
@@ -264,6 +268,7 @@ class CellTest:
             count_step=step,
             cell_variance=of_cells * factor + doubt,
             reference_variance=of_reference * factor,
+            unmixed=np.log((baseline + floor) / (mixed + floor)),
         )
 
     def _unexplained(self, block: GeneBlock) -> np.ndarray:

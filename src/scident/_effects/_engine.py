@@ -133,22 +133,22 @@ class Engine:
         assert variance is not None
         return variance.posterior()
 
-    def test_genes(self, member: sparse.csr_matrix, unmixing: sparse.csr_matrix | None = None) -> GeneTests:
-        """Test every gene in groups that can be tested, given as groups by cells."""
+    def test_genes(
+        self, member: sparse.csr_matrix, unmixing: sparse.csr_matrix, rows: np.ndarray
+    ) -> GeneTests:
+        """Test every gene in these rows of ``member``, which is groups by cells. They must be testable."""
         screen, variance, _ = self._guide_fit
-        noise = (
-            None if variance is None else GuideNoise([self._guide_posterior] * member.shape[0], variance.df)
-        )
-        return gene_tests(screen, member, self.columns, noise, unmixing)
+        # A group that is not tested is still taken out of those that share its cells.
+        used = np.union1d(rows, unmixing[rows].indices)
+        noise = None if variance is None else GuideNoise([self._guide_posterior] * len(used), variance.df)
+        tests = gene_tests(screen, member[used], self.columns, noise, unmixing[used][:, used])
+        return tests if np.array_equal(used, rows) else tests.rows(np.searchsorted(used, rows))
 
     @cached_property
     def genes(self) -> GeneTests:
         """Every gene in each target that can be tested."""
         screen = self.screen
-        # A target that cannot be tested is still taken out of those that share its cells.
-        used = self.tested | (screen.unmixing[self.tested].getnnz(axis=0) > 0)
-        tests = self.test_genes(screen.assignment.T.tocsr()[used], screen.unmixing[used][:, used])
-        return tests if self.tested[used].all() else tests.rows(self.tested[used])
+        return self.test_genes(screen.assignment.T.tocsr(), screen.unmixing, np.flatnonzero(self.tested))
 
     @cached_property
     def distances(self) -> DistanceTest:

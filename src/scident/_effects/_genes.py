@@ -116,7 +116,7 @@ def gene_tests(
             load = concentration[group] / own.null_variance
             row = _widen(own.change, variance, own.score, load, weights, grid, guides.df)
         if sums is not None and sums.samples.df[group] > 0:
-            row = _by_replicate(row, sums, group, grid, *priors[sums.samples.paired[group]])
+            row = _by_replicate(row, own.unmixed, sums, group, grid, *priors[sums.samples.paired[group]])
         arrays[:, group] = row[:4]
         any_gene[group] = row.any_gene
     change, variance, score, pvalue = arrays
@@ -139,11 +139,18 @@ def _widen(
 
 
 def _by_replicate(
-    cells: _Row, sums: SampleSums, group: int, grid: np.ndarray, prior: np.ndarray, df: int
+    cells: _Row,
+    unmixed: np.ndarray,
+    sums: SampleSums,
+    group: int,
+    grid: np.ndarray,
+    prior: np.ndarray,
+    df: int,
 ) -> _Row:
     regression = sums.regression(group)
     weights = posterior(regression.likelihood(grid), prior)
     estimate = regression.estimate(np.exp(weights @ np.log(grid + grid[1])))
+    change = estimate.change - unmixed
     # The test between cells knows the tails of few counts, and the guides. It sets the sampling part.
     clear = np.abs(cells.score) > 1
     implied = np.where(clear, cells.change**2 / np.where(clear, cells.score**2, 1), cells.variance)
@@ -151,5 +158,5 @@ def _by_replicate(
     sampling = np.maximum(sampling, 1e-30)
     between = estimate.load * (weights @ grid)
     within = np.maximum(estimate.sampling, cells.variance)
-    score = np.where(cells.score == 0, 0, estimate.change / np.sqrt(sampling))
-    return _widen(estimate.change, within + between, score, estimate.load / sampling, weights, grid, df)
+    score = np.where(cells.score == 0, 0, change / np.sqrt(sampling))
+    return _widen(change, within + between, score, estimate.load / sampling, weights, grid, df)

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from scident._keys import OK
-from scident._screen import Matching, membership
+from scident._keys import MIN_TARGET_CELLS, OK
+from scident._screen import Matching, Screen, combinations, membership
 
 from ._engine import Engine
 from ._genes import GeneTests
@@ -17,6 +17,9 @@ _GUIDES_AT_ONCE = 2000
 # Siblings set a direction to agree with if their squared shift is this many times its noise.
 _CLEAR_SHIFT = 1.5
 _EVIDENCE = ["own_gene", "own_log2_fold_change", "own_standard_error", "own_pvalue", "pvalue"]
+_AGREEMENT = ["agreement", "agreement_error", "echo", "echo_error"]
+# A guide is judged where it has no sibling beside it, if that is this share of its cells.
+_MIN_ALONE = 0.25
 
 
 def target_evidence(engine: Engine) -> pd.DataFrame:
@@ -32,34 +35,84 @@ def target_evidence(engine: Engine) -> pd.DataFrame:
 
 def guide_evidence(engine: Engine) -> pd.DataFrame:
     """Return the same for each targeting guide, by its row in the screen's table, and its ``agreement``."""
-    if engine.design.guide_key is not None:
-        engine = Engine(engine.screen.by_guide(), engine.columns)
-    screen = engine.cleaned
-    rows = np.flatnonzero(~screen.guides["is_control"])
-    target = screen.targets.get_indexer(screen.guides["perturbation"][rows])
-    member = screen.guide_assignment.T.tocsr()[rows]
-    table = screen.compare(member)[["n_cells", "status"]].set_axis(rows)
-    # A guide is no more estimable than its target.
-    table["status"] = table["status"].where(engine.tested[target], engine.table["status"].to_numpy()[target])
-    tested = np.flatnonzero(table["status"] == OK)
-    parts = [
-        pd.DataFrame(columns=[*_EVIDENCE, "agreement", "agreement_error", "echo", "echo_error"], dtype=float)
-    ]
-    # Siblings stay in one part.
-    part = (
-        np.cumsum(np.bincount(target[tested], minlength=len(screen.targets)))[target[tested]]
-        // _GUIDES_AT_ONCE
+    screen = engine.screen
+    guides = screen.guides[~screen.guides["is_control"]]
+    carried = screen.guide_assignment.T.tocsr()[guides.index]
+    target = screen.targets.get_indexer(guides["perturbation"])
+    parts, part_target, part = _parts_by_guides(screen, carried, target)
+    table = _part_evidence(engine, parts, part_target, np.unique(part))
+    return table.loc[part].set_axis(guides.index).assign(n_cells=guides["n_cells"])
+
+
+def evidence_without(engine: Engine, guides: pd.Index) -> pd.DataFrame:
+    """Return :func:`target_evidence` for these guides' targets, from their other cells if there are any."""
+    screen = engine.screen
+    owner = membership(screen.targets.get_indexer(screen.guides["perturbation"][guides]), len(screen.targets))
+    dropped = (owner @ screen.guide_assignment[:, guides].T).sign()
+    parts = sparse.vstack([screen.assignment.T - dropped, dropped], "csr")
+    filled = np.flatnonzero(parts.getnnz(axis=1))
+    target = filled % len(screen.targets)
+    wanted = np.flatnonzero(np.isin(filled, owner.nonzero()[0]))
+    table = _part_evidence(engine, parts[filled], target, wanted)
+    return table.drop(columns=_AGREEMENT).set_axis(screen.targets[target[wanted]])
+
+
+def _parts_by_guides(
+    screen: Screen, carried: sparse.csr_matrix, target: np.ndarray
+) -> tuple[sparse.csr_matrix, np.ndarray, np.ndarray]:
+    """Divide each target's cells by which of its guides they carry, given as guides by cells.
+
+    Return parts by cells, each part's target, and the part by which each guide is judged. That is the cells
+    with no sibling or, where those are few, as in a vector with two guides, its commonest set of siblings.
+    A target's other cells are one more part.
+    """
+    of_target, cell = screen.assignment.T.tocsr().nonzero()
+    guide, guide_cell = carried.nonzero()
+    entry = pd.MultiIndex.from_arrays([of_target, cell]).get_indexer(
+        pd.MultiIndex.from_arrays([target[guide], guide_cell])
     )
-    for some in (tested[part == k] for k in np.unique(part)):
-        own = screen.own_genes[target[some]]
-        matching = Matching.of(member[some], engine.distances.reference)
-        distances, shifts = engine.distances.without_genes(matching, own)
-        evidence = _evidence(engine, engine.test_genes(member[some]), target[some], distances)
-        noise = engine.distances.noise(matching)
-        parts.append(
-            evidence.join(_agreement(shifts, *noise, matching.size, target[some])).set_axis(rows[some])
-        )
-    return table.join(pd.concat(parts[1:] or parts))
+    # A set of guides is known by the sum of their hashes.
+    signature = np.zeros(len(cell), np.uint64)
+    np.add.at(signature, entry, pd.util.hash_array(guide + 1))
+    code = combinations(len(cell), of_target, pd.factorize(signature)[0])
+    sets = pd.DataFrame({"guide": guide, "code": code[entry], "alone": np.bincount(entry)[entry] == 1})
+    sets = sets.groupby(["guide", "code", "alone"]).size().reset_index(name="n_cells")
+    enough = np.maximum(MIN_TARGET_CELLS, _MIN_ALONE * carried.getnnz(axis=1))[sets["guide"]]
+    sets["alone"] &= sets["n_cells"] >= enough
+    chosen = sets.sort_values(["guide", "alone", "n_cells"]).groupby("guide")["code"].last().to_numpy()
+
+    part = combinations(len(cell), of_target, (code + 1) * np.isin(code, chosen))
+    parts = sparse.csr_matrix((np.ones(len(cell)), (part, cell)), (part.max() + 1, len(screen.rows)))
+    first_of_part = np.unique(part, return_index=True)[1]
+    first_of_code = np.unique(code, return_index=True)[1]
+    return parts, of_target[first_of_part], part[first_of_code[chosen]]
+
+
+def _part_evidence(
+    engine: Engine, parts: sparse.csr_matrix, target: np.ndarray, wanted: np.ndarray
+) -> pd.DataFrame:
+    """Test the ``wanted`` rows of ``parts``, which divides every target's cells, each free of the others."""
+    unmixing = engine.screen.unmixing_of(parts, target)
+    if engine.design.guide_key is not None:
+        engine = Engine(engine.screen.sized_by(parts, unmixing), engine.columns)
+    screen = engine.cleaned
+    table = screen.compare(parts, unmixing.diagonal())[["n_cells", "status"]]
+    # A part is no more estimable than its target.
+    table["status"] = table["status"].where(engine.tested[target], engine.table["status"].to_numpy()[target])
+    table = table.loc[wanted]
+    tested = wanted[table["status"] == OK]
+    matchings = Matching.of(parts, engine.distances.reference).combine(unmixing)
+    # Siblings stay in one block.
+    n_before = np.cumsum(np.bincount(target[tested], minlength=len(screen.targets)))
+    block = n_before[target[tested]] // _GUIDES_AT_ONCE
+    found = []
+    for some in (tested[block == k] for k in np.unique(block)):
+        matching = matchings.rows(some)
+        distances, shifts = engine.distances.without_genes(matching, screen.own_genes[target[some]])
+        evidence = _evidence(engine, engine.test_genes(parts, unmixing, some), target[some], distances)
+        agreement = _agreement(shifts, *engine.distances.noise(matching), matching.size, target[some])
+        found.append(evidence.join(agreement).set_axis(some))
+    return table.join(pd.concat(found or [pd.DataFrame(columns=[*_EVIDENCE, *_AGREEMENT], dtype=float)]))
 
 
 def _evidence(engine: Engine, tests: GeneTests, targets: np.ndarray, distances: np.ndarray) -> pd.DataFrame:

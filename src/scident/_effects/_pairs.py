@@ -54,7 +54,7 @@ def pair_tests(engine: Engine) -> pd.DataFrame:
         return table
 
     used = np.unique(np.concatenate(list(sides.values())))
-    tests = engine.test_genes(member[used])
+    tests = engine.test_genes(member, sparse.identity(member.shape[0], format="csr"), used)
     cells = _CellSample(screen, sparse.vstack([member[used], screen.reference * 1.0], "csr"), engine.columns)
     replicates = screen.replicates
     df = (

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
+from scipy.sparse.linalg import splu
 
 from scident._keys import MIN_TARGET_CELLS
 
@@ -25,6 +25,7 @@ _OVERLAP_SCORE = 4
 _OVERLAP_CORRELATION = 0.02
 _RIDGE = 1e-6
 _NEGLIGIBLE = 1e-3
+_GROUPS_AT_ONCE = 500
 
 
 class Assignment(NamedTuple):
@@ -92,24 +93,31 @@ def _split(labels: pd.Categorical, parts: list) -> tuple[pd.Index, sparse.csr_ma
     return names, table[labels.codes.astype(int)].sorted_indices()
 
 
-def unmixing(matching: Matching, assignment: sparse.csr_matrix) -> sparse.csr_matrix:
+def unmixing(
+    matching: Matching, assignment: sparse.csr_matrix, related: sparse.csr_matrix | None = None
+) -> sparse.csr_matrix:
     r"""Return the matrix that turns the targets' separate shifts into those of a joint regression.
 
     Let :math:`\Lambda_{tu}` be the excess of target :math:`u` among the cells of :math:`t`. The shift of
     :math:`t` holds that much of the effect of :math:`u`, so the joint effects are :math:`\Lambda^{-1}` times
-    the shifts. The diagonal of that inverse is the variance inflation factor.
+    the shifts. The diagonal of that inverse is the variance inflation factor. The pairs that ``related``
+    marks are fitted jointly however little they overlap.
     """
-    excess = sparse.csr_matrix(
-        matching.own @ assignment - matching.taken @ dense(matching.reference.by_stratum @ assignment)
-    )
-    squares = excess.multiply(excess.T)
-    linked = squares > max(_OVERLAP_SCORE**2 / assignment.shape[0], _OVERLAP_CORRELATION**2)
-    mixing = sparse.lil_matrix(excess.multiply(linked))
-    mixing.setdiag(1 + _RIDGE)
-    result = sparse.lil_matrix(sparse.identity(assignment.shape[1]))
-    component = connected_components(linked)[1]
-    for targets in pd.Series(component).groupby(component).indices.values():
-        if len(targets) > 1:
-            inverse = np.linalg.inv(mixing[np.ix_(targets, targets)].toarray())
-            result[np.ix_(targets, targets)] = inverse * (np.abs(inverse) > _NEGLIGIBLE)
-    return result.tocsr()
+    n_targets = assignment.shape[1]
+    shared = sparse.csr_matrix(matching.own @ assignment)
+    in_strata = dense(matching.reference.by_stratum @ assignment)
+    threshold = max(_OVERLAP_SCORE**2 / assignment.shape[0], _OVERLAP_CORRELATION**2)
+    blocks = np.array_split(np.arange(n_targets), -(-n_targets // _GROUPS_AT_ONCE))
+    rows = []
+    for some in blocks:
+        excess = shared[some].toarray() - matching.taken[some] @ in_strata
+        reverse = shared[:, some].toarray() - matching.taken @ in_strata[:, some]
+        linked = excess * reverse.T > threshold
+        if related is not None:
+            linked[related[some].nonzero()] = True
+        linked[np.arange(len(some)), some] = False
+        rows.append(sparse.csr_matrix(excess * linked))
+    mixing = sparse.vstack(rows, "csr")
+    factors = splu(sparse.csc_matrix(mixing + sparse.diags(1 + _RIDGE * (mixing.getnnz(axis=1) > 0))))
+    inverses = (factors.solve(np.eye(n_targets, len(some), -some[0])) for some in blocks)
+    return sparse.hstack([sparse.csc_matrix(x * (np.abs(x) > _NEGLIGIBLE)) for x in inverses], "csr")

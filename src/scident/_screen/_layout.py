@@ -179,6 +179,17 @@ class Layout:
             return sparse.identity(len(self.targets), format="csr")
         return unmixing(Matching.of(self.assignment.T.tocsr(), self.terms()), self.assignment)
 
+    def unmixing_of(self, parts: sparse.csr_matrix, target: np.ndarray) -> sparse.csr_matrix:
+        """Return the same for parts of the targets' cells, given as parts by cells, with each one's target.
+
+        A target's parts are fitted jointly, so each is compared with the cells that lack the whole target.
+        """
+        if self.moi == "low":
+            return sparse.identity(len(target), format="csr")
+        family = one_hot(target, len(self.targets))
+        related = family @ (abs(self.unmixing) + abs(self.unmixing.T)) @ family.T
+        return unmixing(Matching.of(parts, self.terms()), parts.T.tocsr(), related.tocsr())
+
     def match_targets(self, reference: Reference) -> Matching:
         """Match each target with the reference, free of the other targets in its cells."""
         return Matching.of(self.assignment.T.tocsr(), reference).combine(self.unmixing)

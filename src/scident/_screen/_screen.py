@@ -69,14 +69,18 @@ class Screen(Layout):
             size = given_sizes(adata, design.size_factor_key, self.rows, size > 0)
         self._has_counts = size > 0
         self.cell_size = size / np.median(size[size > 0])
-        # Guides are detected more often in deep cells, so those that lack a target are the shallower.
-        if self.moi == "high" and not design.continuous:
-            depth = np.log(np.maximum(self.size, self.size[size > 0].min()))
-            self.covariates = np.c_[self.covariates, flexible(depth[:, None])]
+        self._given_covariates = self.covariates
+        self._adjust_for_depth()
         self.expressed = _at_least(n_detected, MIN_TARGET_CELLS)
         self.by_detection = np.argsort(-n_detected, kind="stable")
         common = _at_least(n_detected, max(MIN_TARGET_CELLS, _COMMON_SHARE * len(self.rows)))
         self.common = np.intersect1d(common, self.by_detection[: room_for_genes(len(self.targets))])
+
+    def _adjust_for_depth(self) -> None:
+        """Guides are detected more often in deep cells, so those that lack a target are the shallower."""
+        if self.moi == "high" and not self.design.continuous:
+            depth = np.log(np.maximum(self.size, self.size[self._has_counts].min()))
+            self.covariates = np.c_[self._given_covariates, flexible(depth[:, None])]
 
     def _order(self, adata: AnnData, rows: np.ndarray) -> np.ndarray:
         matrix = by_row(checked_matrix(adata, self.design))
@@ -108,19 +112,28 @@ class Screen(Layout):
         screen.reference = self.reference & ~cells
         return screen
 
-    def by_guide(self) -> Screen:
-        """Return the screen with each guide as a sample, so that none is sized by its siblings' effect."""
+    def sized_by(self, parts: sparse.csr_matrix, unmixing: sparse.csr_matrix) -> Screen:
+        """Return the screen with parts of the targets as its samples, so none is sized by another's effect.
+
+        ``parts`` is parts by cells, and ``unmixing`` is from :meth:`unmixing_of`.
+        """
         screen = copy(self)
-        if self.moi == "low":
-            screen._samples = self.guide_assignment.T.tocsr()
-            for name in "size", "inverse_size", "scaled_rates":
-                vars(screen).pop(name, None)
+        controls = self.guide_assignment[:, self.guides["is_control"].to_numpy()].T
+        screen._samples = sparse.vstack([parts, controls], "csr") if self.moi == "low" else parts
+        screen._sample_unmixing = unmixing
+        for name in "size", "inverse_size", "scaled_rates":
+            vars(screen).pop(name, None)
+        screen._adjust_for_depth()
         return screen
 
     @cached_property
     def _samples(self) -> sparse.csr_matrix:
         controls = sparse.csr_matrix(self.control * float(self.moi == "low"))
         return sparse.vstack([self.assignment.T, controls], "csr")
+
+    @cached_property
+    def _sample_unmixing(self) -> sparse.csr_matrix:
+        return self.unmixing
 
     @cached_property
     def size(self) -> np.ndarray:
@@ -141,23 +154,40 @@ class Screen(Layout):
         exposure = reference.weighted(samples) @ reference.strata
         n_own = np.maximum(samples.getnnz(axis=1), 1)
         n_reference = np.maximum(exposure.sign() @ np.bincount(self.stratum, self.reference), 1)
+        n_cells = 1 / (1 / n_own + 1 / n_reference)
+        joint = sparse.identity(samples.shape[0], format="csr")
+        if self.moi == "high":
+            first = np.unique(codes, return_index=True)[1]
+            joint = self._joint_excess(group[first], replicate[cell[first]], exposure, depth)
+            n_cells /= np.maximum(np.abs(self._sample_unmixing.diagonal()), 1)[group[first]]
         factors: list[float] = []
         for part in CellTable.blocks(np.arange(samples.shape[0]), _SAMPLES_AT_ONCE):
+            used = np.union1d(part, joint[part].indices)
+            counts = samples[used] @ self._counts
+            observed = counts[np.searchsorted(used, part)]
+            expected = observed - joint[part][:, used] @ (counts - exposure[used] @ rates)
             factors += map(
                 partial(sample_factor, weights=self._gene_weights),
-                samples[part] @ self._counts,
-                exposure[part] @ rates,
-                1 / (1 / n_own + 1 / n_reference)[part],
+                observed,
+                np.maximum(expected, 0),
+                n_cells[part],
             )
-        logs = np.log(factors)
-        if self.moi == "high":
-            # The reference holds a target's own cells, and those hold other targets.
-            first = np.unique(codes, return_index=True)[1]
-            place = group[first], replicate[cell[first]]
-            table = np.zeros((len(self.targets), replicate.max() + 1))
-            table[place] = logs / np.maximum(1 - n_own / n_reference, _MIN_LACKING)
-            logs = (self.unmixing @ table)[place]
-        return self.cell_size * np.exp(samples.T @ logs)
+        return self.cell_size * np.exp(samples.T @ np.log(factors))
+
+    def _joint_excess(
+        self, group: np.ndarray, replicate: np.ndarray, exposure: sparse.csr_matrix, depth: np.ndarray
+    ) -> sparse.csr_matrix:
+        """Return samples by samples: what turns their counts' excess over all cells into each one's own.
+
+        At high MOI the reference holds a sample's own cells, and those hold other targets. ``exposure`` is
+        the summed size of samples by strata, and ``depth`` that of all cells by stratum.
+        """
+        own = np.maximum(exposure @ np.ones(len(depth)), 1e-30)
+        lacking = np.maximum(1 - own / np.maximum(exposure.sign() @ depth, 1e-30), _MIN_LACKING)
+        links = self._sample_unmixing[group][:, group].tocoo()
+        row, column = links.row, links.col
+        weights = links.data * own[row] / (own * lacking)[column] * (replicate[row] == replicate[column])
+        return sparse.csr_matrix((weights, (row, column)), links.shape)
 
     @cached_property
     def inverse_size(self) -> np.ndarray:

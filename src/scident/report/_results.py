@@ -149,6 +149,7 @@ class Results:
         if self.self_check is not None:
             lines += _self_check_cautions(self.self_check, self.fdr)
         if self.guides is not None:
+            lines += self.guides.cautions
             flagged = self.guides.guides[self.guides.guides["verdict"] != CONTROL_GUIDE].groupby("flag")[
                 "guide"
             ]

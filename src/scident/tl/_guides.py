@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 import numpy as np
@@ -11,7 +11,7 @@ from anndata import AnnData
 from scipy import stats
 
 from scident._arguments import require_choice, require_rate
-from scident._effects import Engine, guide_evidence, qvalues, target_evidence
+from scident._effects import Engine, evidence_without, guide_evidence, qvalues, target_evidence
 from scident._keys import CONTROL_GUIDE, FAILED, OK, PHENOTYPE
 from scident._selection import Cells
 
@@ -26,8 +26,12 @@ _MEANINGFUL = -np.log2(0.6)
 _WEAKER = 0.5
 _WEAKER_FLAG = "weaker than its siblings"
 _MARGIN = 2.5
-# Interference lowers the RNA of this share of the targets that can show it, and halves the typical one.
-_LOWERED_SHARE = 0.8
+# A working guide has this share of its siblings' change in the own gene.
+_AS_SIBLINGS = 0.75
+_OFF_TARGET_FLAG = "phenotype, but own gene unchanged"
+_CANNOT_TELL = "cannot tell"
+# An inferred modality needs no caution if most targets fit it, with this probability.
+_SURE = 0.95
 _SHOWN = [
     "n_cells",
     "own_gene",
@@ -61,17 +65,21 @@ class Guides:
             ``cannot tell``, where the interval is too wide; ``control guide``; or a reason of :func:`hits`
             for not testing.
         ``flag``
-            ``weaker than its siblings``, ``effect that its siblings lack``, ``own gene moves the wrong way``
-            or ``control guide with an effect``.
+            ``phenotype, but own gene unchanged``, ``weaker than its siblings``, ``effect that its siblings
+            lack``, ``own gene moves the wrong way`` or ``control guide with an effect``.
     targets
-        By target: the same for all its cells, with ``n_guides`` and how many of those ``n_failed``.
+        By target: the same for its cells together, with ``n_guides`` and how many of those ``n_failed``.
+        Guides with the flag ``phenotype, but own gene unchanged`` are left out, as likely off target.
     modality
         What the guides were taken to do.
+    cautions
+        A sentence if the modality was inferred, and is in doubt.
     """
 
     guides: pd.DataFrame
     targets: pd.DataFrame
     modality: Modality
+    cautions: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
         counts = self.guides["verdict"][self.guides["verdict"] != CONTROL_GUIDE].value_counts()
@@ -105,7 +113,9 @@ def guides(
     engine = engine_of(adata, model, indices)
     engine.design.require_counts("tl.guides")
     targets = _with_intervals(target_evidence(engine))
-    modality = modality or _modality(targets, fdr)
+    cautions: list[str] = []
+    if modality is None:
+        modality, cautions = _modality(targets, fdr)
     table = _with_intervals(
         engine.screen.guides[["perturbation", "guide"]].join(guide_evidence(engine), how="right")
     )
@@ -113,7 +123,7 @@ def guides(
     table["flag"] = _flags(table, modality, fdr)
     table["verdict"] = _verdicts(table, modality, fdr)
 
-    targets["verdict"] = _verdicts(targets, modality, fdr)
+    targets = _judged_targets(engine, targets, table[table["flag"] == _OFF_TARGET_FLAG], modality, fdr)
     by_target = (table["verdict"] == FAILED).groupby(table["perturbation"])
     counts = by_target.agg(n_guides="size", n_failed="sum").reindex(targets.index, fill_value=0)
     columns = [
@@ -128,7 +138,7 @@ def guides(
     ]
     controls = _control_guides(engine, fdr)
     everyone = pd.concat([table, controls] if len(controls) else [table], ignore_index=True)[columns]
-    return Guides(everyone, targets[_SHOWN].join(counts).join(targets["verdict"]), modality)
+    return Guides(everyone, targets[_SHOWN].join(counts).join(targets["verdict"]), modality, cautions)
 
 
 def _with_intervals(table: pd.DataFrame) -> pd.DataFrame:
@@ -141,13 +151,45 @@ def _with_intervals(table: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def _modality(targets: pd.DataFrame, fdr: float) -> Modality:
-    moved = targets["own_log2_fold_change"][targets["own_qvalue"] <= fdr]
-    if (moved > 0).sum() > (moved < 0).sum():
-        return "activation"
-    n_unmoved = ((targets["own_low"] > -_MEANINGFUL) & (targets["own_qvalue"] > fdr)).sum()
-    lowered = len(moved) and (moved < 0).sum() >= _LOWERED_SHARE * (len(moved) + n_unmoved)
-    return "interference" if lowered and moved.median() < -1 else "knockout"
+def _modality(targets: pd.DataFrame, fdr: float) -> tuple[Modality, list[str]]:
+    """Return what the targets' own genes say that the guides do, and a caution if they leave doubt.
+
+    Interference makes a useful change in most targets, though some fail. A knock-out lowers the RNA only
+    by nonsense-mediated decay, which is mostly weaker.
+    """
+    change = targets["own_log2_fold_change"]
+    moved = targets["own_qvalue"] <= fdr
+    n_clear = (moved | (targets["own_low"] > -_MEANINGFUL)).sum()
+    n_raised = (moved & (change > 0)).sum()
+    n_lowered = (moved & (change <= -_MEANINGFUL)).sum()
+    modality: Modality
+    if n_raised > (moved & (change < 0)).sum():
+        modality = "activation"
+    else:
+        modality = "interference" if 2 * n_lowered >= max(n_clear, 1) else "knockout"
+    n_fitting = {"activation": n_raised, "interference": n_lowered, "knockout": n_clear - n_lowered}[modality]
+    # The prior on the share that fits is Jeffreys'. With no own gene measured, no verdict is at stake.
+    if stats.beta.sf(0.5, n_fitting + 0.5, n_clear - n_fitting + 0.5) >= _SURE or change.isna().all():
+        return modality, []
+    return modality, [
+        f"The guides were read as {modality}, which is uncertain: of the own genes that give a clear answer "
+        f"({n_clear:,}), {n_lowered:,} fell by 40% or more and {n_raised:,} rose. The verdicts depend "
+        "on it, so set modality (--modality) to interference, activation or knockout."
+    ]
+
+
+def _judged_targets(
+    engine: Engine, targets: pd.DataFrame, suspects: pd.DataFrame, modality: Modality, fdr: float
+) -> pd.DataFrame:
+    """Add each target's verdict, which its guides that are likely off target have no part in."""
+    undecided = pd.Index(suspects["perturbation"].unique())
+    if len(suspects):
+        others = evidence_without(engine, suspects.index)
+        others = others[others["status"] == OK]
+        undecided = undecided.difference(others.index)
+        targets = _with_intervals(pd.concat([targets.drop(others.index), others]).loc[targets.index])
+    verdicts = _verdicts(targets, modality, fdr)
+    return targets.assign(verdict=verdicts.mask(targets.index.isin(undecided), _CANNOT_TELL))
 
 
 def _intended(table: pd.DataFrame, modality: Modality) -> pd.Series:
@@ -185,7 +227,12 @@ def _flags(table: pd.DataFrame, modality: Modality, fdr: float) -> pd.Series:
     by_rna = modality != "knockout"
     # Siblings that hit the gene as hard would echo an effect that came from the gene.
     as_hard = (table["siblings_change"] >= change.clip(0) * _WEAKER) | (not by_rna)
+    # A wide interval does not show that a gene is unchanged, and an effect that siblings share is on target.
+    expected = (_AS_SIBLINGS * table["siblings_change"]).fillna(_MEANINGFUL)
+    unchanged = (table["own_qvalue"] > fdr) & (change + _Z * table["own_standard_error"] < expected)
+    shared = table["agreement"] > _MARGIN * table["agreement_error"]
     flags = {
+        _OFF_TARGET_FLAG: has_effect & unchanged & ~shared & by_rna,
         _WEAKER_FLAG: weaker_effect | (weaker_rna & by_rna),
         "effect that its siblings lack": alone & as_hard,
         "own gene moves the wrong way": (change < 0) & (table["own_qvalue"] <= fdr) & by_rna,
@@ -197,7 +244,7 @@ def _flags(table: pd.DataFrame, modality: Modality, fdr: float) -> pd.Series:
 def _verdicts(table: pd.DataFrame, modality: Modality, fdr: float) -> pd.Series:
     change = _intended(table, modality)
     # Where even the siblings change the gene little, a guide need not do more.
-    expected = np.fmin(_MEANINGFUL, 0.75 * table.get("siblings_change", np.nan))
+    expected = np.fmin(_MEANINGFUL, _AS_SIBLINGS * table.get("siblings_change", np.nan))
     ruled_out = change + _Z * table["own_standard_error"] < expected
     word = "activated" if modality == "activation" else "knocked down"
     verdicts = {
@@ -207,7 +254,7 @@ def _verdicts(table: pd.DataFrame, modality: Modality, fdr: float) -> pd.Series:
         "own gene not measured": change.isna(),
         "no effect seen": ruled_out,
     }
-    found = np.select(list(verdicts.values()), list(verdicts), "cannot tell")
+    found = np.select(list(verdicts.values()), list(verdicts), _CANNOT_TELL)
     return table["status"].mask(table["status"] == OK, found)
 
 
