@@ -190,7 +190,7 @@ def test_a_control_guide_with_an_effect_is_named_and_spoils_no_test(n_control_gu
         guide_screen(n_control_guides, -1), DESIGN(guide_key="guide"), train=False, progress=False
     )
     assert results.self_check.query("excluded").index.tolist() == ["control_0"]
-    assert "left out of the controls: control_0" in " ".join(results.cautions())
+    assert "do not count as controls: control_0" in " ".join(results.cautions())
     assert (results.hits["status"] == "hit").sum() == 10
     spoiled = results.genes[results.genes["gene"].str[4:].astype(int) >= 70]
     assert abs(spoiled["log2_fold_change"].mean()) < 0.03

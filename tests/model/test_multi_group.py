@@ -84,7 +84,7 @@ def test_bad_groups_are_named(cells):
     with pytest.raises(ValueError, match="under 8 cells of 'group2'"):
         MultiGroupVAE.setup_anndata(cells[:125].copy(), group_key="group")
     cells.obs["lane"] = ["a"] * 120 + ["b"] * 60
-    with pytest.warns(UserWarning, match="no other group shares a level of 'lane' with 'group2'"):
+    with pytest.warns(UserWarning, match="shares the values of 'lane' with 'group2'"):
         model = fitted(cells, setup={"batch_key": "lane"})
     with pytest.raises(ValueError, match="under 8 cells of 'group2'"):
         model.train(indices=slice(120))

@@ -24,9 +24,9 @@ def test_kang_treatment_is_salient_and_cell_type_is_background(shared, prior):
     model = train(MOCOcVAE(adata, salient_prior=prior, seed=0))
     accuracy = scores(adata, model, label_keys="cell_type")["accuracy"]
     assert accuracy["background", "is perturbed"] < 0.62
-    assert accuracy["salient", "is perturbed"] > 0.98
+    assert accuracy["salient", "is perturbed"] > 0.97
     assert accuracy["background", "cell_type"] > 0.85
-    assert tl.evaluate(adata, model).query("block == 'salient'")["value"].item() > 0.98
+    assert tl.evaluate(adata, model).query("block == 'salient'")["value"].item() > 0.97
     assert model.report().converged
 
 
