@@ -20,6 +20,7 @@ from scident._keys import BLOCKS, NOTES, obsm_key
 from scident._labels import Labels, as_list, obs_column
 from scident._screen import Design, Screen
 from scident.report import Results
+from scident.tl._proteins import protein_fault
 
 if TYPE_CHECKING:
     from scident.model import MOCOcVAE
@@ -133,11 +134,17 @@ def analyse(
         audit.notes.append(
             "No model was trained: it needs control cells, and almost every cell has a target."
         )
+    has_guides = design.guide_key is not None or screen.own_genes.nnz > 0
+    if has_guides and len(unnamed := screen.targets[screen.own_genes.getnnz(axis=1) == 0]):
+        audit.notes.append(
+            f"Targets that name no gene of the data, and so have no own gene: {listing(unnamed)}."
+        )
+    if (fault := protein_fault(adata, design)) is not None:
+        audit.notes.append(fault)
     say(audit)
     model = _untrained_model(adata, design, seed=seed, **model_options) if train else None
 
     say("Testing targets and genes")
-    has_guides = design.guide_key is not None or screen.own_genes.nnz > 0
     hits = tl.hits(adata, engine, fdr=fdr, control_guides=True)
     results = Results(
         model=None,
@@ -154,7 +161,7 @@ def analyse(
         settings=design.keywords | {"moi": screen.moi, "genes tested": len(engine.columns)},
         self_check=tl.self_check(adata, engine, fdr=fdr),
         guides=tl.guides(adata, engine, modality=modality, fdr=fdr) if has_guides else None,
-        proteins=tl.proteins(adata, engine) if tl.has_proteins(adata) else None,
+        proteins=tl.proteins(adata, engine) if tl.has_proteins(adata) and fault is None else None,
     )
     if model is None:
         return results

@@ -70,9 +70,9 @@ def checked_values(adata: AnnData, layer: str | None) -> Matrix:
     return matrix
 
 
-def looks_like_counts(matrix: Matrix) -> bool:
-    """Say whether every value is a whole number from zero up."""
-    return _first_fault(matrix, False) is None
+def looks_like_counts(matrix: Matrix, *, allow_fractional: bool = False) -> bool:
+    """Say whether every value is a number from zero up, and a whole one unless fractions are allowed."""
+    return _first_fault(matrix, allow_fractional) is None
 
 
 def _first_fault(matrix: Matrix, allow_fractional: bool) -> tuple[int, int, float] | None:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
+
 import numpy as np
 import pandas as pd
 from anndata import AnnData
@@ -16,6 +19,7 @@ ANTIBODY = "Antibody Capture"
 _NOT_GENES = (GUIDE, ANTIBODY, "Multiplexing Capture", "Antigen Capture", "Custom", "Peaks")
 _TYPE_COLUMNS = ("feature_types", "feature_type")
 _SYMBOL_COLUMN = r"(?i)feature.?name|(gene|hgnc|mgi)?.?symbols?|gene.?(short.?)?names?|name"
+_ID_COLUMN = r"(?i)(gene|feature|ensembl.?(gene)?).?ids?|ensembl|accession"
 _GENE_ID = r"(ENS[A-Z]*G|FBgn|WBGene)\d+(\.\d+)?"
 
 
@@ -68,3 +72,23 @@ def gene_symbols(var: pd.DataFrame) -> pd.Index:
         symbols = pd.Series(clean_labels(var[column]), dtype=object)
         names = symbols.where(symbols.notna(), names)
     return make_index_unique(pd.Index(names, dtype=object).rename(None))
+
+
+def find_genes(var: pd.DataFrame, names: Iterable[str]) -> np.ndarray:
+    """Return the position of the gene that each name means, or -1. Case and an identifier's version are free.
+
+    >>> var = pd.DataFrame({"gene_ids": ["ENSG01.4", "ENSG02"]}, ["TP53", "AL6273.1"])
+    >>> find_genes(var, ["Tp53", "ENSG01", "ENSG02.9", "AL6273.2"]).tolist()
+    [0, 0, 1, -1]
+    """
+
+    def key(name: str) -> str:
+        return (name.partition(".")[0] if re.fullmatch(_GENE_ID, name) else name).casefold()
+
+    id_columns = [column for name, column in var.items() if re.fullmatch(_ID_COLUMN, str(name))]
+    positions: dict[str, int] = {}
+    for spelling in gene_symbols(var), var.index, *id_columns:
+        for position, name in enumerate(spelling):
+            if isinstance(name, str) and name:
+                positions.setdefault(key(name), position)
+    return np.array([positions.get(key(name), -1) for name in names], int)

@@ -12,6 +12,9 @@ SELECTED = "scident_selected"
 EXCLUDED = "scident_excluded"
 NOTES = "scident_notes"
 
+# The slot of uns with the identifier of each guide's target gene, in the order of uns["guide_targets"].
+TARGET_IDS = "guide_target_ids"
+
 # A target with fewer cells than this is listed, and not tested.
 MIN_TARGET_CELLS = 10
 

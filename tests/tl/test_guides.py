@@ -141,14 +141,14 @@ def test_every_target_of_the_tap_seq_screen_is_knocked_down(shared):
     assert flagged.str.endswith("non-targeting_00022").tolist() == [True]
 
 
-@pytest.mark.parametrize("n_proteins", [2, 4, 30])
-def test_proteins_get_the_same_test_with_a_size_factor_of_their_own(n_proteins):
+@pytest.mark.parametrize("n_proteins", [2, 4, 10, 30])
+def test_proteins_get_the_same_test_with_a_size_factor_that_suits_the_panel(n_proteins):
     rng = np.random.default_rng(0)
     labels = np.repeat(["control", "A", "null"], 400)
     adata = poisson_screen(labels)
     means = np.r_[2000, np.full(n_proteins - 1, 50)] * np.ones((1200, 1))
     means[labels == "A", 0] /= 4
-    depth = rng.lognormal(0, 0.4, 1200) * np.where((labels == "null") & (n_proteins > 2), 0.5, 1)
+    depth = rng.lognormal(0, 0.4, 1200) * np.where((labels == "null") & (n_proteins >= 10), 0.5, 1)
     adata.obsm["protein_counts"] = rng.poisson(means * depth[:, None])
     adata.uns["protein_names"] = [f"CD{k}" for k in range(n_proteins)]
     results = analyse(adata, DESIGN(), train=False, progress=False)
@@ -156,3 +156,27 @@ def test_proteins_get_the_same_test_with_a_size_factor_of_their_own(n_proteins):
     assert found[["perturbation", "protein"]].to_numpy().tolist() == [["A", "CD0"]]
     assert found["log2_fold_change"].item() == pytest.approx(-2, abs=0.12)
     assert "CD0↓ by A" in " ".join(results.findings())
+
+
+@pytest.mark.parametrize(("n_proteins", "n_moved"), [(3, 2), (4, 2), (8, 5)])
+def test_a_small_panel_names_the_proteins_that_moved_even_if_most_did(n_proteins, n_moved):
+    labels = np.repeat(["control", "A"], 400)
+    adata = poisson_screen(labels)
+    truth = np.where(np.arange(n_proteins) < n_moved, -1.0, 0)
+    counts = np.random.default_rng(0).poisson(100 * 2 ** np.outer(labels == "A", truth))
+    adata.obsm["protein_counts"] = pd.DataFrame(counts, adata.obs_names).add_prefix("CD")
+    table = tl.proteins(adata, DESIGN()).sort_values("protein")
+    np.testing.assert_allclose(table["log2_fold_change"], truth, atol=0.05)
+    assert (table["qvalue"] < 0.01).tolist() == (truth != 0).tolist()
+
+
+@pytest.mark.parametrize("values", [np.log1p, lambda x: x - 50, lambda x: x * np.nan, np.zeros_like])
+def test_antibody_values_that_are_no_counts_are_left_out_with_a_note(values):
+    adata = poisson_screen(np.repeat(["control", "A"], 50))
+    counts = np.random.default_rng(0).poisson(50, (100, 3))
+    adata.obsm["protein_counts"] = pd.DataFrame(values(counts), adata.obs_names).add_prefix("CD")
+    results = analyse(adata, DESIGN(), train=False, progress=False)
+    assert results.proteins is None
+    assert "The antibodies are not tested" in str(results.audit)
+    with pytest.raises(ValueError, match="The antibodies are not tested"):
+        tl.proteins(adata, DESIGN())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
@@ -11,8 +12,8 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from scident._features import are_proteins, gene_mask, gene_symbols
-from scident._keys import MIN_TARGET_CELLS
+from scident._features import are_proteins, find_genes, gene_mask, gene_symbols
+from scident._keys import MIN_TARGET_CELLS, TARGET_IDS
 from scident._rows import by_row
 from scident._selection import Cells
 
@@ -57,6 +58,8 @@ class Screen(Layout):
         super().__init__(adata, design, indices)
         self.var = adata.var[gene_mask(adata)]
         self.genes = gene_symbols(self.var)
+        listed = zip(adata.uns.get("guide_targets", ()), adata.uns.get(TARGET_IDS, ()), strict=False)
+        self._target_ids = {target: str(gene) for target, gene in listed if gene}
         roles = membership(np.where(self.control, 0, 1), 2)
         self._counts = Stream(self._cells, self.rows, CellTable.counts)
         n_detected = np.full(len(self.genes), len(self.rows))
@@ -95,16 +98,13 @@ class Screen(Layout):
 
     @cached_property
     def own_genes(self) -> sparse.csr_matrix:
-        """Targets by genes: those that a target names, by symbol or identifier, in any case."""
-        names = [
-            name.casefold() for spelling in (self.genes, self.var.index.astype(str)) for name in spelling
-        ]
-        position = {name: k % len(self.genes) for k, name in reversed(list(enumerate(names)))}
-        own = sparse.lil_matrix((len(self.targets), len(self.genes)))
-        for target, label in enumerate(self.targets):
-            parts = (part.casefold().removesuffix("_tss") for part in self.design.parts(label))
-            own[target, [position[part] for part in parts if part in position]] = 1
-        return own.tocsr()
+        """Targets by genes: those that the table of guides gives a target or, failing that, that it names."""
+        parts = [(k, part) for k, label in enumerate(self.targets) for part in self.design.parts(label)]
+        target = np.array([k for k, _ in parts], int)
+        listed = find_genes(self.var, [self._target_ids.get(part, "") for _, part in parts])
+        named = find_genes(self.var, [re.sub("(?i)_tss$", "", part) for _, part in parts])
+        gene = np.where(listed >= 0, listed, named)
+        return (membership(target, len(self.targets)) @ membership(gene, len(self.genes)).T).sign().tocsr()
 
     def without(self, cells: np.ndarray) -> Screen:
         """Return the screen with the marked cells taken out of the reference."""

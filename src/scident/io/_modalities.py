@@ -12,6 +12,7 @@ from scipy import sparse
 from scident._arguments import listing
 from scident._counts import count_matrix
 from scident._features import ANTIBODY, GUIDE, gene_mask, of_type
+from scident._keys import TARGET_IDS
 from scident._rows import Matrix, on_disk, row_blocks
 
 CALLS = "guide_calls"
@@ -29,6 +30,7 @@ TARGET_COLUMNS = (
     "perturbation",
     "target_gene_id",
 )
+TARGET_ID = "target_gene_id"
 NON_TARGETING = "Non-Targeting"
 
 
@@ -37,6 +39,7 @@ class Modalities:
     """Genes, guides and antibodies, each with its own cells and features.
 
     The guides' ``var`` has their ``name``, and their ``target``, which is blank if it is not known.
+    It may have the ``target_gene_id`` too.
     """
 
     genes: AnnData | None
@@ -76,6 +79,8 @@ def store(adata: AnnData, guides: AnnData | None, proteins: AnnData | None) -> N
                 adata.obsm[f"{kind}_counts"] = sparse.csr_matrix(part.X)
     if guides is not None and guides.var["target"].ne("").any():
         adata.uns["guide_targets"] = guides.var["target"].to_numpy(object)
+        if TARGET_ID in guides.var:
+            adata.uns[TARGET_IDS] = guides.var[TARGET_ID].fillna("").to_numpy(object)
     if guides is not None and CALLS in guides.layers:
         adata.obsm[CALLS] = sparse.csr_matrix(guides.layers[CALLS] > 0)
 
@@ -90,6 +95,8 @@ def _guides(adata: AnnData, chosen: np.ndarray, layer: str | None) -> AnnData:
     for key in reversed([key for key in TARGET_COLUMNS if key in var]):
         targets = var[key].astype(object).fillna("").astype(str).str.strip().to_numpy(object)
         guides.var["target"] = np.where(targets != "", targets, guides.var["target"])
+    if TARGET_ID in var:
+        guides.var[TARGET_ID] = var[TARGET_ID].to_numpy(object)
     if "targeting" in var:  # the IGVF pipeline numbers the targets of its controls
         is_control = var["targeting"].astype(str).str.casefold().eq("false").to_numpy()
         guides.var.loc[is_control, "target"] = NON_TARGETING
@@ -109,6 +116,8 @@ def _stored_guides(adata: AnnData) -> AnnData | None:
         )
     guides.var["name"] = guides.var_names
     guides.var["target"] = np.asarray(targets, object)
+    if len(ids := adata.uns.pop(TARGET_IDS, ())) == guides.n_vars:
+        guides.var[TARGET_ID] = np.asarray(ids, object)
     if CALLS in adata.obsm:
         guides.layers[CALLS] = sparse.csr_matrix(adata.obsm.pop(CALLS))
     return guides

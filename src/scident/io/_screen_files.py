@@ -13,7 +13,7 @@ from anndata import AnnData
 
 from scident._arguments import closest, listing
 from scident._counts import count_matrix
-from scident._features import GENES, has_types
+from scident._features import GENES, gene_mask, has_types
 from scident._keys import NOTES
 from scident._labels import as_list, clean_labels
 from scident._notes import add_notes
@@ -28,7 +28,7 @@ from ._modalities import CALLS, Modalities, split_features, store
 from ._raw_counts import move_to_x, with_counts_in_x
 from ._sources import Format, Source, find_sources, lane_names
 from ._storable import set_columns
-from ._targets import guide_table, require_targets, targets_from
+from ._targets import guide_table, require_targets, targets_from, with_symbols
 from ._untyped import listed_types
 
 File = str | os.PathLike[str]
@@ -72,8 +72,8 @@ def read_screen(
         The guides' UMIs and the given calls, as CSR matrices of cells by guides.
     ``obs["scident_guide_call"]``
         The given calls as text, if they say of some cells only that they have several guides.
-    ``uns["guide_names"]``, ``uns["guide_targets"]``
-        The guides and their targets, in the order of those columns.
+    ``uns["guide_names"]``, ``uns["guide_targets"]``, ``uns["guide_target_ids"]``
+        The guides, their targets and those genes' identifiers, in the order of those columns.
     ``obsm["protein_counts"]``, ``uns["protein_names"]``
         The antibodies' UMIs, and their names.
     ``uns["scident_notes"]``
@@ -167,6 +167,8 @@ class ScreenFiles:
         self._describe_lanes(adata, len(set(inputs)), notes)
         guides = self._with_calls(adata, screen.guides, finder, notes)
         self._add_targets(guides, notes)
+        if guides is not None:
+            guides.var["target"] = with_symbols(guides.var["target"], adata.var[gene_mask(adata)], notes)
         store(adata, guides, screen.proteins)
         beside = {"guides": guides, "antibodies": screen.proteins}
         if found := [f"{kind} ({part.n_vars:,})" for kind, part in beside.items() if part is not None]:
@@ -285,7 +287,7 @@ class ScreenFiles:
                 f"{self._guides.path} gives the targets of guides, but the counts have no features of the "
                 "type CRISPR Guide Capture. Name the guides' counts as a further input, or pass calls=."
             )
-        guides.var["target"] = targets_from(self._guides, guides.var)
+        guides.var = targets_from(self._guides, guides.var)
         require_targets(guides.var["target"], self._guides)
         notes.append(f"The guides' targets are the column {self._guides.key!r} of {self._guides.path.name}.")
 
@@ -298,7 +300,7 @@ def _add_reference_targets(guides: AnnData, source: Source, notes: list[str]) ->
     """Take the targets of Cell Ranger's feature reference, in which their columns are optional."""
     if (path := _feature_reference(source)) is not None:
         try:
-            guides.var["target"] = targets_from(guide_table(path), guides.var)
+            guides.var = targets_from(guide_table(path), guides.var)
         except MissingColumnError:
             notes.append(f"{path.name} names no targets.")
         else:

@@ -7,14 +7,18 @@ from pathlib import Path
 import pandas as pd
 
 from scident._arguments import listing
+from scident._features import find_genes, gene_symbols
 from scident._labels import looks_like_control
 
 from ._label_table import LabelTable
-from ._modalities import NON_TARGETING, TARGET_COLUMNS
+from ._modalities import NON_TARGETING, TARGET_COLUMNS, TARGET_ID
 
 
-def targets_from(table: LabelTable, guides: pd.DataFrame) -> pd.Series:
-    """Return the guides' targets, by the table's column that names most of them. Unknown ones stay."""
+def targets_from(table: LabelTable, guides: pd.DataFrame) -> pd.DataFrame:
+    """Return the guides with their targets and those genes' identifiers. Guides that the table lacks stay.
+
+    They are looked up in the table's column that names most of them.
+    """
     spellings = [pd.Series(guides.index, guides.index), guides["name"]]
     pairs = [(names, key) for key in table.rows.columns.drop(table.key) for names in spellings]
     n_found = [names.isin(table.rows[key]).sum() for names, key in pairs]
@@ -23,14 +27,33 @@ def targets_from(table: LabelTable, guides: pd.DataFrame) -> pd.Series:
             f"No column of {table.path} holds the guides, such as {listing(guides.index, 2)}. Add one."
         )
     names, key = pairs[n_found.index(max(n_found))]
-    rows = table.rows.loc[table.rows[key].isin(names) & table.rows[table.key].ne(""), [key, table.key]]
-    rows = rows.drop_duplicates()
+    rows = table.rows[table.rows[key].isin(names) & table.rows[table.key].ne("")]
+    rows = rows.drop_duplicates([key, table.key])
     if len(twice := rows[rows[key].duplicated()]):
         raise ValueError(
             f"Line {twice.index[0]} of {table.path} lists {twice[key].iloc[0]!r} again, with another target. "
             "Give each guide one row, with a target such as A+B for two genes."
         )
-    return names.map(rows.set_index(key)[table.key]).fillna(guides["target"]).astype(object)
+    rows = rows.set_index(key, drop=False)
+    targets = names.map(rows[table.key]).fillna(guides["target"]).astype(object)
+    # An earlier identifier holds only while the target stays the same.
+    ids = pd.Series(guides.get(TARGET_ID, ""), guides.index, object).where(targets == guides["target"], "")
+    if TARGET_ID in rows:
+        ids = names.map(rows[TARGET_ID]).fillna(ids).astype(object)
+    return guides.assign(**{"target": targets, TARGET_ID: ids})
+
+
+def with_symbols(targets: pd.Series, genes: pd.DataFrame, notes: list[str]) -> pd.Series:
+    """Return the targets, with a gene's symbol in place of its identifier."""
+    found = find_genes(genes, targets)
+    symbols = gene_symbols(genes).to_numpy(object)[found]
+    renamed = (found >= 0) & (targets.str.casefold() != [symbol.casefold() for symbol in symbols])
+    if renamed.any():
+        notes.append(
+            f"Targets that are gene identifiers are shown by their symbols, such as {symbols[renamed][0]} "
+            f"for {targets[renamed].iloc[0]}."
+        )
+    return targets.mask(renamed, symbols)
 
 
 def guide_table(path: Path) -> LabelTable:

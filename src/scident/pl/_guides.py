@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 
 from scident._arguments import require_whole
@@ -29,7 +30,7 @@ def guides(result: Any, *, max_rows: int = 30) -> Figure:
     siblings = table.groupby("perturbation")["guide"]
     spread = (siblings.cumcount() + 0.5) / siblings.transform("size") - 0.5
     y = shown.index.get_indexer(table["perturbation"]) + 0.7 * spread.to_numpy()
-    figure, ax = rows_panel(shown.index)
+    figure, ax = rows_panel(pd.Index(list(map(_label, shown.index, shown["own_gene"]))))
     figure.set_figheight(min(figure.get_figheight() * 1.3, 7.5))
     kinds = np.where(table["verdict"].isin([PHENOTYPE, FAILED]), table["verdict"], "other")
     for kind, colour in (PHENOTYPE, BLUE), (FAILED, RED), ("other", GREY):
@@ -41,3 +42,8 @@ def guides(result: Any, *, max_rows: int = 30) -> Figure:
     title(figure, count(len(shown), len(measured), "measured targets"))
     legend(figure)
     return figure
+
+
+def _label(target: str, gene: str) -> str:
+    """Name the gene beside a target that does not show it, such as an identifier."""
+    return target if gene.casefold() in target.casefold() else f"{gene} ({target})"

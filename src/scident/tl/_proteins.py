@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from scident._counts import count_matrix
+from scident._counts import count_matrix, looks_like_counts
 from scident._effects import Engine
 from scident._features import ANTIBODY, of_type
 from scident._rows import by_row, read_rows
-from scident._screen import Screen
+from scident._screen import Design, Screen
 from scident._selection import Cells
 
 from ._genes import genes
@@ -21,8 +21,8 @@ from ._inputs import DesignOrModel, engine_of, given_design
 _COUNTS = "protein_counts"
 _NAMES = "protein_names"
 _DEPTH = "scident_depth"
-# Fewer proteins cannot tell which of them changed from how deeply a cell was read.
-_MIN_PANEL = 3
+# Of fewer proteins, which are picked for responding, the median one may well have changed.
+_MIN_PANEL = 10
 
 
 def has_proteins(adata: AnnData) -> bool:
@@ -31,13 +31,26 @@ def has_proteins(adata: AnnData) -> bool:
     return _COUNTS in adata.obsm or bool(antibodies.any() and not antibodies.all())
 
 
+def protein_fault(adata: AnnData, design: Design) -> str | None:
+    """Return a sentence on why the antibodies that were measured cannot be tested, if they cannot."""
+    if not has_proteins(adata):
+        return None
+    counts = _panel(adata, design.layer).X
+    if not looks_like_counts(counts, allow_fractional=design.allow_fractional_counts):
+        return (
+            "The antibodies are not tested: their values are not raw counts, and may have been normalised. "
+            "To test them, give their UMI counts."
+        )
+    return None if counts.sum() else "The antibodies are not tested: they have no counts."
+
+
 def proteins(adata: AnnData, model: DesignOrModel, *, indices: Cells = None) -> pd.DataFrame:
     """Test each protein that was measured beside the RNA, as :func:`genes` tests each gene.
 
     The antibody counts are in ``obsm["protein_counts"]``, with ``uns["protein_names"]``, or among the
     features with the type ``Antibody Capture``. Antibodies have a library of their own, so their size factor
     is their own too: no protein counts for more than the median one, and those that change in a sample are
-    taken out of it. With under three proteins, the RNA's size factor is used.
+    taken out of it. With under ten proteins, the RNA's size factor is used.
 
     Returns
     -------
@@ -48,6 +61,8 @@ def proteins(adata: AnnData, model: DesignOrModel, *, indices: Cells = None) -> 
         raise ValueError(
             f"adata has no antibody counts, in obsm[{_COUNTS!r}] or as features of type {ANTIBODY!r}."
         )
+    if (fault := protein_fault(adata, design)) is not None:
+        raise ValueError(fault)
     panel = _panel(adata, design.layer)
     own = replace(design, layer=None, size_factor_key=None)
     if panel.n_vars < _MIN_PANEL:
