@@ -70,3 +70,24 @@ def test_an_off_target_guide_does_not_give_its_target_a_phenotype():
     result = judged(high_moi_screen(guides, {"gene0_a gene0_b": working(0, -1), "gene0_off": working(-1, 1)}))
     assert result.guides.set_index("guide").loc["gene0_off", "flag"] == "phenotype, but own gene unchanged"
     assert result.targets.loc["gene0", "verdict"] == "knocked down, no other effect"
+
+
+def test_a_large_library_of_inert_guides_has_no_phenotype():
+    """Rare guides share cells by chance, and single cells hold two guides of each of two targets."""
+    drawn = np.random.default_rng(0).integers(0, 300, (N_CELLS, 8))
+    names = [[f"t{k // 3}_{k}" if k < 285 else f"control_{k}" for k in cell] for cell in drawn]
+    names[0] = ["x_1", "x_2", "y_1", "y_2"]
+    for cell in range(1, 201):
+        names[cell].append(names[0][cell % 4])
+    labels = ["+".join(sorted({name.partition("_")[0] for name in cell})) for cell in names]
+    table = judged(poisson_screen(labels, guide=["+".join(cell) for cell in names])).guides
+    assert set(table["verdict"]) == {"own gene not measured", "control guide"}
+
+
+def test_targets_that_always_occur_together_spoil_no_other_guide():
+    draws = np.random.default_rng(1).random((3, N_CELLS)) < 0.1
+    guides = {"gene0_a": draws[0], "gene1_a": draws[0], "gene0_dead": draws[1], "gene2_a": draws[2]}
+    table = judged(high_moi_screen(guides, {"gene0_a": working(0, 1), "gene2_a": working(2, -1)})).guides
+    verdicts = table.set_index("guide")["verdict"]
+    assert verdicts[["gene0_dead", "gene2_a"]].tolist() == ["failed", "knocked down, no other effect"]
+    assert "has a phenotype" not in set(verdicts.filter(like="idle"))

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
+from scipy import sparse, special
 from scipy.sparse.linalg import splu
 
 from scident._keys import MIN_TARGET_CELLS
@@ -106,13 +106,19 @@ def unmixing(
     n_targets = assignment.shape[1]
     shared = sparse.csr_matrix(matching.own @ assignment)
     in_strata = dense(matching.reference.by_stratum @ assignment)
-    threshold = max(_OVERLAP_SCORE**2 / assignment.shape[0], _OVERLAP_CORRELATION**2)
+    n_shared = sparse.csr_matrix(assignment.T @ matching.reference.weighted(assignment.T).T)
+    stratum_size = matching.reference.by_stratum @ np.ones(assignment.shape[0])
+    lacking = np.maximum(1 - in_strata.sum(axis=0) / stratum_size.sum(), 0)
     blocks = np.array_split(np.arange(n_targets), -(-n_targets // _GROUPS_AT_ONCE))
     rows = []
     for some in blocks:
         excess = shared[some].toarray() - matching.taken[some] @ in_strata
         reverse = shared[:, some].toarray() - matching.taken @ in_strata[:, some]
-        linked = excess * reverse.T > threshold
+        # Rare targets share a few cells by chance, where a normal approximation fails and the deviance holds.
+        by_chance = (in_strata[:, some].T / np.maximum(stratum_size, 1)) @ in_strata
+        deviance = 2 * special.kl_div(n_shared[some].toarray(), by_chance)
+        linked = deviance > _OVERLAP_SCORE**2 * np.outer(lacking[some], lacking)
+        linked &= excess * reverse.T > _OVERLAP_CORRELATION**2
         if related is not None:
             linked[related[some].nonzero()] = True
         linked[np.arange(len(some)), some] = False

@@ -17,12 +17,12 @@ from scident._selection import Cells, cell_positions
 
 from ._assignment import by_label, by_part, choose_moi, unmixing
 from ._design import Design
-from ._indicators import combinations, one_hot
+from ._indicators import combinations, membership, one_hot
 from ._matching import Matching, Reference
 from ._replicates import Replicates, is_paired
 
 # A target cannot be told from a covariate, or from another target, that raises its variance this many times.
-_MAX_INFLATION = 50
+MAX_INFLATION = 50
 # A covariate with more values than this is entered by rank too, unless the two correlate this well.
 _MANY_VALUES = 50
 _ALIKE = 0.99
@@ -186,7 +186,10 @@ class Layout:
         """
         if self.moi == "low":
             return sparse.identity(len(target), format="csr")
-        family = one_hot(target, len(self.targets))
+        # A few cells move no reference, and two such parts may be the same cells.
+        family = membership(
+            np.where(parts.getnnz(axis=1) >= MIN_TARGET_CELLS, target, -1), len(self.targets)
+        ).T
         related = family @ (abs(self.unmixing) + abs(self.unmixing.T)) @ family.T
         return unmixing(Matching.of(parts, self.terms()), parts.T.tocsr(), related.tocsr())
 
@@ -204,7 +207,7 @@ class Layout:
             NOT_ESTIMABLE: matching.n_cells == 0,
             FEW_CELLS: np.minimum(matching.n_cells, matching.n_controls) < MIN_TARGET_CELLS,
         }
-        entangled = np.abs(matching.inflation * inflation) > _MAX_INFLATION
+        entangled = np.abs(matching.inflation * inflation) > MAX_INFLATION
         obstacles[NOT_ESTIMABLE] |= entangled & ~obstacles[FEW_CELLS]
         if self.replicates is not None:
             obstacles[FEW_REPLICATES] = self.replicates.samples(member, self.reference).df == 0

@@ -20,7 +20,7 @@ from scident._selection import Cells
 from ._cells import CellTable
 from ._design import Design
 from ._indicators import combinations, membership
-from ._layout import Layout, flexible
+from ._layout import MAX_INFLATION, Layout, flexible
 from ._limits import room_for_genes
 from ._sizes import gene_weights, sample_factor
 from ._stream import Stream
@@ -185,9 +185,11 @@ class Screen(Layout):
         own = np.maximum(exposure @ np.ones(len(depth)), 1e-30)
         lacking = np.maximum(1 - own / np.maximum(exposure.sign() @ depth, 1e-30), _MIN_LACKING)
         links = self._sample_unmixing[group][:, group].tocoo()
-        row, column = links.row, links.col
-        weights = links.data * own[row] / (own * lacking)[column] * (replicate[row] == replicate[column])
-        return sparse.csr_matrix((weights, (row, column)), links.shape)
+        weights = links.data * own[links.row] / (own * lacking)[links.col]
+        # A sample that cannot be told from another has no excess of its own, and keeps its cells' sizes.
+        weights *= np.abs(links.diagonal()[links.row]) <= MAX_INFLATION
+        weights *= replicate[links.row] == replicate[links.col]
+        return sparse.csr_matrix((weights, (links.row, links.col)), links.shape)
 
     @cached_property
     def inverse_size(self) -> np.ndarray:
