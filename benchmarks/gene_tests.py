@@ -83,6 +83,7 @@ def scores(table, truth, hits=None):
     ]
     called = table["qvalue"] <= FDR
     pvalues = table.groupby("perturbation")["qvalue"].min().fillna(1) if hits is None else hits["pvalue"]
+    pvalues = pvalues.dropna()  # a target that could not be tested
     return {
         "true genes": (called & (real != 0)).sum(),
         "false genes": (called & (real == 0)).sum(),
