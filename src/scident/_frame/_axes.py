@@ -9,6 +9,7 @@ from scipy import linalg, stats
 
 from scident._effects import leading, read_out
 
+from ._sparse import varimax
 from ._summary import Summary
 
 # An axis must beat them all, so null data give one in 2.5% of screens.
@@ -17,7 +18,6 @@ _PERMUTATIONS = 39
 _LABEL_LEVEL = 1e-3
 # In a map to given means, a squared score of a gene on a programme is shrunk by this much.
 _ENTRY_NOISE = 5
-_VARIMAX_STEPS = 50
 
 
 class Axes(NamedTuple):
@@ -61,8 +61,11 @@ def find_axes(summary: Summary, max_axes: int) -> tuple[Axes, int]:
     return Axes(means + 0.0, weights @ rotation, origin @ rotation), n_found
 
 
-def map_to_means(summary: Summary, means: np.ndarray) -> Axes:
-    """Return the linear map that best takes each label to a given mean. Rows with a NaN are not used."""
+def map_to_means(summary: Summary, means: np.ndarray, *, rescale: bool = False) -> Axes:
+    """Return the linear map that best takes each label to a given mean. Rows with a NaN are not used.
+
+    To ``rescale`` is to put each axis of the means in units of the noise between cells first.
+    """
     known = ~np.isnan(means).any(axis=1)
     targets, root = (
         np.where(known[:, None], means, 0),
@@ -79,6 +82,9 @@ def map_to_means(summary: Summary, means: np.ndarray) -> Axes:
     # Regress the shifts on the means and invert that, with a ridge for the directions that do not respond.
     slope = np.linalg.lstsq(root[:-1] * targets, root[:-1] * shifts, rcond=None)[0]
     precise = np.linalg.pinv(within) @ slope.T
+    if rescale:
+        units = np.sqrt(np.maximum(np.diag(slope @ precise), 0)) + 1e-12
+        means, slope, precise = means * units, slope / units[:, None], precise / units
     mixing = precise @ np.linalg.inv(slope @ precise + 0.05 * np.eye(len(slope)))
     return Axes(means, weights @ mixing, origin @ mixing)
 
@@ -88,9 +94,6 @@ def _sparse_read_out(sums: np.ndarray, patterns: np.ndarray) -> np.ndarray:
 
     Less of one sample's noise is left than by :func:`read_out`, so two labs' maps agree better.
     """
-    loadings, rotation = read_out(sums, patterns).T, np.eye(patterns.shape[1])
-    for _ in range(_VARIMAX_STEPS):
-        turned = loadings @ rotation
-        rotation = linalg.polar(loadings.T @ (turned**3 - turned * np.square(turned).mean(axis=0)))[0]
+    rotation = varimax(read_out(sums, patterns).T)
     scores = (patterns @ rotation).T @ sums
     return scores * np.clip(1 - _ENTRY_NOISE / np.maximum(scores**2, 1e-12), 0.02, None)

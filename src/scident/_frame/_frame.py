@@ -13,12 +13,14 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._arguments import require_whole
+from scident._effects import Engine
 from scident._files import new_file
 from scident._keys import axis_names
-from scident._screen import CellTable, Design, FittedDesign, Layout, expression, warn_if_confounded
+from scident._screen import CellTable, Design, FittedDesign, Layout, Screen, expression, warn_if_confounded
 from scident._selection import Cells, cell_positions
 
-from ._axes import find_axes
+from ._axes import Axes, find_axes, map_to_means
+from ._factors import Factors, distinct, find_factors, rows_of, table_of
 from ._nuisance import explained_labels
 from ._summary import Summary
 
@@ -26,6 +28,8 @@ _FORMAT = "scident frame"
 _FORMAT_VERSION = 2
 # Two axes count as tied when sampling alone is expected to turn them by this many radians, or more.
 _TIED_ANGLE = 0.1
+# A model takes this many of the programmes' genes at most, beside its own.
+_MAX_ADDED_GENES = 1000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,6 +56,11 @@ class Frame:
         second, with the first for a missing one.
     size_weights
         How a cell's size factor is measured, as in the model's design.
+    programmes
+        The ``weights`` and ``probabilities`` of each axis's genes, and the labels' ``activities`` with their
+        ``standard_errors``. It is ``None`` with no axis, for continuous values, and in a frame of format 1.
+    units
+        With programmes, how far along each axis an activity of 1 is.
 
     Examples
     --------
@@ -68,6 +77,8 @@ class Frame:
     truncated: bool
     moments: list[list[float]] | None = None
     size_weights: dict[str, list[float]] | None = None
+    programmes: Factors | None = None
+    units: pd.Series | None = None
 
     @classmethod
     def fit(
@@ -88,31 +99,53 @@ class Frame:
         design = Design.of(design, keywords)
         layout = by_label(adata, design, indices)
         warn_if_confounded(design, layout.not_estimable())
-        rows = layout.rows
         fitted = FittedDesign.learn(adata, design)
-        cells = fitted.read(adata, rows)
-        return cls.from_cells(adata, fitted, cells, cells.shuffled(rows), max_axes)
+        cells = fitted.read(adata, layout.rows)
+        return cls.from_cells(adata, fitted, cells, cells.shuffled(layout.rows), max_axes)
 
     @classmethod
     def from_cells(
-        cls,
-        adata: AnnData,
-        design: FittedDesign,
-        cells: CellTable,
-        rows: np.ndarray,
-        max_axes: int,
-        *,
-        adjusted: bool = True,
+        cls, adata: AnnData, design: FittedDesign, cells: CellTable, rows: np.ndarray, max_axes: int
     ) -> Frame:
-        """Fit a frame to cells that are read already.
-
-        A checkpoint of format 1 needs its own frame, which was not ``adjusted`` for covariates or depth.
-        """
-        layout = by_label(adata, design if adjusted else replace(design, continuous_covariate_keys=[]), rows)
+        """Fit a frame to cells that are read already. Its map takes their genes, and the programmes'."""
+        engine = Engine(Screen(adata, replace(design, moi="low"), rows))
+        screen = engine.screen
         labels = pd.Index(design.labels)
-        explained = labels.isin(explained_labels(adata, layout, cells) if adjusted else [])
-        summary = Summary(layout, cells, rows[~explained[cells.labels[rows]]], len(labels))
-        axes, n_found = find_axes(summary, max_axes)
+        rows = rows[~labels.isin(explained_labels(engine))[cells.labels[rows]]]
+        if design.continuous:
+            return cls.of_principal_axes(screen, design, cells, rows, max_axes)
+
+        common = replace(screen.cells(screen.common), labels=cells.labels, control=cells.control)
+        summary = Summary(screen, common, rows, len(labels))
+        principal, n_found = find_axes(summary, max_axes)
+        start = pd.DataFrame(principal.means, labels).reindex(engine.table.index[engine.tested])
+        if not start.any(axis=None):
+            nothing = Axes(np.zeros((len(labels), 0)), np.zeros((len(design.genes), 0)), np.zeros(0))
+            return cls._of(screen, design, nothing, truncated=False)
+        factors, activities = find_factors(engine, start)
+        design = design.with_genes(adata, factors.genes[:_MAX_ADDED_GENES])
+        if design.genes != screen.var.index[screen.common].tolist():
+            del summary
+            summary = Summary(screen, design.read(adata, rows), rows, len(labels))
+        means = activities.reindex(labels, fill_value=0.0).to_numpy()
+        axes = map_to_means(summary, means, rescale=True)
+        order = distinct(axes.means * np.sqrt(summary.sizes[:-1, None]))
+        units = np.abs(axes.means).max(axis=0)[order] / np.abs(means).max(axis=0)[order]
+        axes = Axes(*(part[..., order] for part in axes))
+        frame = cls._of(screen, design, axes, truncated=n_found > max_axes)
+        return replace(frame, programmes=factors.take(order), units=pd.Series(units, frame.means.columns))
+
+    @classmethod
+    def of_principal_axes(
+        cls, layout: Layout, design: FittedDesign, cells: CellTable, rows: np.ndarray, max_axes: int
+    ) -> Frame:
+        """Fit a frame with no programmes, as continuous values have, and the runs of format 1."""
+        axes, n_found = find_axes(Summary(layout, cells, rows, len(design.labels)), max_axes)
+        return cls._of(layout, design, axes, truncated=n_found > max_axes)
+
+    @classmethod
+    def _of(cls, layout: Layout, design: FittedDesign, axes: Axes, *, truncated: bool) -> Frame:
+        labels = pd.Index(design.labels)
         names = axis_names(len(axes.origin))
         n_cells = layout.target_table()["n_matched"].reindex(labels, fill_value=0).rename(None)
         used = n_cells.to_numpy() > 0
@@ -122,7 +155,7 @@ class Frame:
             weights=pd.DataFrame(axes.weights, design.genes, names),
             origin=pd.Series(axes.origin, names, float),
             median_size=design.median_size,
-            truncated=n_found > max_axes,
+            truncated=truncated,
             moments=design.moments,
             size_weights=design.size_weights,
         )
@@ -137,12 +170,19 @@ class Frame:
         """Each axis's ``strength``, the mean squared shift of a perturbed cell, and whether it is ``tied``.
 
         A tied axis is about as strong as a neighbour. It does not depend on the seed, but a frame from other
-        cells may mix the two.
+        cells may mix the two. Programmes are told apart by their genes, and are never tied.
         """
         evidence = self.n_cells.to_numpy(float) @ self.means.to_numpy() ** 2
         close = np.sqrt(evidence[:-1] + evidence[1:]) > _TIED_ANGLE * np.abs(np.diff(evidence))
+        close &= self.programmes is None
         tied = (np.r_[close, False] | np.r_[False, close])[: self.n_axes]
         return pd.DataFrame({"strength": evidence / self.n_cells.sum(), "tied": tied}, self.means.columns)
+
+    def log2_weights(self) -> pd.DataFrame:
+        """Return genes by axes: the log2 fold change for a step of one along each programme."""
+        if self.programmes is None:
+            raise ValueError("This frame has no programmes. Fit one to counts, with this release.")
+        return self.programmes.weights / self.units
 
     def transform(
         self,
@@ -184,8 +224,10 @@ class Frame:
             "size_weights": self.size_weights,
             "origin": self.origin.tolist(),
             "n_cells": self.n_cells.to_dict(),
-            "means": dict(zip(self.means.index, self.means.to_numpy().tolist(), strict=True)),
-            "weights": dict(zip(self.weights.index, self.weights.to_numpy().tolist(), strict=True)),
+            "means": rows_of(self.means),
+            "weights": rows_of(self.weights),
+            "programmes": None if self.programmes is None else self.programmes.to_dict(),
+            "units": None if self.units is None else self.units.tolist(),
         }
 
     @classmethod
@@ -196,19 +238,19 @@ class Frame:
         if data["format_version"] > _FORMAT_VERSION:
             raise ValueError(f"it has format {data['format_version']}, which needs a newer scident")
         names = axis_names(len(data["origin"]))
-        means, weights = (
-            pd.DataFrame(list(data[key].values()), list(data[key]), names, float)
-            for key in ("means", "weights")
-        )
+        means = table_of(data["means"], names)
+        programmes = data["programmes"] if data["format_version"] > 1 else None
         return cls(
             means=means,
             n_cells=pd.Series(data["n_cells"], dtype=int)[means.index],
-            weights=weights,
+            weights=table_of(data["weights"], names),
             origin=pd.Series(data["origin"], names, float),
             median_size=float(data["median_size"]),
             truncated=bool(data["truncated"]),
             moments=data["moments"],
             size_weights=data["size_weights"] if data["format_version"] > 1 else None,
+            programmes=None if programmes is None else Factors.from_dict(programmes, names),
+            units=None if programmes is None else pd.Series(data["units"], names, float),
         )
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:

@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData
 from scipy import stats
 
 from scident._effects import Engine, qvalues
 from scident._keys import FEW_REPLICATES, NOT_ESTIMABLE
-from scident._screen import CellTable, Layout, Reference, Screen
+from scident._screen import Reference
 
 _IMBALANCE_LEVEL = 1e-3
+_EMPTY_SIZE = 1e-3
 _FDR = 0.05
 _UNTESTABLE = FEW_REPLICATES, NOT_ESTIMABLE
 
 
-def explained_labels(adata: AnnData, layout: Layout, cells: CellTable) -> pd.Index:
+def explained_labels(engine: Engine) -> pd.Index:
     """Return the labels whose shift may be due to replicates, to depth or to a covariate alone.
 
     The frame's own test shuffles cells, which takes any difference between the labels' cells for an effect.
     So a label that differs in one of these must also be a hit, whose test allows for them.
     """
-    values = np.c_[layout.covariates, np.log(cells.size[layout.rows])]
+    layout = engine.screen
+    values = np.c_[layout.covariates, np.log(np.maximum(layout.cell_size, _EMPTY_SIZE))]
     bare = Reference(layout.control, layout.stratum, np.ones(len(values)), values[:, :0], layout.stratum)
     matching = layout.match_targets(bare)
     scores = (
@@ -32,6 +33,5 @@ def explained_labels(adata: AnnData, layout: Layout, cells: CellTable) -> pd.Ind
     suspect = imbalanced | (layout.replicates is not None)
     if not suspect.any():
         return layout.targets[:0]
-    engine = Engine(Screen(adata, layout.design, layout.rows))
     unproven = (qvalues(engine.hits["pvalue"].to_numpy()) > _FDR) | engine.table["status"].isin(_UNTESTABLE)
     return layout.targets[suspect & unproven]

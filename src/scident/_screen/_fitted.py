@@ -112,6 +112,13 @@ class FittedDesign(Design):
         sizes = design._sizes(adata, count_matrix(adata, self.layer))[self.read_labels(adata).notna()]
         return replace(design, median_size=float(np.median(sizes[sizes > 0])))
 
+    def with_genes(self, adata: AnnData, more: pd.Index) -> FittedDesign:
+        """Return this design of counts with further genes, in the order of ``adata``."""
+        if more.isin(self.genes).all():
+            return self
+        names = adata.var_names.astype(str)
+        return replace(self, genes=names[names.isin(self.genes) | names.isin(more)].tolist())
+
     def _sizes(self, adata: AnnData, matrix: Matrix) -> np.ndarray:
         if self.continuous:
             return np.ones(adata.n_obs)

@@ -248,7 +248,11 @@ class Screen(Layout):
 
     def expression(self, columns: np.ndarray) -> Stream:
         """Return ``log1p(count / size)`` for these genes, with size factors that know no label."""
-        return Stream(self._table(columns, self.cell_size), self.rows)
+        return Stream(self.cells(columns), self.rows)
+
+    def cells(self, columns: np.ndarray) -> CellTable:
+        """Return the counts of these genes, with those size factors."""
+        return self._table(columns, self.cell_size)
 
     def _table(self, columns: np.ndarray, size: np.ndarray) -> CellTable:
         sizes = np.ones(len(self._cells.size), np.float32)

@@ -412,19 +412,22 @@ class ScreenModel(BaseModelClass):
             raise RuntimeError("The model is not trained. Call model.train() first.")
         return self.outcome_
 
-    def _rebuild(self, design: FittedDesign) -> None:
-        """Make this untrained model anew with another design. The cells keep their own setup."""
+    def _rebuild(self, design: FittedDesign, **changes: Any) -> None:
+        """Make this untrained model anew with another design or other settings. The cells keep their own setup."""
         adata = self._data(None)
         before = self.design
         seed_was_drawn = self._seed_was_drawn
         settings = self.init_params_["non_kwargs"] | self.init_params_["kwargs"].get("objective", {})
         self._enrol(adata, self.registry_["setup_args"], design)
-        self.__init__(adata, **settings)  # type: ignore[misc]
+        self.__init__(adata, **settings | changes)  # type: ignore[misc]
         self._seed_was_drawn = seed_was_drawn
         self._enrol(adata, self.registry_["setup_args"], before)
 
-    def _start(self, cells: CellTable, training: np.ndarray, adjusted: bool) -> None:
-        """Prepare for the first step. ``adjusted`` is as in :meth:`Frame.from_cells`."""
+    def _plan(self, cells: CellTable, training: np.ndarray, of_format_1: bool) -> None:
+        """Settle what the training cells decide: the model's genes, and the sizes of its blocks."""
+
+    def _start(self, cells: CellTable, training: np.ndarray) -> None:
+        """Prepare for the first step."""
 
     def _needs_prior_at_once(self) -> bool:
         """Say whether to do without the warm-up of the KL terms."""

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from scident._arguments import require_whole
 from scident._counts import count_matrix
-from scident._frame import Frame
+from scident._frame import Frame, by_label
 from scident._labels import Labels
 from scident._screen import CellTable, Design
 from scident._selection import Cells
@@ -32,6 +32,10 @@ from ._query import map_query
 from ._report import FitReport
 from ._setup import fit_design
 from ._sizes import LatentSizes, suggest_sizes
+
+_USUAL_SIZE = 10
+_MAX_AXES = 50
+_SPARE_AXES = 2
 
 
 class MOCOcVAE(ScreenModel):
@@ -97,7 +101,7 @@ class MOCOcVAE(ScreenModel):
         adata: AnnData | None,
         *,
         n_background_latent: int = 10,
-        n_salient_latent: int = 10,
+        n_salient_latent: int | None = None,
         variant: str = "default",
         salient_prior: str | Frame | Table | None = None,
         salient_prior_variance: Table | None = None,
@@ -113,6 +117,11 @@ class MOCOcVAE(ScreenModel):
     ):
         super().__init__(adata, registry)
         design = self.design
+        self._size_is_open = n_salient_latent is None
+        if n_salient_latent is None:
+            n_salient_latent = max(
+                _USUAL_SIZE, salient_prior.n_axes if isinstance(salient_prior, Frame) else 0
+            )
         sizes = {
             "n_background_latent": n_background_latent,
             "n_salient_latent": n_salient_latent,
@@ -291,12 +300,28 @@ class MOCOcVAE(ScreenModel):
             seed=seed,
         )
 
-    def _start(self, cells: CellTable, training: np.ndarray, adjusted: bool) -> None:
-        frame = None
-        if self.salient_prior == "fixed":
-            n_axes = self._prior.means.shape[1]
-            frame = Frame.from_cells(self.adata, self.design, cells, training, n_axes, adjusted=adjusted)
-            self.frame_ = frame.to_dict()
+    def _plan(self, cells: CellTable, training: np.ndarray, of_format_1: bool) -> None:
+        """Fit the frame, and make room for its axes and its genes."""
+        if self.salient_prior != "fixed":
+            return
+        adata, design = self._data(None), self.design
+        settings = self.init_params_["non_kwargs"]
+        size = settings["n_salient_latent"]
+        if of_format_1:
+            layout = by_label(adata, replace(design, continuous_covariate_keys=[]), training)
+            self.frame_ = Frame.of_principal_axes(layout, design, cells, training, size).to_dict()
+            return
+        room = min(settings["n_hidden"], len(design.genes)) - settings["n_background_latent"]
+        frame = Frame.from_cells(
+            adata, design, cells, training, min(_MAX_AXES, room) if self._size_is_open else size
+        )
+        if self._size_is_open and frame.n_axes:
+            size = min(frame.n_axes + _SPARE_AXES, room)
+        self._rebuild(replace(design, genes=frame.weights.index.tolist()), n_salient_latent=size)
+        self.frame_ = frame.to_dict()
+
+    def _start(self, cells: CellTable, training: np.ndarray) -> None:
+        frame = self.frame if self.salient_prior == "fixed" else None
         self._prior.start(self.module, frame, self.adata, cells, training, self._linear_start)
 
     def _needs_prior_at_once(self) -> bool:

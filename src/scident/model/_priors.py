@@ -17,6 +17,8 @@ from scident._labels import label_text, match_labels
 from scident._screen import CellTable, FittedDesign
 from scident.module import ContrastiveModule
 
+from ._carrying import carry
+
 logger = logging.getLogger(__name__)
 
 Table: TypeAlias = pd.DataFrame | pd.Series | Mapping[str, Sequence[float]]
@@ -85,8 +87,12 @@ class SalientPrior:
             start = map_to_means(summary, self.means)[1:]
         else:
             return
-        if linear:
-            module.salient_encoder.start_as(*(torch.tensor(x).to(module.multipliers) for x in start))
+        if not linear:
+            return
+        share = np.ones(n_axes)
+        if frame is not None and frame.programmes is not None:
+            share[: frame.n_axes] -= carry(module, self._design, frame, cells.labels[rows])
+        module.salient_encoder.start_as(*(torch.tensor(x).to(module.multipliers) for x in (*start, share)))
 
 
 def _supplied_means(prior: Frame | Table, design: FittedDesign, n_axes: int) -> np.ndarray:

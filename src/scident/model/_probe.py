@@ -66,6 +66,6 @@ def _conditioning(module: ContrastiveModule, latents: Tensor, batch: Batch, live
         return 0.0
     # Cells do not interact, so the Jacobian of their sum holds each one's.
     hidden = torch.autograd.functional.jacobian(lambda x: _decode(module, x, batch).sum(0), latents)
-    last = np.linalg.qr(module.head.weight.detach()[:-1].T.cpu().double().numpy(), mode="r")
+    last = np.linalg.qr(module.head.rows().detach()[:-1].T.cpu().double().numpy(), mode="r")
     values = np.linalg.svd(last @ hidden[..., live].transpose(0, 1).cpu().double().numpy(), compute_uv=False)
     return float((values[:, -1] / np.maximum(values[:, 0], 1e-300)).min())

@@ -88,6 +88,11 @@ def train(
     cells, rows = training_cells(model._data(None), model.design, indices)
     training, validation = stratified_split(cells, rows, validation_size)
     done = model.outcome_["n_steps"] if model.outcome_ else 0
+    if not done:
+        genes = model.design.genes
+        model._plan(cells, training, of_format_1)
+        if model.design.genes != genes:
+            cells = model.design.read(model._data(None), rows)
     if file:
         options = {"max_epochs": max_epochs, "max_steps": max_steps, "batch_size": batch_size, "lr": lr}
         options |= {"early_stopping": early_stopping, "devices": hardware.n_processes}
@@ -96,7 +101,7 @@ def train(
     splits = with_split(model, cells, training, validation)
     if not done:
         model.module.start_from(*map(torch.from_numpy, cells.gene_moments(training)))
-        model._start(cells, training, adjusted=not of_format_1)
+        model._start(cells, training)
     rng = np.random.default_rng([model.seed, 1, done])
     batches = TrainingBatches(cells, training, batch_size, ROUND, rng, hardware.n_processes)
     per_unit = {"max_epochs": batches.steps_per_pass, "max_steps": 1}

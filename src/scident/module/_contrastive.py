@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from scvi.module.base import BaseModuleClass
@@ -18,6 +18,7 @@ from scident.nn import (
     GaussianHead,
     GeneLikelihood,
     LabelPrior,
+    Reader,
 )
 
 from ._batch import Batch
@@ -95,6 +96,22 @@ class ContrastiveModule(BaseModuleClass):
         )
         self.discriminator = Discriminator(n_latent) if discriminator else None
         self.register_buffer("multipliers", torch.zeros(2))
+        self.reader: Reader | None = None
+
+    def carry(self, weights: Tensor, reader: Reader) -> None:
+        """Make the first salient axes programmes, whose ``weights`` are in natural logs, by genes."""
+        self.head.programmes = weights.to(self.multipliers).clone()
+        self.decoder.n_direct = len(weights)
+        self.reader = reader.to(self.multipliers.device)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *arguments: Any, **options: Any) -> Any:
+        """Make room for programmes, if the state has any, and load it."""
+        reader = {
+            name.removeprefix("reader."): x for name, x in state_dict.items() if name.startswith("reader.")
+        }
+        if reader:
+            self.carry(state_dict["head.programmes"], Reader(**reader))
+        return super().load_state_dict(state_dict, *arguments, **options)
 
     @torch.no_grad()
     def start_from(self, mean_count: Tensor, mean_expression: Tensor, variance: Tensor) -> None:
@@ -106,7 +123,27 @@ class ContrastiveModule(BaseModuleClass):
     def inference(self, batch: Batch) -> tuple[Gaussian, Gaussian]:
         """Return the background and salient posteriors, which do not depend on any label."""
         inputs = batch.expression, batch.log_size
-        return self.background_encoder(*inputs), self.salient_encoder(*inputs)
+        background = self.background_encoder(*inputs)
+        salient = self.salient_encoder(*inputs)
+        if self.reader is not None and len(self.reader.genes):
+            salient = salient._replace(mean=salient.mean + self._read(background.mean, batch))
+        return background, salient
+
+    @torch.no_grad()
+    def _read(self, background: Tensor, batch: Batch) -> Tensor:
+        """Compare each cell's counts with those of a control that has its background."""
+        assert self.reader is not None and self.head.programmes is not None
+        salient = background.new_zeros(len(background), self.prior.fixed_mean.shape[1])
+        hidden = self.decoder(background, salient, batch.categories, batch.continuous, frozen=True)
+        genes = self.reader.genes
+        log_shape = self.head.bounded_log_shape()
+        salient[:, : self.decoder.n_direct] = self.reader(
+            batch.counts.columns(genes),
+            self.head.log_rate(hidden, genes) + batch.log_size[:, None],
+            self.head.programmes[:, genes],
+            0.0 if log_shape is None else (-log_shape[genes]).exp(),
+        )
+        return salient
 
     def generative(self, background: Tensor, salient: Tensor, batch: Batch) -> Tensor:
         """Return the decoder's last hidden layer, with the salient latent of controls set to zero."""

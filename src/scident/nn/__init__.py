@@ -10,6 +10,7 @@ from ._likelihood import CountHead, GeneLikelihood
 from ._mmd import squared_mmd
 from ._posterior import Gaussian
 from ._prior import LabelPrior
+from ._reading import Reader
 from ._rows import DenseRows, Rows, SparseRows, send
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "GeneLikelihood",
     "Kernel",
     "LabelPrior",
+    "Reader",
     "Rows",
     "SparseRows",
     "cka",

@@ -44,6 +44,7 @@ class Decoder(nn.Module):
         linear: bool = False,
     ):
         super().__init__()
+        self.n_direct = 0  # so many salient axes are also passed on as they are, before the hidden units
         self.first = nn.Linear(n_latent + n_continuous, n_hidden)
         self.level_effects = nn.Parameter(torch.zeros(sum(n_levels), n_hidden), bool(n_levels))
         self.register_buffer("first_level", torch.tensor([0, *accumulate(n_levels)][:-1], dtype=torch.long))
@@ -53,12 +54,20 @@ class Decoder(nn.Module):
         ]
         self.rest = nn.Identity() if linear else nn.Sequential(nn.LeakyReLU(_SLOPE), *layers)
 
-    def forward(self, background: Tensor, salient: Tensor, categories: Tensor, continuous: Tensor) -> Tensor:
-        """Return the last hidden layer."""
+    def forward(
+        self,
+        background: Tensor,
+        salient: Tensor,
+        categories: Tensor,
+        continuous: Tensor,
+        *,
+        frozen: bool = False,
+    ) -> Tensor:
+        """Return the last hidden layer. If ``frozen``, a level that a query adds has no effect."""
         hidden = self.first(torch.cat([background, salient, continuous], dim=1))
         if len(self.first_level):
             effects: Tensor = self.level_effects
             if self.fixed_levels is not None:
-                effects = torch.where(self.fixed_levels[:, None], effects.detach(), effects)
+                effects = torch.where(self.fixed_levels[:, None], effects.detach(), effects * (not frozen))
             hidden = hidden + nn.functional.embedding(categories + self.first_level, effects).sum(1)
-        return self.rest(hidden)
+        return torch.cat([salient[:, : self.n_direct], self.rest(hidden)], dim=1)

@@ -53,14 +53,14 @@ class Encoder(nn.Module):
         self.gene_centre.copy_(mean.to(self.gene_scale.device) * self.gene_scale)
 
     @torch.no_grad()
-    def start_as(self, weights: Tensor, origin: Tensor) -> None:
-        """Make the means ``expression @ weights - origin``, on the axes that have any weight."""
+    def start_as(self, weights: Tensor, origin: Tensor, share: Tensor) -> None:
+        """Make the means ``share * (expression @ weights - origin)``, on the axes that have any weight."""
         weights = weights.to(self.anchor)
         origin = origin.to(self.anchor)
         n_hidden, n_latent = self.sizes
-        self.anchor.copy_(weights / self.gene_scale[:, None])
+        self.anchor.copy_(share * weights / self.gene_scale[:, None])
         self.gene_weight[:, n_hidden:] = self.anchor
-        self.bias[n_hidden:] = self.gene_centre @ self.anchor - origin
+        self.bias[n_hidden:] = self.gene_centre @ self.anchor - share * origin
         for parameter in self.network[-1].parameters():
             parameter[:n_latent][weights.any(dim=0)] = 0
 

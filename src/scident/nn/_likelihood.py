@@ -33,7 +33,14 @@ class CountHead(nn.Module):
         Poisson, or negative binomial with variance :math:`\mu + \mu^2 / r` and one shape :math:`r` per gene.
     learn_shape
         Whether :math:`r` is trained.
+
+    Attributes
+    ----------
+    programmes
+        Further rows of :math:`W`, which come first and are not trained; or ``None``.
     """
+
+    programmes: Tensor | None
 
     def __init__(
         self, n_hidden: int, n_genes: int, gene_likelihood: GeneLikelihood, learn_shape: bool = True
@@ -42,6 +49,11 @@ class CountHead(nn.Module):
         # The bias is the last row, which makes it part of the same matrix products as the weights.
         self.weight = nn.Parameter(torch.empty(n_hidden + 1, n_genes).uniform_(-1, 1) / n_hidden**0.5)
         self.log_shape = nn.Parameter(torch.zeros(n_genes), learn_shape) if gene_likelihood == "nb" else None
+        self.register_buffer("programmes", None)
+
+    def rows(self) -> Tensor:
+        """Return all rows of :math:`W`, and then :math:`b`."""
+        return self.weight if self.programmes is None else torch.cat([self.programmes, self.weight])
 
     def start_from(self, mean_count: Tensor, mean_expression: Tensor) -> None:
         """Start at each gene's mean count."""
@@ -51,9 +63,10 @@ class CountHead(nn.Module):
         """Return :math:`\\log r` as the likelihood uses it, or ``None`` for Poisson."""
         return None if self.log_shape is None else self.log_shape.clamp(*_LOG_SHAPE_RANGE)
 
-    def log_rate(self, hidden: Tensor) -> Tensor:
+    def log_rate(self, hidden: Tensor, genes: Tensor | slice = slice(None)) -> Tensor:
         """Return :math:`W h + b`, the log of the mean at size 1."""
-        return hidden @ self.weight[:-1] + self.weight[-1]
+        rows = self.rows()[:, genes]
+        return hidden @ rows[:-1] + rows[-1]
 
     def mean(self, hidden: Tensor) -> Tensor:
         """Return the expected counts at size 1."""
@@ -75,9 +88,10 @@ class CountHead(nn.Module):
         the backward pass, so the Gram matrix, which MGDA needs, costs no further matrix product.
         With gradients turned off it is zero.
         """
-        weight = self.weight if torch.is_grad_enabled() else self.weight.detach()
+        weight = self.rows() if torch.is_grad_enabled() else self.rows().detach()
         shapes = self.bounded_log_shape()
-        return _GroupLosses.apply(hidden, weight, shapes, counts, log_size, sizes, self._slopes(counts))
+        options = sizes, self._slopes(counts), len(self.weight)
+        return _GroupLosses.apply(hidden, weight, shapes, counts, log_size, *options)
 
     def _slopes(self, counts: Rows) -> Slopes:
         return cpu_slopes if isinstance(counts, SparseRows) else torch_slopes
@@ -137,6 +151,7 @@ class _GroupLosses(torch.autograd.Function):
         log_size: Tensor,
         sizes: Sequence[int],
         compute: Slopes,
+        n_trained: int,
     ) -> tuple[Tensor, Tensor]:
         hidden = pad(hidden, (0, 1), value=1.0)
         slopes = hidden @ weight
@@ -152,7 +167,7 @@ class _GroupLosses(torch.autograd.Function):
                 torch.mm(hidden[start:stop].T / (stop - start), slopes[start:stop], out=layer[group])
         ctx.save_for_backward(slopes, weight, layer, torch.stack(shape_slopes))
         ctx.sizes = sizes
-        flat = layer.flatten(1) if weight.requires_grad else layer.new_zeros(len(sizes), 1)
+        flat = layer[:, -n_trained:].flatten(1) if weight.requires_grad else layer.new_zeros(len(sizes), 1)
         gram = torch.stack([a @ b for a in flat for b in flat]).view(len(sizes), -1)
         ctx.mark_non_differentiable(gram)
         return torch.stack(losses), gram
@@ -168,5 +183,5 @@ class _GroupLosses(torch.autograd.Function):
             (slopes @ weight[:-1].T) * per_cell[:, None],
             mixed if ctx.needs_input_grad[1] else None,
             upstream @ shape_slopes if ctx.needs_input_grad[2] else None,
-            *[None] * 4,
+            *[None] * 5,
         )

@@ -51,6 +51,14 @@ class SparseRows(NamedTuple):
         dense[row, self.genes] = self.values
         return dense[1:-1]
 
+    def columns(self, genes: Tensor) -> Tensor:
+        """Return these genes' part of the full matrix."""
+        offsets, all_genes, values = self.arrays()
+        entries = slice(offsets[0], offsets[-1])
+        shape = len(offsets) - 1, self.n_genes
+        matrix = sparse.csr_matrix((values[entries], all_genes[entries], offsets - offsets[0]), shape)
+        return torch.from_numpy(matrix[:, genes.numpy()].toarray())
+
     def to(self, device: torch.device) -> DenseRows:
         """Send the entries to a device, and spread them out there."""
         parts = (send(part, device) for part in (self.offsets, self.genes, self.values))
@@ -80,6 +88,10 @@ class DenseRows(NamedTuple):
     def to_dense(self) -> Tensor:
         """Return the full matrix."""
         return self.values
+
+    def columns(self, genes: Tensor) -> Tensor:
+        """Return these genes' part of it."""
+        return self.values[:, genes]
 
     def to(self, device: torch.device) -> DenseRows:
         """Move the matrix."""

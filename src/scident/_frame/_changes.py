@@ -1,0 +1,110 @@
+"""The table that programmes are found in: each label's change in each gene, with its noise."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from scident._effects import Engine
+from scident._screen import Screen, Stream, Whitening, combinations, one_hot
+
+_BACKGROUND_AXES = 15
+_RARE_GENE_LEVEL = 0.05
+_SAMPLE_CELLS = 30_000
+_WHITENING_STEPS = 3
+# The background is never taken to explain more of a gene's variance between cells than this.
+_MAX_EXPLAINED = 0.9
+
+
+class Changes(NamedTuple):
+    r"""Rows by genes, where a row is a label or, last of all, the controls.
+
+    A row's log change :math:`\eta` is measured with the variance ``counting`` :math:`e^{-\eta}` + ``cells`` +
+    ``units``, and with an error ``slopes @ b`` that is shared between genes: by chance, its cells have the
+    mean background :math:`b`, whose variance on each axis is one over ``n_cells``.
+
+    Attributes
+    ----------
+    change
+        The natural log of the fold change, with half a count added.
+    ratio
+        The fold change itself, which may be zero.
+    counting, cells, units
+        The variance that is due to counting, to cells differing, and to guides or replicates differing.
+    slopes
+        Genes by background axes: the change in the log rate for one standard deviation.
+    n_cells
+        For each row.
+    """
+
+    change: np.ndarray
+    ratio: np.ndarray
+    counting: np.ndarray
+    cells: np.ndarray
+    units: np.ndarray
+    slopes: np.ndarray
+    n_cells: np.ndarray
+
+    def rows(self, labels: np.ndarray) -> Changes:
+        """Keep the marked labels, and the controls."""
+        kept = np.append(labels, True)
+        return self._make(
+            part if name == "slopes" else part[kept] for name, part in zip(self._fields, self, strict=True)
+        )
+
+    @classmethod
+    def of(cls, engine: Engine) -> tuple[np.ndarray, Changes]:
+        """Return the common genes and any that clearly changed, with the table of the tested targets."""
+        tests = engine.genes
+        changed = tests.pvalue.min(axis=0) < _RARE_GENE_LEVEL / tests.pvalue.size
+        kept = changed | np.isin(engine.columns, engine.screen.common)
+        columns = engine.columns[kept]
+        change = tests.change[:, kept]
+        cells = tests.cells._make(part[:, kept] for part in tests.cells)
+        n_controls = engine.cleaned.reference.sum()
+        n_cells = np.append(engine.table["n_matched"][engine.tested], n_controls).astype(float)
+        # A gene that no control has is given half a count.
+        baseline = np.maximum(cells.baseline, cells.count_step * n_cells[:-1, None] / n_controls / 2) + 1e-30
+        slopes = background_slopes(engine.screen, columns)
+        between = np.vstack([cells.cell_variance, np.median(cells.reference_variance, axis=0)])
+        explained = np.square(slopes).sum(axis=1) / n_cells[:, None]
+
+        def with_controls(values: np.ndarray, value: float) -> np.ndarray:
+            return np.vstack([values, np.full(values.shape[1], value)], dtype=np.float32)
+
+        return columns, cls(
+            change=with_controls(change, 0),
+            ratio=with_controls(cells.mean / baseline * np.exp(change - cells.change), 1),
+            counting=with_controls(cells.count_step / baseline, 0),
+            cells=np.maximum(between - explained, (1 - _MAX_EXPLAINED) * between) + 1e-12,
+            units=with_controls(np.maximum(tests.variance[:, kept] - cells.variance, 0), 0),
+            slopes=slopes,
+            n_cells=n_cells,
+        )
+
+
+def background_slopes(screen: Screen, columns: np.ndarray) -> np.ndarray:
+    """Return genes by the leading axes in which cells of one label and stratum differ."""
+    groups = combinations(len(screen.rows), screen.target, screen.stratum)
+    scores = background_scores(screen.expression(columns), groups)
+    scores -= pd.DataFrame(scores).groupby(groups).transform("mean").to_numpy()
+    scores /= np.maximum(scores.std(axis=0), 1e-12)
+    weight = screen.weights(0.5)
+    sums = sparse.csr_matrix(np.c_[weight, scores * weight[:, None]].T) @ screen.rates(columns)
+    return (sums[1:] / np.maximum(sums[0], 1e-30)).T
+
+
+def background_scores(expression: Stream, groups: np.ndarray) -> np.ndarray:
+    """Return each cell's principal components within groups. Cells of group -1 have no say in the axes."""
+    chosen = (groups >= 0) & (np.cumsum(groups >= 0) <= _SAMPLE_CELLS)
+    sample = expression.take(chosen)
+    codes = np.unique(groups[chosen], return_inverse=True)[1]
+    member = one_hot(codes, codes.max() + 1)
+    centres = (member.T @ sample).toarray() / member.getnnz(axis=0)[:, None]
+    whiten = Whitening(sample, member, centres, _WHITENING_STEPS)
+    n_axes = min(_BACKGROUND_AXES, sample.shape[1] // 10)
+    weights = whiten.scale[:, None] * whiten.components[:, ::-1][:, :n_axes]
+    return expression.map(lambda _, block: block @ weights)

@@ -1,0 +1,127 @@
+"""A frame's programmes: the genes of each, and how far each label switches it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from scident._effects import Engine
+from scident._keys import axis_names
+from scident._screen import CellTable
+
+from ._changes import Changes
+from ._sparse import Factorisation, factorise
+
+# The weights are fitted to this many labels at most: those with the most evidence.
+_MAX_LABELS = 500
+_LABELS_AT_ONCE = 500
+# An activity or a gene counts once it has its sign with this probability.
+SURE = 0.9
+# A programme's activities must differ from any mix of the stronger ones' by this share.
+_MIN_NOVELTY = 0.05
+_DECIMALS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Factors:
+    """A target's log2 fold changes are its ``activities`` times the programmes' ``weights``.
+
+    Attributes
+    ----------
+    weights
+        Genes by programmes: the log2 fold change at an activity of 1, which is about that of the strongest
+        target. It has every gene that was looked at.
+    probabilities
+        Genes by programmes: the probability that the gene moves with the programme, and in that direction.
+    activities, standard_errors
+        Labels by programmes, for the labels that could be tested.
+    """
+
+    weights: pd.DataFrame
+    probabilities: pd.DataFrame
+    activities: pd.DataFrame
+    standard_errors: pd.DataFrame
+
+    @property
+    def genes(self) -> pd.Index:
+        """The genes that are in a programme, from the largest weight."""
+        sizes = self.weights.abs().where(self.probabilities >= SURE).max(axis=1)
+        return sizes.dropna().sort_values(ascending=False, kind="stable").index
+
+    def take(self, programmes: np.ndarray) -> Factors:
+        """Keep the programmes at these positions, and number them anew."""
+        names = axis_names(len(programmes))
+        return Factors(*(table.iloc[:, programmes].set_axis(names, axis=1) for table in vars(self).values()))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the tables as plain data."""
+        return {name: rows_of(table) for name, table in vars(self).items()}
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any], names: list[str]) -> Factors:
+        """Undo :meth:`to_dict`."""
+        return cls(*(table_of(data[field.name], names) for field in fields(cls)))
+
+
+def rows_of(table: pd.DataFrame) -> dict[str, list[float]]:
+    """Return a table as plain data."""
+    return dict(zip(table.index, table.to_numpy().tolist(), strict=True))
+
+
+def table_of(rows: dict[str, list[float]], columns: list[str]) -> pd.DataFrame:
+    """Undo :func:`rows_of`."""
+    return pd.DataFrame(list(rows.values()), list(rows), columns, float)
+
+
+def find_factors(engine: Engine, axes: pd.DataFrame, *, fixed: bool = False) -> tuple[Factors, pd.DataFrame]:
+    """Return the programmes, and the labels' activities with zero for each that is in doubt.
+
+    ``axes`` places the labels that have an effect in some space, which the search starts from. If they are
+    ``fixed``, they are the activities, up to a scale.
+    """
+    labels = engine.table.index[engine.tested]
+    columns, table = Changes.of(engine)
+    start = axes.reindex(labels, fill_value=0.0).to_numpy()
+    evidence = pd.Series(table.n_cells[:-1] * np.square(start).sum(axis=1))
+    used = ((evidence > 0) & (evidence.rank(ascending=False, method="first") <= _MAX_LABELS)).to_numpy()
+    fit = (
+        Factorisation(table.rows(used), start[used], fixed=True).run()
+        if fixed
+        else factorise(table.rows(used), start[used])
+    )
+
+    positions = np.arange(len(labels))
+    estimates = [
+        fit.estimate(table.rows(np.isin(positions, part)))
+        for part in CellTable.blocks(positions, _LABELS_AT_ONCE)
+    ]
+    activities, errors = map(np.vstack, zip(*estimates, strict=True))
+    sure = np.where(start.any(axis=1, keepdims=True) & (np.abs(activities) > 3 * errors), activities, 0)
+    sure[used] = fit.activities.mean * (fixed or fit.activities.probability >= SURE)
+
+    genes = engine.screen.var.index[columns].astype(str)
+    names = axis_names(sure.shape[1])
+    tables = (
+        (fit.weights.mean / np.log(2), genes),
+        (fit.weights.probability, genes),
+        (activities, labels),
+        (errors, labels),
+    )
+    factors = Factors(
+        *(pd.DataFrame(values.round(_DECIMALS) + 0.0, index, names) for values, index in tables)
+    )
+    return factors, pd.DataFrame(sure + 0.0, labels, names)
+
+
+def distinct(means: np.ndarray) -> np.ndarray:
+    """Return the columns, strongest first, without any that is zero or a mix of stronger ones."""
+    kept: list[int] = []
+    lengths = np.linalg.norm(means, axis=0)
+    for column in np.argsort(-lengths, kind="stable"):
+        fitted = means[:, kept] @ np.linalg.lstsq(means[:, kept], means[:, column], rcond=None)[0]
+        if np.linalg.norm(means[:, column] - fitted) > _MIN_NOVELTY * lengths[column]:
+            kept.append(int(column))
+    return np.array(kept, int)
