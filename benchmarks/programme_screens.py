@@ -12,7 +12,7 @@ CONTROL_SHARE = 0.27
 
 
 def planted_screen(weights, seed, *, mixed=False, curved=False):
-    """Give each target one of the programmes that ``weights(rng, candidates)`` returns, as genes by programmes."""
+    """Give each target one of the programmes that ``weights`` returns, as genes by programmes."""
     rng = np.random.default_rng(seed)
     adata = kang().copy()
     adata.obs = adata.obs[["cell_type"]]
@@ -31,7 +31,7 @@ def planted_screen(weights, seed, *, mixed=False, curved=False):
     if curved:
         # Some genes respond to a weak perturbation and then saturate, and others only to a strong one.
         effects = (activities[:, :, None] ** rng.uniform(0.3, 2, adata.n_vars) * truth.T).sum(axis=1)
-    table, code = planted.deal(adata, rng, N_TARGETS, round(adata.n_obs * (1 - CONTROL_SHARE) / N_TARGETS))
+    _, code = planted.deal(adata, rng, N_TARGETS, round(adata.n_obs * (1 - CONTROL_SHARE) / N_TARGETS))
     planted.plant(adata, rng, effects, code)
     adata.obs["programme"] = pd.Categorical(np.append(owner.astype(str), "control")[code])
     adata.obsm["true_salient"] = np.pad(activities, ((0, 1), (0, 0)))[code]

@@ -1,7 +1,19 @@
-"""The frame: how perturbations shift mean expression, in units of cell noise."""
+"""The frame: the programmes that perturbations switch, as axes in units of cell noise."""
 
 from ._axes import map_to_means
-from ._frame import Frame, by_label
+from ._fitting import fit_principal_axes, fit_to_labels, fit_to_states
+from ._frame import MAX_AXES, Frame, by_label
+from ._kinds import surplus_controls
 from ._summary import Summary
 
-__all__ = ["Frame", "Summary", "by_label", "map_to_means"]
+__all__ = [
+    "MAX_AXES",
+    "Frame",
+    "Summary",
+    "by_label",
+    "fit_principal_axes",
+    "fit_to_labels",
+    "fit_to_states",
+    "map_to_means",
+    "surplus_controls",
+]

@@ -9,12 +9,11 @@ import pandas as pd
 from scipy import sparse
 
 from scident._effects import Engine
-from scident._screen import Screen, Stream, Whitening, combinations, one_hot
+from scident._screen import Screen, Whitening, combinations
 
 _BACKGROUND_AXES = 15
+_GENES_PER_AXIS = 10
 _RARE_GENE_LEVEL = 0.05
-_SAMPLE_CELLS = 30_000
-_WHITENING_STEPS = 3
 # The background is never taken to explain more of a gene's variance between cells than this.
 _MAX_EXPLAINED = 0.9
 
@@ -56,7 +55,7 @@ class Changes(NamedTuple):
         )
 
     @classmethod
-    def of(cls, engine: Engine) -> tuple[np.ndarray, Changes]:
+    def of(cls, engine: Engine, whiten: Whitening) -> tuple[np.ndarray, Changes]:
         """Return the common genes and any that clearly changed, with the table of the tested targets."""
         tests = engine.genes
         changed = tests.pvalue.min(axis=0) < _RARE_GENE_LEVEL / tests.pvalue.size
@@ -68,7 +67,7 @@ class Changes(NamedTuple):
         n_cells = np.append(engine.table["n_matched"][engine.tested], n_controls).astype(float)
         # A gene that no control has is given half a count.
         baseline = np.maximum(cells.baseline, cells.count_step * n_cells[:-1, None] / n_controls / 2) + 1e-30
-        slopes = background_slopes(engine.screen, columns)
+        slopes = _background_slopes(engine.screen, columns, whiten)
         between = np.vstack([cells.cell_variance, np.median(cells.reference_variance, axis=0)])
         explained = np.square(slopes).sum(axis=1) / n_cells[:, None]
 
@@ -86,25 +85,15 @@ class Changes(NamedTuple):
         )
 
 
-def background_slopes(screen: Screen, columns: np.ndarray) -> np.ndarray:
+def _background_slopes(screen: Screen, columns: np.ndarray, whiten: Whitening) -> np.ndarray:
     """Return genes by the leading axes in which cells of one label and stratum differ."""
     groups = combinations(len(screen.rows), screen.target, screen.stratum)
-    scores = background_scores(screen.expression(columns), groups)
+    directions = whiten.scale[:, None] * whiten.components
+    scores = screen.expression(screen.common).map(lambda _, block: block @ directions)
     scores -= pd.DataFrame(scores).groupby(groups).transform("mean").to_numpy()
-    scores /= np.maximum(scores.std(axis=0), 1e-12)
+    variances, rotation = np.linalg.eigh(scores.T @ scores / len(scores))
+    n_axes = min(_BACKGROUND_AXES, len(screen.common) // _GENES_PER_AXIS)
+    scores = scores @ (rotation / np.sqrt(np.maximum(variances, 1e-12)))[:, ::-1][:, :n_axes]
     weight = screen.weights(0.5)
     sums = sparse.csr_matrix(np.c_[weight, scores * weight[:, None]].T) @ screen.rates(columns)
     return (sums[1:] / np.maximum(sums[0], 1e-30)).T
-
-
-def background_scores(expression: Stream, groups: np.ndarray) -> np.ndarray:
-    """Return each cell's principal components within groups. Cells of group -1 have no say in the axes."""
-    chosen = (groups >= 0) & (np.cumsum(groups >= 0) <= _SAMPLE_CELLS)
-    sample = expression.take(chosen)
-    codes = np.unique(groups[chosen], return_inverse=True)[1]
-    member = one_hot(codes, codes.max() + 1)
-    centres = (member.T @ sample).toarray() / member.getnnz(axis=0)[:, None]
-    whiten = Whitening(sample, member, centres, _WHITENING_STEPS)
-    n_axes = min(_BACKGROUND_AXES, sample.shape[1] // 10)
-    weights = whiten.scale[:, None] * whiten.components[:, ::-1][:, :n_axes]
-    return expression.map(lambda _, block: block @ weights)

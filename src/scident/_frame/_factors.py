@@ -10,10 +10,10 @@ import pandas as pd
 
 from scident._effects import Engine
 from scident._keys import axis_names
-from scident._screen import CellTable
+from scident._screen import CellTable, Whitening
 
 from ._changes import Changes
-from ._sparse import Factorisation, factorise
+from ._sparse import Estimates, Factorisation, factorise
 
 # The weights are fitted to this many labels at most: those with the most evidence.
 _MAX_LABELS = 500
@@ -76,22 +76,18 @@ def table_of(rows: dict[str, list[float]], columns: list[str]) -> pd.DataFrame:
     return pd.DataFrame(list(rows.values()), list(rows), columns, float)
 
 
-def find_factors(engine: Engine, axes: pd.DataFrame, *, fixed: bool = False) -> tuple[Factors, pd.DataFrame]:
+def find_factors(engine: Engine, axes: pd.DataFrame, whiten: Whitening) -> tuple[Factors, pd.DataFrame]:
     """Return the programmes, and the labels' activities with zero for each that is in doubt.
 
-    ``axes`` places the labels that have an effect in some space, which the search starts from. If they are
-    ``fixed``, they are the activities, up to a scale.
+    ``axes`` places the labels that have an effect in some space, which the search starts from.
+    ``whiten`` is that of the common genes.
     """
     labels = engine.table.index[engine.tested]
-    columns, table = Changes.of(engine)
+    columns, table = Changes.of(engine, whiten)
     start = axes.reindex(labels, fill_value=0.0).to_numpy()
     evidence = pd.Series(table.n_cells[:-1] * np.square(start).sum(axis=1))
     used = ((evidence > 0) & (evidence.rank(ascending=False, method="first") <= _MAX_LABELS)).to_numpy()
-    fit = (
-        Factorisation(table.rows(used), start[used], fixed=True).run()
-        if fixed
-        else factorise(table.rows(used), start[used])
-    )
+    fit = factorise(table.rows(used), start[used])
 
     positions = np.arange(len(labels))
     estimates = [
@@ -100,20 +96,29 @@ def find_factors(engine: Engine, axes: pd.DataFrame, *, fixed: bool = False) -> 
     ]
     activities, errors = map(np.vstack, zip(*estimates, strict=True))
     sure = np.where(start.any(axis=1, keepdims=True) & (np.abs(activities) > 3 * errors), activities, 0)
-    sure[used] = fit.activities.mean * (fixed or fit.activities.probability >= SURE)
+    sure[used] = fit.activities.mean * (fit.activities.probability >= SURE)
 
     genes = engine.screen.var.index[columns].astype(str)
-    names = axis_names(sure.shape[1])
-    tables = (
-        (fit.weights.mean / np.log(2), genes),
-        (fit.weights.probability, genes),
-        (activities, labels),
-        (errors, labels),
+    return _factors(fit, Estimates(activities, errors), genes, labels), pd.DataFrame(sure + 0.0, labels)
+
+
+def state_factors(fit: Factorisation, genes: pd.Index) -> Factors:
+    """Return the programmes of a mixture, in which each state has its own at an activity of 1."""
+    activities = fit.activities.mean
+    states = pd.Index([f"state_{k + 1}" for k in range(len(activities))])
+    return _factors(fit, Estimates(activities, 0 * activities), genes, states)
+
+
+def _factors(fit: Factorisation, estimates: Estimates, genes: pd.Index, labels: pd.Index) -> Factors:
+    def table(values: np.ndarray, index: pd.Index) -> pd.DataFrame:
+        return pd.DataFrame(values.round(_DECIMALS) + 0.0, index, axis_names(values.shape[1]))
+
+    return Factors(
+        weights=table(fit.weights.mean / np.log(2), genes),
+        probabilities=table(fit.weights.probability, genes),
+        activities=table(estimates.mean, labels),
+        standard_errors=table(estimates.error, labels),
     )
-    factors = Factors(
-        *(pd.DataFrame(values.round(_DECIMALS) + 0.0, index, names) for values, index in tables)
-    )
-    return factors, pd.DataFrame(sure + 0.0, labels, names)
 
 
 def distinct(means: np.ndarray) -> np.ndarray:

@@ -13,23 +13,18 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._arguments import require_whole
-from scident._effects import Engine
 from scident._files import new_file
 from scident._keys import axis_names
-from scident._screen import CellTable, Design, FittedDesign, Layout, Screen, expression, warn_if_confounded
+from scident._screen import Design, FittedDesign, Layout, expression, warn_if_confounded
 from scident._selection import Cells, cell_positions
 
-from ._axes import Axes, find_axes, map_to_means
-from ._factors import Factors, distinct, find_factors, rows_of, table_of
-from ._nuisance import explained_labels
-from ._summary import Summary
+from ._factors import Factors, rows_of, table_of
 
 _FORMAT = "scident frame"
 _FORMAT_VERSION = 2
 # Two axes count as tied when sampling alone is expected to turn them by this many radians, or more.
 _TIED_ANGLE = 0.1
-# A model takes this many of the programmes' genes at most, beside its own.
-_MAX_ADDED_GENES = 1000
+MAX_AXES = 50
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -87,78 +82,26 @@ class Frame:
         design: Design | None = None,
         *,
         indices: Cells = None,
-        max_axes: int = 50,
+        max_axes: int = MAX_AXES,
+        use_labels: bool = True,
         **keywords: Any,
     ) -> Frame:
         """Fit a frame to the chosen cells, with at most ``max_axes`` axes.
 
         Pass a :class:`scident.Design`, or its keywords. Cells are compared with the controls of their own
-        stratum, free of the continuous covariates.
+        stratum, free of the continuous covariates. Without ``use_labels``, only control or perturbed is read,
+        and the frame's rows are states that are found among the perturbed cells.
         """
+        from ._fitting import fit_to_labels, fit_to_states
+
         require_whole(1, max_axes=max_axes)
         design = Design.of(design, keywords)
         layout = by_label(adata, design, indices)
         warn_if_confounded(design, layout.not_estimable())
         fitted = FittedDesign.learn(adata, design)
         cells = fitted.read(adata, layout.rows)
-        return cls.from_cells(adata, fitted, cells, cells.shuffled(layout.rows), max_axes)
-
-    @classmethod
-    def from_cells(
-        cls, adata: AnnData, design: FittedDesign, cells: CellTable, rows: np.ndarray, max_axes: int
-    ) -> Frame:
-        """Fit a frame to cells that are read already. Its map takes their genes, and the programmes'."""
-        engine = Engine(Screen(adata, replace(design, moi="low"), rows))
-        screen = engine.screen
-        labels = pd.Index(design.labels)
-        rows = rows[~labels.isin(explained_labels(engine))[cells.labels[rows]]]
-        if design.continuous:
-            return cls.of_principal_axes(screen, design, cells, rows, max_axes)
-
-        common = replace(screen.cells(screen.common), labels=cells.labels, control=cells.control)
-        summary = Summary(screen, common, rows, len(labels))
-        principal, n_found = find_axes(summary, max_axes)
-        start = pd.DataFrame(principal.means, labels).reindex(engine.table.index[engine.tested])
-        if not start.any(axis=None):
-            nothing = Axes(np.zeros((len(labels), 0)), np.zeros((len(design.genes), 0)), np.zeros(0))
-            return cls._of(screen, design, nothing, truncated=False)
-        factors, activities = find_factors(engine, start)
-        design = design.with_genes(adata, factors.genes[:_MAX_ADDED_GENES])
-        if design.genes != screen.var.index[screen.common].tolist():
-            del summary
-            summary = Summary(screen, design.read(adata, rows), rows, len(labels))
-        means = activities.reindex(labels, fill_value=0.0).to_numpy()
-        axes = map_to_means(summary, means, rescale=True)
-        order = distinct(axes.means * np.sqrt(summary.sizes[:-1, None]))
-        units = np.abs(axes.means).max(axis=0)[order] / np.abs(means).max(axis=0)[order]
-        axes = Axes(*(part[..., order] for part in axes))
-        frame = cls._of(screen, design, axes, truncated=n_found > max_axes)
-        return replace(frame, programmes=factors.take(order), units=pd.Series(units, frame.means.columns))
-
-    @classmethod
-    def of_principal_axes(
-        cls, layout: Layout, design: FittedDesign, cells: CellTable, rows: np.ndarray, max_axes: int
-    ) -> Frame:
-        """Fit a frame with no programmes, as continuous values have, and the runs of format 1."""
-        axes, n_found = find_axes(Summary(layout, cells, rows, len(design.labels)), max_axes)
-        return cls._of(layout, design, axes, truncated=n_found > max_axes)
-
-    @classmethod
-    def _of(cls, layout: Layout, design: FittedDesign, axes: Axes, *, truncated: bool) -> Frame:
-        labels = pd.Index(design.labels)
-        names = axis_names(len(axes.origin))
-        n_cells = layout.target_table()["n_matched"].reindex(labels, fill_value=0).rename(None)
-        used = n_cells.to_numpy() > 0
-        return cls(
-            means=pd.DataFrame(axes.means, labels, names)[used],
-            n_cells=n_cells[used],
-            weights=pd.DataFrame(axes.weights, design.genes, names),
-            origin=pd.Series(axes.origin, names, float),
-            median_size=design.median_size,
-            truncated=truncated,
-            moments=design.moments,
-            size_weights=design.size_weights,
-        )
+        rows = cells.shuffled(layout.rows)
+        return (fit_to_labels if use_labels else fit_to_states)(adata, fitted, cells, rows, max_axes)
 
     @property
     def n_axes(self) -> int:

@@ -20,7 +20,7 @@ def explained_labels(engine: Engine) -> pd.Index:
     """Return the labels whose shift may be due to replicates, to depth or to a covariate alone.
 
     The frame's own test shuffles cells, which takes any difference between the labels' cells for an effect.
-    So a label that differs in one of these must also be a hit, whose test allows for them.
+    So a label that differs in one of these must also change a gene, by a test that allows for them.
     """
     layout = engine.screen
     values = np.c_[layout.covariates, np.log(np.maximum(layout.cell_size, _EMPTY_SIZE))]
@@ -33,5 +33,7 @@ def explained_labels(engine: Engine) -> pd.Index:
     suspect = imbalanced | (layout.replicates is not None)
     if not suspect.any():
         return layout.targets[:0]
-    unproven = (qvalues(engine.hits["pvalue"].to_numpy()) > _FDR) | engine.table["status"].isin(_UNTESTABLE)
+    unproven = engine.table["status"].isin(_UNTESTABLE).to_numpy().copy()
+    if engine.tested.any():
+        unproven[engine.tested] = qvalues(engine.genes.any_gene) > _FDR
     return layout.targets[suspect & unproven]

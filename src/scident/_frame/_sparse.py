@@ -146,7 +146,7 @@ class Factorisation:
         fitted = None
         for _ in range(3):
             response, precision = self._linearise(table, fitted)
-            gram = _grams(precision, design) + np.eye(len(ridge)) * (
+            gram = grams(precision, design) + np.eye(len(ridge)) * (
                 table.n_cells[:, None, None] * ridge + 1e-9
             )
             covariance = np.linalg.inv(gram)
@@ -188,7 +188,7 @@ class Factorisation:
     def _update_genes(self, response: np.ndarray, precision: np.ndarray) -> None:
         activities = self._padded(self.activities.mean)
         response = response - self._background @ self._table.slopes.T
-        gram = _grams(precision.T, activities, self._padded(self.activities.variance))
+        gram = grams(precision.T, activities, self._padded(self.activities.variance))
         # Each gene's intercept, which is the controls' noise, is integrated out.
         total = precision.sum(axis=0)
         centre = precision.T @ activities / total[:, None]
@@ -200,7 +200,7 @@ class Factorisation:
     def _update_labels(self, response: np.ndarray, precision: np.ndarray) -> None:
         table, k = self._table, self.weights.mean.shape[1]
         design = np.c_[self.weights.mean, table.slopes]
-        gram = _grams(precision, design, np.c_[self.weights.variance, 0 * table.slopes])
+        gram = grams(precision, design, np.c_[self.weights.variance, 0 * table.slopes])
         products = precision * (response - self._intercept) @ design
         # Each label's background is integrated out.
         own = gram[:, k:, k:] + table.n_cells[:, None, None] * np.eye(design.shape[1] - k)
@@ -225,7 +225,7 @@ class Factorisation:
 
 
 def factorise(table: Changes, axes: np.ndarray) -> Factorisation:
-    """Start from the labels' coordinates on some axes, turned to make either factor sparse. Keep the better."""
+    """Start from the labels' places on some axes, turned to make one factor sparse or the other."""
     root = np.sqrt(table.n_cells[:-1, None])
     patterns = linalg.orth(root * axes)
     scores = (table.change / np.sqrt(_variance(table, table.change)))[:-1].T @ patterns
@@ -253,7 +253,7 @@ def _strongest(values: np.ndarray) -> np.ndarray:
     return np.where(np.abs(found) > 1e-6, found, 1)
 
 
-def _grams(weights: np.ndarray, design: np.ndarray, variances: np.ndarray | None = None) -> np.ndarray:
+def grams(weights: np.ndarray, design: np.ndarray, variances: np.ndarray | None = None) -> np.ndarray:
     """Return the expected ``design.T * w @ design`` for each row ``w`` of the weights."""
     n = design.shape[1]
     first, second = np.triu_indices(n)

@@ -27,9 +27,11 @@ class Summary:
         The cells, in an order that has nothing to do with their labels.
     n_labels
         The number of labels that ``cells`` can have.
+    n_steps
+        As in :class:`Whitening`.
     """
 
-    def __init__(self, layout: Layout, cells: CellTable, rows: np.ndarray, n_labels: int):
+    def __init__(self, layout: Layout, cells: CellTable, rows: np.ndarray, n_labels: int, n_steps: int = 3):
         place = pd.Index(layout.rows).get_indexer(rows)
         matched = np.isin(layout.stratum[place], layout.stratum[layout.control])
         self.values = Stream(cells, rows[matched])
@@ -53,7 +55,7 @@ class Summary:
         self._sample = self.values.take(np.isin(np.arange(len(rank)), self._picked))
         member = one_hot(self.batch[self._picked], self.n_batches)
         self._centres = (member.T @ self._sample).toarray() / np.maximum(member.getnnz(axis=0), 1)[:, None]
-        self.whiten = Whitening(self._sample, member, self._centres)
+        self.whiten = Whitening(self._sample, member, self._centres, n_steps)
 
         both = sparse.hstack([one_hot(self.group, self.n_groups), one_hot(self.batch, self.n_batches)])
         sums = both.T @ self.values

@@ -413,7 +413,7 @@ class ScreenModel(BaseModelClass):
         return self.outcome_
 
     def _rebuild(self, design: FittedDesign, **changes: Any) -> None:
-        """Make this untrained model anew with another design or other settings. The cells keep their own setup."""
+        """Make this untrained model anew, with another design. The cells keep their own setup."""
         adata = self._data(None)
         before = self.design
         seed_was_drawn = self._seed_was_drawn
@@ -428,6 +428,10 @@ class ScreenModel(BaseModelClass):
 
     def _start(self, cells: CellTable, training: np.ndarray) -> None:
         """Prepare for the first step."""
+
+    def _unaligned(self, cells: CellTable, rows: np.ndarray) -> np.ndarray:
+        """Return the controls that the alignment of the backgrounds is to leave out."""
+        return rows[:0]
 
     def _needs_prior_at_once(self) -> bool:
         """Say whether to do without the warm-up of the KL terms."""

@@ -13,24 +13,24 @@ from scident.nn import Reader
 
 _MAX_STATES = 64
 # The genes that are read hold this share of each programme's information.
-_READ_SHARE = 0.97
+_READ_SHARE = 0.997
 # An axis has a noise of 1. Where counting alone would leave far less, cells really differ in their response,
 # and one set of weights does not describe each of them. The encoder takes over between these two precisions.
 _TRUSTED = 3.0, 6.0
 
 
 @torch.no_grad()
-def carry(module: ContrastiveModule, design: FittedDesign, frame: Frame, labels: np.ndarray) -> np.ndarray:
+def carry(module: ContrastiveModule, design: FittedDesign, frame: Frame, control_share: float) -> np.ndarray:
     """Start a module as the frame's programmes, and return how far each is read by its likelihood.
 
-    ``labels`` are those of the training cells.
+    ``control_share`` is that of the training cells.
     """
     weights = frame.log2_weights().reindex(design.genes, fill_value=0.0).to_numpy().T * np.log(2)
     rate = module.head.weight[-1].exp().cpu().numpy()
     information = weights**2 * rate / (1 + rate)
     trust = np.interp(information.sum(axis=1), _TRUSTED, (1, 0))
-    means = module.prior.fixed_mean[:-1, : len(weights)].cpu().numpy()
-    states = _states(means, np.bincount(labels, minlength=len(means)) / len(labels))
+    shares = np.append((1 - control_share) * frame.n_cells / frame.n_cells.sum(), control_share)
+    states = _states(np.pad(frame.means, ((0, 1), (0, 0))), shares)
     parts = _best_genes(information) if trust.any() else np.zeros(0, int), trust, *states
     module.carry(torch.tensor(weights), Reader(*map(torch.tensor, parts)))
     n_background = module.background_encoder.sizes[1]

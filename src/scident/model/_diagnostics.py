@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from scident._arguments import listing
 from scident._screen import CellTable
+from scident.nn import LabelPrior
 
 from ._identifiability import Identifiability, assess
 from ._outputs import salient_means
+from ._priors import FITTED
 from ._probe import probe
 from ._report import FitReport, count_active_axes
 from ._setup import label_table
@@ -55,7 +58,15 @@ def identifiability(model: MOCOcVAE) -> Identifiability:
     if not report.converged:
         notes.append("Training stopped before it converged, and the theory is about the optimum.")
     sizes = np.array(outcome["training_sizes"])
-    return assess(model.module.prior, sizes, outcome["probe"], report.constraints, notes)
+    prior = model.module.prior
+    if frame is not None and model.salient_prior == "mixture":
+        notes.append(
+            "The prior's means are those of states that were found in the counts, and not of labels."
+        )
+        sizes = frame.n_cells.to_numpy()
+        prior = LabelPrior(len(sizes), report.n_salient_latent, learnable=False)
+        prior.fixed_mean[:-1, : frame.n_axes] = torch.tensor(frame.means.to_numpy())
+    return assess(prior, sizes, outcome["probe"], report.constraints, notes)
 
 
 def measure_fit(
@@ -68,7 +79,7 @@ def measure_fit(
         return [means[cells.control[rows]], means[~cells.control[rows]]]
 
     n_active = count_active_axes(salient(training[:50_000]), salient(validation))
-    if model.frame is not None and model.salient_prior == "fixed":
+    if model.frame is not None and model.salient_prior in FITTED:
         n_active = max(n_active, model.frame.n_axes)  # these passed a test of their own, on more cells
     perturbed = training[~cells.control[training]]
     return {

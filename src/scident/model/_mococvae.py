@@ -15,7 +15,15 @@ from numpy.typing import ArrayLike
 
 from scident._arguments import require_whole
 from scident._counts import count_matrix
-from scident._frame import Frame, by_label
+from scident._frame import (
+    MAX_AXES,
+    Frame,
+    by_label,
+    fit_principal_axes,
+    fit_to_labels,
+    fit_to_states,
+    surplus_controls,
+)
 from scident._labels import Labels
 from scident._screen import CellTable, Design
 from scident._selection import Cells
@@ -27,14 +35,13 @@ from ._base import ScreenModel, registered_design
 from ._building import build
 from ._identifiability import Identifiability
 from ._options import read_objective, read_shapes
-from ._priors import SalientPrior, Table
+from ._priors import FITTED, SalientPrior, Table
 from ._query import map_query
 from ._report import FitReport
 from ._setup import fit_design
 from ._sizes import LatentSizes, suggest_sizes
 
 _USUAL_SIZE = 10
-_MAX_AXES = 50
 _SPARE_AXES = 2
 
 
@@ -129,6 +136,10 @@ class MOCOcVAE(ScreenModel):
             "n_layers": n_layers,
         }
         require_whole(1, **sizes)
+        if isinstance(salient_prior, str) and salient_prior == "mixture" and not linear_start:
+            raise ValueError(
+                "salient_prior='mixture' needs its start from the frame. Leave linear_start out."
+            )
         if salient_prior is None:
             salient_prior = "fixed" if variant == "default" else "standard"
         self._prior = SalientPrior(salient_prior, salient_prior_variance, design, n_salient_latent)
@@ -138,6 +149,7 @@ class MOCOcVAE(ScreenModel):
         self.objective = read_objective(variant, self._prior.kind, objective)
         parts: dict[str, Any] = {
             "learn_shape": nb_shape is None,
+            "mixture": self._prior.kind == "mixture",
             "learn_prior": bool(np.isnan(self._prior.means).any()),
         }
         kind = ContrastiveModule
@@ -302,27 +314,34 @@ class MOCOcVAE(ScreenModel):
 
     def _plan(self, cells: CellTable, training: np.ndarray, of_format_1: bool) -> None:
         """Fit the frame, and make room for its axes and its genes."""
-        if self.salient_prior != "fixed":
+        if self.salient_prior not in FITTED:
             return
-        adata, design = self._data(None), self.design
+        adata = self._data(None)
+        design = self.design
         settings = self.init_params_["non_kwargs"]
         size = settings["n_salient_latent"]
         if of_format_1:
             layout = by_label(adata, replace(design, continuous_covariate_keys=[]), training)
-            self.frame_ = Frame.of_principal_axes(layout, design, cells, training, size).to_dict()
+            self.frame_ = fit_principal_axes(layout, design, cells, training, size).to_dict()
             return
         room = min(settings["n_hidden"], len(design.genes)) - settings["n_background_latent"]
-        frame = Frame.from_cells(
-            adata, design, cells, training, min(_MAX_AXES, room) if self._size_is_open else size
-        )
+        max_axes = min(MAX_AXES, room) if self._size_is_open else size
+        if self.salient_prior == "mixture":
+            frame = fit_to_states(adata, design, cells, training, max_axes)
+        else:
+            # Shapes that were given for the model's genes leave it no room for others.
+            frame = fit_to_labels(adata, design, cells, training, max_axes, settings["nb_shape"] is None)
         if self._size_is_open and frame.n_axes:
             size = min(frame.n_axes + _SPARE_AXES, room)
         self._rebuild(replace(design, genes=frame.weights.index.tolist()), n_salient_latent=size)
         self.frame_ = frame.to_dict()
 
     def _start(self, cells: CellTable, training: np.ndarray) -> None:
-        frame = self.frame if self.salient_prior == "fixed" else None
+        frame = self.frame if self.salient_prior in FITTED else None
         self._prior.start(self.module, frame, self.adata, cells, training, self._linear_start)
+
+    def _unaligned(self, cells: CellTable, rows: np.ndarray) -> np.ndarray:
+        return rows[:0] if self.module.reader is None else surplus_controls(cells, rows)
 
     def _needs_prior_at_once(self) -> bool:
         # Random weights would settle on axes of their own during a warm-up, and no step undoes a reflection.

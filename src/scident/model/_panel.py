@@ -58,6 +58,9 @@ class Panel:
         state = {name: value.clone() for name, value in self._module.state_dict().items()}
         state |= {name: value[self._kept] for name, value in state.items() if name.endswith(_BY_GENE)}
         state["head.weight"] = state["head.weight"][:, self._kept]
+        if self._module.reader is not None:
+            state["head.programmes"] = state["head.programmes"][:, self._kept]
+            state["reader.genes"] = torch.isin(self._kept, state["reader.genes"]).nonzero()[:, 0]
         if not self._missing.any():
             return state
         log_size = torch.from_numpy(sizes)[torch.randint(len(sizes), [_CELLS])].log()

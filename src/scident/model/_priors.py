@@ -22,6 +22,8 @@ from ._carrying import carry
 logger = logging.getLogger(__name__)
 
 Table: TypeAlias = pd.DataFrame | pd.Series | Mapping[str, Sequence[float]]
+# The priors that take a frame of the training cells.
+FITTED = ("fixed", "mixture")
 
 
 class SalientPrior:
@@ -30,16 +32,18 @@ class SalientPrior:
     Attributes
     ----------
     kind
-        ``"fixed"``, ``"learned"``, ``"standard"`` or ``"supplied"``.
+        ``"fixed"``, ``"mixture"``, ``"learned"``, ``"standard"`` or ``"supplied"``.
     """
 
     def __init__(self, prior: str | Frame | Table, variance: Table | None, design: FittedDesign, n_axes: int):
         self._design = design
         self._variances = None
         if isinstance(prior, str):
-            require_choice("salient_prior", prior, ("fixed", "learned", "standard"))
+            require_choice("salient_prior", prior, (*FITTED, "learned", "standard"))
             if variance is not None:
                 raise ValueError("salient_prior_variance goes with a table or a frame in salient_prior.")
+            if prior == "mixture":
+                design.require_counts("salient_prior='mixture'")
             self.kind = prior
             self.means = np.zeros((len(design.labels), n_axes))
             if prior == "learned":
@@ -91,7 +95,7 @@ class SalientPrior:
             return
         share = np.ones(n_axes)
         if frame is not None and frame.programmes is not None:
-            share[: frame.n_axes] -= carry(module, self._design, frame, cells.labels[rows])
+            share[: frame.n_axes] -= carry(module, self._design, frame, cells.control[rows].mean())
         module.salient_encoder.start_as(*(torch.tensor(x).to(module.multipliers) for x in (*start, share)))
 
 

@@ -30,7 +30,7 @@ def probe(module: ContrastiveModule, cells: CellTable, held_out: np.ndarray) -> 
     with torch.no_grad():
         background, salient = (posterior.mean for posterior in module.inference(batch))
         latents = torch.cat([background, salient], dim=1)
-        prior = module.prior(batch.labels).mean
+        prior = module.salient_prior(salient, batch)[0].mean
         centre = torch.cat([background.mean(0), torch.zeros_like(salient[0])])
         variance = (latents - centre).square().mean(0)
 

@@ -104,7 +104,7 @@ def _centre(model: MOCOcVAE, cells: CellTable, rows: np.ndarray, n_old_labels: i
         offsets = np.linalg.pinv((matched.T @ matched).toarray()) @ (matched.T @ salient[control])
         module.level_offsets[usable] = torch.from_numpy(offsets).float()
         salient = salient - member[:, usable] @ offsets
-    if model.salient_prior != "standard":
+    if model.salient_prior not in ("standard", "mixture"):
         means = pd.DataFrame(salient[~control]).groupby(cells.labels[rows][~control]).mean()
         means = means[means.index >= n_old_labels]
         module.prior.fixed_mean[means.index.tolist()] = torch.tensor(means.to_numpy()).float()
@@ -183,6 +183,7 @@ def _grown(
     by_level = ["decoder.level_effects", "level_offsets"]
     own = [*by_level, "decoder.first_level", "decoder.fixed_levels"]
     grown = {name: value if name in own else state[name] for name, value in fresh.items()}
+    grown |= {name: value for name, value in state.items() if name.startswith(("reader.", "head.programmes"))}
     for name in (name for name in fresh if name.startswith("prior.")):
         grown[name] = torch.zeros_like(fresh[name])
         grown[name][: len(old.labels)] = state[name][:-1]

@@ -6,7 +6,7 @@ import logging
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -103,7 +103,9 @@ def train(
         model.module.start_from(*map(torch.from_numpy, cells.gene_moments(training)))
         model._start(cells, training)
     rng = np.random.default_rng([model.seed, 1, done])
-    batches = TrainingBatches(cells, training, batch_size, ROUND, rng, hardware.n_processes)
+    marked = replace(cells, labels=cells.labels.copy())
+    marked.labels[model._unaligned(cells, rows)] = -1
+    batches = TrainingBatches(marked, training, batch_size, ROUND, rng, hardware.n_processes)
     per_unit = {"max_epochs": batches.steps_per_pass, "max_steps": 1}
     limit = min(
         (n * per_unit[k] for k, n in limits.items()), default=max(_MAX_STEPS, 2 * batches.steps_per_pass)
@@ -119,7 +121,7 @@ def train(
         model.objective,
         schedule,
         batches,
-        validation_batches(cells, validation, rng),
+        validation_batches(marked, validation, rng),
         lr=float(lr),
         labels=torch.from_numpy(cells.labels[training[~cells.control[training]]]),
         seed=int(rng.integers(2**31)),

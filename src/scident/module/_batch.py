@@ -24,7 +24,7 @@ class Batch(NamedTuple):
     categories, continuous
         Covariates, as level codes and standardised values, with the batch first.
     labels
-        Position of each cell's label among the model's, or -1.
+        Position of each cell's label among the model's, or -1. A control with -1 is left out of alignment.
     perturbed
         1 for a cell with a salient latent, and 0 for a control.
     """

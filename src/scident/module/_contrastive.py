@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from scvi.module.base import BaseModuleClass
 from torch import Tensor
+from torch.nn.functional import pad
 
 from scident.nn import (
     CountHead,
@@ -42,6 +43,8 @@ class Terms(NamedTuple):
         Inner products of the two reconstruction losses' gradients in the decoder's last layer.
     means, samples
         (background, salient) for every cell, controls included.
+    aligned
+        Marks the controls whose backgrounds are compared with the perturbed cells'; ``None`` stands for all.
     """
 
     reconstruction: Tensor
@@ -50,6 +53,7 @@ class Terms(NamedTuple):
     gram: Tensor
     means: tuple[Tensor, Tensor]
     samples: tuple[Tensor, Tensor]
+    aligned: Tensor | None = None
 
 
 class ContrastiveModule(BaseModuleClass):
@@ -76,6 +80,7 @@ class ContrastiveModule(BaseModuleClass):
         n_labels: int,
         learn_prior: bool,
         discriminator: bool,
+        mixture: bool = False,
         linear_decoder: bool = False,
         width: int | None = None,
     ):
@@ -96,6 +101,7 @@ class ContrastiveModule(BaseModuleClass):
         )
         self.discriminator = Discriminator(n_latent) if discriminator else None
         self.register_buffer("multipliers", torch.zeros(2))
+        self.mixture = mixture
         self.reader: Reader | None = None
 
     def carry(self, weights: Tensor, reader: Reader) -> None:
@@ -132,7 +138,8 @@ class ContrastiveModule(BaseModuleClass):
     @torch.no_grad()
     def _read(self, background: Tensor, batch: Batch) -> Tensor:
         """Compare each cell's counts with those of a control that has its background."""
-        assert self.reader is not None and self.head.programmes is not None
+        assert self.reader is not None
+        assert self.head.programmes is not None
         salient = background.new_zeros(len(background), self.prior.fixed_mean.shape[1])
         hidden = self.decoder(background, salient, batch.categories, batch.continuous, frozen=True)
         genes = self.reader.genes
@@ -155,17 +162,19 @@ class ContrastiveModule(BaseModuleClass):
         """Return the loss terms of a batch of ``sizes[0]`` controls and then ``sizes[1]`` perturbed cells."""
         background, salient = self.inference(batch)
         z, kl_background = background.draw_and_kl(sizes)
-        s, kl_salient = salient.draw_and_kl(sizes, self.prior(batch.labels))
+        prior, of_state = self.salient_prior(salient.mean, batch)
+        s, kl_salient = salient.draw_and_kl(sizes, prior)
         samples = z, s
         hidden = self.generative(*samples, batch)
         reconstruction, gram = self.head.group_losses(hidden, batch.counts, batch.log_size, sizes)
         return Terms(
             reconstruction=reconstruction,
             kl_background=kl_background,
-            kl_salient=kl_salient[1],
+            kl_salient=kl_salient[1] + of_state[sizes[0] :].mean(),
             gram=gram,
             means=(background.mean, salient.mean),
             samples=samples,
+            aligned=batch.labels[: sizes[0]] >= 0,
         )
 
     def cell_losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -176,4 +185,20 @@ class ContrastiveModule(BaseModuleClass):
         return self.head(hidden, batch.counts, batch.log_size), kl
 
     def _salient_kl(self, salient: Gaussian, batch: Batch) -> Tensor:
-        return salient.kl(self.prior(batch.labels))
+        prior, of_state = self.salient_prior(salient.mean, batch)
+        return salient.kl(prior) + of_state
+
+    def salient_prior(self, means: Tensor, batch: Batch) -> tuple[Gaussian, Tensor]:
+        """Return each cell's prior, and what not knowing its state adds to its divergence from that."""
+        prior = self.prior(batch.labels)
+        if not self.mixture or self.reader is None:
+            return prior, torch.zeros_like(batch.log_size)
+        centre, divergence = self.reader.mix(means.detach())
+        return prior._replace(mean=centre), divergence
+
+    def prior_means(self, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the prior's fixed means, and how many of the cells with these labels have each."""
+        if not self.mixture or self.reader is None:
+            return self.prior.fixed_mean, torch.bincount(labels, minlength=len(self.prior.fixed_mean))
+        spare = self.prior.fixed_mean.shape[1] - self.decoder.n_direct
+        return pad(self.reader.states, (0, spare)), self.reader.shares * len(labels)

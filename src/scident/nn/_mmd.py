@@ -11,27 +11,32 @@ from ._kernels import FAR, MEDIAN_PAIRS, negative_squared_distances, unit_median
 from ._loops import WithSlopes, exp, in_loops, kernel
 
 
-def squared_mmd(x: Tensor, y: Tensor) -> Tensor:
+def squared_mmd(x: Tensor, y: Tensor, kept: Tensor | None = None) -> Tensor:
     """Return the unbiased squared MMD between two sets of two rows or more.
 
     The kernel is the mean of two RBF kernels, at a quarter of the pooled median squared distance and at
     the median. The estimate has mean zero when both sets have one distribution, so it can be negative.
+    ``kept`` marks the rows of ``x`` that count. If it marks under two, all do.
     """
+    kept = torch.ones_like(x[:, 0]) if kept is None else (kept | (kept.sum() < 2)).to(x.dtype)
     if not in_loops(x, y):
-        return plain_squared_mmd(x, y)
+        return plain_squared_mmd(x, y, kept)
     value, slopes = _value_and_slopes(
-        np.concatenate([x.detach().numpy(), y.detach().numpy()]).T.copy(), len(x)
+        np.concatenate([x.detach().numpy(), y.detach().numpy()]).T.copy(), kept.numpy()
     )
     return WithSlopes.apply(value, [slopes[: len(x)], slopes[len(x) :]], x, y)
 
 
-def plain_squared_mmd(x: Tensor, y: Tensor) -> Tensor:
+def plain_squared_mmd(x: Tensor, y: Tensor, kept: Tensor | None = None) -> Tensor:
     """Do the same in plain torch."""
     m, n = len(x), len(y)
     wide = negative_squared_distances(unit_median(torch.cat([x, y]))).exp()
     k = (wide + wide**4) / 2
     k = k - k.diagonal().diag_embed()
-    return k[:m, :m].sum() / (m * (m - 1)) + k[m:, m:].sum() / (n * (n - 1)) - 2 * k[:m, m:].mean()
+    kept = torch.ones_like(x[:, 0]) if kept is None else kept
+    size = kept.sum()
+    within = kept @ k[:m, :m] @ kept / (size * (size - 1)) + k[m:, m:].sum() / (n * (n - 1))
+    return within - 2 * (kept @ k[:m, m:]).mean() / size
 
 
 @kernel
@@ -52,22 +57,27 @@ def _median_pair(x: np.ndarray) -> tuple[int, int]:
 
 
 @kernel
-def _value_and_slopes(x: np.ndarray, m: int) -> tuple[float, np.ndarray]:
-    """Take axes by cells, of which the first ``m`` are one set, and give the slopes as cells by axes."""
+def _value_and_slopes(x: np.ndarray, kept: np.ndarray) -> tuple[float, np.ndarray]:
+    """Take axes by cells, of which ``len(kept)`` are the first set. The slopes are cells by axes."""
     n_axes, total = x.shape
     first, second = _median_pair(x)
     gap = x[:, first] - x[:, second]
+    m = len(kept)
     n = total - m
+    size = int(kept.sum())
     median = max((gap * gap).sum(), f32(1e-12))
-    weights = np.full((2, total), -1 / (2 * m * n), f32)
-    weights[0, :m], weights[1, m:] = 1 / (2 * m * (m - 1)), 1 / (2 * n * (n - 1))
+    weights = np.full((2, total), -1 / (2 * size * n), f32)
+    weights[0, :m], weights[1, m:] = 1 / (2 * size * (size - 1)), 1 / (2 * n * (n - 1))
+    weights[:, :m] *= kept
     value = 0.0
     stretch = 0.0
     inverse = f32(1) / median
     squares = np.empty(total, f32)
     pull = np.empty(total, f32)
-    slopes = np.empty((total, n_axes), f32)
+    slopes = np.zeros((total, n_axes), f32)
     for i in range(total):
+        if i < m and not kept[i]:
+            continue
         weight = weights[int(i >= m)]
         own = f32(0)
         spread = f32(0)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-_STEPS = 2
+_STEPS = 3
 # In the search, a programme is taken to be this many noise units from zero, or so.
 _RANGE = 5.0
-# The part of the variance between a label's cells that is not the noise of counting.
-_SPREAD = 0.1
 _MAX_LOG_MEAN = 20.0
 
 
@@ -62,11 +61,21 @@ class Reader(nn.Module):
                 shift = _solve(curvature + eye / _RANGE**2, pull[..., None])[..., 0] @ weights
                 mean = (log_mean + shift).clamp(-_MAX_LOG_MEAN, _MAX_LOG_MEAN).exp()
 
-        widened = _solve(eye + _SPREAD * curvature, torch.cat([curvature, pull[..., None]], dim=2))
         squares = (self.states[:, :, None] * self.states[:, None]).flatten(1)
-        fit = widened[..., n] @ self.states.T - widened[..., :n].flatten(1) @ squares.T / 2
+        fit = pull @ self.states.T - curvature.flatten(1) @ squares.T / 2
         centre = (fit + self.shares.log()).softmax(dim=1) @ self.states
         return self.trust * _solve(curvature + eye, (pull + centre)[..., None])[..., 0]
+
+    def mix(self, means: Tensor) -> tuple[Tensor, Tensor]:
+        r"""Take the states as a mixture prior, for posteriors with these means.
+
+        A posterior's divergence from the mixture is at most :math:`-\log \sum_k \pi_k \exp(-KL_k)`. That is
+        its divergence from one Gaussian, whose mean is returned, plus the second value.
+        """
+        states = pad(self.states, (0, means.shape[1] - self.states.shape[1]))
+        fit = self.shares.log() - (means[:, None] - states).square().sum(dim=2) / 2
+        centre = fit.softmax(dim=1) @ states
+        return centre, -fit.logsumexp(dim=1) - (means - centre).square().sum(dim=1) / 2
 
 
 def _solve(matrices: Tensor, right: Tensor) -> Tensor:

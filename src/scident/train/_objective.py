@@ -135,7 +135,7 @@ class Objective:
             loss = loss + self.penalty_weight * record["hsic"]
         measures = {
             "cka": lambda: cka(*blocks, self.kernel, self.estimator),
-            "mmd": lambda: squared_mmd(terms.means[0][:n_control], terms.means[0][n_control:]),
+            "mmd": lambda: squared_mmd(terms.means[0][:n_control], terms.means[0][n_control:], terms.aligned),
         }
         return self._constrain(module, loss, record, measures)
 

@@ -29,7 +29,8 @@ class Optimiser:
 
     def __init__(self, module: ContrastiveModule, labels: torch.Tensor):
         options = {id(value): _OPTIONS[name] for name, value in module.named_parameters() if name in _OPTIONS}
-        strengths = module.prior.fixed_mean[labels].square().mean(dim=0)
+        means, n_cells = module.prior_means(labels.to(module.device))
+        strengths = n_cells.to(means) @ means.square() / len(labels)
         self._encoder = module.salient_encoder
         axes = strengths > 0
         self._decay = None

@@ -1,0 +1,179 @@
+"""Programmes where the targets are not known: each perturbed cell has one of them, or none.
+
+Cells are compared with a log-linear background. Directions in which they leave it are the candidates, and a
+mixture is fitted by expectation maximisation. Controls may have a state too, which shows up a mere misfit.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy import special, stats
+from sklearn.utils.extmath import randomized_svd
+
+from ._changes import Changes
+from ._sparse import Factorisation, grams, varimax
+
+_BACKGROUND_AXES = 15
+_GENES_PER_AXIS = 6
+_CANDIDATES = 30
+_LEVEL = 0.01
+_MAX_RESIDUAL = 4
+_OUTLYING = 1.3
+_MAX_STEP = 1.5
+_MIN_MEAN = 1e-6
+_ROUNDS = 5
+_SEARCHES = 4
+_STEPS = 4
+# A state must hold this share of the perturbed cells, and be this many times as common as in the controls.
+_MIN_SHARE = 0.01
+_MIN_EXCESS = 2
+# Two states whose weights have this cosine are one.
+_ALIKE = 0.7
+_MIN_WEIGHT = 0.05
+
+
+class Background:
+    """Each cell's expected counts with no programme: a negative binomial regression on principal components.
+
+    Parameters
+    ----------
+    counts, size
+        Cells by genes, and the size factors.
+    covariates
+        Cells by columns of a design matrix, which spans the intercept.
+    """
+
+    def __init__(self, counts: np.ndarray, size: np.ndarray, covariates: np.ndarray):
+        self.counts = counts
+        self._size = size[:, None].astype(np.float32)
+        self._covariates = covariates
+        self.mean = self._size * (counts.sum(axis=0) + 0.5) / size.sum(dtype=np.float32)
+        self.dispersion = np.ones(counts.shape[1], np.float32)
+
+    def fit(self, factor: np.ndarray | float, rows: np.ndarray | slice, n_steps: int) -> None:
+        """Fit, given the factor by which its state raises each count. Only ``rows`` set the components."""
+        values = np.log1p(self.counts / (self._size * factor))
+        values = (values - values[rows].mean(axis=0)) / np.sqrt(values[rows].std(axis=0) + 0.05)
+        n_axes = min(_BACKGROUND_AXES, values.shape[1] // _GENES_PER_AXIS)
+        scores = values @ randomized_svd(values[rows], max(n_axes, 1), random_state=0)[2][:n_axes].T
+        design = np.c_[self._covariates, scores / (scores.std(axis=0) + 1e-6)].astype(np.float32)
+        ridge = np.diag(np.where(np.arange(design.shape[1]) < self._covariates.shape[1], 1e-2, 10))
+        for _ in range(n_steps):
+            self._step(design, ridge, factor)
+        mean = self.mean * factor
+        weight = (1 + self.dispersion * mean) ** -2
+        excess = (weight * (np.square(self.counts - mean) - mean)).sum(axis=0)
+        self.dispersion = np.clip(excess / (weight * mean**2).sum(axis=0), 1e-3, 10)
+
+    def _step(self, design: np.ndarray, ridge: np.ndarray, factor: np.ndarray | float) -> None:
+        """Take one of Newton's steps for every gene."""
+        counts, mean = self.counts, self.mean * factor
+        damping = 1 / (1 + self.dispersion * mean)
+        weight = mean * damping**2 * (1 + self.dispersion * counts)
+        before = np.log(self.mean / self._size)
+        products = (weight * before + (counts - mean) * damping).T @ design
+        slopes = np.linalg.solve(grams(weight.T, design) + ridge, products[..., None])[..., 0]
+        self.mean *= np.exp(np.clip(design @ slopes.T.astype(np.float32) - before, -_MAX_STEP, _MAX_STEP))
+        np.maximum(self.mean, _MIN_MEAN, out=self.mean)
+
+    def residuals(self, factor: np.ndarray | float) -> np.ndarray:
+        """Return the score residuals, standardised for each gene and clipped."""
+        mean = self.mean * factor
+        scores = (self.counts - mean) / (1 + self.dispersion * mean)
+        return np.clip(scores / (scores.std(axis=0) + 1e-6), -_MAX_RESIDUAL, _MAX_RESIDUAL)
+
+    def changes(self, member: np.ndarray) -> Changes:
+        """Return the table of states, given as cells by states with the state of no response last."""
+        damping = 1 / (1 + self.dispersion * self.mean)
+        member = member.T.astype(np.float32)
+        seen = member @ (damping * self.counts)
+        expected = member @ (damping * self.mean) + 1e-6
+        counted = member @ (damping**2 * self.mean)
+        return Changes(
+            change=np.log((seen + 0.5) / (expected + 0.5)),
+            ratio=seen / expected,
+            counting=(counted + 1e-6) / expected**2,
+            cells=np.maximum(expected - counted, 0) / expected**2 + 1e-12,
+            units=0 * seen,
+            slopes=np.zeros((seen.shape[1], 0)),
+            n_cells=member.sum(axis=1),
+        )
+
+    def log_ratios(self, weights: np.ndarray) -> np.ndarray:
+        """Return cells by states: the log likelihood of each column of weights, over that of none."""
+        ratios = np.zeros((len(self.counts), weights.shape[1] + 1))
+        for state, column in enumerate(weights.T.astype(np.float32)):
+            genes = np.flatnonzero(np.abs(column) > _MIN_WEIGHT)
+            counts, dispersion = self.counts[:, genes], self.dispersion[genes]
+            load = self.mean[:, genes] * dispersion
+            gain = np.log1p(load * np.expm1(column[genes]) / (1 + load))
+            ratios[:, state] = counts @ column[genes] - ((counts + 1 / dispersion) * gain).sum(axis=1)
+        return ratios
+
+
+def find_states(
+    background: Background, control: np.ndarray, max_states: int
+) -> tuple[Factorisation, np.ndarray] | None:
+    """Return the states' weights, and cells by states with that of no response last; or ``None`` if none."""
+    background.fit(1.0, control, 5)
+    member = np.ones((len(control), 1))
+    factor: np.ndarray | float = 1.0
+    for n_done in range(_ROUNDS):
+        if n_done < _SEARCHES:
+            found = _candidates(background.residuals(factor), control)
+            member = np.c_[found[:, :-1], found[:, -1:] * member]
+        if member.shape[1] == 1:
+            return None
+        for _ in range(_STEPS):
+            weights = _weights(background, member).weights.mean
+            member, shares = _expectation(background.log_ratios(weights), control)
+        weights = weights[:, _real(weights, shares)[:max_states]]
+        member = _expectation(background.log_ratios(weights), control)[0]
+        factor = (member @ np.exp(np.c_[weights, np.zeros(len(weights))].T)).astype(np.float32)
+        background.fit(factor, slice(None), 1)
+    return (_weights(background, member), member) if member.shape[1] > 1 else None
+
+
+def _weights(background: Background, member: np.ndarray) -> Factorisation:
+    return Factorisation(background.changes(member), np.eye(member.shape[1] - 1), fixed=True).run(12)
+
+
+def _candidates(residuals: np.ndarray, control: np.ndarray) -> np.ndarray:
+    """Give a state to each sparse direction in which perturbed cells lie out more often than controls."""
+    residuals = residuals - residuals.mean(axis=0)
+    directions = randomized_svd(residuals, min(_CANDIDATES, *residuals.shape), random_state=0)[2].T
+    difference = residuals[~control].mean(axis=0) - residuals[control].mean(axis=0)
+    noise = np.sqrt(1 / control.sum() + 1 / (~control).sum())
+    scores = residuals @ np.c_[
+        directions @ varimax(directions), difference * (np.abs(difference) > 2 * noise)
+    ].astype(np.float32)
+    scores = (scores - np.median(scores[control], axis=0)) / (scores[control].std(axis=0) + 1e-9)
+    scores = np.c_[scores, -scores]
+    far = scores > np.quantile(scores, 0.9, axis=0)
+    pvalues = stats.hypergeom.sf(far[~control].sum(axis=0) - 1, len(far), far.sum(axis=0), (~control).sum())
+    scores = np.c_[scores[:, pvalues < _LEVEL / len(pvalues)], np.full(len(scores), _OUTLYING)]
+    state = scores.argmax(axis=1)
+    return np.eye(scores.shape[1])[state]
+
+
+def _expectation(ratios: np.ndarray, control: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each cell's states, and their shares in the controls, and in the rest."""
+    likelihood = special.softmax(ratios, axis=1) + 1e-30
+    shares = np.full((2, ratios.shape[1]), 1 / ratios.shape[1])
+    for share, cells in zip(shares, (control, ~control), strict=True):
+        own = likelihood[cells]
+        for _ in range(30):
+            share *= own.T @ (1 / (own @ share)) / len(own)
+    member = likelihood * np.where(control[:, None], *shares)
+    return member / member.sum(axis=1, keepdims=True), shares
+
+
+def _real(weights: np.ndarray, shares: np.ndarray) -> list[int]:
+    """Return the states that controls lack and that repeat no other, from the most common."""
+    directions = weights / (np.linalg.norm(weights, axis=0) + 1e-12)
+    kept: list[int] = []
+    for state in np.argsort(shares[0, :-1] - shares[1, :-1], kind="stable"):
+        is_new = (directions[:, state] @ directions[:, kept] < _ALIKE).all()
+        if is_new and shares[1, state] > max(_MIN_SHARE, _MIN_EXCESS * shares[0, state]):
+            kept.append(int(state))
+    return kept
