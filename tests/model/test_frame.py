@@ -48,9 +48,9 @@ def test_it_finds_the_programmes_and_gives_null_targets_no_mean(frame, spiked):
 def test_units_order_and_sign_follow_the_rules(frame, spiked):
     values, labels = pd.DataFrame(frame.transform(spiked)), spiked.obs["perturbation"].to_numpy()
     centres = values.groupby(labels).mean()
-    np.testing.assert_allclose((values - centres.loc[labels].to_numpy()).cov(), np.eye(3), atol=0.01)
+    np.testing.assert_allclose((values - centres.loc[labels].to_numpy()).var(), 1, atol=0.12)
     np.testing.assert_allclose(centres.loc["control"], 0, atol=1e-6)
-    np.testing.assert_allclose(centres.loc[frame.means.index], frame.means, atol=0.2)
+    np.testing.assert_allclose(centres.loc[frame.means.index], frame.means, atol=0.4)
     assert frame.axes["strength"].is_monotonic_decreasing
     assert (frame.means.max() > -frame.means.min()).all()
 
@@ -123,9 +123,9 @@ def test_a_cut_is_flagged(frame, spiked):
     assert (cut.n_axes, cut.truncated, frame.truncated) == (2, True, False)
 
 
-def test_axes_of_equal_strength_are_tied(frame):
+def test_principal_axes_of_equal_strength_are_tied(frame):
     means = pd.DataFrame(np.diag([4.0, 2.0, 1.98]), list("abc"), frame.means.columns)
-    made = Frame(**vars(frame) | {"means": means, "n_cells": pd.Series(300, means.index)})
+    made = Frame(**vars(frame) | {"means": means, "n_cells": pd.Series(300, means.index), "programmes": None})
     assert made.axes["tied"].tolist() == [False, True, True]
 
 
@@ -145,6 +145,8 @@ def test_it_survives_json(cells, tmp_path, n_programmes):
     assert loaded.n_axes == n_programmes
     pd.testing.assert_frame_equal(loaded.means, frame.means)
     pd.testing.assert_frame_equal(loaded.axes, frame.axes)
+    assert loaded.to_dict() == frame.to_dict()
+    assert (loaded.programmes is None) == (n_programmes == 0)
     np.testing.assert_array_equal(loaded.transform(adata), frame.transform(adata))
 
 

@@ -120,9 +120,12 @@ def test_expression_draws_differ_and_average_to_the_mean(model):
 
 
 def test_transform_batch_decodes_in_that_batch(model, screen):
-    a, b, both = (model.get_normalized_expression(transform_batch=lanes) for lanes in ("a", "b", ["a", "b"]))
+    a, b, both = (
+        model.get_normalized_expression(transform_batch=lanes, as_control=True)
+        for lanes in ("a", "b", ["a", "b"])
+    )
     screen.obs["lane"] = "b"
-    np.testing.assert_allclose(b, model.get_normalized_expression(screen))
+    np.testing.assert_allclose(b, model.get_normalized_expression(screen, as_control=True))
     assert not np.allclose(a, b)
     np.testing.assert_allclose(both, (a + b) / 2, rtol=1e-5)
 

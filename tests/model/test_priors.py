@@ -39,7 +39,8 @@ def test_the_frame_comes_from_the_training_cells_whatever_the_seed(screen):
         np.testing.assert_allclose(prior_means(model)[:8, : own.n_axes], own.means, rtol=1e-6)
 
 
-def test_the_encoder_starts_as_the_frames_map_and_is_not_frozen(screen):
+def test_the_encoder_starts_as_the_frames_map_where_it_is_not_read_and_is_not_frozen(screen, monkeypatch):
+    monkeypatch.setattr("scident.model._carrying._TRUSTED", (-2, -1))
     start = quick_model(screen, max_steps=1, training={"lr": 1e-12})
     linear = start.frame.transform(screen)
     np.testing.assert_allclose(start.get_latent_representation()[:, : linear.shape[1]], linear, atol=1e-4)

@@ -204,7 +204,7 @@ def test_a_module_on_a_device_starts_from_values_on_the_host(screen, name):
     module = MODELS[name](screen).module.to("meta")
     encoder = module.salient_encoder
     module.start_from(*torch.ones(3, screen.n_vars))
-    encoder.start_as(torch.ones(encoder.anchor.shape), torch.ones(encoder.sizes[1]))
+    encoder.start_as(torch.ones(encoder.anchor.shape), *torch.ones(2, encoder.sizes[1]))
     assert all(value.is_meta for value in module.state_dict().values())
 
 

@@ -47,6 +47,8 @@ class Engine:
         The cells.
     genes
         Positions of genes to test beside the expressed ones and the targets' own.
+    small
+        Targets to test although they have few cells.
 
     Attributes
     ----------
@@ -54,7 +56,7 @@ class Engine:
         The positions of the tested genes.
     """
 
-    def __init__(self, screen: Screen, genes: Iterable[int] = ()):
+    def __init__(self, screen: Screen, genes: Iterable[int] = (), small: Iterable[str] = ()):
         self.screen = screen
         self.design = screen.design
         require_within_limits(len(screen.rows), 1, len(screen.targets))
@@ -69,7 +71,7 @@ class Engine:
                 stacklevel=2,
             )
         self.table = screen.target_table()
-        self.tested = (self.table["status"] == OK).to_numpy()
+        self.tested = ((self.table["status"] == OK) | self.table.index.isin(small)).to_numpy()
 
     @property
     def unit(self) -> str:

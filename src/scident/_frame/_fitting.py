@@ -9,7 +9,7 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._effects import Engine
-from scident._keys import axis_names
+from scident._keys import FEW_CELLS, axis_names
 from scident._screen import CellTable, FittedDesign, Layout, Screen, Stream
 
 from ._axes import Axes, find_axes, map_to_means
@@ -51,7 +51,11 @@ def fit_to_labels(
     common = replace(screen.cells(screen.common), labels=cells.labels, control=cells.control)
     summary = Summary(screen, common, rows, len(labels))
     principal, n_found = find_axes(summary, max_axes)
-    start = pd.DataFrame(principal.means, labels).loc[engine.table.index[engine.tested]]
+    start = pd.DataFrame(principal.means, labels).loc[screen.targets]
+    # A label of a few cells says little alone, but many of them may show a programme together.
+    if (small := start.any(axis=1) & (engine.table["status"] == FEW_CELLS)).any():
+        engine = Engine(screen, small=start.index[small])
+    start = start[engine.tested]
     if not start.any(axis=None):
         return _empty(design, _matched_cells(screen, design))
     factors, activities = find_factors(engine, start, summary.whiten)

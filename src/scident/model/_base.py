@@ -62,6 +62,16 @@ class ScreenModel(BaseModelClass):
         # Assigning uns detaches a view from its parent. Dropping the id that copies inherit keeps this
         # setup from replacing the original's.
         adata.uns = {key: value for key, value in adata.uns.items() if key != "_scvi_uuid"}
+        cls._register(adata, arguments, design, source_registry)
+
+    @classmethod
+    def _register(
+        cls,
+        adata: AnnData,
+        arguments: dict[str, Any],
+        design: FittedDesign,
+        source_registry: dict | None = None,
+    ) -> None:
         setup = cls._get_setup_method_args(cls=cls, adata=adata, **arguments)
         manager = AnnDataManager([CountsField(design), DesignField(design)], setup)
         manager.register_fields(adata, source_registry)
@@ -415,13 +425,14 @@ class ScreenModel(BaseModelClass):
     def _rebuild(self, design: FittedDesign, **changes: Any) -> None:
         """Make this untrained model anew, with another design. The cells keep their own setup."""
         adata = self._data(None)
-        before = self.design
+        before = self._get_most_recent_anndata_manager(adata)
         seed_was_drawn = self._seed_was_drawn
         settings = self.init_params_["non_kwargs"] | self.init_params_["kwargs"].get("objective", {})
-        self._enrol(adata, self.registry_["setup_args"], design)
+        self._register(adata, self.registry_["setup_args"], design)
         self.__init__(adata, **settings | changes)  # type: ignore[misc]
         self._seed_was_drawn = seed_was_drawn
-        self._enrol(adata, self.registry_["setup_args"], before)
+        if before is not None:
+            self.register_manager(before)
 
     def _plan(self, cells: CellTable, training: np.ndarray, of_format_1: bool) -> None:
         """Settle what the training cells decide: the model's genes, and the sizes of its blocks."""

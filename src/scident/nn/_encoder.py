@@ -57,6 +57,7 @@ class Encoder(nn.Module):
         """Make the means ``share * (expression @ weights - origin)``, on the axes that have any weight."""
         weights = weights.to(self.anchor)
         origin = origin.to(self.anchor)
+        share = share.to(self.anchor)
         n_hidden, n_latent = self.sizes
         self.anchor.copy_(share * weights / self.gene_scale[:, None])
         self.gene_weight[:, n_hidden:] = self.anchor

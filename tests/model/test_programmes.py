@@ -1,0 +1,231 @@
+"""Sparse programmes: finding them, with labels and without, and a model that carries them."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import integrate, optimize, stats
+from support import DESIGN, latents, poisson_screen, quick_model, set_up, train
+
+from scident import metrics, pp
+from scident._frame import surplus_controls
+from scident._frame._sparse import Side
+from scident._screen import FittedDesign
+from scident.datasets import demo_screen, spike_in_screen
+from scident.model import Frame, MOCOcVAE
+from scident.nn import Gaussian, Reader, squared_mmd
+from scident.nn._mmd import plain_squared_mmd
+
+
+@pytest.fixture(scope="module")
+def cells():
+    adata = demo_screen(n_cells=10_000)
+    return adata[adata.obs["perturbation"] == "control"].copy()
+
+
+@pytest.fixture(scope="module")
+def spiked(cells):
+    return spike_in_screen(
+        cells, n_programmes=3, targets_per_programme=2, genes_per_programme=20, log2_fold_change=2
+    )
+
+
+def matched(frame, adata):
+    """Return the true weights and activities, in the frame's order and with its signs."""
+    truth = pd.DataFrame(adata.varm["true_log2_fold_change"], adata.var_names).loc[
+        frame.programmes.weights.index
+    ]
+    order = (frame.programmes.weights.T @ truth).to_numpy().argmax(axis=1)
+    assert sorted(order) == list(range(truth.shape[1]))
+    activities = pd.DataFrame(adata.obsm["true_salient"]).groupby(adata.obs["perturbation"].to_numpy()).mean()
+    return truth.to_numpy()[:, order], activities[order]
+
+
+def test_each_axis_is_one_true_programme_at_its_true_size(spiked):
+    frame = Frame.fit(spiked, DESIGN())
+    found = frame.programmes
+    weights, activities = matched(frame, spiked)
+    called = found.probabilities.to_numpy() >= 0.9
+    assert (called & (weights != 0)).sum() >= 57
+    assert (called & (weights == 0)).sum() <= 3
+    true = activities.loc[found.activities.index].to_numpy() @ weights.T
+    implied = found.activities.to_numpy() @ found.weights.to_numpy().T
+    for side in true < -1, true > 1:
+        assert np.mean((implied - true)[side]) == pytest.approx(0, abs=0.12)
+    idle = activities.loc[found.activities.index].to_numpy() == 0
+    assert (found.activities.abs() < 3 * found.standard_errors).to_numpy()[idle].all()
+    steps = frame.means.to_numpy() @ frame.log2_weights().to_numpy().T
+    assert np.mean((steps - true)[true < -1]) == pytest.approx(0, abs=0.15)
+
+
+def test_programmes_that_share_genes_and_targets_are_told_apart():
+    weights = np.zeros((2, 80))
+    weights[0, :14] = weights[1, 7:21] = 0.8 * (-1) ** np.arange(14)
+    weights[1, 7:14] = weights[0, 7:14]
+    activities = np.array([[1, 0], [0.6, 0], [0, 1], [0, 0.5], [0.7, 0.7], [0, 0]])
+    labels = np.repeat([*"abcde", "control"], 200)
+    found = Frame.fit(
+        poisson_screen(labels, np.repeat(activities @ weights, 200, axis=0), 80), DESIGN()
+    ).programmes
+    order = np.argsort(-found.activities.loc["a"].to_numpy())
+    np.testing.assert_allclose(found.activities.to_numpy()[:, order], activities[:-1], atol=0.08)
+    np.testing.assert_allclose(found.weights.to_numpy().T[order] * np.log(2), weights, atol=0.12)
+
+
+def test_replicates_that_differ_in_their_response_widen_the_interval():
+    donor = np.repeat(np.arange(6), 200)
+    treated = np.arange(1200) % 2 == 0
+    strength = np.array([0.5, 0.7, 1, 1, 1.3, 1.5])[donor] * treated
+    effects = np.outer(strength, np.r_[np.tile([0.8, -0.8], 8), np.zeros(64)])
+    adata = poisson_screen(np.where(treated, "drug", "control"), effects, 80, donor=donor.astype(str))
+    cells, donors = (
+        Frame.fit(adata, DESIGN(**keys)).programmes.standard_errors.iloc[0, 0]
+        for keys in ({}, {"replicate_key": "donor"})
+    )
+    assert cells < 0.03
+    assert 0.1 < donors < 0.3  # the strengths have a standard error of 0.15
+
+
+@given(st.floats(-4, 4), st.floats(0.2, 2))
+def test_the_posterior_of_a_weight_matches_integration(seen, error):
+    side = Side(np.zeros((1, 1)), np.array([0, 0.5, 2]), 1)
+    side.update(np.full((1, 1, 1), error**-2), np.full((1, 1), seen / error**2))
+    zero, *shares = side._shares[0]
+    x = np.linspace(-15, 15, 30_001)
+    density = stats.norm.pdf(seen, x, error) * (shares @ stats.norm.pdf(x, 0, np.array([[0.5], [2]])))
+    total = integrate.trapezoid(density, x) + zero * stats.norm.pdf(seen, 0, error)
+    assert side.mean[0, 0] == pytest.approx(integrate.trapezoid(x * density, x) / total, abs=1e-4)
+    right = integrate.trapezoid(density * np.heaviside(x * np.sign(seen or 1), 0.5), x) / total
+    assert side.probability[0, 0] == pytest.approx(right, abs=1e-4)
+
+
+@given(st.integers(0, 2**31))
+def test_the_reader_finds_the_mode_of_the_negative_binomial_posterior(seed):
+    rng = np.random.default_rng(seed)
+    weights = rng.normal(0, 0.3, (2, 60))
+    log_mean = rng.normal(0, 0.5, 60)
+    state = np.array([2.0, -1.0])
+    counts = rng.negative_binomial(3, 3 / (3 + np.exp(log_mean + state @ weights)))
+
+    def loss(s):
+        mean = np.exp(log_mean + s @ weights)
+        return np.square(s - state).sum() / 2 - stats.nbinom.logpmf(counts, 3, 3 / (3 + mean)).sum()
+
+    reader = Reader(torch.arange(60), torch.ones(2), torch.tensor(state[None]), torch.ones(1))
+    read = reader(*(torch.tensor(x).float() for x in (counts[None], log_mean[None], weights)), 1 / 3)
+    np.testing.assert_allclose(read[0], optimize.minimize(loss, state).x, atol=0.05)
+
+
+def test_the_mixtures_bound_is_the_log_sum_of_its_components():
+    states, shares = torch.tensor([[0.0], [3.0]]), torch.tensor([0.3, 0.7])
+    posterior = Gaussian(torch.tensor([[1.2, 0.5]]), torch.tensor([[-0.5, 0.2]]))
+    centre, extra = Reader(torch.arange(1), torch.ones(1), states, shares).mix(posterior.mean)
+    each = [posterior.kl(Gaussian(torch.tensor([[mean, 0.0]]), torch.zeros(1, 2))) for mean in (0.0, 3.0)]
+    expected = -(shares @ torch.exp(-torch.cat(each))).log()
+    assert float(posterior.kl(Gaussian(centre, 0 * centre)) + extra) == pytest.approx(
+        float(expected), abs=1e-5
+    )
+
+
+def test_the_model_takes_its_size_and_its_genes_from_the_training_cells(spiked, tmp_path):
+    adata = spiked.copy()
+    pp.select_genes(adata, n_top_genes=60)
+    set_up(adata)
+    model = MOCOcVAE(adata, n_hidden=32, seed=0)
+    chosen = model.design.genes
+    train(model, max_steps=20)
+    changed = adata.var_names[adata.varm["true_log2_fold_change"].any(axis=1)]
+    assert changed.isin(chosen).mean() < 0.6 < 0.95 < changed.isin(model.design.genes).mean()
+    assert model.get_latent_representation().shape[1] == model.settings["n_salient_latent"] == 5
+    assert MOCOcVAE(adata).design.genes == chosen
+    model.save(tmp_path)
+    np.testing.assert_array_equal(latents(MOCOcVAE.load(tmp_path, adata)), latents(model))
+
+    only_first = adata.obs["programme"].isin(["control", "P1"]).to_numpy()
+    other = train(MOCOcVAE(adata, n_hidden=32, seed=0), max_steps=1, indices=only_first)
+    added = pd.Index(other.design.genes).difference(chosen)
+    assert (adata[:, added].varm["true_log2_fold_change"][:, 0] != 0).mean() > 0.8
+
+
+@pytest.mark.slow
+def test_the_decoder_carries_the_true_fold_changes_and_the_model_beats_the_linear_map(cells):
+    adata = spike_in_screen(
+        cells, n_programmes=3, targets_per_programme=2, genes_per_programme=8, log2_fold_change=2
+    )
+    set_up(adata)
+    seen = np.arange(adata.n_obs) % 3 > 0
+    model = train(MOCOcVAE(adata, n_background_latent=6, n_hidden=64, seed=0), indices=seen, max_steps=800)
+    weights, activities = matched(model.frame, adata)
+    truth = activities.loc[adata.obs["perturbation"]].to_numpy()[~seen]
+    read, linear = (
+        np.diag(metrics.correlations(x[~seen, :3], truth)).mean()
+        for x in (model.get_latent_representation(), model.frame.transform(adata))
+    )
+    assert read > linear + 0.02
+    background = model.get_latent_representation(indices=range(200), representation_kind="background")
+    salient = np.tile(np.pad(model.frame.means.loc["P1T1"], (0, 2)), (200, 1))
+    after, before = (
+        model.get_decoder()(background, s, np.arange(200)).mean(axis=0) for s in (salient, 0 * salient)
+    )
+    true = weights @ activities.loc["P1T1"].to_numpy()
+    assert np.mean(np.log2(after / before)[true != 0] / true[true != 0]) == pytest.approx(1, abs=0.12)
+
+
+def test_without_labels_the_programmes_and_their_number_are_found(spiked):
+    adata = spiked.copy()
+    adata.obs["perturbation"] = np.where(adata.obs["perturbation"] == "control", "control", "perturbed")
+    frame = Frame.fit(adata, DESIGN(), use_labels=False)
+    assert frame.means.index.size - 1 == frame.n_axes == 3
+    weights = matched(frame, adata)[0]
+    assert np.diag(metrics.correlations(frame.programmes.weights.to_numpy(), weights)).min() > 0.9
+    adata.obs["perturbation"] = np.random.default_rng(0).permutation(adata.obs["perturbation"])
+    assert Frame.fit(adata, DESIGN(), use_labels=False).n_axes == 0
+
+
+def test_the_mixture_prior_reads_no_target(spiked, tmp_path):
+    named = spiked[:1500].copy()
+    blind = named.copy()
+    blind.obs["perturbation"] = np.where(named.obs["perturbation"] == "control", "control", "perturbed")
+    for adata in named, blind:
+        model = quick_model(adata, salient_prior="mixture", n_salient_latent=None, max_steps=100)
+        perturbed = np.flatnonzero(adata.obs["perturbation"] != "control")
+        assert (
+            metrics.ari(model.get_latent_representation()[perturbed], adata.obs["programme"].iloc[perturbed])
+            > 0.9
+        )
+        assert not model.module.prior.fixed_mean.any()
+    assert model.identifiability().rank == 3
+    model.save(tmp_path)
+    assert MOCOcVAE.load(tmp_path, blind).get_elbo(seed=0) == model.get_elbo(seed=0)
+
+
+def test_a_kind_of_cell_that_the_perturbed_cells_lack_is_no_programme(cells):
+    adata = spike_in_screen(
+        cells, n_programmes=1, targets_per_programme=1, genes_per_programme=20, control_fraction=0.5
+    )
+
+    def surplus(some):
+        rows = np.arange(some.n_obs)
+        table = FittedDesign.learn(some, DESIGN()).read(some, rows)
+        return some.obs["cell_type"].iloc[surplus_controls(table, table.shuffled(rows))]
+
+    assert surplus(adata).empty
+    adata = adata[(adata.obs["cell_type"] != "A") | (adata.obs["perturbation"] == "control")].copy()
+    assert (surplus(adata) == "A").sum() == (adata.obs["cell_type"] == "A").sum()
+    found = Frame.fit(adata, DESIGN()).programmes
+    assert (adata[:, found.genes].varm["true_log2_fold_change"] == 0).sum() <= 3
+
+
+@pytest.mark.parametrize("n_kept", [0, 9, 20])
+def test_cells_that_are_left_out_of_the_mmd_add_nothing(n_kept):
+    torch.manual_seed(0)
+    x, y = torch.randn(20, 3, requires_grad=True), torch.randn(15, 3) + 1
+    kept = torch.arange(20) < n_kept
+    value = squared_mmd(x, y, kept)
+    plain = plain_squared_mmd(x, y, kept.float() if n_kept else None)
+    assert value.item() == pytest.approx(plain.item(), abs=1e-5)
+    np.testing.assert_allclose(*(torch.autograd.grad(v, x)[0] for v in (value, plain)), atol=1e-5)
+    far = torch.cat([y + 0.01, y[:5] + 50])
+    assert squared_mmd(far, y, torch.arange(20) < 15) < 0 < squared_mmd(far, y) + 0.02
