@@ -9,7 +9,7 @@ from support import poisson_screen
 import scident
 from scident import Design, analyse, tl
 from scident._screen import Screen
-from scident.model import MOCOcVAE
+from scident.model import Frame, MOCOcVAE
 
 DESIGN = Design(perturbation_key="perturbation", control="control", batch_key="lane")
 
@@ -22,7 +22,7 @@ def test_the_tests_are_those_of_tl_on_one_screen_and_the_input_is_not_changed(sc
     build = Screen.__init__
     monkeypatch.setattr(Screen, "__init__", lambda *args: built.append(build(*args)))
     results = analyse(screen, DESIGN, train=False)
-    assert len(built) == 1
+    assert len(built) == 2  # the tests' screen, and the frame's
     assert repr(screen) == before
     assert results.adata.X is screen.X
     assert results.adata.raw.shape == screen.shape
@@ -65,6 +65,7 @@ def test_the_file_that_the_counts_are_read_from_is_not_replaced(screen, tmp_path
         (100, {"replicate_key": "donor"}, "replicate_key='donor' has no value"),
         (100, {"n_salient_latent": 40}, "Lower the latent sizes"),
         (100, {"n_salient_latent": 2, "train": False}, "no effect with train=False"),
+        (100, {"gene_sets": {"set": ["TP53", "MDM2", "ATM"]}}, "only 0 of the 40 tested genes"),
         (100, {"fdr": 2}, "fdr=2"),
     ],
 )
@@ -74,6 +75,26 @@ def test_what_can_fail_fails_before_training(monkeypatch, n_controls, options, m
     adata = poisson_screen(labels, lane="a", donor=[None, *labels[1:]])
     with pytest.raises(ValueError, match=message):
         analyse(adata, replace(DESIGN, replicate_key=options.pop("replicate_key", None)), **options)
+
+
+def test_the_tests_stand_if_no_frame_can_be_fitted(screen):
+    screen.obs.loc[screen.obs_names[:3], ["perturbation", "lane"]] = np.nan
+    results = analyse(screen, DESIGN, train=False)
+    assert results.programmes is None
+    assert "Programmes could not be fitted" in " ".join(results.cautions())
+
+
+def test_a_run_that_trains_fits_one_frame(screen, monkeypatch):
+    fitted = []
+    fit = Frame.from_cells
+    monkeypatch.setattr(Frame, "from_cells", lambda *args: fitted.append(fit(*args)) or fitted[-1])
+    other = Frame.fit(screen, DESIGN)
+    results = analyse(screen, DESIGN, compare=other, max_steps=2, accelerator="cpu")
+    assert len(fitted) == 2
+    assert results.programmes.frame.to_dict() == fitted[1].to_dict()
+    assert "shared" in set(results.comparison.matches["status"])
+    with pytest.raises(ValueError, match="own frame"):
+        analyse(screen, DESIGN, compare=other, salient_prior="standard")
 
 
 def test_a_column_that_the_run_writes_cannot_be_in_its_design(screen):

@@ -83,6 +83,8 @@ def test_run_writes_embeddings_that_its_model_reproduces(scident, screen, tmp_pa
         ("--out out", "--out text.h5ad", "is a file"),
         ("--out out", "--out out --label-keys celltype", "'cell_type'"),
         ("--out out", "--out out --frame text.h5ad", "not a frame"),
+        ("--out out", "--out out --compare text.h5ad", "not a frame"),
+        ("--out out", "--out out --gene-sets text.h5ad", "not a GMT file"),
         ("--out out", "--out out --guide-key sgRNA", "--guide-key 'sgRNA'"),
         ("--out out", "--out out --fdr 5", "--fdr 5"),
         ("--out out", "--out out --labels text.h5ad", "'gene'"),
@@ -111,6 +113,7 @@ def test_names_stay_text_in_every_file(scident, screen, tmp_path):
     line = RUN.replace("h5ad", "zarr") + " --labels labels.tsv.gz --replicate-key lane --fdr 0.999"
     assert scident(line) == 0
     files = {*OUTPUTS, MANIFEST} - {"targets.csv", "left_out.csv", "proteins.csv"}  # no guides or antibodies
+    files -= {"programme_pathways.csv", "target_pathways.csv", "comparison.csv"}
     assert contents(tmp_path / "out").keys() == files
     book = openpyxl.load_workbook("out/tables.xlsx")
     assert {cell.value for cell in book["hits"]["A"][1:]} == set(labels) - {"control"}
@@ -123,7 +126,10 @@ def test_names_stay_text_in_every_file(scident, screen, tmp_path):
 
     (tmp_path / "out" / "notes.txt").write_text("mine")
     assert scident(f"{line} --overwrite --salient-prior standard") == 0
-    assert contents(tmp_path / "out").keys() == {*files, "notes.txt"} - {"frame.json"}
+    assert contents(tmp_path / "out").keys() == {*files, "notes.txt"} - {
+        "frame.json",
+        "programme_activities.csv",
+    }
 
 
 @pytest.mark.slow
@@ -157,7 +163,37 @@ def test_without_a_model_four_features_are_enough_and_torch_is_not_imported(tmp_
         f"{name}.csv" for name in ("hits", "genes", "guides", "responders", "interactions", "design", "lanes")
     }
     others = {"report.html", "summary.txt", "self_check.csv", "annotated.h5ad", "tables.xlsx", MANIFEST}
-    assert contents(tmp_path / "out").keys() == tables | others
+    programmes = {f"programme{name}.csv" for name in ("s", "_genes", "_targets", "_activities")}
+    assert contents(tmp_path / "out").keys() == tables | others | programmes | {
+        "programmes.gmt",
+        "frame.json",
+    }
+
+
+def test_gene_sets_and_another_screen_reach_the_tables_and_the_page_as_text(scident, tmp_path, capsys):
+    labels = np.repeat(["control", "A", "B"], 100)
+    for seed, name in enumerate(["screen.h5ad", "other.h5ad"]):
+        effect = np.outer(labels == "A", np.arange(40) < 6)
+        poisson_screen(labels, effect, seed=seed).write_h5ad(name)
+    hostile = "=<b>$x^$ batch_key</b>"
+    Path("sets.gmt").write_text("\t".join([hostile, "", *(f"GENE{j}" for j in range(6))]))
+    assert scident(QUICK.replace("screen.h5ad", "other.h5ad").replace("--out out", "--out other")) == 0
+    capsys.readouterr()
+    assert scident(f"{QUICK} --gene-sets sets.gmt --compare other/frame.json") == 0
+    printed = capsys.readouterr().out
+    assert f"salient_1 is {hostile}↑ (gene" in printed
+    assert "shared with the other screen: 1 of 1 here and 1 there" in printed
+    page = Path("out/report.html").read_text(encoding="utf-8")
+    assert "=&lt;b&gt;$x^$ batch_key" in page
+    assert hostile not in page
+    for name in "programmes", "programme_pathways", "target_pathways":
+        assert pd.read_csv(f"out/{name}.csv")["gene_set"][0] == f"'{hostile}"
+    assert pd.read_csv("out/comparison.csv")["status"].tolist() == ["shared"]
+
+    before = contents(tmp_path / "out")
+    message = scident(f"{QUICK} --overwrite --gene-sets out/programmes.gmt --compare out/frame.json")
+    assert "Inputs of this run, which are never replaced: frame.json, programmes.gmt." in message
+    assert contents(tmp_path / "out") == before
 
 
 def test_no_input_is_replaced_and_the_refusal_comes_before_the_counts_are_read(

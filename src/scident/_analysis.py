@@ -15,18 +15,24 @@ from scident import pp, tl
 from scident._arguments import listing, require_whole
 from scident._counts import count_matrix
 from scident._effects import Engine
+from scident._frame import Frame
 from scident._gene_names import listed_pairs
 from scident._keys import BLOCKS, NOTES, obsm_key
 from scident._labels import Labels, as_list, obs_column
 from scident._screen import Design, Screen
+from scident.io._gene_sets import GeneSets, read_gene_sets
 from scident.report import Results
+from scident.tl._comparison import FrameSource, read_frame, shared_genes
+from scident.tl._enrichment import over_representation, require_matches
 from scident.tl._proteins import protein_fault
 
 if TYPE_CHECKING:
     from scident.model import MOCOcVAE
 
-# What a run leaves in the cells. An earlier run's would pass for this one's.
 _MIN_TRAINING_CONTROLS = 100
+# With these priors, a model fits no frame to its own screen.
+_FRAMELESS = ("standard", "learned", "supplied")
+# What a run leaves in the cells. An earlier run's would pass for this one's.
 _SLOTS = {
     "obs": ["scident_class", "scident_class_global", "scident_class_p_ko"],
     "obsm": [obsm_key("scident", block) for block in BLOCKS],
@@ -43,6 +49,8 @@ def analyse(
     n_top_genes: int | None = 2000,
     fdr: float = 0.05,
     pairs: pd.DataFrame | None = None,
+    gene_sets: GeneSets | None = None,
+    compare: FrameSource | None = None,
     modality: Literal["interference", "activation", "knockout"] | None = None,
     assignment: pp.GuideAssignment | None = None,
     cluster_key: str | None = None,
@@ -63,14 +71,18 @@ def analyse(
     design
         Which column says what.
     train
-        If false, give only the audit and the tests, which need no model and no torch.
+        If false, give only the audit, the tests and the programmes, which need no model and no torch.
     n_top_genes
         How many variable genes to model. With ``None``, those that :func:`scident.pp.select_genes` has
         marked, or else all. The tests take every expressed gene, whatever is modelled.
     fdr
-        The false discovery rate for hits, genes and pairs.
+        The false discovery rate for hits, genes, pairs and gene sets.
     pairs
         As in :func:`scident.tl.genes`.
+    gene_sets
+        As in :func:`scident.tl.enrichment`, to find the pathways of each programme and each target.
+    compare
+        Another screen's frame, or its file, as ``b`` of :func:`scident.tl.compare_programmes`.
     modality
         As in :func:`scident.tl.guides`, which is run if there are guides, or targets that name genes.
     assignment
@@ -112,6 +124,8 @@ def analyse(
         require_whole(1, max_steps=max_steps)
     keys = {"cluster_key": cluster_key, "label_keys": label_keys}
     _require_columns(adata, design, keys)
+    sets = None if gene_sets is None else read_gene_sets(gene_sets)
+    other = None if compare is None else read_frame(compare)
 
     adata = _without_earlier_slots(adata)
     if adata.var_names.has_duplicates:
@@ -128,8 +142,13 @@ def analyse(
         )
     screen = Screen(adata, design)
     engine = Engine(screen, () if pairs is None else listed_pairs(screen.var, screen.targets, pairs)[1])
+    if sets is not None:
+        require_matches(sets, screen.genes[engine.columns])
+    if other is not None:
+        shared_genes(screen.var.index[screen.common], (other.programmes or other).weights.index)
     audit = tl.audit(adata, engine)
-    if train and screen.moi == "high" and screen.labels.isin(design.control).sum() < _MIN_TRAINING_CONTROLS:
+    few_controls = screen.moi == "high" and screen.labels.isin(design.control).sum() < _MIN_TRAINING_CONTROLS
+    if train and few_controls:
         train = False
         audit.notes.append(
             "No model was trained: it needs control cells, and almost every cell has a target."
@@ -143,6 +162,11 @@ def analyse(
         audit.notes.append(fault)
     say(audit)
     model = _untrained_model(adata, design, seed=seed, **model_options) if train else None
+    if other is not None and model is not None and model.salient_prior in _FRAMELESS:
+        raise ValueError(
+            f"compare= needs this screen's own frame, and a model with a {model.salient_prior} prior fits "
+            "none. Use the default prior, or train=False."
+        )
 
     say("Testing targets and genes")
     hits = tl.hits(adata, engine, fdr=fdr, control_guides=True)
@@ -164,7 +188,9 @@ def analyse(
         proteins=tl.proteins(adata, engine) if tl.has_proteins(adata) and fault is None else None,
     )
     if model is None:
-        return results
+        say("Finding programmes")
+        found = None if few_controls else _programmes_without_model(adata, engine, results)
+        return _interpreted(replace(results, programmes=found), sets, other)
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=__name__)  # the results' cautions have them
@@ -176,7 +202,7 @@ def analyse(
         )
     say("Finding programmes")
     tl.embed(adata, model)
-    return replace(
+    results = replace(
         results,
         model=model,
         programmes=tl.programmes(adata, model, hits=hits),
@@ -184,6 +210,36 @@ def analyse(
         scores=tl.evaluate(adata, model, cluster_key=cluster_key, label_keys=label_keys),
         settings={**results.settings, "n_top_genes": n_top_genes, "max_steps": max_steps},
     )
+    return _interpreted(results, sets, other)
+
+
+def _programmes_without_model(adata: AnnData, engine: Engine, results: Results) -> tl.Programmes | None:
+    """A frame asks more of the cells than the tests do. If it cannot be fitted, the tests still stand."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Confounded design")  # the audit has said so
+            return tl.programmes(adata, engine, hits=results.hits)
+    except ValueError as error:
+        results.audit.concerns.append(f"Programmes could not be fitted: {error}")
+        return None
+
+
+def _interpreted(results: Results, sets: dict[str, list[str]] | None, other: Frame | None) -> Results:
+    """Add the pathways, and the comparison with another screen."""
+    found = results.programmes
+    if sets is not None:
+        results = replace(
+            results,
+            programme_pathways=None if found is None else over_representation(found, sets, results.fdr),
+            target_pathways=over_representation(results.genes, sets, results.fdr),
+        )
+    if other is None:
+        return results
+    if found is None or results.frame is None:
+        results.audit.concerns.append("No comparison was made, since this screen has no frame.")
+        return results
+    comparison = tl.compare_programmes(found if found.frame else results.frame, other)
+    return replace(results, comparison=comparison)
 
 
 def _require_columns(adata: AnnData, design: Design, other_keys: dict[str, Any]) -> None:

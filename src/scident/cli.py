@@ -110,6 +110,8 @@ def run(
     pair_separator: str = "+",
     moi: Literal["low", "high"] | None = None,
     pairs: Path | None = None,
+    gene_sets: Annotated[tuple[Path, ...], Parameter(consume_multiple=True)] = (),
+    compare: Path | None = None,
     fdr: float = 0.05,
     size_factor_key: str | None = None,
     categorical_covariate_keys: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = (),
@@ -120,9 +122,9 @@ def run(
     n_top_genes: int = 2000,
     no_model: bool = False,
     n_background_latent: int = 10,
-    n_salient_latent: int = 10,
+    n_salient_latent: int | None = None,
     variant: str = "default",
-    salient_prior: Literal["fixed", "learned", "standard"] | None = None,
+    salient_prior: Literal["fixed", "learned", "standard", "mixture"] | None = None,
     frame: Path | None = None,
     max_steps: int | None = None,
     seed: int = 0,
@@ -177,8 +179,12 @@ def run(
         with the cells that lack it. By default it is chosen from the labels.
     pairs
         A CSV or TSV table with the columns perturbation and gene. Only these pairs get a gene test.
+    gene_sets
+        GMT files of gene symbols, such as MSigDB's, to find the pathways of each programme and each target.
+    compare
+        The frame.json of another screen's run, to say which programmes the two screens share.
     fdr
-        The false discovery rate for hits, genes and pairs.
+        The false discovery rate for hits, genes, pairs and gene sets.
     size_factor_key
         An obs column with each cell's depth. By default, depth is measured on all genes.
     categorical_covariate_keys
@@ -194,15 +200,17 @@ def run(
     n_top_genes
         How many variable genes to model. The tests take every expressed gene.
     no_model
-        Give only what needs no training: hits, genes, responders and pairs. The model's options are not used.
+        Give only what needs no training: hits, genes, programmes, responders and pairs. The model's options
+        are not used.
     n_background_latent
         Size of the background block.
     n_salient_latent
-        Size of the salient block.
+        Size of the salient block. By default, the number of programmes sets it.
     variant
         A published variant, such as MO-CO-cVAE, in place of the default.
     salient_prior
-        How the salient axes are set. By default they are fixed by a frame of the training cells.
+        How the salient axes are set. By default they are fixed by a frame of the training cells. With
+        mixture, they are found without the targets' labels.
     frame
         The frame.json of an earlier run, to land on its axes.
     max_steps
@@ -220,10 +228,12 @@ def run(
         from scident._arguments import require_rate
         from scident._command_design import Request
         from scident._frame import Frame
+        from scident.io import read_gene_sets
         from scident.io._label_table import read_pairs
         from scident.io._screen_files import ScreenFiles
         from scident.report._folder import claim
         from scident.report._outputs import FRAME, OUTPUTS
+        from scident.tl._comparison import read_frame
 
         if frame and salient_prior:
             raise ValueError("--frame and --salient-prior both set the prior. Pass one of them.")
@@ -251,7 +261,10 @@ def run(
             "salient_prior": Frame.load(frame) if frame else salient_prior,
         }
         listed = None if pairs is None else read_pairs(pairs)
-        inputs = [path for path in (*data, *labels, *map(Path, calls), guides, frame, pairs) if path]
+        sets = read_gene_sets(gene_sets) if gene_sets else None
+        other = read_frame(compare) if compare else None
+        named = (*data, *labels, *map(Path, calls), *gene_sets, guides, frame, pairs, compare)
+        inputs = [path for path in named if path]
         supplied = {FRAME: frame} if frame else {}
         with claim(out, OUTPUTS, overwrite=overwrite, inputs=inputs, supplied=supplied) as folder:
             files = ScreenFiles(
@@ -271,6 +284,8 @@ def run(
                 n_top_genes=n_top_genes,
                 fdr=fdr,
                 pairs=listed,
+                gene_sets=sets,
+                compare=other,
                 modality=modality,
                 max_steps=max_steps,
                 seed=seed,

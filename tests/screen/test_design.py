@@ -38,7 +38,7 @@ def test_a_design_is_plain_data_and_a_model_carries_it(screen):
     with pytest.raises(ValueError, match=r"'batchkey'.*one of: 'batch_key'"):
         untrained(screen, batchkey="lane")
     with pytest.raises(TypeError, match="trained MOCOcVAE"):
-        tl.programmes(screen, design)
+        tl.counterfactual(screen, design)
 
 
 def test_the_heat_map_draws_no_lane_effect():

@@ -2,11 +2,12 @@
 
 from ._agreement import axis_agreement
 from ._effects import calibration, hits, interactions
+from ._enrichment import enrichment
 from ._genes import counterfactual, genes, volcano
 from ._guide_assignment import guide_assignment
 from ._guides import guides
 from ._perturbations import perturbation_axes
-from ._programmes import programme_genes, programmes
+from ._programmes import compare_programmes, programme_genes, programmes
 from ._quality import audit, responders, trust
 from ._training import training_curves
 
@@ -14,7 +15,9 @@ __all__ = [
     "audit",
     "axis_agreement",
     "calibration",
+    "compare_programmes",
     "counterfactual",
+    "enrichment",
     "genes",
     "guide_assignment",
     "guides",

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from scident._arguments import require_whole
 from scident._labels import match_labels
 
-from ._style import BLUE, RED, count, rows_panel, title
+from ._style import BLUE, RED, count, panel, rows_panel, title
 
 
 def programmes(result: Any, *, max_rows: int = 30) -> Figure:
@@ -43,11 +43,34 @@ def programme_genes(result: Any, programme: str = "salient_1", *, max_genes: int
     """Draw the leading genes of one programme of :func:`scident.tl.programmes`."""
     require_whole(1, max_genes=max_genes)
     name = match_labels("programme", programme, result.targets.columns, "the programmes")[0]
-    top = (
-        result.genes[result.genes["programme"] == name].head(max_genes).sort_values("score", ascending=False)
-    )
+    genes = result.genes[result.genes["programme"] == name]
+    if "probability" in genes and genes["list"].notna().any():
+        genes = genes.dropna(subset="list")
+    top = genes.head(max_genes).sort_values("score", ascending=False)
     figure, ax = rows_panel(top["gene"])
     ax.barh(range(len(top)), top["score"], color=np.where(top["score"] > 0, RED, BLUE))
     ax.set_xlabel("change per step (gene's s.d.)")
     title(figure, f"Genes of {name}")
+    return figure
+
+
+def compare_programmes(result: Any) -> Figure:
+    """Draw the correlations of :func:`scident.tl.compare_programmes`, with a dot on each shared pair."""
+    values = result.correlations
+    if not values.size:
+        raise ValueError("One of the screens has no programme, so there is nothing to draw.")
+    figure, ax = panel(3.8)
+    x = np.arange(values.shape[1] + 1) + 0.5
+    y = np.arange(len(values) + 1) + 0.5
+    image = ax.pcolormesh(x, y, values, cmap="RdBu_r", vmin=-1, vmax=1)
+    shared = result.matches[result.matches["status"] == "shared"]
+    columns = values.columns.get_indexer(shared["programme_b"]) + 1
+    rows = values.index.get_indexer(shared["programme_a"]) + 1
+    ax.scatter(columns, rows, color="white", edgecolors="black")
+    ax.set_xticks(range(1, values.shape[1] + 1, 1 + values.shape[1] // 14))
+    ax.set_yticks(range(1, len(values) + 1, 1 + len(values) // 14))
+    ax.invert_yaxis()
+    ax.set(xlabel="programme of screen b", ylabel="programme of screen a")
+    figure.colorbar(image, label="correlation of gene weights")
+    title(figure, f"Shared programmes: {len(shared)}")
     return figure

@@ -15,14 +15,14 @@ _ROW = 0.21
 _MAX_CHARACTERS = 20
 
 
-def short(name: object) -> str:
+def short(name: object, limit: int = _MAX_CHARACTERS) -> str:
     """Put a name on one line, and cut the middle out of a long one.
 
     >>> short("a" * 15 + "b" * 15)
     'aaaaaaaaaaaa…bbbbbbb'
     """
     text = "".join(filter(str.isprintable, " ".join(str(name).split())))
-    return text if len(text) <= _MAX_CHARACTERS else f"{text[: _MAX_CHARACTERS - 8]}…{text[-7:]}"
+    return text if len(text) <= limit else f"{text[: limit - 8]}…{text[-7:]}"
 
 
 def panel(height: float = 3.2) -> tuple[Figure, Axes]:

@@ -36,9 +36,9 @@ def writers(results: Results, title: str) -> dict[str, Writer]:
     files[_WORKBOOK] = lambda path: write_workbook(sheets(found, results.fdr), path)
     if results.programmes is not None:
         files[_GENE_SETS] = results.programmes.write_gmt
+    if (frame := results.frame) is not None:
+        files[FRAME] = frame.save
     if (model := results.model) is not None:
-        if model.frame is not None:
-            files[FRAME] = model.frame.save
         files[_MODEL] = lambda path: model.save(path.parent)
     if results.adata is not None:
         files[_CELLS] = partial(io.write_h5ad, results.adata)

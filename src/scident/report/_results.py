@@ -11,10 +11,12 @@ import pandas as pd
 from anndata import AnnData
 from scipy import stats
 
+from scident._frame import Frame
 from scident._keys import CONTROL_GUIDE, HIT, MIN_SEPARATION
 from scident.io import backing_files
 from scident.pp import GuideAssignment
-from scident.tl import Audit, Guides, Programmes, Responders
+from scident.tl import Audit, Comparison, Guides, Programmes, Responders
+from scident.tl._programme_result import with_arrows
 
 from ._folder import claim
 from ._outputs import OUTPUTS, writers
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
 _LEVEL = 0.05
 _ALARM = 0.01
+_NAMED_PROGRAMMES = 5
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,8 +38,14 @@ class Results:
 
     Attributes
     ----------
-    model, programmes, trust, scores
+    model, trust, scores
         The model and what is read from it; ``None`` if none was trained. The scores are ``tl.evaluate``'s.
+    programmes
+        With or without a model; ``None`` if the screen has too few controls for a frame.
+    programme_pathways, target_pathways
+        What ``tl.enrichment`` returns for the programmes and for the genes, if gene sets were given.
+    comparison
+        What ``tl.compare_programmes`` returns, with this screen as ``a``, if another was given.
     fdr
         The rate that the hits were called at. It is applied to the genes too.
     self_check, guides, proteins
@@ -63,6 +72,9 @@ class Results:
     guides: Guides | None = None
     proteins: pd.DataFrame | None = None
     scores: pd.DataFrame | None = None
+    programme_pathways: pd.DataFrame | None = None
+    target_pathways: pd.DataFrame | None = None
+    comparison: Comparison | None = None
     assignment: GuideAssignment | None = None
     adata: AnnData | None = None
     settings: Mapping[str, object] = field(default_factory=dict)
@@ -88,8 +100,19 @@ class Results:
         with claim(folder, OUTPUTS, overwrite=overwrite, inputs=inputs) as claimed:
             claimed.write(writers(self, title))
 
+    @property
+    def frame(self) -> Frame | None:
+        """The model's frame or, with no model, that of the programmes."""
+        owner = self.programmes if self.model is None else self.model
+        return None if owner is None else owner.frame
+
+    def overview(self) -> pd.DataFrame | None:
+        """Return one row per programme, with its name and its leading targets."""
+        found = self.programmes
+        return None if found is None else found.overview(self.programme_pathways, fdr=self.fdr)
+
     def targets(self) -> pd.DataFrame:
-        """Return one row per target, from the largest hit, with its genes, responders and cluster."""
+        """Return one row per target, largest hit first, with its genes, pathway, responders and cluster."""
         table = self.hits[self.hits["status"] != CONTROL_GUIDE]
         table = table.assign(is_hit=table["status"] == HIT).sort_values(["is_hit", "effect"], ascending=False)
         moved = self.genes[self.genes["qvalue"] <= self.fdr].astype({"perturbation": str, "gene": str})
@@ -99,6 +122,7 @@ class Results:
         return table.assign(
             n_genes=moved["perturbation"].value_counts().reindex(table.index, fill_value=0),
             leading=arrows.groupby(top["perturbation"]).agg(" ".join),
+            pathway=_best_pathways(self.target_pathways, self.fdr),
             efficiency=response["efficiency"].where(response["separation"] >= MIN_SEPARATION),
             cluster=float("nan") if self.programmes is None else self.programmes.clusters,
         )
@@ -115,7 +139,17 @@ class Results:
         if len(found):
             lines.append(f"The largest effect{'s' * (len(found) > 1)}: {some(found.index)}.")
         if self.programmes is not None:
-            lines += _programme_findings(self.programmes, found.index)
+            lines += _cluster_findings(self.programmes.clusters, found.index)
+        if (overview := self.overview()) is not None:
+            lines += _programme_findings(overview)
+        if self.target_pathways is not None:
+            named = found["pathway"].dropna()
+            pathways = pd.Index([f"{target} ({pathway})" for target, pathway in named.items()])
+            lines.append(
+                f"Hits with an enriched gene set: {len(named):,}{': ' * bool(len(named))}{some(pathways, 3)}."
+            )
+        if self.comparison is not None:
+            lines.append(_comparison_finding(self.comparison))
         if self.guides is not None:
             lines.append(str(self.guides))
         if self.proteins is not None:
@@ -167,7 +201,7 @@ class Results:
         if cautions := self.cautions():
             parts.append("\n".join(["Read with care:", *cautions]))
         if self.model is None:
-            parts.append("No model was trained, so there are no programmes, embeddings or scores.")
+            parts.append("No model was trained, so there are no embeddings or scores.")
         else:
             parts += [self.model.report(), self.model.identifiability()]
         if self.scores is not None:
@@ -179,17 +213,39 @@ class Results:
         return "\n".join(self.findings())
 
 
-def _programme_findings(programmes: Programmes, hits: pd.Index) -> list[str]:
-    clusters = programmes.clusters
+def _best_pathways(table: pd.DataFrame | None, fdr: float) -> pd.Series:
+    if table is None:
+        return pd.Series(dtype=object)
+    best = table[table["qvalue"] <= fdr].sort_values("pvalue", kind="stable").drop_duplicates("perturbation")
+    labels = [with_arrows([row.pathway], [row.list == "up"]) for row in best.itertuples()]
+    return pd.Series(labels, best["perturbation"], object)
+
+
+def _cluster_findings(clusters: pd.Series, hits: pd.Index) -> list[str]:
     together = [part.index for _, part in clusters.groupby(clusters) if len(part) > 1]
-    lines = [f"These act alike: {some(hits.intersection(labels, sort=False))}." for labels in together[:3]]
-    sets = programmes.gene_sets(symbols=True)
-    for name in programmes.targets.columns[:1]:
-        verbs = {f"{name}_up": "raises", f"{name}_down": "lowers"}
-        sides = [(verbs[key], genes) for key, genes in sets.items() if key in verbs]
-        moves = " and ".join(f"{verb} {', '.join(genes[:4])}" for verb, genes in sides)
-        lines.append(f"Gene programmes: {programmes.targets.shape[1]}. The first {moves}.")
-    return lines
+    return [f"These act alike: {some(hits.intersection(labels, sort=False))}." for labels in together[:3]]
+
+
+def _programme_findings(overview: pd.DataFrame) -> list[str]:
+    shown = overview.head(_NAMED_PROGRAMMES)
+    rest = f" The first {len(shown)} follow." * (len(shown) < len(overview))
+    return [f"Gene programmes: {len(overview)}.{rest}"] + [
+        f"{row.Index} is {row.name}, with {row.n_genes:,} gene{'s' * (row.n_genes != 1)}"
+        f"{', switched by ' * bool(row.targets)}{row.targets}."
+        for row in shown.itertuples()
+    ]
+
+
+def _comparison_finding(comparison: Comparison) -> str:
+    shared = comparison.matches[comparison.matches["status"] == "shared"]
+    here, there = comparison.correlations.shape
+    names = pd.Index(
+        [f"{row.programme_a}{' (reversed)' * (row.correlation < 0)}" for row in shared.itertuples()]
+    )
+    return (
+        f"Programmes shared with the other screen: {len(shared)} of {here} here and {there} there, on "
+        f"{comparison.n_genes:,} common genes{': ' * bool(len(shared))}{some(names)}."
+    )
 
 
 def _protein_finding(proteins: pd.DataFrame, fdr: float) -> str:

@@ -39,6 +39,10 @@ def _programme_targets(results: Results) -> pd.DataFrame | None:
     return None if found is None else found.targets.assign(cluster=found.clusters).reset_index()
 
 
+def _programmes(results: Results) -> pd.DataFrame | None:
+    return None if (table := results.overview()) is None else table.reset_index()
+
+
 # To add a table, add a line. The index is not written, and None means that these results lack the table.
 TABLES: dict[str, Callable[[Results], pd.DataFrame | None]] = {
     "hits": lambda results: results.hits.reset_index(),
@@ -47,8 +51,13 @@ TABLES: dict[str, Callable[[Results], pd.DataFrame | None]] = {
     "targets": lambda results: None if results.guides is None else results.guides.targets.reset_index(),
     "proteins": lambda results: results.proteins,
     "responders": lambda results: results.responders.targets.reset_index(),
+    "programmes": _programmes,
     "programme_genes": _programme_genes,
     "programme_targets": _programme_targets,
+    "programme_activities": lambda results: results.programmes and results.programmes.activities,
+    "programme_pathways": lambda results: results.programme_pathways,
+    "target_pathways": lambda results: results.target_pathways,
+    "comparison": lambda results: None if results.comparison is None else results.comparison.matches,
     "interactions": lambda results: results.interactions.reset_index(),
     "self_check": lambda results: None if results.self_check is None else results.self_check.reset_index(),
     "trust": lambda results: results.trust,

@@ -1,14 +1,17 @@
 """Analyses of a screen and its model."""
 
 from ._audit import Audit, audit
+from ._comparison import Comparison, compare_programmes
 from ._counterfactual import counterfactual
 from ._embed import embed
+from ._enrichment import enrichment
 from ._evaluate import evaluate
 from ._genes import genes
 from ._guides import Guides, guides
 from ._hits import hits
 from ._interactions import interactions
-from ._programmes import Programmes, programmes
+from ._programme_result import Programmes
+from ._programmes import programmes
 from ._proteins import has_proteins, proteins
 from ._responders import Responders, responders
 from ._self_check import self_check
@@ -17,13 +20,16 @@ from ._trust import trust
 
 __all__ = [
     "Audit",
+    "Comparison",
     "Guides",
     "Programmes",
     "Responders",
     "Stability",
     "audit",
+    "compare_programmes",
     "counterfactual",
     "embed",
+    "enrichment",
     "evaluate",
     "genes",
     "guides",

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from dataclasses import dataclass
+from dataclasses import fields
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,20 +11,22 @@ from anndata import AnnData
 from scipy.cluster import hierarchy
 
 from scident._arguments import require_positive, require_whole
-from scident._effects import Engine
 from scident._features import symbol_column
-from scident._files import new_file
-from scident._keys import BLOCKS, axis_names
-from scident._screen import Screen
+from scident._frame import Frame
+from scident._frame._factors import SURE, Factors
+from scident._keys import axis_names
+from scident._screen import Design, Screen
 
+from ._activities import activity_table
+from ._decoding import decoded_axes, decoded_slopes, latent
 from ._hits import chosen_hits
-from ._inputs import design_of
+from ._inputs import DesignOrModel, engine_of, given_design, is_model
+from ._programme_result import Programmes
 
 if TYPE_CHECKING:
     from scident.model import MOCOcVAE
 
-_SAMPLE_CELLS = 2000
-# A gene is listed only if its score is this share of its programme's best, or more.
+# A decoded gene is listed only if its score is this share of its programme's best, or more.
 _MIN_SCORE = 0.2
 # A hit is clustered only if its squared shift is this many times the noise, which fixes its direction to 20
 # degrees.
@@ -34,120 +35,145 @@ _MIN_SIGNAL = 10
 _VARIANCE_FLOOR = 0.05
 
 
-@dataclass(frozen=True)
-class Programmes:
-    """The salient axes, read as gene programmes.
-
-    Attributes
-    ----------
-    genes
-        For each ``programme`` and ``gene``, the strongest first: the ``log2_fold_change`` for one step along
-        the axis; the ``score``, which is that step in the gene's standard deviations; and the ``list`` that
-        the gene is in, ``up``, ``down`` or none.
-    targets
-        Targets by programmes: the mean shift from matched controls, or NaN if there are none.
-    clusters
-        For each hit whose direction is clear, a number from 1, for the largest cluster. Similar targets are
-        next to each other.
-    """
-
-    genes: pd.DataFrame
-    targets: pd.DataFrame
-    clusters: pd.Series
-
-    def gene_sets(self, *, symbols: bool = False) -> dict[str, list[str]]:
-        """Return the lists, with names such as ``salient_1_up``.
-
-        Genes are named as in ``var_names``, which suits ``sc.tl.score_genes``, or by their ``symbols``.
-        """
-        column = "gene" if symbols or "gene_id" not in self.genes else "gene_id"
-        groups = self.genes.groupby(["programme", "list"], sort=False, observed=True)[column]
-        return {f"{programme}_{side}": names.tolist() for (programme, side), names in groups}
-
-    def write_gmt(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the lists in the GMT format of enrichment tools."""
-        rows = ([name, "scident", *genes] for name, genes in self.gene_sets(symbols=True).items())
-        text = "".join("\t".join(" ".join(field.split()) for field in row) + "\n" for row in rows)
-        with new_file(path, overwrite) as file:
-            file.write_text(text, encoding="utf-8")
-
-
 def programmes(
     adata: AnnData,
-    model: MOCOcVAE,
+    model: DesignOrModel,
     *,
     hits: pd.DataFrame | None = None,
     n_genes: int = 50,
     max_distance: float = 0.3,
     key_added: str | None = "scident_programmes",
 ) -> Programmes:
-    """Decode each salient axis into genes, place the targets on the axes, and cluster the hits.
+    """Find the sets of genes that perturbations move together, and the targets that switch each.
 
-    The axes are the active ones on which the prior has means. Under the standard prior all active axes are
-    used, and they change with the seed. With no salient signal there are no programmes.
+    With a design, a :class:`~scident.model.Frame` is fitted, which needs no training and no torch. With a
+    model, its frame's programmes are used. If it has none, the active axes on which its prior has means are
+    decoded into genes; under the standard prior all active axes are, and they change with the seed. With no
+    salient signal there are no programmes.
 
     Parameters
     ----------
-    adata, model
-        The cells, and their trained model.
+    adata
+        The cells.
+    model
+        A :class:`scident.Design`, or a trained model.
     hits
         The table of :func:`hits`, if you have it already.
     n_genes
-        The most genes in a list.
+        The most genes in a list. Of a frame's genes, those with a probability of 0.9 or more are listed.
     max_distance
         Clusters are joined while their mean cosine distance is under this.
     key_added
         Where in ``adata.varm`` to put the scores, as genes by programmes. ``None`` writes nothing.
     """
-    design_of(model).require_counts("tl.programmes")
+    design = given_design(model)
+    design.require_counts("tl.programmes")
     require_whole(1, n_genes=n_genes)
     require_positive(max_distance=max_distance)
-    engine = Engine(Screen(adata, design_of(model)))
+    engine = engine_of(adata, model)
     screen = engine.screen
-    axes = model.identifiability().axes
-    placed = axes["slope"].notna()
-    used = np.flatnonzero(axes["active"] & (placed if placed.any() else bool(model.report().n_active_axes)))
-    names = pd.Index(axis_names(len(axes)), name="programme")[used]
-    rows, back = np.unique(screen.rows, return_inverse=True)  # a file is quick to read in order
-    background, salient = (
-        np.asarray(model.get_latent_representation(adata, rows, representation_kind=block))[back]
-        for block in BLOCKS
-    )
-    targets = pd.DataFrame(screen.shifts(salient[:, used]), screen.targets, names)
+    chosen = chosen_hits(adata, engine, hits)
+    frame: Frame | None
+    if is_model(model):
+        frame = model.frame if model.frame and model.frame.programmes else None
+        used = decoded_axes(model) if frame is None else np.arange(frame.n_axes)
+        salient = latent(adata, model, screen, "salient")
+    else:
+        frame = Frame.fit(adata, Design(**design.keywords))
+        used = np.arange(frame.n_axes)
+        salient = frame.transform(
+            adata,
+            layer=design.layer,
+            size_factor_key=design.size_factor_key,
+            allow_fractional_counts=design.allow_fractional_counts,
+        )[screen.rows]
+    names = pd.Index(axis_names(salient.shape[1]), object, name="programme")[used]
 
-    # Take each axis out of real cells, and regress the change on how much was taken out.
-    cells = np.flatnonzero(~screen.control)[:_SAMPLE_CELLS]
-    decode, z, s = model.get_decoder(adata, screen.rows), background[cells], salient[cells]
-    whole, slopes = decode(z, s, cells), np.zeros((2, len(used), len(model.design.genes)))
-    for row, axis in enumerate(used):
-        without = decode(z, s * (np.arange(len(axes)) != axis), cells)
-        changes = np.log2((whole + 1e-12) / (without + 1e-12)), np.log1p(whole) - np.log1p(without)
-        slopes[:, row] = [s[:, axis] @ change / (s[:, axis] @ s[:, axis]) for change in changes]
-    variance = model.design.read(adata, screen.rows).gene_moments(screen.rows)[2]
-    scores = slopes[1] / np.sqrt(variance + _VARIANCE_FLOOR * variance.mean())
+    activities = None
+    if frame is not None:
+        factors = frame.programmes or Factors(*(pd.DataFrame(dtype=float) for _ in fields(Factors)))
+        columns = _frame_genes(screen, factors, frame.units)
+        activities = activity_table(engine, factors, own=_is_fitted_to(screen, model))
+    elif is_model(model):
+        columns = _decoded_genes(adata, model, screen, salient, used)
     if key_added is not None:
-        table = pd.DataFrame(scores.T, model.design.genes, names.tolist())
-        adata.varm = {**adata.varm, key_added: table.reindex(adata.var_names)}
+        adata.varm = {**adata.varm, key_added: columns["score"].reindex(adata.var_names)}
 
+    salient = salient[:, used]
+    targets = pd.DataFrame(screen.shifts(salient), screen.targets, names)
     noise = screen.match_targets(screen.terms()).noise(
-        np.full(len(salient), salient[screen.reference][:, used].var(axis=0).sum())
+        np.full(len(salient), salient[screen.reference].var(axis=0).sum())
     )
     clear = np.square(targets).sum(axis=1) > _MIN_SIGNAL * noise
-    found = targets[clear & targets.index.isin(chosen_hits(adata, engine, hits))]
-    index = pd.MultiIndex.from_product([names, model.design.genes], names=["programme", "gene"])
-    genes = pd.DataFrame({"log2_fold_change": slopes[0].ravel(), "score": scores.ravel()}, index)
-    order = np.argsort(-np.abs(scores), axis=1) + scores.shape[1] * np.arange(len(used))[:, None]
-    genes = genes.iloc[order.ravel()].reset_index()
+    clusters = _clusters(targets[clear & targets.index.isin(chosen)], max_distance)
+    return Programmes(_with_lists(_long(columns, screen), n_genes), targets, clusters, activities, frame)
+
+
+def _is_fitted_to(screen: Screen, model: DesignOrModel) -> bool:
+    """Say whether the frame's rows are the targets of these very cells."""
+    if screen.moi != "low" or not is_model(model):
+        return screen.moi == "low"
+    same_cells = model.design.labels == screen.labels.value_counts().to_dict()
+    return same_cells and model.salient_prior == "fixed" and model.design.reference_width is None
+
+
+def _frame_genes(screen: Screen, factors: Factors, units: pd.Series | None) -> dict[str, pd.DataFrame]:
+    """Return each column of the genes' table as genes by programmes, for the genes that the screen has."""
+    genes = screen.var.index.astype(str)
+    columns = np.flatnonzero(genes.isin(factors.weights.index))
+    weights = factors.weights.loc[genes[columns]]
+    if not weights.size:
+        return dict.fromkeys(["log2_fold_change", "score", "weight", "probability"], weights)
+    cells = screen.cells(columns)
+    level = cells.gene_moments(screen.rows[screen.reference])[0][:, None]
+    change = np.log1p(2**weights * level) - np.log1p(level)
+    variance = cells.gene_moments(screen.rows)[2]
+    return {
+        "log2_fold_change": weights / units,
+        "score": change / units / _spread(variance),
+        "weight": weights,
+        "probability": factors.probabilities.loc[weights.index],
+    }
+
+
+def _decoded_genes(
+    adata: AnnData, model: MOCOcVAE, screen: Screen, salient: np.ndarray, used: np.ndarray
+) -> dict[str, pd.DataFrame]:
+    """Return the same from the decoder, which gives no weight and no probability."""
+    names = pd.Index(axis_names(salient.shape[1]))[used]
+    slopes = decoded_slopes(adata, model, screen, salient, used)
+    log2, change = (pd.DataFrame(values, model.design.genes, names) for values in slopes)
+    variance = model.design.read(adata, screen.rows).gene_moments(screen.rows)[2]
+    return {"log2_fold_change": log2, "score": change / _spread(variance)}
+
+
+def _spread(variance: np.ndarray) -> np.ndarray:
+    return np.sqrt(variance + _VARIANCE_FLOOR * variance.mean())[:, None]
+
+
+def _long(columns: dict[str, pd.DataFrame], screen: Screen) -> pd.DataFrame:
+    """Return a row for each programme and gene, with each programme's strongest first."""
+    scores = columns["score"]
+    index = pd.MultiIndex.from_product([scores.columns, scores.index], names=["programme", "gene"])
+    genes = pd.DataFrame({name: table.to_numpy(float).T.ravel() for name, table in columns.items()}, index)
+    programme = np.repeat(np.arange(scores.shape[1]), len(scores))
+    genes = genes.iloc[np.lexsort([-genes["score"].abs(), programme])].reset_index()
     if symbol_column(screen.var) is not None:
         genes.insert(2, "gene_id", genes["gene"])
         genes["gene"] = genes["gene"].map(dict(zip(screen.var.index, screen.genes, strict=True)))
-    return Programmes(_with_lists(genes, n_genes), targets, _clusters(found, max_distance))
+    return genes
 
 
 def _with_lists(genes: pd.DataFrame, n_genes: int) -> pd.DataFrame:
-    side, strength = pd.Series(np.where(genes["score"] > 0, "up", "down")), genes["score"].abs()
-    strong = strength >= _MIN_SCORE * strength.groupby(genes["programme"]).transform("max")
-    return genes.assign(list=side.where(strong & (genes.groupby(["programme", side]).cumcount() < n_genes)))
+    if "probability" in genes:
+        member = genes["probability"] >= SURE
+        rises = genes["weight"] > 0
+    else:
+        strength = genes["score"].abs()
+        member = strength >= _MIN_SCORE * strength.groupby(genes["programme"]).transform("max")
+        rises = genes["score"] > 0
+    side = pd.Series(np.where(rises, "up", "down")).where(member)
+    return genes.assign(list=side.where(genes.groupby(["programme", side]).cumcount() < n_genes))
 
 
 def _clusters(shifts: pd.DataFrame, max_distance: float) -> pd.Series:

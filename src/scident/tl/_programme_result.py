@@ -1,0 +1,129 @@
+"""A screen's programmes as tables, and their names."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import pandas as pd
+
+from scident._files import new_file
+from scident._frame import Frame
+from scident._frame._factors import SURE
+
+from ._activities import MIN_ERRORS
+
+_NAMING_GENES = 3
+_LEADING_TARGETS = 6
+# A leading target's activity is this share of the largest, or more.
+_MIN_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Programmes:
+    """The salient axes, read as gene programmes.
+
+    Attributes
+    ----------
+    genes
+        For each ``programme`` and ``gene``, the strongest first: the ``log2_fold_change`` for one step along
+        the axis; the ``score``, which is that step in the gene's standard deviations; and the ``list`` that
+        the gene is in, ``up``, ``down`` or none. With a ``frame``, also the ``weight``, which is the log2
+        fold change at an activity of 1, and the ``probability`` that the gene moves in that direction.
+    targets
+        Targets by programmes: the mean shift from matched controls in steps, or NaN if there are none.
+    clusters
+        For each hit whose direction is clear, a number from 1, for the largest cluster. Similar targets are
+        next to each other.
+    activities
+        For each ``perturbation`` and ``programme``: the ``activity``, its ``standard_error``, and its 95%
+        interval from ``activity_low`` to ``activity_high``. They are NaN for a target that was not tested.
+    frame
+        The frame that the programmes are from. If they were decoded from a model, this and ``activities``
+        are ``None``.
+    """
+
+    genes: pd.DataFrame
+    targets: pd.DataFrame
+    clusters: pd.Series
+    activities: pd.DataFrame | None = None
+    frame: Frame | None = None
+
+    def gene_sets(self, *, symbols: bool = False) -> dict[str, list[str]]:
+        """Return the lists, with names such as ``salient_1_up``.
+
+        Genes are named as in ``var_names``, which suits ``sc.tl.score_genes``, or by their ``symbols``.
+        """
+        column = "gene" if symbols or "gene_id" not in self.genes else "gene_id"
+        groups = self.genes.groupby(["programme", "list"], sort=False, observed=True)[column]
+        return {f"{programme}_{side}": names.tolist() for (programme, side), names in groups}
+
+    def write_gmt(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the lists in the GMT format of enrichment tools."""
+        rows = ([name, "scident", *genes] for name, genes in self.gene_sets(symbols=True).items())
+        text = "".join("\t".join(" ".join(field.split()) for field in row) + "\n" for row in rows)
+        with new_file(path, overwrite) as file:
+            file.write_text(text, encoding="utf-8")
+
+    def overview(self, enrichment: pd.DataFrame | None = None, *, fdr: float = 0.05) -> pd.DataFrame:
+        """Name each programme, and say which targets switch it.
+
+        Parameters
+        ----------
+        enrichment
+            What :func:`enrichment` returned for these programmes, to name them for their pathways too.
+        fdr
+            A programme's best gene set names it if its ``qvalue`` is at most this.
+
+        Returns
+        -------
+        A row for each programme, with its ``name``; the ``gene_set`` in that name and its ``qvalue``;
+        ``n_genes``, which counts the sure genes, or the listed ones of a decoded programme; and the leading
+        ``targets``. One that reverses the programme is marked so.
+        """
+        names = self.targets.columns
+        listed = self.genes.dropna(subset="list")
+        members = listed if self.frame is None else self.genes[self.genes["probability"] >= SURE]
+        best = pd.DataFrame(columns=["pathway", "list", "gene_set", "qvalue"])
+        if enrichment is not None:
+            if "programme" not in enrichment:
+                raise ValueError(
+                    "enrichment is not that of programmes. Pass tl.enrichment(programmes, sets)."
+                )
+            significant = enrichment[enrichment["qvalue"] <= fdr].sort_values("pvalue", kind="stable")
+            best = significant.drop_duplicates("programme").set_index("programme")
+        labels = []
+        for name in names:
+            top = listed[listed["programme"] == name].head(_NAMING_GENES)
+            label = with_arrows(top["gene"], top["list"] == "up") or "no sure gene"
+            if name in best.index:
+                label = f"{with_arrows([best['pathway'][name]], [best['list'][name] == 'up'])} ({label})"
+            labels.append(label)
+        columns = {
+            "name": labels,
+            "gene_set": best["gene_set"].reindex(names),
+            "qvalue": best["qvalue"].reindex(names).astype(float),
+            "n_genes": members["programme"].value_counts().reindex(names, fill_value=0),
+            "targets": [self._leading_targets(name) for name in names],
+        }
+        return pd.DataFrame(columns, names)
+
+    def _leading_targets(self, programme: str) -> str:
+        values = self.targets[programme][self.clusters.index]
+        if self.activities is not None:
+            rows = self.activities[self.activities["programme"] == programme].set_index("perturbation")
+            values = rows["activity"][rows["activity"].abs() > MIN_ERRORS * rows["standard_error"]]
+        values = values[values.abs() >= _MIN_SHARE * values.abs().max()].sort_values(key=abs, ascending=False)
+        words = [f"{target}{' (reversed)' * (value < 0)}" for target, value in values.items()]
+        n_more = len(words) - _LEADING_TARGETS
+        return ", ".join(words[:_LEADING_TARGETS]) + f" and {n_more:,} more" * (n_more > 0)
+
+
+def with_arrows(names: Iterable[str], rises: Iterable[bool]) -> str:
+    """Mark what rises and what falls.
+
+    >>> with_arrows(["ISG15", "IL8"], [True, False])
+    'ISG15↑ IL8↓'
+    """
+    return " ".join(f"{name}{'↑' if up else '↓'}" for name, up in zip(names, rises, strict=True))
