@@ -48,11 +48,10 @@ def test_run_writes_embeddings_that_its_model_reproduces(scident, screen, tmp_pa
     assert scident(f"{RUN} --control P1T1 --batch-key lane --n-top-genes 30 --label-keys =1+1") == 0
     result, model = anndata.read_h5ad("out/annotated.h5ad"), MOCOcVAE.load("out/model")
     np.testing.assert_array_equal(model.get_latent_representation(screen), result.obsm["X_scident_salient"])
-    assert (model.design.control, model.design.batch_key, len(model.design.genes)) == (
-        ["control", "P1T1"],
-        "lane",
-        30,
-    )
+    assert (model.design.control, model.design.batch_key) == (["control", "P1T1"], "lane")
+    selected = result.var_names[result.var["scident_selected"]]
+    assert len(selected) == 30
+    assert set(selected) <= set(model.design.genes)
     assert (result.X != screen.X).nnz == 0
     assert (tmp_path / "screen.h5ad").read_bytes() == before
     assert "'=1+1" in set(pd.read_csv("out/scores.csv")["label"])
@@ -67,7 +66,7 @@ def test_run_writes_embeddings_that_its_model_reproduces(scident, screen, tmp_pa
         scident(QUICK.replace("screen.h5ad", "out/annotated.h5ad").replace("--out out", "--out tests")) == 0
     )
     cells = anndata.read_h5ad("tests/annotated.h5ad")
-    assert (set(cells.obsm), set(cells.varm)) == (set(screen.obsm), set(screen.varm))
+    assert (set(cells.obsm), set(cells.varm)) == (set(screen.obsm), {*screen.varm, "scident_programmes"})
     assert scident(f"{QUICK} --overwrite") == 0
     assert contents(tmp_path / "out").keys() == contents(tmp_path / "tests").keys()
     assert not (tmp_path / "out/model").exists()

@@ -136,8 +136,8 @@ def read_frame(source: FrameSource) -> Frame:
 
 def shared_genes(a: pd.Index, b: pd.Index) -> tuple[np.ndarray, np.ndarray]:
     """Return the positions in each list of the genes that both have, or refuse lists with almost none."""
-    folded = (np.array([str(gene).casefold() for gene in genes], str) for genes in (a, b))
-    _, in_a, in_b = np.intersect1d(*folded, return_indices=True)
+    folded = [np.array([str(gene).casefold() for gene in genes], str) for genes in (a, b)]
+    _, in_a, in_b = np.intersect1d(folded[0], folded[1], return_indices=True)
     if len(in_a) < _MIN_GENES:
         raise ValueError(
             f"The two screens have {len(in_a)} genes in common, and a comparison needs {_MIN_GENES}. One has "

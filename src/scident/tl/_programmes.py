@@ -125,7 +125,9 @@ def _frame_genes(screen: Screen, factors: Factors, units: pd.Series | None) -> d
     if not weights.size:
         return dict.fromkeys(["log2_fold_change", "score", "weight", "probability"], weights)
     cells = screen.cells(columns)
-    level = cells.gene_moments(screen.rows[screen.reference])[0][:, None]
+    # The level of a typical reference cell: the mean count would put first the genes of a few odd cells.
+    reference = screen.rows[screen.reference]
+    level = np.expm1(cells.gene_moments(reference)[1])[:, None] + 0.5 / len(reference)
     change = np.log1p(2**weights * level) - np.log1p(level)
     variance = cells.gene_moments(screen.rows)[2]
     return {
