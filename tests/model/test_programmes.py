@@ -143,6 +143,7 @@ def test_the_model_takes_its_size_and_its_genes_from_the_training_cells(spiked, 
     model.save(tmp_path)
     np.testing.assert_array_equal(latents(MOCOcVAE.load(tmp_path, adata)), latents(model))
 
+    set_up(adata)
     only_first = adata.obs["programme"].isin(["control", "P1"]).to_numpy()
     other = train(MOCOcVAE(adata, n_hidden=32, seed=0), max_steps=1, indices=only_first)
     added = pd.Index(other.design.genes).difference(chosen)
@@ -227,5 +228,28 @@ def test_cells_that_are_left_out_of_the_mmd_add_nothing(n_kept):
     plain = plain_squared_mmd(x, y, kept.float() if n_kept else None)
     assert value.item() == pytest.approx(plain.item(), abs=1e-5)
     np.testing.assert_allclose(*(torch.autograd.grad(v, x)[0] for v in (value, plain)), atol=1e-5)
-    far = torch.cat([y + 0.01, y[:5] + 50])
-    assert squared_mmd(far, y, torch.arange(20) < 15) < 0 < squared_mmd(far, y) + 0.02
+    if n_kept == 9:
+        moved = torch.where(kept[:, None], x, x + 1e-3)
+        assert squared_mmd(moved, y, kept).item() == pytest.approx(value.item(), abs=2e-4)
+        assert abs(value - squared_mmd(x, y)) > 1e-3
+
+
+def test_own_genes_make_no_programme_and_split_none():
+    effects = np.zeros((4, 60))
+    effects[:2, 10:30] = np.tile([0.7, -0.7], 10)
+    effects[[0, 1, 2], [0, 1, 2]] = -2
+    adata = poisson_screen(
+        np.repeat(["gene0", "gene1", "gene2", "control"], 300), np.repeat(effects, 300, axis=0), 60
+    )
+    frame = Frame.fit(adata, DESIGN())
+    assert set(frame.programmes.genes) == set(adata.var_names[10:30])
+    np.testing.assert_allclose(frame.programmes.activities, [[1], [1], [0]], atol=0.08)
+    assert Frame.fit(adata[600:].copy(), DESIGN()).n_axes == 0
+
+
+def test_a_strong_treatment_is_found_with_far_more_genes_than_cells():
+    treated = np.arange(200) % 2 == 0
+    effects = np.outer(treated, np.r_[np.tile([1.5, -1.5], 100), np.zeros(1800)])
+    assert (
+        Frame.fit(poisson_screen(np.where(treated, "drug", "control"), effects, 2000), DESIGN()).n_axes == 1
+    )

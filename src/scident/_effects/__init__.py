@@ -1,5 +1,6 @@
 """What each perturbation did, from the counts. Nothing here reads a model's weights."""
 
+from ._cell_level import Comparison
 from ._directions import Contrasts, leading, read_out
 from ._engine import Engine
 from ._guides import evidence_without, guide_evidence, target_evidence
@@ -9,6 +10,7 @@ from ._response import held_out_scores, responder_probabilities
 from ._tails import qvalues
 
 __all__ = [
+    "Comparison",
     "Contrasts",
     "Engine",
     "evidence_without",

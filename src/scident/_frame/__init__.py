@@ -1,6 +1,7 @@
 """The frame: the programmes that perturbations switch, as axes in units of cell noise."""
 
 from ._axes import map_to_means
+from ._factors import MIN_ERRORS, SURE, Factors, regress
 from ._fitting import fit_principal_axes, fit_to_labels, fit_to_states
 from ._frame import MAX_AXES, Frame, by_label
 from ._kinds import surplus_controls
@@ -8,6 +9,9 @@ from ._summary import Summary
 
 __all__ = [
     "MAX_AXES",
+    "MIN_ERRORS",
+    "SURE",
+    "Factors",
     "Frame",
     "Summary",
     "by_label",
@@ -15,5 +19,6 @@ __all__ = [
     "fit_to_labels",
     "fit_to_states",
     "map_to_means",
+    "regress",
     "surplus_controls",
 ]

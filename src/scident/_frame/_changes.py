@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from scident._effects import Engine
+from scident._effects import Comparison, Engine
 from scident._screen import Screen, Whitening, combinations
 
 _BACKGROUND_AXES = 15
 _GENES_PER_AXIS = 10
+_UNKNOWN = 1e6
 _RARE_GENE_LEVEL = 0.05
 # The background is never taken to explain more of a gene's variance between cells than this.
 _MAX_EXPLAINED = 0.9
@@ -50,8 +51,8 @@ class Changes(NamedTuple):
     def rows(self, labels: np.ndarray) -> Changes:
         """Keep the marked labels, and the controls."""
         kept = np.append(labels, True)
-        return self._make(
-            part if name == "slopes" else part[kept] for name, part in zip(self._fields, self, strict=True)
+        return self._replace(
+            **{name: part[kept] for name, part in self._asdict().items() if name != "slopes"}
         )
 
     @classmethod
@@ -62,7 +63,7 @@ class Changes(NamedTuple):
         kept = changed | np.isin(engine.columns, engine.screen.common)
         columns = engine.columns[kept]
         change = tests.change[:, kept]
-        cells = tests.cells._make(part[:, kept] for part in tests.cells)
+        cells = Comparison(*(part[:, kept] for part in tests.cells))
         n_controls = engine.cleaned.reference.sum()
         n_cells = np.append(engine.table["n_matched"][engine.tested], n_controls).astype(float)
         # A gene that no control has is given half a count.
@@ -71,6 +72,9 @@ class Changes(NamedTuple):
         between = np.vstack([cells.cell_variance, np.median(cells.reference_variance, axis=0)])
         explained = np.square(slopes).sum(axis=1) / n_cells[:, None]
 
+        # What a guide does to its own gene is the perturbation, and no part of the response to it.
+        own = np.pad(engine.screen.own_genes[engine.tested][:, columns].toarray(), ((0, 1), (0, 0)))
+
         def with_controls(values: np.ndarray, value: float) -> np.ndarray:
             return np.vstack([values, np.full(values.shape[1], value)], dtype=np.float32)
 
@@ -78,7 +82,8 @@ class Changes(NamedTuple):
             change=with_controls(change, 0),
             ratio=with_controls(cells.mean / baseline * np.exp(change - cells.change), 1),
             counting=with_controls(cells.count_step / baseline, 0),
-            cells=np.maximum(between - explained, (1 - _MAX_EXPLAINED) * between) + 1e-12,
+            cells=np.maximum(between - explained, (1 - _MAX_EXPLAINED) * between)
+            + np.where(own, _UNKNOWN, 1e-12).astype(np.float32),
             units=with_controls(np.maximum(tests.variance[:, kept] - cells.variance, 0), 0),
             slopes=slopes,
             n_cells=n_cells,

@@ -10,14 +10,16 @@ import pandas as pd
 
 from scident._effects import Engine
 from scident._keys import axis_names
-from scident._screen import CellTable, Whitening
+from scident._screen import CellTable, Whitening, one_hot
 
 from ._changes import Changes
 from ._sparse import Estimates, Factorisation, factorise
 
 # The weights are fitted to this many labels at most: those with the most evidence.
 _MAX_LABELS = 500
-_LABELS_AT_ONCE = 500
+_SAMPLE_CELLS = 10_000
+# A target switches a programme if its activity is this many standard errors from zero.
+MIN_ERRORS = 3
 # An activity or a gene counts once it has its sign with this probability.
 SURE = 0.9
 # A programme's activities must differ from any mix of the stronger ones' by this share.
@@ -85,21 +87,54 @@ def find_factors(engine: Engine, axes: pd.DataFrame, whiten: Whitening) -> tuple
     labels = engine.table.index[engine.tested]
     columns, table = Changes.of(engine, whiten)
     start = axes.reindex(labels, fill_value=0.0).to_numpy()
-    evidence = pd.Series(table.n_cells[:-1] * np.square(start).sum(axis=1))
-    used = ((evidence > 0) & (evidence.rank(ascending=False, method="first") <= _MAX_LABELS)).to_numpy()
+    used = _most_evident(table, start)
     fit = factorise(table.rows(used), start[used])
 
-    positions = np.arange(len(labels))
-    estimates = [
-        fit.estimate(table.rows(np.isin(positions, part)))
-        for part in CellTable.blocks(positions, _LABELS_AT_ONCE)
-    ]
-    activities, errors = map(np.vstack, zip(*estimates, strict=True))
-    sure = np.where(start.any(axis=1, keepdims=True) & (np.abs(activities) > 3 * errors), activities, 0)
+    activities, errors = _estimates(fit, table)
+    sure = np.where(
+        start.any(axis=1, keepdims=True) & (np.abs(activities) > MIN_ERRORS * errors), activities, 0
+    )
     sure[used] = fit.activities.mean * (fit.activities.probability >= SURE)
 
     genes = engine.screen.var.index[columns].astype(str)
     return _factors(fit, Estimates(activities, errors), genes, labels), pd.DataFrame(sure + 0.0, labels)
+
+
+def regress(engine: Engine, weights: pd.DataFrame) -> list[pd.DataFrame]:
+    """Return the tested targets' activities and their standard errors, given the programmes' weights."""
+    targets = engine.table.index[engine.tested]
+    if not len(targets) or weights.empty:
+        return [pd.DataFrame(np.nan, targets, weights.columns)] * 2
+    screen = engine.screen
+    sample = screen.expression(screen.common).take(np.arange(len(screen.rows)) < _SAMPLE_CELLS)
+    whiten = Whitening(sample, one_hot(np.zeros(sample.shape[0], int), 1), np.asarray(sample.mean(axis=0)), 3)
+    columns, table = Changes.of(engine, whiten)
+    given = weights.reindex(screen.var.index[columns].astype(str), fill_value=0.0).to_numpy() * np.log(2)
+    fit = Factorisation(table, np.ones((len(targets), given.shape[1])))
+    fit.weights.mean = given
+    estimates = _estimates(fit, table)
+    # The targets that respond show how far genes stray from the programmes, which widens the errors.
+    sure = np.where(np.abs(estimates.mean) > MIN_ERRORS * estimates.error, estimates.mean, 0)
+    if (used := _most_evident(table, sure)).any():
+        fit = Factorisation(table.rows(used), sure[used], fixed=True).run()
+        fit.weights.mean = given
+        estimates = _estimates(fit, table)
+    return [pd.DataFrame(values, targets, weights.columns) for values in estimates]
+
+
+def _most_evident(table: Changes, places: np.ndarray) -> np.ndarray:
+    """Mark the labels to fit the weights to."""
+    evidence = pd.Series(table.n_cells[:-1] * np.square(places).sum(axis=1))
+    return ((evidence > 0) & (evidence.rank(ascending=False, method="first") <= _MAX_LABELS)).to_numpy()
+
+
+def _estimates(fit: Factorisation, table: Changes) -> Estimates:
+    positions = np.arange(len(table.change) - 1)
+    parts = [
+        fit.estimate(table.rows(np.isin(positions, part)))
+        for part in CellTable.blocks(positions, _MAX_LABELS)
+    ]
+    return Estimates(*map(np.vstack, zip(*parts, strict=True)))
 
 
 def state_factors(fit: Factorisation, genes: pd.Index) -> Factors:

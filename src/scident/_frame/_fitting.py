@@ -22,8 +22,6 @@ from ._summary import Summary
 
 # A model takes this many of the programmes' genes at most, beside its own.
 _MAX_ADDED_GENES = 1000
-# Principal axes move with the whitening, so it must converge. Programmes only start from it.
-_EXACT_STEPS = 8
 # States are found in a dense sample: so many cells, and the most often detected genes.
 _STATE_CELLS = 20_000
 _STATE_GENES = 1000
@@ -59,6 +57,8 @@ def fit_to_labels(
     if not start.any(axis=None):
         return _empty(design, _matched_cells(screen, design))
     factors, activities = find_factors(engine, start, summary.whiten)
+    if not activities.any(axis=None):
+        return _empty(design, _matched_cells(screen, design))
     design = design.with_genes(adata, factors.genes[: _MAX_ADDED_GENES * add_genes])
     if design.genes != screen.var.index[screen.common].tolist():
         del summary, engine  # each holds a buffer of cells
@@ -101,7 +101,7 @@ def fit_principal_axes(
     layout: Layout, design: FittedDesign, cells: CellTable, rows: np.ndarray, max_axes: int
 ) -> Frame:
     """Fit a frame with no programmes, as continuous values have, and the runs of format 1."""
-    axes, n_found = find_axes(Summary(layout, cells, rows, len(design.labels), _EXACT_STEPS), max_axes)
+    axes, n_found = find_axes(Summary(layout, cells, rows, len(design.labels), exact=True), max_axes)
     return replace(_of_axes(design, _matched_cells(layout, design), axes), truncated=n_found > max_axes)
 
 

@@ -24,6 +24,11 @@ _FIRST_ROUNDS = 10
 _SWEEPS = 2
 _SETTLED = 2e-3
 _VARIMAX_STEPS = 50
+# A programme must add this much to the log evidence.
+_MIN_GAIN = 5
+# Two programmes are one if their weights have the second cosine, or the first and the evidence is no worse.
+_ALIKE = 0.5
+_SAME = 0.85
 # Past this many standard deviations, a rise is measured on the log scale, where an outlier counts for less.
 _LINEAR_RANGE = 4
 
@@ -125,7 +130,7 @@ class Factorisation:
             if not early:
                 self._update_misfit(response, precision)
             self._n_rounds += 1
-            if self._n_rounds > 2 * _FIRST_ROUNDS and np.abs(self.activities.mean - before).max() < _SETTLED:
+            if self._n_rounds > _FIRST_ROUNDS + 5 and np.abs(self.activities.mean - before).max() < _SETTLED:
                 break
         return self
 
@@ -231,7 +236,36 @@ def factorise(table: Changes, axes: np.ndarray) -> Factorisation:
     scores = (table.change / np.sqrt(_variance(table, table.change)))[:-1].T @ patterns
     rotations = varimax(np.arcsinh(scores / 3) * 3), varimax(patterns)
     fits = [Factorisation(table, patterns @ rotation / root).run(_FIRST_ROUNDS) for rotation in rotations]
-    return max(fits, key=lambda fit: fit.evidence).run()
+    fit = max(fits, key=lambda fit: fit.evidence).run(2 * _FIRST_ROUNDS)
+    while (smaller := _simplified(table, fit)) is not None:
+        if not smaller.activities.mean.size:
+            return smaller
+        fit = smaller
+    return fit.run()
+
+
+def _simplified(table: Changes, fit: Factorisation) -> Factorisation | None:
+    """Return a fit without a programme that explains too little, or with the two most alike made one.
+
+    There are more axes than causes where a response is curved, or where targets lower their own genes.
+    """
+    activities, weights = fit.activities.mean, fit.weights.mean
+    precision = 1 / _variance(table, table.change)[:-1]
+    explained = ((activities.T**2 @ precision) * weights.T**2).sum(axis=1) / 2
+    gain = explained - fit.weights.divergence - fit.activities.divergence
+    alive = np.arange(len(gain)) != np.where(gain.min() < _MIN_GAIN, gain.argmin(), -1)
+    if not alive.all():
+        smaller = Factorisation(table, activities[:, alive])
+        return smaller.run(2 * _FIRST_ROUNDS) if alive.any() else smaller
+    gram = weights.T * precision.mean(axis=0) @ weights
+    cosines = np.abs(np.triu(gram / np.sqrt(np.outer(np.diag(gram), np.diag(gram))), 1))
+    first, second = np.unravel_index(cosines.argmax(), cosines.shape)
+    if cosines.max() < _ALIKE:
+        return None
+    start = activities.copy()
+    start[:, first] += gram[first, second] / gram[first, first] * start[:, second]
+    merged = Factorisation(table, np.delete(start, second, axis=1)).run(2 * _FIRST_ROUNDS)
+    return merged if cosines.max() > _SAME or merged.evidence > fit.evidence else None
 
 
 def varimax(loadings: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Programmes where the targets are not known: each perturbed cell has one of them, or none.
 
 Cells are compared with a log-linear background. Directions in which they leave it are the candidates, and a
-mixture is fitted by expectation maximisation. Controls may have a state too, which shows up a mere misfit.
+mixture is fitted by expectation maximisation. A state that controls have too is a mere misfit.
 """
 
 from __future__ import annotations
@@ -21,13 +21,15 @@ _MAX_RESIDUAL = 4
 _OUTLYING = 1.3
 _MAX_STEP = 1.5
 _MIN_MEAN = 1e-6
+# One cell in so many has no say in the search, and is kept to confirm each state.
+_HELD_OUT = 5
 _ROUNDS = 5
 _SEARCHES = 4
 _STEPS = 4
 # A state must hold this share of the perturbed cells, and be this many times as common as in the controls.
 _MIN_SHARE = 0.01
 _MIN_EXCESS = 2
-# Two states whose weights have this cosine are one.
+# A state repeats a commoner one if, over its own leading genes, their weights have this cosine.
 _ALIKE = 0.7
 _MIN_WEIGHT = 0.05
 
@@ -50,7 +52,7 @@ class Background:
         self.mean = self._size * (counts.sum(axis=0) + 0.5) / size.sum(dtype=np.float32)
         self.dispersion = np.ones(counts.shape[1], np.float32)
 
-    def fit(self, factor: np.ndarray | float, rows: np.ndarray | slice, n_steps: int) -> None:
+    def fit(self, factor: np.ndarray | float, rows: np.ndarray, n_steps: int) -> None:
         """Fit, given the factor by which its state raises each count. Only ``rows`` set the components."""
         values = np.log1p(self.counts / (self._size * factor))
         values = (values - values[rows].mean(axis=0)) / np.sqrt(values[rows].std(axis=0) + 0.05)
@@ -115,45 +117,68 @@ def find_states(
     background: Background, control: np.ndarray, max_states: int
 ) -> tuple[Factorisation, np.ndarray] | None:
     """Return the states' weights, and cells by states with that of no response last; or ``None`` if none."""
-    background.fit(1.0, control, 5)
+    held_out = np.arange(len(control)) % _HELD_OUT == 0
+    background.fit(1.0, control & ~held_out, 5)
     member = np.ones((len(control), 1))
     factor: np.ndarray | float = 1.0
     for n_done in range(_ROUNDS):
         if n_done < _SEARCHES:
-            found = _candidates(background.residuals(factor), control)
+            found = _candidates(background.residuals(factor), control, ~held_out)
             member = np.c_[found[:, :-1], found[:, -1:] * member]
         if member.shape[1] == 1:
             return None
         for _ in range(_STEPS):
-            weights = _weights(background, member).weights.mean
-            member, shares = _expectation(background.log_ratios(weights), control)
-        weights = weights[:, _real(weights, shares)[:max_states]]
-        member = _expectation(background.log_ratios(weights), control)[0]
-        factor = (member @ np.exp(np.c_[weights, np.zeros(len(weights))].T)).astype(np.float32)
-        background.fit(factor, slice(None), 1)
-    return (_weights(background, member), member) if member.shape[1] > 1 else None
+            weights = _weights(background, member, control, ~held_out).weights.mean
+            ratios = background.log_ratios(weights)
+            member, shares = _expectation(ratios, control)
+        confirmed = _in_excess(ratios[held_out, :-1], control[held_out])
+        weights = weights[:, _real(weights, shares, confirmed)[:max_states]]
+        ratios = background.log_ratios(weights)
+        member, shares = _expectation(ratios, control)
+        # The background must not know the groups, or it could make a difference between them.
+        blind = special.softmax(
+            ratios + np.log(np.array([control.mean(), 1 - control.mean()]) @ shares + 1e-30), axis=1
+        )
+        factor = (blind @ np.exp(np.c_[weights, np.zeros(len(weights))].T)).astype(np.float32)
+        background.fit(factor, control & ~held_out, 1)
+    return (
+        (_weights(background, member, control, np.ones_like(control)), member)
+        if member.shape[1] > 1
+        else None
+    )
 
 
-def _weights(background: Background, member: np.ndarray) -> Factorisation:
+def _weights(
+    background: Background, member: np.ndarray, control: np.ndarray, used: np.ndarray
+) -> Factorisation:
+    member = np.where(control[:, None], np.eye(member.shape[1])[-1], member) * used[:, None]
     return Factorisation(background.changes(member), np.eye(member.shape[1] - 1), fixed=True).run(12)
 
 
-def _candidates(residuals: np.ndarray, control: np.ndarray) -> np.ndarray:
+def _candidates(residuals: np.ndarray, control: np.ndarray, seen: np.ndarray) -> np.ndarray:
     """Give a state to each sparse direction in which perturbed cells lie out more often than controls."""
     residuals = residuals - residuals.mean(axis=0)
     directions = randomized_svd(residuals, min(_CANDIDATES, *residuals.shape), random_state=0)[2].T
-    difference = residuals[~control].mean(axis=0) - residuals[control].mean(axis=0)
-    noise = np.sqrt(1 / control.sum() + 1 / (~control).sum())
-    scores = residuals @ np.c_[
-        directions @ varimax(directions), difference * (np.abs(difference) > 2 * noise)
-    ].astype(np.float32)
+    directions = directions @ varimax(directions)
+    # A programme that no component has caught still shifts the perturbed cells' mean.
+    shifts = residuals[seen & ~control].mean(axis=0) - residuals[seen & control].mean(axis=0)
+    shifts /= (residuals.std(axis=0) + 1e-6) * np.sqrt(
+        1 / (seen & control).sum() + 1 / (seen & ~control).sum()
+    )
+    directions = np.c_[directions, shifts * (np.abs(shifts) > 2)]
+    scores = residuals @ directions.astype(np.float32)
     scores = (scores - np.median(scores[control], axis=0)) / (scores[control].std(axis=0) + 1e-9)
     scores = np.c_[scores, -scores]
-    far = scores > np.quantile(scores, 0.9, axis=0)
-    pvalues = stats.hypergeom.sf(far[~control].sum(axis=0) - 1, len(far), far.sum(axis=0), (~control).sum())
-    scores = np.c_[scores[:, pvalues < _LEVEL / len(pvalues)], np.full(len(scores), _OUTLYING)]
+    scores = np.c_[scores[:, _in_excess(scores[seen], control[seen])], np.full(len(scores), _OUTLYING)]
     state = scores.argmax(axis=1)
     return np.eye(scores.shape[1])[state]
+
+
+def _in_excess(scores: np.ndarray, control: np.ndarray) -> np.ndarray:
+    """Mark the columns whose top tenth holds more perturbed cells than chance gives, by Fisher's test."""
+    far = scores > np.quantile(scores, 0.9, axis=0)
+    pvalues = stats.hypergeom.sf(far[~control].sum(axis=0) - 1, len(far), far.sum(axis=0), (~control).sum())
+    return pvalues < _LEVEL / len(pvalues)
 
 
 def _expectation(ratios: np.ndarray, control: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -168,12 +193,13 @@ def _expectation(ratios: np.ndarray, control: np.ndarray) -> tuple[np.ndarray, n
     return member / member.sum(axis=1, keepdims=True), shares
 
 
-def _real(weights: np.ndarray, shares: np.ndarray) -> list[int]:
+def _real(weights: np.ndarray, shares: np.ndarray, confirmed: np.ndarray) -> list[int]:
     """Return the states that controls lack and that repeat no other, from the most common."""
-    directions = weights / (np.linalg.norm(weights, axis=0) + 1e-12)
     kept: list[int] = []
     for state in np.argsort(shares[0, :-1] - shares[1, :-1], kind="stable"):
+        own = weights[np.abs(weights[:, state]) >= np.abs(weights[:, state]).max() / 3]
+        directions = own / (np.linalg.norm(own, axis=0) + 1e-12)
         is_new = (directions[:, state] @ directions[:, kept] < _ALIKE).all()
-        if is_new and shares[1, state] > max(_MIN_SHARE, _MIN_EXCESS * shares[0, state]):
+        if is_new and confirmed[state] and shares[1, state] > max(_MIN_SHARE, _MIN_EXCESS * shares[0, state]):
             kept.append(int(state))
     return kept

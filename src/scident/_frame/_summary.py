@@ -9,6 +9,7 @@ from scipy import sparse
 from scident._effects import Contrasts
 from scident._screen import CellTable, Layout, Reference, Stream, Whitening, combinations, one_hot
 
+_QUICK_STEPS = 3
 _SAMPLE_CELLS = 30_000
 _SAMPLE_CELLS_PER_LABEL = 5
 
@@ -27,11 +28,13 @@ class Summary:
         The cells, in an order that has nothing to do with their labels.
     n_labels
         The number of labels that ``cells`` can have.
-    n_steps
-        As in :class:`Whitening`.
+    exact
+        Whiten fully, as principal axes need. Programmes only start from the whitened sums.
     """
 
-    def __init__(self, layout: Layout, cells: CellTable, rows: np.ndarray, n_labels: int, n_steps: int = 3):
+    def __init__(
+        self, layout: Layout, cells: CellTable, rows: np.ndarray, n_labels: int, exact: bool = False
+    ):
         place = pd.Index(layout.rows).get_indexer(rows)
         matched = np.isin(layout.stratum[place], layout.stratum[layout.control])
         self.values = Stream(cells, rows[matched])
@@ -55,7 +58,8 @@ class Summary:
         self._sample = self.values.take(np.isin(np.arange(len(rank)), self._picked))
         member = one_hot(self.batch[self._picked], self.n_batches)
         self._centres = (member.T @ self._sample).toarray() / np.maximum(member.getnnz(axis=0), 1)[:, None]
-        self.whiten = Whitening(self._sample, member, self._centres, n_steps)
+        options = () if exact else (_QUICK_STEPS, True)
+        self.whiten = Whitening(self._sample, member, self._centres, *options)
 
         both = sparse.hstack([one_hot(self.group, self.n_groups), one_hot(self.batch, self.n_batches)])
         sums = both.T @ self.values

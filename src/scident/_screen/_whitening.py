@@ -23,10 +23,18 @@ class Whitening:
         Cells by batches, one-hot, and each batch's mean. Variance is measured within batch.
     n_steps
         Of the power iteration that finds the components.
+    to_edge
+        Shrink only as far as the largest component that noise would have. With more genes than cells, an
+        effect that is a leading component would otherwise end up smaller than noise.
     """
 
     def __init__(
-        self, sample: sparse.csr_matrix, member: sparse.csr_matrix, centres: np.ndarray, n_steps: int = 8
+        self,
+        sample: sparse.csr_matrix,
+        member: sparse.csr_matrix,
+        centres: np.ndarray,
+        n_steps: int = 8,
+        to_edge: bool = False,
     ):
         n_cells, n_genes = sample.shape
         squares = np.bincount(sample.indices, sample.data.astype(float) ** 2, n_genes)
@@ -53,7 +61,8 @@ class Whitening:
         rest = max(rest, min(values[0] / 2, 1.0), 1e-6)
         self.scale /= np.sqrt(rest)
         self.components = basis @ rotation
-        self.shrinkage = 1 - np.sqrt(rest / np.maximum(values, rest))
+        level = rest * (1 + to_edge * np.sqrt(n_genes / n_cells)) ** 2
+        self.shrinkage = 1 - np.sqrt(level / np.maximum(values, level))
 
     def _shrink(self, rows: np.ndarray) -> np.ndarray:
         return rows - (rows @ self.components * self.shrinkage) @ self.components.T

@@ -11,8 +11,7 @@ import pandas as pd
 from scipy import optimize, stats
 
 from scident._arguments import listing, require_rate
-from scident._frame import Frame
-from scident._frame._factors import SURE
+from scident._frame import SURE, Frame
 
 from ._inputs import is_model
 from ._programme_result import Programmes, with_arrows

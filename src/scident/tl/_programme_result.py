@@ -9,10 +9,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from scident._files import new_file
-from scident._frame import Frame
-from scident._frame._factors import SURE
-
-from ._activities import MIN_ERRORS
+from scident._frame import MIN_ERRORS, SURE, Frame
 
 _NAMING_GENES = 3
 _LEADING_TARGETS = 6

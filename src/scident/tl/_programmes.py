@@ -12,8 +12,7 @@ from scipy.cluster import hierarchy
 
 from scident._arguments import require_positive, require_whole
 from scident._features import symbol_column
-from scident._frame import Frame
-from scident._frame._factors import SURE, Factors
+from scident._frame import SURE, Factors, Frame
 from scident._keys import axis_names
 from scident._screen import Design, Screen
 
