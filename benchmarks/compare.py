@@ -19,7 +19,11 @@ PEERS = {
     "ContrastiveVI": partial(peer.contrastive_vi, steps=3000),
     "ContrastiveVI-long": partial(peer.contrastive_vi, steps=10_000),
 }
-MODELS = ["cPCA", *PEERS, *(name for name in VARIANTS if name != "default"), "default"]
+OURS = {name: {"variant": name, "salient_prior": "standard"} for name in VARIANTS}
+# Of 0.1, 1 and 10, this weight clustered another spike-in screen best.
+OURS["U-cVAE-tuned"] = OURS["U-cVAE"] | {"penalty_weight": 1.0}
+OURS["mixture"] = {"salient_prior": "mixture"}
+MODELS = ["cPCA", *PEERS, *OURS]
 SHORT_LIST = ["cPCA", "VAE", "ContrastiveVI", "MO-CO-cVAE", "default"]
 
 
@@ -28,7 +32,7 @@ def fit(screen, adata, name, seed):
         return peer.contrastive_pca(adata, screen.n_latent, screen.size_factor_key)
     if name in PEERS:
         return PEERS[name](adata, n_latent=screen.n_latent, seed=seed)
-    model = screen.model(adata, variant=name, salient_prior="standard", seed=seed)
+    model = screen.model(adata, seed=seed, **OURS[name])
     model.train(accelerator="cpu", enable_progress_bar=False)
     return store.latents(model)
 

@@ -11,6 +11,7 @@ from sklearn.model_selection import train_test_split
 OPTIONS = {
     "fixed": {},
     "fixed, random start": {"linear_start": False},
+    "mixture": {"salient_prior": "mixture"},
     "learned": {"salient_prior": "learned"},
     "standard": {"salient_prior": "standard"},
 }

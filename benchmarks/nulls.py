@@ -34,6 +34,11 @@ def axes():
             adata.obs["perturbation"] = rng.permutation(adata.obs["perturbation"])
             counts.append(n_axes(adata, size_factor_key=SCREENS[key].size_factor_key))
         found[f"{key}, labels shuffled"] = counts
+    adata = SCREENS["spike-in"].load()
+    found["spike-in, no labels read, control and perturbed shuffled"] = []
+    for seed in range(5):
+        adata.obs["perturbation"] = np.random.default_rng(seed).permutation(adata.obs["perturbation"])
+        found[list(found)[-1]].append(n_axes(adata, use_labels=False))
     text = {
         name: ", ".join(f"{k} in {n} runs" for k, n in Counter(runs).most_common())
         for name, runs in found.items()
@@ -45,7 +50,7 @@ def memorising():
     """Accuracy above chance in telling apart training cells that do not differ, in the salient block."""
     adata, rows = SCREENS["null-targets"].load(), {}
     labels, programme = (adata.obs[key].to_numpy() for key in ("perturbation", "programme"))
-    for name, n_seeds in ("fixed", 5), ("learned", 1), ("standard", 1):
+    for name, n_seeds in ("fixed", 3), ("mixture", 1), ("learned", 1), ("standard", 1):
         runs = held_out.runs("null-targets", adata, name, n_seeds)
         cells = runs[0]["training"]
         null = cells[programme[cells] == "none"]

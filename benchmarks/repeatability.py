@@ -18,7 +18,7 @@ from scident import metrics, tl
 from scident.model import Frame
 
 ROLES = {"perturbation_key": "perturbation", "control": "control"}
-SEEDS = {"fixed": 5, "fixed, random start": 3, "learned": 3, "standard": 3, "ContrastiveVI": 3}
+SEEDS = {"fixed": 3, "mixture": 3, "fixed, random start": 3, "learned": 3, "standard": 3, "ContrastiveVI": 3}
 
 
 def weakest(adata, embeddings, test, n_axes):
@@ -50,7 +50,7 @@ def quality(screen, adata, fits, block, test, perturbed):
     return {name: mean_and_spread(values, 1 if name == "ELBO" else 3) for name, values in columns.items()}
 
 
-def seeds(key, names=tuple(SEEDS)):
+def seeds(key, names=tuple(name for name in SEEDS if name != "mixture")):
     """Agreement between seeds on as many axes as the frame has."""
     screen, rows = SCREENS[key], {}
     adata = screen.load()
@@ -120,6 +120,7 @@ def halves():
 SECTIONS = {
     **{key: partial(seeds, key) for key in ("spike-in", "kang", "papalexi")},
     **{key: partial(seeds, key, ["fixed"]) for key in ("opposite-responses", "opposite-simulated")},
+    "no-labels": partial(seeds, "spike-in", ["fixed", "mixture"]),
     "truth": truth,
     "halves": halves,
 }

@@ -22,6 +22,7 @@ class Screen:
 
     load: Callable[[], anndata.AnnData]
     n_latent: int = 10
+    n_salient: int | None = None
     cluster_key: str | None = None
     background_key: str | None = None
     size_factor_key: str | None = None
@@ -30,7 +31,7 @@ class Screen:
     def model(self, adata, setup=None, **options):
         roles = {"perturbation_key": "perturbation", "control": "control"}
         MOCOcVAE.setup_anndata(adata, size_factor_key=self.size_factor_key, **roles, **(setup or {}))
-        return MOCOcVAE(adata, n_background_latent=self.n_latent, n_salient_latent=self.n_latent, **options)
+        return MOCOcVAE(adata, n_background_latent=self.n_latent, n_salient_latent=self.n_salient, **options)
 
 
 @cache
@@ -76,7 +77,7 @@ def papalexi():
 
 def simulator(n_latent=5, full_grid=False, **options):
     load = partial(datasets.simulate, **options)
-    return Screen(load, n_latent=n_latent, size_factor_key="size_factor", full_grid=full_grid)
+    return Screen(load, n_latent, n_latent, size_factor_key="size_factor", full_grid=full_grid)
 
 
 # Salient means at 0, and at 3 along each axis.

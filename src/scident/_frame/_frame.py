@@ -29,7 +29,7 @@ MAX_AXES = 50
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Frame:
-    """Each perturbation's mean shift from controls, on the axes in which perturbations really differ.
+    """Each perturbation's mean shift from controls, on axes that are gene programmes.
 
     Distances are in units of the noise between cells. A frame depends on the cells and on no seed. Pass it
     as ``salient_prior`` to give another fit, of the same or another screen, the same axes.

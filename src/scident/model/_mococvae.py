@@ -56,21 +56,23 @@ class MOCOcVAE(ScreenModel):
     adata
         A screen registered with :meth:`setup_anndata`.
     n_background_latent, n_salient_latent
-        Sizes of the two blocks.
+        Sizes of the two blocks. By default the salient one gets an axis for each programme that training
+        finds, and two more; with no programmes it has 10.
     variant
         A key of :data:`VARIANTS`: ``"default"``, the original ``"cVAE"``, or the paper's ``"SO-cVAE"``,
         ``"MO-cVAE"``, ``"U-cVAE"``, ``"SO-CO-cVAE"`` or ``"MO-CO-cVAE"``.
     salient_prior
         Where each perturbation's salient latent is centred. ``"fixed"`` takes the :class:`Frame` of the
-        training cells, which makes the axes repeat. ``"learned"`` trains the means, as iVAE does.
+        training cells, whose axes are gene programmes. ``"mixture"`` finds programmes with no label but
+        control or perturbed. ``"learned"`` trains the means, as iVAE does.
         ``"standard"`` centres all at zero and uses no label but control or perturbed. Or pass a frame, or a
         table of labels by axes, in which a missing label or a NaN is learned. If ``None``, it is ``"fixed"``
         for the default variant and ``"standard"`` for the published ones.
     salient_prior_variance
         Variances to go with supplied means, as labels by axes. The rest are 1.
     linear_start
-        Start the salient encoder as a linear map to the fixed means, and not from random weights, which
-        can miss weak perturbations.
+        Start from the frame's programmes, or from a linear map to supplied means. Random weights can miss
+        weak perturbations.
     gene_likelihood
         ``"nb"``, the default for counts; ``"poisson"``; or ``"gaussian"``, for data set up as ``continuous``.
     decoder
@@ -189,7 +191,8 @@ class MOCOcVAE(ScreenModel):
         Parameters
         ----------
         adata
-            Cells by genes. If :func:`scident.pp.select_genes` has marked genes, only those are modelled.
+            Cells by genes. If :func:`scident.pp.select_genes` has marked genes, those are modelled,
+            with any others that the programmes need.
         design, **keywords
             A :class:`scident.Design`, or its keywords: ``perturbation_key``, ``control``, ``layer``,
             ``batch_key`` and so on. Cells with no label are left out of training, and can still be embedded.
