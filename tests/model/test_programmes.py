@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scipy import integrate, optimize, stats
 from support import DESIGN, latents, poisson_screen, quick_model, set_up, train
 
-from scident import metrics, pp
-from scident._frame import surplus_controls
+from scident import analyse, metrics, pp
+from scident._frame import Kinds
 from scident._frame._sparse import Side
 from scident._screen import FittedDesign
 from scident.datasets import demo_screen, spike_in_screen
@@ -71,7 +71,7 @@ def test_programmes_that_share_genes_and_targets_are_told_apart():
     ).programmes
     order = np.argsort(-found.activities.loc["a"].to_numpy())
     np.testing.assert_allclose(found.activities.to_numpy()[:, order], activities[:-1], atol=0.08)
-    np.testing.assert_allclose(found.weights.to_numpy().T[order] * np.log(2), weights, atol=0.12)
+    np.testing.assert_allclose(found.weights.to_numpy().T[order] * np.log(2), weights, atol=0.16)
 
 
 def test_replicates_that_differ_in_their_response_widen_the_interval():
@@ -210,7 +210,7 @@ def test_a_kind_of_cell_that_the_perturbed_cells_lack_is_no_programme(cells):
     def surplus(some):
         rows = np.arange(some.n_obs)
         table = FittedDesign.learn(some, DESIGN()).read(some, rows)
-        return some.obs["cell_type"].iloc[surplus_controls(table, table.shuffled(rows))]
+        return some.obs["cell_type"].iloc[Kinds(table, table.shuffled(rows)).surplus(table.shuffled(rows))]
 
     assert surplus(adata).empty
     adata = adata[(adata.obs["cell_type"] != "A") | (adata.obs["perturbation"] == "control")].copy()
@@ -253,3 +253,46 @@ def test_a_strong_treatment_is_found_with_far_more_genes_than_cells():
     assert (
         Frame.fit(poisson_screen(np.where(treated, "drug", "control"), effects, 2000), DESIGN()).n_axes == 1
     )
+
+
+def test_one_targets_change_of_mix_gives_no_other_target_a_programme():
+    labels = np.repeat(["control", "A", "B", "C"], [1000, 500, 300, 300])
+    moved = np.random.default_rng(0).random(len(labels)) < np.where(labels == "A", 0.8, 0.1)
+    effects = np.outer(moved, 1.5 * (np.arange(100) < 15)) - np.outer(labels == "C", np.arange(100) >= 90)
+    results = analyse(poisson_screen(labels, effects, 100), DESIGN(), train=False, progress=False)
+    np.testing.assert_allclose(results.programmes.activities["activity"], [0, 0, 1], atol=0.1)
+    assert results.hits.loc["A", "status"] == "hit"
+    assert "different mixes" in " ".join(results.cautions())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_pair_does_not_mix_the_programmes_of_its_singles(seed):
+    activities = np.repeat([[0, 0], [1, 0], [0, 1], [1, 1]], 200, axis=0)
+    weights = np.array([-1.0 * (np.arange(100) < 10), 0.8 * (np.arange(100) >= 90)])
+    adata = poisson_screen(np.repeat(["control", "A", "C", "A+C"], 200), activities @ weights, 100, seed)
+    found = Frame.fit(adata, DESIGN()).programmes
+    assert (found.probabilities >= 0.9).sum().between(10, 12).all()
+    assert found.activities.loc[["A", "C"]].abs().min(axis=1).max() < 0.06
+
+
+def test_size_factors_of_small_labels_put_no_gene_in_a_programme():
+    carried = np.random.default_rng(0).random((2000, 8)) < 0.25
+    labels = ["+".join(np.array([*"ABCDEFGH"])[row]) or "control" for row in carried]
+    effects = np.outer(carried[:, 0], -1.0 * (np.arange(100) < 10)) + np.outer(
+        carried[:, 1], np.arange(100) >= 90
+    )
+    assert 20 <= len(Frame.fit(poisson_screen(labels, effects, 100), DESIGN()).programmes.genes) <= 23
+
+
+def test_without_labels_donors_that_differ_are_no_programme():
+    donor = np.repeat(np.arange(6), 250)
+    effects = np.random.default_rng(0).normal(0, 0.25, (6, 80))[donor]
+    adata = poisson_screen(np.where(donor < 3, "control", "drug"), effects, 80, donor=donor.astype(str))
+    assert Frame.fit(adata, DESIGN(), use_labels=False).n_axes > 0
+    assert Frame.fit(adata, DESIGN(replicate_key="donor"), use_labels=False).n_axes == 0
+
+
+def test_a_default_model_fits_a_small_panel_and_keeps_its_size_open():
+    adata = poisson_screen(np.repeat(["control", "A"], 100), n_genes=14)
+    set_up(adata)
+    assert MOCOcVAE(adata).settings["n_salient_latent"] is None

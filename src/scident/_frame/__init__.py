@@ -4,7 +4,7 @@ from ._axes import map_to_means
 from ._factors import MIN_ERRORS, SURE, Factors, regress
 from ._fitting import fit_principal_axes, fit_to_labels, fit_to_states
 from ._frame import MAX_AXES, Frame, by_label
-from ._kinds import surplus_controls
+from ._kinds import Kinds
 from ._summary import Summary
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "SURE",
     "Factors",
     "Frame",
+    "Kinds",
     "Summary",
     "by_label",
     "fit_principal_axes",
@@ -20,5 +21,4 @@ __all__ = [
     "fit_to_states",
     "map_to_means",
     "regress",
-    "surplus_controls",
 ]

@@ -9,7 +9,7 @@ from scipy import linalg, stats
 
 from scident._effects import leading, read_out
 
-from ._sparse import varimax
+from ._search import varimax
 from ._summary import Summary
 
 # An axis must beat them all, so null data give one in 2.5% of screens.

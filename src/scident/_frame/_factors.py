@@ -13,7 +13,8 @@ from scident._keys import axis_names
 from scident._screen import CellTable, Whitening, one_hot
 
 from ._changes import Changes
-from ._sparse import Estimates, Factorisation, factorise
+from ._search import factorise
+from ._sparse import Estimates, Factorisation
 
 # The weights are fitted to this many labels at most: those with the most evidence.
 _MAX_LABELS = 500

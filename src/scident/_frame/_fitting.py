@@ -15,7 +15,7 @@ from scident._screen import CellTable, FittedDesign, Layout, Screen, Stream
 from ._axes import Axes, find_axes, map_to_means
 from ._factors import Factors, distinct, find_factors, state_factors
 from ._frame import Frame, by_label
-from ._kinds import surplus_controls
+from ._kinds import Kinds
 from ._nuisance import explained_labels
 from ._states import Background, find_states
 from ._summary import Summary
@@ -37,10 +37,22 @@ def fit_to_labels(
     add_genes: bool = True,
 ) -> Frame:
     """Fit a frame to shuffled rows. Its linear map takes the design's genes, and the programmes'."""
-    if not design.continuous:
-        rows = rows[~np.isin(rows, surplus_controls(cells, rows))]
-    engine = Engine(Screen(adata, replace(design, moi="low"), rows))
-    screen = engine.screen
+    kinds = Kinds(cells, rows)
+    screen = Screen(adata, replace(design, moi="low"), rows, kinds.codes(rows))
+    frame = _fit_to_screen(adata, design, screen, cells, rows, max_axes, _MAX_ADDED_GENES * add_genes)
+    return replace(frame, within_kinds=kinds.differ)
+
+
+def _fit_to_screen(
+    adata: AnnData,
+    design: FittedDesign,
+    screen: Screen,
+    cells: CellTable,
+    rows: np.ndarray,
+    max_axes: int,
+    n_added: int,
+) -> Frame:
+    engine = Engine(screen)
     labels = pd.Index(design.labels)
     rows = rows[~labels.isin(explained_labels(engine))[cells.labels[rows]]]
     if design.continuous:
@@ -59,7 +71,7 @@ def fit_to_labels(
     factors, activities = find_factors(engine, start, summary.whiten)
     if not activities.any(axis=None):
         return _empty(design, _matched_cells(screen, design))
-    design = design.with_genes(adata, factors.genes[: _MAX_ADDED_GENES * add_genes])
+    design = design.with_genes(adata, factors.genes[:n_added])
     if design.genes != screen.var.index[screen.common].tolist():
         del summary, engine  # each holds a buffer of cells
         summary = Summary(screen, design.read(adata, rows), rows, len(labels))
@@ -73,7 +85,7 @@ def fit_to_states(
 ) -> Frame:
     """Fit a frame to shuffled rows, of which only control or perturbed is known."""
     design.require_counts("A frame without labels")
-    rows = rows[~np.isin(rows, surplus_controls(cells, rows))]
+    rows = rows[~np.isin(rows, Kinds(cells, rows).surplus(rows))]
     rows = np.concatenate([group[: _STATE_CELLS // 2] for group in cells.groups(rows)])
     layout = by_label(adata, design, rows)
     place = pd.Index(layout.rows).get_indexer(rows)
@@ -82,8 +94,14 @@ def fit_to_states(
     strata = pd.Series(layout.stratum[place])
     largest = strata.to_numpy()[:, None] == strata.value_counts().index[:_STATE_STRATA].to_numpy()[1:]
     covariates = np.c_[np.ones(len(rows)), largest, layout.covariates[place]]
-    background = Background(counts[:, genes].astype(np.float32).toarray(), cells.size[rows], covariates)
-    found = find_states(background, cells.control[rows], max_axes)
+    background = Background(
+        counts[:, genes].astype(np.float32).toarray(),
+        cells.size[rows],
+        covariates,
+        design.size_factor_key is None,
+    )
+    replicate = None if layout.replicates is None else layout.replicates.code[place]
+    found = find_states(background, cells.control[rows], replicate, max_axes)
     if found is None:
         return _empty(design, pd.Series({"no state": (~cells.control[rows]).sum()}))
 

@@ -56,6 +56,8 @@ class Frame:
         ``standard_errors``. It is ``None`` with no axis, for continuous values, and in a frame of format 1.
     units
         With programmes, how far along each axis an activity of 1 is.
+    within_kinds
+        Whether the groups held kinds of cell in such different shares that each kind was compared by itself.
 
     Examples
     --------
@@ -74,6 +76,7 @@ class Frame:
     size_weights: dict[str, list[float]] | None = None
     programmes: Factors | None = None
     units: pd.Series | None = None
+    within_kinds: bool = False
 
     @classmethod
     def fit(
@@ -171,6 +174,7 @@ class Frame:
             "weights": rows_of(self.weights),
             "programmes": None if self.programmes is None else self.programmes.to_dict(),
             "units": None if self.units is None else self.units.tolist(),
+            "within_kinds": self.within_kinds,
         }
 
     @classmethod
@@ -194,6 +198,7 @@ class Frame:
             size_weights=data["size_weights"] if data["format_version"] > 1 else None,
             programmes=None if programmes is None else Factors.from_dict(programmes, names),
             units=None if programmes is None else pd.Series(data["units"], names, float),
+            within_kinds=data["format_version"] > 1 and bool(data["within_kinds"]),
         )
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:

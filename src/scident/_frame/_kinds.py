@@ -1,4 +1,4 @@
-"""Controls that hold the kinds of cell in the same shares as the perturbed cells do."""
+"""Kinds of cell, such as T cells and monocytes, for groups that hold them in different shares."""
 
 from __future__ import annotations
 
@@ -23,35 +23,63 @@ _LEVEL = 1e-4
 _MAX_THINNING = 3
 
 
-def surplus_controls(cells: CellTable, rows: np.ndarray) -> np.ndarray:
-    """Return the controls among shuffled rows without which both groups have one mix of kinds.
+class Kinds:
+    """Sets of controls that clear gaps part. Any other cell is of the kind that it is nearest to.
 
-    A kind is a set of controls that a clear gap parts from the rest, and a perturbed cell is of the nearest.
+    Parameters
+    ----------
+    cells, rows
+        The cells, and those to learn from, shuffled.
+
+    Attributes
+    ----------
+    differ
+        Whether the perturbed cells hold the kinds in quite other shares than the controls do.
     """
-    controls, perturbed = cells.groups(rows)
-    if min(len(controls), len(perturbed)) < _MIN_CELLS or cells.n_genes <= _AXES:
-        return rows[:0]
-    some = controls[:_SAMPLE_CELLS]
-    sample = Stream(cells, some).take(np.ones(len(some), bool))
-    axes = TruncatedSVD(_AXES, random_state=0).fit(sample).components_.T
-    scores = sample @ axes
-    clusters = KMeans(min(_CLUSTERS, len(np.unique(scores, axis=0))), n_init=1, random_state=0).fit(scores)
-    kind_of = _join(scores, clusters)
 
-    def kinds(chosen: np.ndarray) -> np.ndarray:
-        return kind_of[clusters.predict(Stream(cells, chosen).map(lambda _, block: block @ axes))]
+    def __init__(self, cells: CellTable, rows: np.ndarray):
+        self._cells = cells
+        self.differ = False
+        controls, perturbed = (group[:_SAMPLE_CELLS] for group in cells.groups(rows))
+        if (
+            min(len(controls), len(perturbed)) < _MIN_CELLS
+            or cells.n_genes <= _AXES
+            or cells.moments is not None
+        ):
+            return
+        sample = Stream(cells, controls).take(np.ones(len(controls), bool))
+        self._axes = TruncatedSVD(_AXES, random_state=0).fit(sample).components_.T
+        scores = sample @ self._axes
+        n_clusters = min(_CLUSTERS, len(np.unique(scores, axis=0)))
+        self._clusters = KMeans(n_clusters, n_init=1, random_state=0).fit(scores)
+        self._kinds = _join(scores, self._clusters)
 
-    groups = kind_of[clusters.labels_], kinds(perturbed[:_SAMPLE_CELLS])
-    counts = np.array([np.bincount(group, minlength=kind_of.max() + 1) for group in groups])
-    shares = counts / counts.sum(axis=1, keepdims=True)
-    ratio = shares[1] / shares[0]
-    unlike = np.maximum(ratio, 1 / (ratio + 1e-9)) > _TOLERATED_FACTOR
-    if not (unlike & (np.abs(shares[1] - shares[0]) > _TOLERATED_GAP)).any():
-        return rows[:0]
-    if stats.chi2_contingency(counts).pvalue > _LEVEL:
-        return rows[:0]
-    kept = ratio / min(ratio[shares[1] > _TOLERATED_GAP].max(), _MAX_THINNING)
-    return controls[np.arange(len(controls)) / len(controls) >= kept[kinds(controls)]]
+        groups = self._kinds[self._clusters.labels_], self._nearest(perturbed)
+        counts = np.array([np.bincount(group, minlength=self._kinds.max() + 1) for group in groups])
+        shares = counts / counts.sum(axis=1, keepdims=True)
+        ratio = shares[1] / shares[0]
+        unlike = np.maximum(ratio, 1 / (ratio + 1e-9)) > _TOLERATED_FACTOR
+        unlike &= np.abs(shares[1] - shares[0]) > _TOLERATED_GAP
+        self.differ = bool(unlike.any() and stats.chi2_contingency(counts).pvalue < _LEVEL)
+        self._kept = ratio / min(ratio[shares[1] > _TOLERATED_GAP].max(), _MAX_THINNING)
+
+    def _nearest(self, rows: np.ndarray) -> np.ndarray:
+        scores = Stream(self._cells, rows).map(lambda _, block: block @ self._axes)
+        return self._kinds[self._clusters.predict(scores)]
+
+    def codes(self, rows: np.ndarray) -> np.ndarray:
+        """Return a number for every cell of the table. It tells these rows' kinds, if the shares differ."""
+        codes = np.zeros(len(self._cells.size), int)
+        if self.differ:
+            codes[rows] = self._nearest(rows)
+        return codes
+
+    def surplus(self, rows: np.ndarray) -> np.ndarray:
+        """Return the controls among shuffled rows without which both groups have one mix of kinds."""
+        if not self.differ:
+            return rows[:0]
+        controls = self._cells.groups(rows)[0]
+        return controls[np.arange(len(controls)) / len(controls) >= self._kept[self._nearest(controls)]]
 
 
 def _join(scores: np.ndarray, clusters: KMeans) -> np.ndarray:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, special
+from scipy import special
 
 from ._changes import Changes
 
@@ -20,15 +20,10 @@ _ACTIVITIES = np.array([0, 0.15, 0.4, 1])
 _WEIGHT_ZEROS = 10
 _ACTIVITY_ZEROS = 1
 _ROUNDS = 60
-_FIRST_ROUNDS = 10
+FIRST_ROUNDS = 10
 _SWEEPS = 2
+_MIN_OFFSET_GENES = 50
 _SETTLED = 2e-3
-_VARIMAX_STEPS = 50
-# A programme must add this much to the log evidence.
-_MIN_GAIN = 5
-# Two programmes are one if their weights have the second cosine, or the first and the evidence is no worse.
-_ALIKE = 0.5
-_SAME = 0.85
 # Past this many standard deviations, a rise is measured on the log scale, where an outlier counts for less.
 _LINEAR_RANGE = 4
 
@@ -115,6 +110,8 @@ class Factorisation:
         self.weights = Side(np.zeros((n_genes, start.shape[1])), _WEIGHTS, _WEIGHT_ZEROS)
         self._background = np.zeros((len(table.change), table.slopes.shape[1]))
         self._intercept = np.zeros(n_genes)
+        # What each programme does to all genes alike, by way of the size factors.
+        self._offset = np.zeros(start.shape[1])
         # What single labels do to a gene beyond the programmes, as a variance.
         self._misfit = np.zeros(n_genes)
         self._n_rounds = 0
@@ -123,21 +120,21 @@ class Factorisation:
         """Alternate between the factors until they settle."""
         for _ in range(n_rounds):
             before = self.activities.mean.copy()
-            early = self._n_rounds < _FIRST_ROUNDS
+            early = self._n_rounds < FIRST_ROUNDS
             response, precision = self._linearise(self._table, None if early else self._fitted())
             self._update_genes(response, precision)
             self._update_labels(response, precision)
             if not early:
                 self._update_misfit(response, precision)
             self._n_rounds += 1
-            if self._n_rounds > _FIRST_ROUNDS + 5 and np.abs(self.activities.mean - before).max() < _SETTLED:
+            if self._n_rounds > FIRST_ROUNDS + 5 and np.abs(self.activities.mean - before).max() < _SETTLED:
                 break
         return self
 
     @property
     def evidence(self) -> float:
         """The lower bound on the log evidence, with the noise of the first rounds. It ranks two starts."""
-        precision = 1 / _variance(self._table, self._table.change)
+        precision = 1 / noise(self._table, self._table.change)
         squares = np.square(self._table.change - self._fitted()) + self._uncertainty()
         of_background = self._table.n_cells @ np.square(self._background).sum(axis=1)
         divergence = self.weights.divergence.sum() + self.activities.divergence.sum()
@@ -146,7 +143,7 @@ class Factorisation:
     def estimate(self, table: Changes) -> Estimates:
         """Regress any labels' changes on the weights."""
         n_programmes = self.weights.mean.shape[1]
-        design = np.c_[self.weights.mean, table.slopes]
+        design = np.c_[self.weights.mean + self._offset, table.slopes]
         ridge = np.arange(design.shape[1]) >= n_programmes
         fitted = None
         for _ in range(3):
@@ -161,7 +158,9 @@ class Factorisation:
         # A guide or a replicate that responds more does so in all of a programme's genes at once.
         for row, inverse in enumerate(covariance):
             influence = inverse[:n_programmes] @ design.T * precision[row]
-            variance[row] += np.square((influence * np.sign(self.weights.mean.T)) @ np.sqrt(table.units[row]))
+            variance[row] += np.square(
+                (influence * np.sign(self.weights.mean.T)) @ np.sqrt(table.between[row])
+            )
         activities = solved[:, :n_programmes]
         return Estimates(activities[:-1] - activities[-1], np.sqrt(variance[:-1] + variance[-1]))
 
@@ -171,7 +170,7 @@ class Factorisation:
 
     def _fitted(self) -> np.ndarray:
         shared = self._background @ self._table.slopes.T + self._intercept
-        return self._padded(self.activities.mean) @ self.weights.mean.T + shared
+        return self._padded(self.activities.mean) @ (self.weights.mean + self._offset).T + shared
 
     def _uncertainty(self) -> np.ndarray:
         """Return the posterior variance of the factors' product."""
@@ -182,9 +181,9 @@ class Factorisation:
     def _linearise(self, table: Changes, fitted: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """Return the working response and its precision. Logs of a few counts would be biased."""
         if fitted is None:
-            return table.change, 1 / (_variance(table, table.change) + self._misfit)
+            return table.change, 1 / (noise(table, table.change) + self._misfit)
         fitted = np.clip(fitted, -10, 10)
-        variance = _variance(table, fitted)
+        variance = noise(table, fitted)
         relative = table.ratio * np.exp(-fitted)
         bound = 1 + _LINEAR_RANGE * np.sqrt(variance)
         residual = np.minimum(relative, bound) - 1 + np.log(np.maximum(relative / bound, 1))
@@ -199,12 +198,26 @@ class Factorisation:
         centre = precision.T @ activities / total[:, None]
         level = (precision * response).sum(axis=0) / total
         gram -= total[:, None, None] * centre[:, :, None] * centre[:, None, :]
-        self.weights.update(gram, (precision * (response - level)).T @ activities)
-        self._intercept = level - (centre * self.weights.mean).sum(axis=1)
+        products = (precision * (response - level)).T @ activities
+        if self._table.relative and len(gram) >= _MIN_OFFSET_GENES:
+            self._update_offset(gram, products)
+        self.weights.update(gram, products - gram @ self._offset)
+        self._intercept = level - (centre * (self.weights.mean + self._offset)).sum(axis=1)
+
+    def _update_offset(self, gram: np.ndarray, products: np.ndarray) -> None:
+        """Take the median gene to be unchanged at first, and then the genes that seem to be."""
+        precision = np.einsum("gkk->gk", gram).clip(1e-12)
+        left = (products - np.einsum("gkl,gl->gk", gram, self.weights.mean + self._offset)) / precision
+        trust = np.sqrt(precision) * (1.01 - self.weights.probability)
+        if self._n_rounds:
+            self._offset += np.array(list(map(weighted_median, (left + self.weights.mean).T, trust.T)))
+        else:
+            alone = np.linalg.solve(gram + 1e-6 * np.eye(gram.shape[1]), products[..., None])[..., 0]
+            self._offset += np.array(list(map(weighted_median, alone.T, trust.T)))
 
     def _update_labels(self, response: np.ndarray, precision: np.ndarray) -> None:
         table, k = self._table, self.weights.mean.shape[1]
-        design = np.c_[self.weights.mean, table.slopes]
+        design = np.c_[self.weights.mean + self._offset, table.slopes]
         gram = grams(precision, design, np.c_[self.weights.variance, 0 * table.slopes])
         products = precision * (response - self._intercept) @ design
         # Each label's background is integrated out.
@@ -222,6 +235,7 @@ class Factorisation:
             strongest = _strongest(self.activities.mean)
             self.activities.rescale(1 / strongest)
             self.weights.rescale(strongest)
+            self._offset *= strongest
 
     def _update_misfit(self, response: np.ndarray, precision: np.ndarray) -> None:
         excess = np.square(response - self._fitted()) + self._uncertainty() - 1 / precision
@@ -229,56 +243,15 @@ class Factorisation:
         self._misfit = np.maximum(self._misfit + step, 0)
 
 
-def factorise(table: Changes, axes: np.ndarray) -> Factorisation:
-    """Start from the labels' places on some axes, turned to make one factor sparse or the other."""
-    root = np.sqrt(table.n_cells[:-1, None])
-    patterns = linalg.orth(root * axes)
-    scores = (table.change / np.sqrt(_variance(table, table.change)))[:-1].T @ patterns
-    rotations = varimax(np.arcsinh(scores / 3) * 3), varimax(patterns)
-    fits = [Factorisation(table, patterns @ rotation / root).run(_FIRST_ROUNDS) for rotation in rotations]
-    fit = max(fits, key=lambda fit: fit.evidence).run(2 * _FIRST_ROUNDS)
-    while (smaller := _simplified(table, fit)) is not None:
-        if not smaller.activities.mean.size:
-            return smaller
-        fit = smaller
-    return fit.run()
+def weighted_median(values: np.ndarray, weights: np.ndarray) -> float:
+    """Return the value that has half of the weight on either side."""
+    order = np.argsort(values, kind="stable")
+    return float(values[order][np.searchsorted(weights[order].cumsum(), weights.sum() / 2)])
 
 
-def _simplified(table: Changes, fit: Factorisation) -> Factorisation | None:
-    """Return a fit without a programme that explains too little, or with the two most alike made one.
-
-    There are more axes than causes where a response is curved, or where targets lower their own genes.
-    """
-    activities, weights = fit.activities.mean, fit.weights.mean
-    precision = 1 / _variance(table, table.change)[:-1]
-    explained = ((activities.T**2 @ precision) * weights.T**2).sum(axis=1) / 2
-    gain = explained - fit.weights.divergence - fit.activities.divergence
-    alive = np.arange(len(gain)) != np.where(gain.min() < _MIN_GAIN, gain.argmin(), -1)
-    if not alive.all():
-        smaller = Factorisation(table, activities[:, alive])
-        return smaller.run(2 * _FIRST_ROUNDS) if alive.any() else smaller
-    gram = weights.T * precision.mean(axis=0) @ weights
-    cosines = np.abs(np.triu(gram / np.sqrt(np.outer(np.diag(gram), np.diag(gram))), 1))
-    first, second = np.unravel_index(cosines.argmax(), cosines.shape)
-    if cosines.max() < _ALIKE:
-        return None
-    start = activities.copy()
-    start[:, first] += gram[first, second] / gram[first, first] * start[:, second]
-    merged = Factorisation(table, np.delete(start, second, axis=1)).run(2 * _FIRST_ROUNDS)
-    return merged if cosines.max() > _SAME or merged.evidence > fit.evidence else None
-
-
-def varimax(loadings: np.ndarray) -> np.ndarray:
-    """Return the rotation after which each row follows few columns (Kaiser 1958)."""
-    rotation = np.eye(loadings.shape[1])
-    for _ in range(_VARIMAX_STEPS):
-        turned = loadings @ rotation
-        rotation = linalg.polar(loadings.T @ (turned**3 - turned * np.square(turned).mean(axis=0)))[0]
-    return rotation
-
-
-def _variance(table: Changes, change: np.ndarray) -> np.ndarray:
-    return table.counting * np.exp(-change) + table.cells + table.units
+def noise(table: Changes, change: np.ndarray) -> np.ndarray:
+    """Return the variance of each entry, if its true log change is this."""
+    return table.counting * np.exp(-change) + table.cells + table.between
 
 
 def _strongest(values: np.ndarray) -> np.ndarray:

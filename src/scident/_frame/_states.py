@@ -7,14 +7,16 @@ mixture is fitted by expectation maximisation. A state that controls have too is
 from __future__ import annotations
 
 import numpy as np
+import pandas as pd
 from scipy import special, stats
 from sklearn.utils.extmath import randomized_svd
 
-from ._changes import Changes
-from ._sparse import Factorisation, grams, varimax
+from ._changes import BACKGROUND_AXES, GENES_PER_AXIS, Changes
+from ._search import varimax
+from ._sparse import Factorisation, grams
 
-_BACKGROUND_AXES = 15
-_GENES_PER_AXIS = 6
+# A component of the background must be this many times as long as the longest of noise.
+_ABOVE_NOISE = 1.05
 _CANDIDATES = 30
 _LEVEL = 0.01
 _MAX_RESIDUAL = 4
@@ -43,9 +45,12 @@ class Background:
         Cells by genes, and the size factors.
     covariates
         Cells by columns of a design matrix, which spans the intercept.
+    relative
+        As in :class:`Changes`.
     """
 
-    def __init__(self, counts: np.ndarray, size: np.ndarray, covariates: np.ndarray):
+    def __init__(self, counts: np.ndarray, size: np.ndarray, covariates: np.ndarray, relative: bool):
+        self._relative = relative
         self.counts = counts
         self._size = size[:, None].astype(np.float32)
         self._covariates = covariates
@@ -56,8 +61,11 @@ class Background:
         """Fit, given the factor by which its state raises each count. Only ``rows`` set the components."""
         values = np.log1p(self.counts / (self._size * factor))
         values = (values - values[rows].mean(axis=0)) / np.sqrt(values[rows].std(axis=0) + 0.05)
-        n_axes = min(_BACKGROUND_AXES, values.shape[1] // _GENES_PER_AXIS)
-        scores = values @ randomized_svd(values[rows], max(n_axes, 1), random_state=0)[2][:n_axes].T
+        n_axes = min(BACKGROUND_AXES, values.shape[1] // GENES_PER_AXIS)
+        _, lengths, axes = randomized_svd(values[rows], max(n_axes, 1), random_state=0)
+        # Components of mere noise would still take up a programme, since they hold its genes.
+        noise = randomized_svd(np.random.default_rng(0).permuted(values[rows], axis=0), 1, random_state=0)[1]
+        scores = values @ axes[lengths > _ABOVE_NOISE * noise][:n_axes].T
         design = np.c_[self._covariates, scores / (scores.std(axis=0) + 1e-6)].astype(np.float32)
         ridge = np.diag(np.where(np.arange(design.shape[1]) < self._covariates.shape[1], 1e-2, 10))
         for _ in range(n_steps):
@@ -96,9 +104,10 @@ class Background:
             ratio=seen / expected,
             counting=(counted + 1e-6) / expected**2,
             cells=np.maximum(expected - counted, 0) / expected**2 + 1e-12,
-            units=0 * seen,
+            between=0 * seen,
             slopes=np.zeros((seen.shape[1], 0)),
             n_cells=member.sum(axis=1),
+            relative=self._relative,
         )
 
     def log_ratios(self, weights: np.ndarray) -> np.ndarray:
@@ -114,7 +123,7 @@ class Background:
 
 
 def find_states(
-    background: Background, control: np.ndarray, max_states: int
+    background: Background, control: np.ndarray, replicate: np.ndarray | None, max_states: int
 ) -> tuple[Factorisation, np.ndarray] | None:
     """Return the states' weights, and cells by states with that of no response last; or ``None`` if none."""
     held_out = np.arange(len(control)) % _HELD_OUT == 0
@@ -132,6 +141,8 @@ def find_states(
             ratios = background.log_ratios(weights)
             member, shares = _expectation(ratios, control)
         confirmed = _in_excess(ratios[held_out, :-1], control[held_out])
+        if replicate is not None:
+            confirmed &= _in_most_replicates(ratios[:, :-1], control, replicate)
         weights = weights[:, _real(weights, shares, confirmed)[:max_states]]
         ratios = background.log_ratios(weights)
         member, shares = _expectation(ratios, control)
@@ -179,6 +190,19 @@ def _in_excess(scores: np.ndarray, control: np.ndarray) -> np.ndarray:
     far = scores > np.quantile(scores, 0.9, axis=0)
     pvalues = stats.hypergeom.sf(far[~control].sum(axis=0) - 1, len(far), far.sum(axis=0), (~control).sum())
     return pvalues < _LEVEL / len(pvalues)
+
+
+def _in_most_replicates(scores: np.ndarray, control: np.ndarray, replicate: np.ndarray) -> np.ndarray:
+    """Mark the columns whose top tenth holds more of the perturbed samples, by a t-test between samples."""
+    far = pd.DataFrame(scores > np.quantile(scores, 0.9, axis=0)).groupby([control, replicate]).mean()
+    sides = [np.sqrt(far.loc[side].to_numpy()) for side in (False, True)]
+    if min(map(len, sides)) < 2:
+        return np.zeros(scores.shape[1], bool)
+    moments = [(side.mean(axis=0), side.std(axis=0, ddof=1) + 1e-6, len(side)) for side in sides]
+    return (
+        stats.ttest_ind_from_stats(*moments[0], *moments[1], alternative="greater").pvalue
+        < _LEVEL / scores.shape[1]
+    )
 
 
 def _expectation(ratios: np.ndarray, control: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -92,13 +92,16 @@ class Layout:
         Marks what a target is compared with: the controls or, at high MOI, all cells, less the target's own.
     stratum
         Each cell's combination of batch, categorical covariates and, in a paired design, replicate.
+        ``kinds``, which has a number for every cell of the AnnData, parts them further.
     covariates
         Cells by continuous covariates, as :func:`flexible` gives them.
     replicates
         The donors, animals or wells; ``None`` if there are none.
     """
 
-    def __init__(self, adata: AnnData, design: Design, indices: Cells = None):
+    def __init__(
+        self, adata: AnnData, design: Design, indices: Cells = None, kinds: np.ndarray | None = None
+    ):
         if not isinstance(adata, AnnData):
             raise TypeError(f"adata is a {type(adata).__name__}; pass an AnnData.")
         self.design = design
@@ -117,7 +120,7 @@ class Layout:
         self.rows = self._order(adata, rows)
         self._has_counts = np.ones(len(self.rows), bool)
         self._assign(adata)
-        self._stratify(adata)
+        self._stratify(adata, kinds)
 
     def _order(self, adata: AnnData, rows: np.ndarray) -> np.ndarray:
         return rows
@@ -134,11 +137,12 @@ class Layout:
         self.control = self.assignment.getnnz(axis=1) == 0
         self.reference = self.control | (self.moi == "high")
 
-    def _stratify(self, adata: AnnData) -> None:
+    def _stratify(self, adata: AnnData, kinds: np.ndarray | None) -> None:
         design = self.design
         values = covariates(adata, design, self.rows)[self.rows]
         self.covariates = flexible(values)
         codes = [factor(adata, design, key, self.rows).codes[self.rows] for key in design.factor_keys]
+        codes += [] if kinds is None else [kinds[self.rows]]
         self.stratum = combinations(len(self.rows), *codes)
         self.replicates = None
         if (replicate := self._replicate_codes(adata)) is not None:

@@ -54,8 +54,10 @@ class Screen(Layout):
         Each cell's size factor, from its own counts. It is 1 at the median, and 0 for an empty cell.
     """
 
-    def __init__(self, adata: AnnData, design: Design, indices: Cells = None):
-        super().__init__(adata, design, indices)
+    def __init__(
+        self, adata: AnnData, design: Design, indices: Cells = None, kinds: np.ndarray | None = None
+    ):
+        super().__init__(adata, design, indices, kinds)
         self.var = adata.var[gene_mask(adata)]
         self.genes = gene_symbols(self.var)
         listed = zip(adata.uns.get("guide_targets", ()), adata.uns.get(TARGET_IDS, ()), strict=False)

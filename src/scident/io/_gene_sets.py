@@ -19,7 +19,7 @@ def read_gene_sets(gene_sets: GeneSets) -> dict[str, list[str]]:
     """Return the genes of each set, from a GMT file, a list of such files, or a mapping.
 
     A line of a GMT file holds a set's name, a description and its genes, with tabs between them. The file may
-    be gzipped. Empty sets are left out.
+    be gzipped. Empty sets are left out, and so is a weight after a gene, as in ``MX1,1.0``.
 
     Examples
     --------
@@ -69,4 +69,4 @@ def _lines(path: Path) -> Iterator[tuple[str, str, list[str]]]:
             continue
         if len(row) < 2 or not row[0]:
             raise ValueError(f"Line {number} of {path} is not a line of a GMT file. {_FORMAT}")
-        yield f"Line {number} of {path}", row[0], row[2:]
+        yield f"Line {number} of {path}", row[0], [gene.split(",")[0] for gene in row[2:]]

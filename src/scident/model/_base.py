@@ -440,8 +440,8 @@ class ScreenModel(BaseModelClass):
     def _start(self, cells: CellTable, training: np.ndarray) -> None:
         """Prepare for the first step."""
 
-    def _unaligned(self, cells: CellTable, rows: np.ndarray) -> np.ndarray:
-        """Return the controls that the alignment of the backgrounds is to leave out."""
+    def _unaligned(self, cells: CellTable, training: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Return the controls among the rows that alignment is to leave out."""
         return rows[:0]
 
     def _needs_prior_at_once(self) -> bool:

@@ -18,11 +18,11 @@ from scident._counts import count_matrix
 from scident._frame import (
     MAX_AXES,
     Frame,
+    Kinds,
     by_label,
     fit_principal_axes,
     fit_to_labels,
     fit_to_states,
-    surplus_controls,
 )
 from scident._labels import Labels
 from scident._screen import CellTable, Design
@@ -128,9 +128,10 @@ class MOCOcVAE(ScreenModel):
         design = self.design
         self._size_is_open = n_salient_latent is None
         if n_salient_latent is None:
-            n_salient_latent = max(
-                _USUAL_SIZE, salient_prior.n_axes if isinstance(salient_prior, Frame) else 0
-            )
+            require_whole(1, n_background_latent=n_background_latent, n_hidden=n_hidden)
+            room = min(n_hidden, len(design.genes)) - n_background_latent
+            needed = salient_prior.n_axes if isinstance(salient_prior, Frame) else 1
+            n_salient_latent = max(min(_USUAL_SIZE, room), needed, 1)
         sizes = {
             "n_background_latent": n_background_latent,
             "n_salient_latent": n_salient_latent,
@@ -230,7 +231,8 @@ class MOCOcVAE(ScreenModel):
     def settings(self) -> dict[str, Any]:
         """The arguments that make this model afresh: ``MOCOcVAE(adata, **model.settings)``."""
         supplied = {"salient_prior": self.frame} if self.frame and self.salient_prior == "supplied" else {}
-        return self.init_params_["non_kwargs"] | self.init_params_["kwargs"]["objective"] | supplied
+        size = {"n_salient_latent": None} if self._size_is_open else {}
+        return self.init_params_["non_kwargs"] | self.init_params_["kwargs"]["objective"] | supplied | size
 
     @property
     def frame(self) -> Frame | None:
@@ -343,8 +345,8 @@ class MOCOcVAE(ScreenModel):
         frame = self.frame if self.salient_prior in FITTED else None
         self._prior.start(self.module, frame, self.adata, cells, training, self._linear_start)
 
-    def _unaligned(self, cells: CellTable, rows: np.ndarray) -> np.ndarray:
-        return rows[:0] if self.module.reader is None else surplus_controls(cells, rows)
+    def _unaligned(self, cells: CellTable, training: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return rows[:0] if self.module.reader is None else Kinds(cells, training).surplus(rows)
 
     def _needs_prior_at_once(self) -> bool:
         # Random weights would settle on axes of their own during a warm-up, and no step undoes a reflection.

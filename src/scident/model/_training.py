@@ -104,7 +104,7 @@ def train(
         model._start(cells, training)
     rng = np.random.default_rng([model.seed, 1, done])
     marked = replace(cells, labels=cells.labels.copy())
-    marked.labels[model._unaligned(cells, rows)] = -1
+    marked.labels[model._unaligned(cells, training, rows)] = -1
     batches = TrainingBatches(marked, training, batch_size, ROUND, rng, hardware.n_processes)
     per_unit = {"max_epochs": batches.steps_per_pass, "max_steps": 1}
     limit = min(

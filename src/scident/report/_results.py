@@ -175,6 +175,11 @@ class Results:
                 lines.append(
                     "Training stopped before it converged, so the programmes and clusters may change."
                 )
+        if self.programmes is not None and self.programmes.frame and self.programmes.frame.within_kinds:
+            lines.append(
+                "Controls and perturbed cells hold different mixes of cell types or states. Programmes "
+                "compare cells of one kind, but hits and genes also count the change of mix."
+            )
         if self.trust is not None:
             lines += [
                 f"The {row.block} block shows {row.column!r}, which explains {row.variance:.0%} of it."

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import numpy as np
 import pandas as pd
-from scipy import special
+from scipy import stats
 
 from scident._effects import Engine
 from scident._frame import Factors, regress
@@ -18,7 +19,11 @@ def activity_table(engine: Engine, factors: Factors, *, own: bool) -> pd.DataFra
     tables = (factors.activities, factors.standard_errors) if own else regress(engine, factors.weights)
     targets = engine.table.index
     activity, error = (table.reindex(targets).to_numpy(float).ravel() for table in tables)
-    margin = special.ndtri(0.975) * error
+    screen = engine.screen
+    df = np.full(len(targets), np.inf)
+    if screen.replicates is not None:
+        df = np.maximum(screen.replicates.samples(screen.assignment.T.tocsr(), screen.reference).df, 1)
+    margin = np.repeat(stats.t.ppf(0.975, df), factors.weights.shape[1]) * error
     columns = {
         "activity": activity,
         "standard_error": error,

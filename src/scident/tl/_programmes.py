@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 # A decoded gene is listed only if its score is this share of its programme's best, or more.
 _MIN_SCORE = 0.2
+_MIN_SHARED = 0.1
 # A hit is clustered only if its squared shift is this many times the noise, which fixes its direction to 20
 # degrees.
 _MIN_SIGNAL = 10
@@ -74,7 +75,7 @@ def programmes(
     chosen = chosen_hits(adata, engine, hits)
     frame: Frame | None
     if is_model(model):
-        frame = model.frame if model.frame and model.frame.programmes else None
+        frame = model.frame if _applies(model.frame, screen) else None
         used = decoded_axes(model) if frame is None else np.arange(frame.n_axes)
         salient = latent(adata, model, screen, "salient")
     else:
@@ -92,7 +93,7 @@ def programmes(
     if frame is not None:
         factors = frame.programmes or Factors(*(pd.DataFrame(dtype=float) for _ in fields(Factors)))
         columns = _frame_genes(screen, factors, frame.units)
-        activities = activity_table(engine, factors, own=_is_fitted_to(screen, model))
+        activities = activity_table(engine, factors, own=screen.moi == "low" and not is_model(model))
     elif is_model(model):
         columns = _decoded_genes(adata, model, screen, salient, used)
     if key_added is not None:
@@ -108,12 +109,11 @@ def programmes(
     return Programmes(_with_lists(_long(columns, screen), n_genes), targets, clusters, activities, frame)
 
 
-def _is_fitted_to(screen: Screen, model: DesignOrModel) -> bool:
-    """Say whether the frame's rows are the targets of these very cells."""
-    if screen.moi != "low" or not is_model(model):
-        return screen.moi == "low"
-    same_cells = model.design.labels == screen.labels.value_counts().to_dict()
-    return same_cells and model.salient_prior == "fixed" and model.design.reference_width is None
+def _applies(frame: Frame | None, screen: Screen) -> bool:
+    """Say whether a model's frame has programmes, and the screen has some of their genes."""
+    if frame is None or frame.programmes is None:
+        return False
+    return bool(frame.programmes.weights.index.isin(screen.var.index.astype(str)).mean() >= _MIN_SHARED)
 
 
 def _frame_genes(screen: Screen, factors: Factors, units: pd.Series | None) -> dict[str, pd.DataFrame]:
