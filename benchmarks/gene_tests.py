@@ -113,11 +113,11 @@ ALL = ["pysceptre", "PyDESeq2", "Wilcoxon"]
 
 
 def power():
-    """Planted effects. PyDESeq2 sums by Papalexi's replicate or by Kang's donor."""
+    """Planted effects. PyDESeq2 sums by replicate or donor. pysceptre is too slow for all Kang's genes."""
     cases = {
-        "three abundant genes rise four-fold (9)": (planted.abundant_genes, 3, ALL, 1),
-        "40 steady genes fall by 30%, 16 targets (640)": (planted.steady_genes, 3, CELLS, 1),
-        "one gene falls by 80%, 15 targets (15)": (planted.one_gene, 3, CELLS, 1),
+        "three abundant genes rise four-fold (9)": (planted.abundant_genes, 3, ["PyDESeq2", "Wilcoxon"], 1),
+        "40 steady genes fall by 30%, 16 targets (640)": (planted.steady_genes, 3, ["Wilcoxon"], 1),
+        "one gene falls by 80%, 15 targets (15)": (planted.one_gene, 3, ["Wilcoxon"], 1),
         "guides of efficacy 1, 0.7 and 0, 10 targets (30)": (planted.uneven_guides, 10, ALL, 10),
         "three guides a cell, 20 of 50 targets (60)": (planted.three_guides_a_cell, 10, CELLS, 3),
         "three paired donors (100)": (

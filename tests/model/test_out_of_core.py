@@ -178,7 +178,7 @@ def test_the_counts_are_never_all_in_memory(tmp_path, monkeypatch):
         tl.hits(cells, model)
         tl.genes(cells, model)
 
-    analyse(stored(adata[::50].copy(), tmp_path / "few.h5ad"))  # compiles the loops
+    analyse(backed)  # compiles the loops
     tracemalloc.start()
     analyse(backed)
     peak = tracemalloc.get_traced_memory()[1]

@@ -113,7 +113,7 @@ def test_the_reader_finds_the_mode_of_the_negative_binomial_posterior(seed):
         mean = np.exp(log_mean + s @ weights)
         return np.square(s - state).sum() / 2 - stats.nbinom.logpmf(counts, 3, 3 / (3 + mean)).sum()
 
-    reader = Reader(torch.arange(60), torch.ones(2), torch.tensor(state[None]), torch.ones(1))
+    reader = Reader(torch.arange(60), torch.ones(2), torch.tensor(state[None]), torch.ones(1), torch.ones(0))
     read = reader(*(torch.tensor(x).float() for x in (counts[None], log_mean[None], weights)), 1 / 3)
     np.testing.assert_allclose(read[0], optimize.minimize(loss, state).x, atol=0.05)
 
@@ -121,7 +121,7 @@ def test_the_reader_finds_the_mode_of_the_negative_binomial_posterior(seed):
 def test_the_mixtures_bound_is_the_log_sum_of_its_components():
     states, shares = torch.tensor([[0.0], [3.0]]), torch.tensor([0.3, 0.7])
     posterior = Gaussian(torch.tensor([[1.2, 0.5]]), torch.tensor([[-0.5, 0.2]]))
-    centre, extra = Reader(torch.arange(1), torch.ones(1), states, shares).mix(posterior.mean)
+    centre, extra = Reader(torch.arange(1), torch.ones(1), states, shares, torch.ones(0)).mix(posterior.mean)
     each = [posterior.kl(Gaussian(torch.tensor([[mean, 0.0]]), torch.zeros(1, 2))) for mean in (0.0, 3.0)]
     expected = -(shares @ torch.exp(-torch.cat(each))).log()
     assert float(posterior.kl(Gaussian(centre, 0 * centre)) + extra) == pytest.approx(

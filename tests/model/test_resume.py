@@ -159,6 +159,6 @@ def test_the_command_goes_on_after_a_kill_during_a_write(screen, tmp_path, monke
         main()
     assert "from step 100" in caplog.text
     assert not [*Path("out").glob(".*"), *Path("out").glob("checkpoint*")]
-    unbroken = quick_model(screen, max_steps=250, n_background_latent=10, n_salient_latent=10, n_hidden=128)
+    unbroken = quick_model(screen, max_steps=250, n_background_latent=10, n_salient_latent=None, n_hidden=128)
     annotated = io.read_backed("out/annotated.h5ad")
     np.testing.assert_array_equal(latents(MOCOcVAE.load("out/model", annotated)), latents(unbroken))

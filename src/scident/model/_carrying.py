@@ -31,7 +31,8 @@ def carry(module: ContrastiveModule, design: FittedDesign, frame: Frame, control
     trust = np.interp(information.sum(axis=1), _TRUSTED, (1, 0))
     shares = np.append((1 - control_share) * frame.n_cells / frame.n_cells.sum(), control_share)
     states = _states(np.pad(frame.means, ((0, 1), (0, 0))), shares)
-    parts = _best_genes(information) if trust.any() else np.zeros(0, int), trust, *states
+    levels = np.ones(len(module.decoder.level_effects), bool)
+    parts = _best_genes(information) if trust.any() else np.zeros(0, int), trust, *states, levels
     module.carry(torch.tensor(weights), Reader(*map(torch.tensor, parts)))
     n_background = module.background_encoder.sizes[1]
     module.decoder.first.weight[:, n_background : n_background + len(weights)] = 0

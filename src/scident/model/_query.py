@@ -180,10 +180,14 @@ def _grown(
     state: dict[str, Tensor], fresh: dict[str, Tensor], old: FittedDesign, design: FittedDesign
 ) -> dict[str, Tensor]:
     """Put the reference's rows into the larger tables of labels and levels."""
-    by_level = ["decoder.level_effects", "level_offsets"]
+    by_level = ["decoder.level_effects", "level_offsets", "reader.levels"]
+    if "reader.levels" in state:
+        fresh = fresh | {
+            name: x for name, x in state.items() if name.startswith(("reader.", "head.programmes"))
+        }
+        fresh["reader.levels"] = torch.zeros_like(fresh["decoder.fixed_levels"])
     own = [*by_level, "decoder.first_level", "decoder.fixed_levels"]
     grown = {name: value if name in own else state[name] for name, value in fresh.items()}
-    grown |= {name: value for name, value in state.items() if name.startswith(("reader.", "head.programmes"))}
     for name in (name for name in fresh if name.startswith("prior.")):
         grown[name] = torch.zeros_like(fresh[name])
         grown[name][: len(old.labels)] = state[name][:-1]

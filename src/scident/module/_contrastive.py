@@ -141,7 +141,9 @@ class ContrastiveModule(BaseModuleClass):
         assert self.reader is not None
         assert self.head.programmes is not None
         salient = background.new_zeros(len(background), self.prior.fixed_mean.shape[1])
-        hidden = self.decoder(background, salient, batch.categories, batch.continuous, frozen=True)
+        hidden = self.decoder(
+            background, salient, batch.categories, batch.continuous, levels=self.reader.levels
+        )
         genes = self.reader.genes
         log_shape = self.head.bounded_log_shape()
         salient[:, : self.decoder.n_direct] = self.reader(

@@ -61,13 +61,15 @@ class Decoder(nn.Module):
         categories: Tensor,
         continuous: Tensor,
         *,
-        frozen: bool = False,
+        levels: Tensor | None = None,
     ) -> Tensor:
-        """Return the last hidden layer. If ``frozen``, a level that a query adds has no effect."""
+        """Return the last hidden layer. If ``levels`` is given, only those that it marks have an effect."""
         hidden = self.first(torch.cat([background, salient, continuous], dim=1))
         if len(self.first_level):
             effects: Tensor = self.level_effects
             if self.fixed_levels is not None:
-                effects = torch.where(self.fixed_levels[:, None], effects.detach(), effects * (not frozen))
+                effects = torch.where(self.fixed_levels[:, None], effects.detach(), effects)
+            if levels is not None:
+                effects = effects * levels[:, None]
             hidden = hidden + nn.functional.embedding(categories + self.first_level, effects).sum(1)
         return torch.cat([salient[:, : self.n_direct], self.rest(hidden)], dim=1)

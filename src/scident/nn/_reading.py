@@ -28,19 +28,24 @@ class Reader(nn.Module):
         For each programme, this reading's share in the posterior mean. The rest is the encoder's.
     states, shares
         The labels' means, and the share of the cells that has each.
+    levels
+        Marks the covariates' levels that the reading allows for. A query's own are not among them, so that
+        fitting their effects moves no embedding.
     """
 
     genes: Tensor
     trust: Tensor
     states: Tensor
     shares: Tensor
+    levels: Tensor
 
-    def __init__(self, genes: Tensor, trust: Tensor, states: Tensor, shares: Tensor):
+    def __init__(self, genes: Tensor, trust: Tensor, states: Tensor, shares: Tensor, levels: Tensor):
         super().__init__()
         self.register_buffer("genes", genes.clone())
         self.register_buffer("trust", trust.float().clone())
         self.register_buffer("states", states.float().clone())
         self.register_buffer("shares", shares.float().clone())
+        self.register_buffer("levels", levels.clone())
 
     def forward(
         self, counts: Tensor, log_mean: Tensor, weights: Tensor, dispersion: Tensor | float
