@@ -1,3 +1,4 @@
+import gc
 import tracemalloc
 
 import anndata
@@ -166,6 +167,8 @@ def test_the_counts_are_never_all_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr("scident._screen._stream._COLUMN_ENTRIES", 2**19)
     monkeypatch.setattr("scident._frame._summary._SAMPLE_CELLS", 400)
     monkeypatch.setattr("scident._effects._space._SAMPLE_CELLS", 500)
+    monkeypatch.setattr("scident._effects._distance._SAMPLE_CELLS", 500)
+    monkeypatch.setattr("scident._frame._kinds._SAMPLE_CELLS", 500)
     monkeypatch.setattr("scident._effects._null._DRAWS", 100)
     adata = poisson_screen(np.repeat(["a", "b", "c", "control"], 7000), n_genes=400)
     adata.X = sparse.csr_matrix(adata.X)
@@ -174,11 +177,12 @@ def test_the_counts_are_never_all_in_memory(tmp_path, monkeypatch):
     def analyse(cells):
         pp.select_genes(cells, n_top_genes=390)
         model = quick_model(cells)
+        gc.collect()  # Lightning's trainer is a cycle, which holds the buffers until Python next looks
         tl.embed(cells, model)
         tl.hits(cells, model)
         tl.genes(cells, model)
 
-    analyse(backed)  # compiles the loops
+    analyse(adata[::50].copy())  # compiles the loops
     tracemalloc.start()
     analyse(backed)
     peak = tracemalloc.get_traced_memory()[1]
