@@ -8,6 +8,7 @@ from support import poisson_screen
 
 import scident
 from scident import Design, analyse, tl
+from scident._frame import _fitting
 from scident._screen import Screen
 from scident.model import Frame, MOCOcVAE
 
@@ -86,8 +87,8 @@ def test_the_tests_stand_if_no_frame_can_be_fitted(screen):
 
 def test_a_run_that_trains_fits_one_frame(screen, monkeypatch):
     fitted = []
-    fit = Frame.from_cells
-    monkeypatch.setattr(Frame, "from_cells", lambda *args: fitted.append(fit(*args)) or fitted[-1])
+    fit = _fitting._fit_to_screen
+    monkeypatch.setattr(_fitting, "_fit_to_screen", lambda *args: fitted.append(fit(*args)) or fitted[-1])
     other = Frame.fit(screen, DESIGN)
     results = analyse(screen, DESIGN, compare=other, max_steps=2, accelerator="cpu")
     assert len(fitted) == 2
