@@ -21,7 +21,7 @@ PEERS = {
 }
 OURS = {name: {"variant": name, "salient_prior": "standard"} for name in VARIANTS}
 # Of 0.1, 1 and 10, this weight clustered another spike-in screen best.
-OURS["U-cVAE-tuned"] = OURS["U-cVAE"] | {"penalty_weight": 1.0}
+OURS["U-cVAE-tuned"] = OURS["U-cVAE"] | {"penalty_weight": 0.1}
 OURS["mixture"] = {"salient_prior": "mixture"}
 MODELS = ["cPCA", *PEERS, *OURS]
 SHORT_LIST = ["cPCA", "VAE", "ContrastiveVI", "MO-CO-cVAE", "default"]
