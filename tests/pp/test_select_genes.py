@@ -18,14 +18,16 @@ def test_the_choice_is_scanpys_and_no_gene_is_lost(screen, storage, batch_key):
     assert screen.var["scident_selected"].tolist() == expected.var["highly_variable"].tolist()
 
 
-def test_the_model_uses_only_the_marked_genes(screen):
+def test_a_model_with_no_programmes_uses_only_the_marked_genes(screen):
     select_genes(screen, n_top_genes=20)
     subset = screen[:, screen.var["scident_selected"]].copy()
     size = {"size_factor_key": "depth"}
     screen.obs["depth"] = subset.obs["depth"] = np.ravel(screen.X.sum(axis=1))
-    model = quick_model(screen, setup=size)
+    model = quick_model(screen, setup=size, salient_prior="standard")
     assert model.get_normalized_expression().columns.equals(subset.var_names)
-    np.testing.assert_array_equal(latents(model), latents(quick_model(subset, setup=size)))
+    np.testing.assert_array_equal(
+        latents(model), latents(quick_model(subset, setup=size, salient_prior="standard"))
+    )
 
 
 def test_named_genes_are_kept_and_a_small_panel_is_kept_whole(screen):
