@@ -1,10 +1,12 @@
 import os
+import sys
 
 import anndata
 import pytest
 from hypothesis import settings
 from support import SHARED, quick_model
 
+from scident import cli
 from scident.datasets import demo_screen
 
 # The workers start after this. Each takes one thread, since busy processes slow each other's threads badly.
@@ -59,3 +61,24 @@ def fitted():
     """Four programmes of two targets each, and a converged model. Copy the cells to change them."""
     adata = demo_screen(n_cells=2000)
     return adata, quick_model(adata, max_steps=1200, n_background_latent=6, n_salient_latent=6, n_hidden=64)
+
+
+@pytest.fixture
+def scident(tmp_path, monkeypatch):
+    """Run a command line in an empty folder, and return its exit status or message."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(line):
+        monkeypatch.setattr(sys, "argv", ["scident", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def unperturbed():
+    """Cell types and no perturbation. Tests must not change it."""
+    adata = demo_screen(n_cells=10_000)
+    return adata[adata.obs["perturbation"] == "control"].copy()

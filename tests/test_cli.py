@@ -10,26 +10,10 @@ import pandas as pd
 import pytest
 from support import poisson_screen
 
-from scident import cli
 from scident._files import write_csv
 from scident.model import MOCOcVAE
 from scident.report._manifest import MANIFEST
 from scident.report._outputs import OUTPUTS
-
-
-@pytest.fixture
-def scident(tmp_path, monkeypatch):
-    """Run a command line in an empty folder, and return its exit status or message."""
-    monkeypatch.chdir(tmp_path)
-
-    def call(line):
-        monkeypatch.setattr(sys, "argv", ["scident", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code
-
-    return call
-
 
 RUN = "run screen.h5ad --perturbation-key perturbation --control control --out out --max-steps 20"
 QUICK = f"{RUN} --no-model"

@@ -1,7 +1,6 @@
 """From Cell Ranger's folders to results, with no flag but the folder for them."""
 
 import re
-import sys
 from pathlib import Path
 
 import anndata
@@ -17,20 +16,6 @@ from scident.datasets._cell_ranger import random_barcodes, write_outs
 from scident.datasets._demo_lanes import write_demo_lanes
 
 LANES = "run lane1/outs lane2/outs --out out"
-
-
-@pytest.fixture
-def scident(tmp_path, monkeypatch):
-    """Run a command line in an empty folder, and return its exit status or message."""
-    monkeypatch.chdir(tmp_path)
-
-    def call(line):
-        monkeypatch.setattr(sys, "argv", ["scident", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code
-
-    return call
 
 
 @pytest.fixture

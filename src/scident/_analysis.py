@@ -17,8 +17,9 @@ from scident._counts import count_matrix
 from scident._effects import Engine
 from scident._frame import Frame
 from scident._gene_names import listed_pairs
-from scident._keys import BLOCKS, NOTES, obsm_key
+from scident._keys import BLOCKS, obsm_key
 from scident._labels import Labels, as_list, obs_column
+from scident._notes import add_notes
 from scident._screen import Design, Screen
 from scident.io._gene_sets import GeneSets, read_gene_sets
 from scident.report import Results
@@ -130,7 +131,7 @@ def analyse(
     adata = _without_earlier_slots(adata)
     if adata.var_names.has_duplicates:
         repeated = listing(adata.var_names[adata.var_names.duplicated()].unique(), 5)
-        adata.uns[NOTES] = [*adata.uns.get(NOTES, []), f"Repeated gene names were numbered: {repeated}."]
+        add_notes(adata, f"Repeated gene names were numbered: {repeated}.")
         adata.var_names_make_unique()
     if train and n_top_genes is not None:
         pp.select_genes(

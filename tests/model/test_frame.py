@@ -14,7 +14,7 @@ from scident._effects import _directions
 from scident._frame import _summary
 from scident._screen import CellTable, Stream, one_hot
 from scident._screen._whitening import Whitening
-from scident.datasets import demo_screen, spike_in_screen
+from scident.datasets import spike_in_screen
 from scident.model import Frame
 
 
@@ -23,15 +23,8 @@ def fit(adata, **arguments):
 
 
 @pytest.fixture(scope="module")
-def cells():
-    """Cell types and no perturbation."""
-    adata = demo_screen(n_cells=10_000)
-    return adata[adata.obs["perturbation"] == "control"].copy()
-
-
-@pytest.fixture(scope="module")
-def spiked(cells):
-    return spike_in_screen(cells, n_programmes=3, targets_per_programme=2, n_null_targets=2)
+def spiked(unperturbed):
+    return spike_in_screen(unperturbed, n_programmes=3, targets_per_programme=2, n_null_targets=2)
 
 
 @pytest.fixture(scope="module")
@@ -79,8 +72,8 @@ def test_shuffled_labels_give_no_axis(spiked):
     assert found.count(0) >= 17
 
 
-def test_lanes_are_not_mistaken_for_perturbations(cells):
-    adata = spike_in_screen(cells, n_programmes=0, n_null_targets=1, n_lanes=3)
+def test_lanes_are_not_mistaken_for_perturbations(unperturbed):
+    adata = spike_in_screen(unperturbed, n_programmes=0, n_null_targets=1, n_lanes=3)
     chance = adata.obs["lane"].map({"lane1": 0.8, "lane2": 0.2, "lane3": 0.0}).astype(float)
     control = np.random.default_rng(0).random(adata.n_obs) < chance
     adata.obs["perturbation"] = np.where(control, "control", np.where(chance > 0, "inert", "unmatched"))
@@ -90,8 +83,8 @@ def test_lanes_are_not_mistaken_for_perturbations(cells):
     assert (within.n_axes, within.means.index.tolist()) == (0, ["inert"])
 
 
-def test_one_perturbation_gives_one_axis(cells):
-    assert fit(spike_in_screen(cells, n_programmes=1, targets_per_programme=1)).n_axes == 1
+def test_one_perturbation_gives_one_axis(unperturbed):
+    assert fit(spike_in_screen(unperturbed, n_programmes=1, targets_per_programme=1)).n_axes == 1
 
 
 def test_many_labels_of_a_few_cells_neither_hide_nor_invent_axes(spiked, monkeypatch):
@@ -130,8 +123,8 @@ def test_principal_axes_of_equal_strength_are_tied(frame):
 
 
 @pytest.mark.parametrize("n_programmes", [0, 2])
-def test_it_survives_json(cells, tmp_path, n_programmes):
-    adata = spike_in_screen(cells, n_programmes=n_programmes, n_null_targets=2)
+def test_it_survives_json(unperturbed, tmp_path, n_programmes):
+    adata = spike_in_screen(unperturbed, n_programmes=n_programmes, n_null_targets=2)
     adata.obs["perturbation"] = adata.obs["perturbation"].cat.rename_categories(
         {"null1": "IFN-β", "null2": "007"}
     )

@@ -13,22 +13,16 @@ from scident import analyse, metrics, pp
 from scident._frame import Kinds
 from scident._frame._sparse import Side
 from scident._screen import FittedDesign
-from scident.datasets import demo_screen, spike_in_screen
+from scident.datasets import spike_in_screen
 from scident.model import Frame, MOCOcVAE
 from scident.nn import Gaussian, Reader, squared_mmd
 from scident.nn._mmd import plain_squared_mmd
 
 
 @pytest.fixture(scope="module")
-def cells():
-    adata = demo_screen(n_cells=10_000)
-    return adata[adata.obs["perturbation"] == "control"].copy()
-
-
-@pytest.fixture(scope="module")
-def spiked(cells):
+def spiked(unperturbed):
     return spike_in_screen(
-        cells, n_programmes=3, targets_per_programme=2, genes_per_programme=20, log2_fold_change=2
+        unperturbed, n_programmes=3, targets_per_programme=2, genes_per_programme=20, log2_fold_change=2
     )
 
 
@@ -151,9 +145,9 @@ def test_the_model_takes_its_size_and_its_genes_from_the_training_cells(spiked, 
 
 
 @pytest.mark.slow
-def test_the_decoder_carries_the_true_fold_changes_and_the_model_beats_the_linear_map(cells):
+def test_the_decoder_carries_the_true_fold_changes_and_the_model_beats_the_linear_map(unperturbed):
     adata = spike_in_screen(
-        cells, n_programmes=3, targets_per_programme=2, genes_per_programme=8, log2_fold_change=2
+        unperturbed, n_programmes=3, targets_per_programme=2, genes_per_programme=8, log2_fold_change=2
     )
     set_up(adata)
     seen = np.arange(adata.n_obs) % 3 > 0
@@ -202,9 +196,9 @@ def test_the_mixture_prior_reads_no_target(spiked, tmp_path):
     assert MOCOcVAE.load(tmp_path, blind).get_elbo(seed=0) == model.get_elbo(seed=0)
 
 
-def test_a_kind_of_cell_that_the_perturbed_cells_lack_is_no_programme(cells):
+def test_a_kind_of_cell_that_the_perturbed_cells_lack_is_no_programme(unperturbed):
     adata = spike_in_screen(
-        cells, n_programmes=1, targets_per_programme=1, genes_per_programme=20, control_fraction=0.5
+        unperturbed, n_programmes=1, targets_per_programme=1, genes_per_programme=20, control_fraction=0.5
     )
 
     def surplus(some):

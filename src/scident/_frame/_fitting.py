@@ -58,6 +58,7 @@ def _fit_to_screen(
     if design.continuous:
         return fit_principal_axes(screen, design, cells, rows, max_axes)
 
+    n_cells = _matched_cells(engine.table, design)
     common = replace(screen.cells(screen.common), labels=cells.labels, control=cells.control)
     summary = Summary(screen, common, rows, len(labels))
     principal, n_found = find_axes(summary, max_axes)
@@ -67,16 +68,16 @@ def _fit_to_screen(
         engine = Engine(screen, small=start.index[small])
     start = start[engine.tested]
     if not start.any(axis=None):
-        return _empty(design, _matched_cells(screen, design))
+        return _empty(design, n_cells)
     factors, activities = find_factors(engine, start, summary.whiten)
     if not activities.any(axis=None):
-        return _empty(design, _matched_cells(screen, design))
+        return _empty(design, n_cells)
     design = design.with_genes(adata, factors.genes[:n_added])
     if design.genes != screen.var.index[screen.common].tolist():
         del summary, engine  # each holds a buffer of cells
         summary = Summary(screen, design.read(adata, rows), rows, len(labels))
     activities = activities.reindex(labels, fill_value=0.0)
-    frame = _of_programmes(design, _matched_cells(screen, design), summary, factors, activities.to_numpy())
+    frame = _of_programmes(design, n_cells, summary, factors, activities.to_numpy())
     return replace(frame, truncated=n_found > max_axes)
 
 
@@ -120,16 +121,13 @@ def fit_principal_axes(
 ) -> Frame:
     """Fit a frame with no programmes, as continuous values have, and the runs of format 1."""
     axes, n_found = find_axes(Summary(layout, cells, rows, len(design.labels), exact=True), max_axes)
-    return replace(_of_axes(design, _matched_cells(layout, design), axes), truncated=n_found > max_axes)
-
-
-def _matched_cells(layout: Layout, design: FittedDesign) -> pd.Series:
-    return (
-        layout.target_table()["n_matched"]
-        .reindex(list(design.labels), fill_value=0)
-        .rename_axis(None)
-        .rename(None)
+    return replace(
+        _of_axes(design, _matched_cells(layout.target_table(), design), axes), truncated=n_found > max_axes
     )
+
+
+def _matched_cells(targets: pd.DataFrame, design: FittedDesign) -> pd.Series:
+    return targets["n_matched"].reindex(list(design.labels), fill_value=0).rename_axis(None).rename(None)
 
 
 def _of_programmes(
