@@ -25,6 +25,7 @@ MIN_SEPARATION = 1.5
 OK = "ok"
 HIT = "hit"
 NO_EFFECT = "no effect found"
+MIX = "change of mix"
 FEW_CELLS = "few cells"
 FEW_REPLICATES = "few replicates"
 NOT_ESTIMABLE = "not estimable"

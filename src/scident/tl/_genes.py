@@ -12,11 +12,11 @@ from anndata import AnnData
 from scident._effects import Engine, qvalues, shrunken
 from scident._features import symbol_column
 from scident._gene_names import listed_pairs, named_genes
-from scident._keys import OK
-from scident._screen import Design, Screen
+from scident._screen import Screen
 from scident._selection import Cells
 
 from ._inputs import DesignOrModel, given_design
+from ._scanpy_slot import scanpy_slot
 
 _VALUES = [
     "log2_fold_change",
@@ -28,18 +28,6 @@ _VALUES = [
     "qvalue",
     "qvalue_screen",
 ]
-# scanpy's slot has a field for each group, and an h5ad file has 64 kB for the fields' names and types.
-_SLOT_BYTES = 60_000
-_FIELD_BYTES = 80
-_SLOT_TARGETS = 200
-_SLOT_GENES = 100
-_SLOT_FIELDS = {
-    "names": "gene",
-    "scores": "score",
-    "logfoldchanges": "log2_fold_change",
-    "pvals": "pvalue",
-    "pvals_adj": "qvalue",
-}
 
 
 def genes(
@@ -122,10 +110,8 @@ def genes(
     table = _table(engine, wanted)
     if key_added is not None:
         adata.uns = {key: value for key, value in adata.uns.items() if key != key_added}
-        top = table[table["status"] == OK].groupby("perturbation", observed=True).head(_SLOT_GENES)
-        if len(top) and pairs is None:
-            # scanpy looks the genes up in var_names.
-            adata.uns[key_added] = _scanpy_slot(top.assign(gene=top.get("gene_id", top["gene"])), design)
+        if pairs is None and (slot := scanpy_slot(table, design)) is not None:
+            adata.uns[key_added] = slot
     return table
 
 
@@ -163,26 +149,3 @@ def _table(engine: Engine, wanted: np.ndarray) -> pd.DataFrame:
     table["unit"] = pd.Categorical.from_codes(np.minimum(gene, 0), [engine.unit])
     table["status"] = pd.Categorical(engine.table["status"])[target]
     return table
-
-
-def _scanpy_slot(top: pd.DataFrame, design: Design) -> dict[str, object]:
-    groups = top.groupby("perturbation", observed=True)
-    strength = groups["score"].agg(lambda score: np.square(score).sum())
-    labels = strength.nlargest(_SLOT_TARGETS).index
-    room = np.cumsum([len(label.encode()) + _FIELD_BYTES for label in labels]) <= _SLOT_BYTES
-    labels = labels[room].sort_values()
-    tables = [groups.get_group(label).sort_values("score", ascending=False) for label in labels]
-    parameters = {
-        "groupby": design.perturbation_key,
-        "reference": design.control[0],
-        "method": "scident",
-        "use_raw": False,
-        "corr_method": "benjamini-hochberg",
-    }
-    return {"params": parameters} | {
-        field: np.rec.fromarrays(
-            [table[column].to_numpy() for table in tables],
-            dtype=[(label, object if column == "gene" else float) for label in labels],
-        )
-        for field, column in _SLOT_FIELDS.items()
-    }
