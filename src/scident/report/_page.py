@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 import pandas as pd
 from matplotlib import pyplot as plt
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from scident import pl
@@ -93,8 +94,9 @@ def _number(value: Any, style: str = ".2f") -> str:
     return format(value, style)
 
 
-def _image(figure: Figure) -> str:
+def _image(drawn: Axes | Figure) -> str:
     """Return a figure as the address of an image, in which a browser runs nothing."""
+    figure: Any = drawn.figure
     stream = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")

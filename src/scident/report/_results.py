@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from anndata import AnnData
@@ -50,6 +50,15 @@ class Results:
         The rate that the hits were called at. It is applied to the genes too.
     self_check, guides, proteins
         What the functions of these names return; ``None`` where the screen has no guides or proteins.
+    groupby
+        The column of ``obs`` with each cell's group, such as its cell type, if one was named.
+    hits_by_group, genes_by_group, responders_by_group, activities_by_group
+        What ``tl.hits``, ``tl.genes``, ``tl.responders`` (its ``targets``) and ``tl.programmes`` (its
+        ``activities``) return with ``groupby``.
+    abundance
+        What ``tl.abundance`` returns: whether a perturbation changes the share of each kind of cell.
+    doses
+        What ``tl.dose_response`` returns, if the design has doses.
     assignment
         What :func:`scident.pp.assign_guides` found, if the guides were called.
     adata
@@ -75,6 +84,13 @@ class Results:
     programme_pathways: pd.DataFrame | None = None
     target_pathways: pd.DataFrame | None = None
     comparison: Comparison | None = None
+    groupby: str | None = None
+    hits_by_group: pd.DataFrame | None = None
+    genes_by_group: pd.DataFrame | None = None
+    responders_by_group: pd.DataFrame | None = None
+    activities_by_group: pd.DataFrame | None = None
+    abundance: pd.DataFrame | None = None
+    doses: Any = None
     assignment: GuideAssignment | None = None
     adata: AnnData | None = None
     settings: Mapping[str, object] = field(default_factory=dict)

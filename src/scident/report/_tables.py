@@ -15,11 +15,22 @@ _CSV_GENE_ROWS = 1_000_000
 _SHEET_GENE_ROWS = 50_000
 
 
-def _genes(results: Results) -> pd.DataFrame:
+def _genes(genes: pd.DataFrame | None, fdr: float) -> pd.DataFrame | None:
     """Return the significant rows, and as many of each target's best as fit."""
-    rank = results.genes.groupby("perturbation", observed=True).cumcount()
-    room = max(_CSV_GENE_ROWS // len(results.audit.targets), 1)
-    return results.genes[(results.genes["qvalue"] <= results.fdr) | (rank < room)]
+    if genes is None:
+        return None
+    lists = _gene_lists(genes)
+    room = max(_CSV_GENE_ROWS // max(lists.ngroups, 1), 1)
+    return genes[(genes["qvalue"] <= fdr) | (lists.cumcount() < room)]
+
+
+def _gene_lists(genes: pd.DataFrame) -> pd.api.typing.DataFrameGroupBy:
+    return genes.groupby([key for key in ("perturbation", "group") if key in genes], observed=True)
+
+
+def _flat(table: pd.DataFrame | None) -> pd.DataFrame | None:
+    """Return a table with its index, if that has a name, as columns."""
+    return None if table is None else table.reset_index(drop=not any(table.index.names))
 
 
 def _guides(results: Results) -> pd.DataFrame:
@@ -46,7 +57,7 @@ def _programmes(results: Results) -> pd.DataFrame | None:
 # To add a table, add a line. The index is not written, and None means that these results lack the table.
 TABLES: dict[str, Callable[[Results], pd.DataFrame | None]] = {
     "hits": lambda results: results.hits.reset_index(),
-    "genes": _genes,
+    "genes": lambda results: _genes(results.genes, results.fdr),
     "guides": _guides,
     "targets": lambda results: None if results.guides is None else results.guides.targets.reset_index(),
     "proteins": lambda results: results.proteins,
@@ -59,6 +70,14 @@ TABLES: dict[str, Callable[[Results], pd.DataFrame | None]] = {
     "target_pathways": lambda results: results.target_pathways,
     "comparison": lambda results: None if results.comparison is None else results.comparison.matches,
     "interactions": lambda results: results.interactions.reset_index(),
+    "hits_by_group": lambda results: _flat(results.hits_by_group),
+    "genes_by_group": lambda results: _genes(results.genes_by_group, results.fdr),
+    "responders_by_group": lambda results: _flat(results.responders_by_group),
+    "programme_activities_by_group": lambda results: _flat(results.activities_by_group),
+    "abundance": lambda results: _flat(results.abundance),
+    "dose_drugs": lambda results: results.doses and _flat(results.doses.drugs),
+    "dose_genes": lambda results: results.doses and _flat(results.doses.genes),
+    "dose_programmes": lambda results: results.doses and _flat(results.doses.programmes),
     "self_check": lambda results: None if results.self_check is None else results.self_check.reset_index(),
     "trust": lambda results: results.trust,
     "design": lambda results: results.audit.targets.reset_index(),
@@ -75,7 +94,10 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
 
 def sheets(tables: dict[str, pd.DataFrame], fdr: float) -> dict[str, pd.DataFrame]:
     """Return the tables with only each target's leading significant genes."""
-    genes = tables["genes"]
-    rank = genes.groupby("perturbation", observed=True).cumcount()
-    leading = rank[genes["qvalue"] <= fdr].nsmallest(_SHEET_GENE_ROWS).index.sort_values()
-    return tables | {"genes": genes.loc[leading]}
+    long = tables.keys() & {"genes", "genes_by_group", "dose_genes"}
+    return tables | {name: _leading(tables[name], fdr) for name in long}
+
+
+def _leading(genes: pd.DataFrame, fdr: float) -> pd.DataFrame:
+    rank = _gene_lists(genes).cumcount()
+    return genes.loc[rank[genes["qvalue"] <= fdr].nsmallest(_SHEET_GENE_ROWS).index.sort_values()]
