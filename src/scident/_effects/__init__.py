@@ -1,5 +1,6 @@
 """What each perturbation did, from the counts. Nothing here reads a model's weights."""
 
+from ._abundance import MixTests, mix_tests
 from ._cell_level import Comparison
 from ._directions import Contrasts, leading, read_out
 from ._engine import Engine
@@ -13,10 +14,12 @@ __all__ = [
     "Comparison",
     "Contrasts",
     "Engine",
+    "MixTests",
     "evidence_without",
     "guide_evidence",
     "held_out_scores",
     "leading",
+    "mix_tests",
     "pair_tests",
     "qvalues",
     "read_out",

@@ -1,0 +1,209 @@
+"""The odds of each kind of cell in each group against its reference, with cells as the unit."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numba
+import numpy as np
+from scipy import sparse
+
+from scident._screen import Matching, Reference, combinations, dense, membership, one_hot
+
+from ._tails import normal_score
+
+# A stratum's shares are drawn toward those of all strata, which count as this many cells.
+_PRIOR_CELLS = 5
+_MAX_FITTED_CELLS = 50_000
+# Taking out other targets leaves at least this much of a kind's share in the reference.
+_MIN_TILT = 0.05
+NO_INFORMATION = 1e6
+
+
+class Odds(NamedTuple):
+    """Groups by kinds: a log odds ratio, its variance, its normal deviate, and its variance if it is zero."""
+
+    change: np.ndarray
+    variance: np.ndarray
+    score: np.ndarray
+    null_variance: np.ndarray
+
+    @property
+    def implied(self) -> np.ndarray:
+        """The variance with which the change gives the score, which knows the tails of few cells."""
+        clear = (np.abs(self.score) > 1) & (self.change * self.score > 0)
+        return np.where(clear, self.change**2 / np.where(clear, self.score**2, 1), self.null_variance)
+
+
+def predicted_shares(reference: Reference, kind: np.ndarray) -> np.ndarray:
+    """Return cells by kinds: the chance of each kind in a reference cell of like stratum and covariates."""
+    counts = dense(reference.by_stratum @ membership(kind, kind.max() + 1).T)
+    overall = (counts.sum(axis=0) + 0.5) / (counts.sum(axis=0) + 0.5).sum()
+    shares = (counts + _PRIOR_CELLS * overall) / (counts.sum(axis=1, keepdims=True) + _PRIOR_CELLS)
+    shares = shares[reference.stratum]
+    cells = np.flatnonzero(reference.cells)
+    cells = cells[:: max(1, len(cells) // _MAX_FITTED_CELLS)]
+    if reference.covariates.shape[1] and len(np.unique(kind[cells])) > 1:
+        from sklearn.linear_model import LogisticRegression
+
+        columns = sparse.hstack([reference.strata, sparse.csr_matrix(reference.covariates)], "csr")
+        fit = LogisticRegression(C=10, solver="newton-cg", tol=1e-6).fit(columns[cells], kind[cells])
+        shares[:, fit.classes_] = np.maximum(fit.predict_proba(columns), 1e-9)
+    return shares
+
+
+class KindCounts:
+    """The cells of each kind that each group, and its reference, has in each stratum.
+
+    Parameters
+    ----------
+    matching, member
+        The groups, which are wholly inside the reference or wholly outside.
+    kinds, predicted
+        Cells by kinds: which each cell is, and :func:`predicted_shares`.
+    unmixing
+        Groups by groups: what frees each of the others in its cells.
+
+    Attributes
+    ----------
+    share, baseline
+        Groups by kinds: the group's shares, and what its reference predicts for them.
+    tilt
+        The factor in ``baseline`` that is due to other groups in the same cells.
+    """
+
+    def __init__(
+        self,
+        matching: Matching,
+        member: sparse.csr_matrix,
+        kinds: sparse.csr_matrix,
+        predicted: np.ndarray,
+        unmixing: sparse.csr_matrix,
+    ):
+        reference = matching.reference
+        group, cell = member.nonzero()
+        matched = matching.taken[group, reference.stratum[cell]] > 0
+        group = group[matched]
+        cell = cell[matched]
+        _, first, slot = np.unique(
+            combinations(len(cell), group, reference.stratum[cell]), return_index=True, return_inverse=True
+        )
+        slots = sparse.csr_matrix((np.ones(len(cell)), (slot, cell)), (len(first), member.shape[1]))
+        stratum = reference.stratum[cell[first]]
+        inside = reference.cells[cell[first], None]
+
+        def sides(values: sparse.csr_matrix | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            own = dense(slots @ values)
+            return own, dense(reference.by_stratum @ values)[stratum] - own * inside
+
+        self._own, self._rest = sides(kinds)
+        n_own = self._own.sum(axis=1)
+        n_rest = self._rest.sum(axis=1)
+        precision = n_own * n_rest / (n_own + n_rest)
+        by_group = one_hot(group[first], member.shape[0]).T.tocsr()
+        self._starts = by_group.indptr
+        total = np.maximum(by_group @ precision, 1e-30)[:, None]
+        self._inflation = np.abs(unmixing.diagonal())[:, None]
+        if reference.covariates.shape[1]:
+            of_own, of_rest = sides(predicted)
+            self._tilt_reference(of_own / np.maximum(of_rest, 1e-12))
+            self._inflation = self._inflation * (1 + total * _leverage(matching))
+        self.share = by_group.multiply(precision / n_own) @ self._own / total
+        mixed = by_group.multiply(precision / n_rest) @ self._rest / total
+        unmixed = self.share - unmixing @ (self.share - mixed)
+        self.tilt = np.maximum((unmixed + 1e-9) / (mixed + 1e-9), _MIN_TILT)
+        if unmixing.nnz > unmixing.shape[0]:
+            self._tilt_reference(self.tilt[group[first]])
+        self.baseline = by_group.multiply(precision / n_rest) @ self._rest / total
+
+    def _tilt_reference(self, factor: np.ndarray) -> None:
+        tilted = self._rest * factor
+        self._rest = tilted * (self._rest.sum(axis=1) / np.maximum(tilted.sum(axis=1), 1e-300))[:, None]
+
+    def odds(self, groups: np.ndarray, steady: np.ndarray) -> Odds:
+        """Compare each kind with the other kinds that ``steady``, as these groups by kinds, marks.
+
+        The score is Cochran, Mantel and Haenszel's, and the odds ratio is Mantel and Haenszel's.
+        """
+        sums = _table_sums(self._starts, groups, steady, self._own, self._rest)
+        rise, fall, information, third, fourth, precision, drawn, own, rest, of_own, of_rest = sums
+        silent = information < 1e-9
+        information = np.where(silent, 1, information)
+        precision = np.where(silent, 1, precision)
+        inflation = self._inflation[groups]
+        score = normal_score(
+            np.where(silent, 0, rise - fall) / np.sqrt(information * inflation),
+            third / information**1.5,
+            fourth / information**2,
+            np.clip(drawn / precision, 1e-9, 1 - 1e-9),
+        )
+        # One table of two by two that is as precise as the strata together.
+        n_own, n_rest = (precision**2 / np.where(silent, 1, x) for x in (of_own, of_rest))
+        a, b = n_own * own / precision, n_own * (1 - own / precision)
+        c, d = n_rest * rest / precision, n_rest * (1 - rest / precision)
+        pooled = (a + c) / (n_own + n_rest)
+        stratifying = np.maximum(precision * pooled * (1 - pooled) / information, 1)
+        # A side with no cell of a kind is given half a cell, or less if that would turn the sign.
+        half = 0.5 / (n_own + n_rest)
+        above = np.where(rise > 1e-9, rise, np.minimum(half * np.maximum(a, d), fall))
+        below = np.where(fall > 1e-9, fall, np.minimum(half * np.maximum(b, c), rise))
+        variance = sum(1 / np.maximum(x, 0.5) for x in (a, b, c, d)) * stratifying
+        return Odds(
+            change=np.log(np.where(silent, 1, above) / np.where(silent, 1, below)),
+            variance=np.where(silent, NO_INFORMATION, variance * inflation),
+            score=score,
+            null_variance=np.where(silent, NO_INFORMATION, inflation / information),
+        )
+
+
+def _leverage(matching: Matching) -> np.ndarray:
+    """Return the variance that the slopes, which are fitted to the reference, add to each difference."""
+    reference = matching.reference
+    terms = Reference(
+        reference.cells, reference.stratum, reference.cells * 1.0, reference.covariates, reference.stratum
+    )
+    # The fit's own penalty bounds the slope of a covariate that does not vary in the reference.
+    gram = terms.gram + np.eye(len(terms.gram))
+    return (matching.imbalance * np.linalg.solve(gram, matching.imbalance.T).T).sum(axis=1, keepdims=True)
+
+
+@numba.njit(cache=True, nogil=True)
+def _table_sums(
+    starts: np.ndarray, groups: np.ndarray, steady: np.ndarray, own: np.ndarray, rest: np.ndarray
+) -> np.ndarray:
+    """Sum over strata the terms of each table: group or reference, by this kind or the steady others."""
+    sums = np.zeros((11, len(groups), own.shape[1]))
+    for row, group in enumerate(groups):
+        for slot in range(starts[group], starts[group + 1]):
+            own_steady = 0.0
+            rest_steady = 0.0
+            for kind in range(own.shape[1]):
+                own_steady += own[slot, kind] * steady[row, kind]
+                rest_steady += rest[slot, kind] * steady[row, kind]
+            for kind in range(own.shape[1]):
+                a = own[slot, kind]
+                b = own_steady - a * steady[row, kind]
+                c = rest[slot, kind]
+                d = max(rest_steady - c * steady[row, kind], 0.0)
+                n = a + b + c + d
+                if a + b == 0 or c + d < 1e-9:
+                    continue
+                precision = (a + b) * (c + d) / n
+                share = (a + c) / n
+                spread = precision * share * (1 - share)
+                terms = (
+                    a * d / n,
+                    b * c / n,
+                    spread * n / max(n - 1, 1),
+                    spread * (1 - 2 * share),
+                    spread * (1 - 6 * share * (1 - share)),
+                    precision,
+                    precision * (a + b) / n,
+                    precision * a / (a + b),
+                    precision * c / (c + d),
+                    precision**2 / (a + b),
+                    precision**2 / (c + d),
+                )
+                for place in range(11):
+                    sums[place, row, kind] += terms[place]
+    return sums
