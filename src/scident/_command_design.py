@@ -51,6 +51,8 @@ class Request:
         Design(**{**self.keywords, "perturbation_key": key or "perturbation"})  # it refuses flags that clash
         if key and self.has_calls:
             raise ValueError("--calls and --perturbation-key both say what each cell got. Pass one of them.")
+        if not key and self.keywords["dose_key"]:
+            raise ValueError("--dose-key needs --perturbation-key, the column that names each cell's drug.")
         if not key and self.keywords["pair_separator"] != "+":
             raise ValueError("--pair-separator is for the labels of --perturbation-key. Leave it out.")
 
@@ -102,9 +104,7 @@ class Request:
                 "moi": assignment.moi,
             }
         elif not keywords["control"]:
-            keywords["control"] = _usual_controls(
-                adata, keywords["perturbation_key"], keywords["pair_separator"]
-            )
+            keywords["control"] = _usual_controls(adata, Design(**keywords))
         return adata, Design(**keywords), assignment
 
     def _named_columns(self) -> list[tuple[str, str]]:
@@ -188,12 +188,16 @@ def _require_guides_in_each_lane(adata: AnnData, slot: str) -> None:
         )
 
 
-def _usual_controls(adata: AnnData, key: str, separator: str) -> list[str]:
+def _usual_controls(adata: AnnData, design: Design) -> list[str]:
+    key = design.perturbation_key
     labels = clean_labels(adata.obs[key]).categories
-    parts = sorted({part.strip() for label in labels for part in label.split(separator)})
+    parts = sorted({part.strip() for label in labels for part in label.split(design.pair_separator)})
     genes = gene_names(adata)
     notes: list[str] = []
     controls = usual_controls(labels, genes, notes) or usual_controls(parts, genes, notes)
+    if not controls and design.control and design.typed_labels(adata).isin(design.control).any():
+        add_notes(adata, "The cells at dose 0 were taken as controls.")
+        return design.control
     if not controls:
         raise ValueError(
             f"No label of the column {key!r} is a usual name for a control. Name them with --control. "

@@ -107,6 +107,7 @@ def run(
     pool_lanes: bool = False,
     guide_key: str | None = None,
     replicate_key: str | None = None,
+    dose_key: str | None = None,
     pair_separator: str = "+",
     moi: Literal["low", "high"] | None = None,
     pairs: Path | None = None,
@@ -172,6 +173,9 @@ def run(
         The obs column with each cell's guide.
     replicate_key
         The obs column with the donor, animal, well or experiment, to use as the unit of every test.
+    dose_key
+        The obs column with each cell's dose, as numbers or as text such as 10 uM. A drug at dose 0 is a
+        control.
     pair_separator
         What joins the targets of a pair, as in A+B.
     moi
@@ -251,6 +255,7 @@ def run(
             "pair_separator": pair_separator,
             "replicate_key": replicate_key,
             "moi": moi,
+            "dose_key": dose_key,
         }
         keys: dict[str, Any] = {"cluster_key": cluster_key, "label_keys": label_keys}
         request = Request(keywords, keys, has_calls=bool(calls), pool_lanes=pool_lanes, qc=not no_qc)

@@ -3,6 +3,8 @@
 from ._abundance import MixTests, mix_tests
 from ._cell_level import Comparison
 from ._directions import Contrasts, leading, read_out
+from ._dose_drugs import BRACKETED, CURVE_COLUMNS, NO_TREND, NOT_BRACKETED, DoseStudy, Drug
+from ._dose_hill import hill
 from ._engine import Engine
 from ._guides import evidence_without, guide_evidence, target_evidence
 from ._mixtures import shrunken
@@ -11,13 +13,20 @@ from ._response import held_out_scores, responder_probabilities
 from ._tails import qvalues
 
 __all__ = [
+    "BRACKETED",
+    "CURVE_COLUMNS",
+    "NOT_BRACKETED",
+    "NO_TREND",
     "Comparison",
     "Contrasts",
+    "DoseStudy",
+    "Drug",
     "Engine",
     "MixTests",
     "evidence_without",
     "guide_evidence",
     "held_out_scores",
+    "hill",
     "leading",
     "mix_tests",
     "pair_tests",

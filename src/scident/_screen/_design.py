@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Literal
@@ -13,9 +13,12 @@ from anndata import AnnData
 from scident._arguments import require_choice
 from scident._labels import as_list, clean_labels, label_text, obs_column
 
+from ._doses import dose_table, dosed_labels
 from ._vocabulary import Vocabulary
 
-_FORMAT_VERSION = 2
+# Format 3 adds dose_key. A design without one is written as format 2, which earlier releases read.
+_FORMAT_VERSION = 3
+_VEHICLE = "vehicle"
 _LISTS = ("categorical_covariate_keys", "continuous_covariate_keys")
 
 
@@ -34,6 +37,7 @@ class Design:
         ``unassigned``, are not tested or trained on. ``A+B`` and ``B+A`` are one label.
     control
         The label or labels of the control cells. A ``*`` stands for any text, as in ``"non-targeting*"``.
+        It may be left out if the controls are the cells at dose 0.
     layer
         The layer with raw counts; ``X`` if ``None``.
     batch_key
@@ -63,6 +67,10 @@ class Design:
         The multiplicity of infection. At ``"low"``, each label is compared with the controls. At ``"high"``,
         labels such as ``A+B+C`` are split, and each target is compared with all cells that lack it. By
         default it is chosen from the labels.
+    dose_key
+        The ``obs`` column with each cell's dose: numbers, or text such as ``10 uM``, ``100nM`` or
+        ``5 ng/ml``. Each drug and dose is then one label, such as ``Dex@100nM``, and a drug at dose 0 is a
+        control. :func:`scident.tl.dose_response` fits the curves.
 
     Examples
     --------
@@ -71,7 +79,7 @@ class Design:
     """
 
     perturbation_key: str
-    control: Any
+    control: Any = None
     layer: str | None = None
     batch_key: str | None = None
     size_factor_key: str | None = None
@@ -83,18 +91,25 @@ class Design:
     continuous: bool = False
     replicate_key: str | None = None
     moi: Literal["low", "high"] | None = None
+    dose_key: str | None = None
 
     def __post_init__(self) -> None:
         for name in _LISTS:
             object.__setattr__(self, name, as_list(getattr(self, name)))
         controls = (label_text(label) or str(label) for label in as_list(self.control))
-        object.__setattr__(self, "control", list(dict.fromkeys(controls)))
+        unnamed = [] if self.dose_key is None else [_VEHICLE]
+        object.__setattr__(self, "control", list(dict.fromkeys(controls)) or unnamed)
         if self.continuous and (self.size_factor_key is not None or self.allow_fractional_counts):
             raise ValueError("size_factor_key and allow_fractional_counts are for counts. Leave them out.")
         if not isinstance(self.pair_separator, str) or not self.pair_separator:
             raise ValueError(f"pair_separator={self.pair_separator!r} is not usable. Pass text, such as '+'.")
         require_choice("moi", self.moi, (None, "low", "high"))
-        keys = pd.Index([self.perturbation_key, *self.factor_keys, *self.continuous_covariate_keys])
+        if self.dose_key is not None and self.pair_separator in "@./%":
+            raise ValueError(
+                f"pair_separator={self.pair_separator!r} also occurs in labels with doses. Use another."
+            )
+        treatment = [self.perturbation_key, *as_list(self.dose_key)]
+        keys = pd.Index([*treatment, *self.factor_keys, *self.continuous_covariate_keys])
         if keys.has_duplicates:
             raise ValueError(
                 f"The column {keys[keys.duplicated()][0]!r} is given two roles. Keep one of them."
@@ -130,8 +145,21 @@ class Design:
         return Vocabulary(self.control, self.pair_separator)
 
     def typed_labels(self, adata: AnnData) -> pd.Categorical:
-        """Return each cell's perturbation as text, as it is spelled."""
-        return clean_labels(obs_column(adata, "perturbation_key", self.perturbation_key))
+        """Return each cell's perturbation as text, as it is spelled, and with its dose if it has one."""
+        labels = clean_labels(obs_column(adata, "perturbation_key", self.perturbation_key))
+        if self.dose_key is None:
+            return labels
+        return dosed_labels(labels, obs_column(adata, "dose_key", self.dose_key), self.vocabulary)
+
+    def doses(self, labels: Iterable[str]) -> pd.DataFrame:
+        """Return the ``drug``, ``dose`` and ``dose_unit`` of each of these labels that has a dose.
+
+        >>> Design(perturbation_key="drug", dose_key="dose").doses(["Dex@1uM", "Dex@100nM", "vehicle"])
+                  drug  dose dose_unit
+        Dex@100nM  Dex   0.1        uM
+        Dex@1uM    Dex   1.0        uM
+        """
+        return dose_table(() if self.dose_key is None else labels, self.vocabulary)
 
     def read_labels(self, adata: AnnData) -> pd.Categorical:
         """Return what each cell's label stands for. Every control must occur, unless the MOI is high."""
@@ -154,7 +182,10 @@ class Design:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the design as plain data, with a format version."""
-        return {"format_version": _FORMAT_VERSION, **self.keywords}
+        keywords = self.keywords
+        if self.dose_key is None:
+            del keywords["dose_key"]
+        return {"format_version": _FORMAT_VERSION if "dose_key" in keywords else 2, **keywords}
 
     @staticmethod
     def from_dict(data: Mapping[str, Any]) -> Design:

@@ -39,6 +39,15 @@ class Vocabulary:
         """
         return [piece.strip() for piece in self._joint.split(label)]
 
+    def join(self, names: Sequence[str]) -> str:
+        """Return the label of a combination."""
+        return self._separator.join(names)
+
+    @property
+    def first_control(self) -> str:
+        """The label that a control is given if it has none of its own."""
+        return self._control[0]
+
     def control_name(self, label: str) -> str | None:
         """Return the control that a label is, by its name, a pattern, its number or its family of guides."""
         if label in self._control:
@@ -79,10 +88,10 @@ class Vocabulary:
             elif parts := self.parts(label):
                 spellings[parts].append(label)
             else:
-                meanings[label] = self._control[0] if len(self.pieces(label)) > 1 else label
+                meanings[label] = self.first_control if len(self.pieces(label)) > 1 else label
         usual = {self.parts(label): label for label in known} if spellings else {}
         for parts, alike in spellings.items():
-            name = alike[0] if len(alike) == 1 else self._separator.join(sorted(parts))
+            name = alike[0] if len(alike) == 1 else self.join(sorted(parts))
             meanings |= dict.fromkeys(alike, usual.get(parts, name))
         return meanings
 

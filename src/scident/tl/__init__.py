@@ -3,6 +3,8 @@
 from ._audit import Audit, audit
 from ._comparison import Comparison, compare_programmes
 from ._counterfactual import counterfactual
+from ._dose_response import dose_response
+from ._dose_result import DoseResponse
 from ._embed import embed
 from ._enrichment import enrichment
 from ._evaluate import evaluate
@@ -21,6 +23,7 @@ from ._trust import trust
 __all__ = [
     "Audit",
     "Comparison",
+    "DoseResponse",
     "Guides",
     "Programmes",
     "Responders",
@@ -28,6 +31,7 @@ __all__ = [
     "audit",
     "compare_programmes",
     "counterfactual",
+    "dose_response",
     "embed",
     "enrichment",
     "evaluate",

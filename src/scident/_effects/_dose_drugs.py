@@ -1,0 +1,197 @@
+"""Each drug's dose response: in every gene, in the programmes, and in its responding genes together."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from scident._keys import FEW_CELLS, FEW_REPLICATES, MIN_TARGET_CELLS, NOT_ESTIMABLE, OK
+from scident._screen import Screen
+
+from ._dose_curve import dose_means, fit_curves, without_blocks
+from ._dose_hill import Curves
+from ._dose_trend import best_shape, relative, shape_likelihoods, trend_test, typical
+from ._dose_wells import TINY, Series, Wells
+from ._mixtures import VARIANCES, fit_priors
+from ._tails import qvalues
+
+FEW_DOSES = "few doses"
+NO_TREND = "no trend found"
+BRACKETED = "EC50 found"
+NOT_BRACKETED = "EC50 not bracketed"
+CURVE_COLUMNS = ["ec50", "ec50_low", "ec50_high", "hill", "max_effect", "highest_dose_effect"]
+_MIN_CURVE_DOSES = 3
+# The prior of the variance between wells is fitted to this many drugs at most.
+_PRIOR_DRUGS = 20
+# The dose cannot be told from a covariate that raises its variance this many times.
+_MAX_INFLATION = 50
+_LEADING_GENES = 200
+# A score s is fitted as the rate 1 + s times this. So near 1, the model of rates is an additive one.
+_SCORE_STEP = 1e-5
+
+
+class Responses(NamedTuple):
+    """A ``table`` with a row for each feature, and features by doses: the points and the fitted curve."""
+
+    table: pd.DataFrame
+    effect: np.ndarray
+    standard_error: np.ndarray
+    fitted: np.ndarray
+
+
+class Drug(NamedTuple):
+    """One drug. ``doses`` has each ``dose`` with its ``n_wells`` and ``n_cells``.
+
+    ``together`` has one row, for its leading genes as a whole.
+    """
+
+    doses: pd.DataFrame
+    genes: Responses
+    together: Responses
+    programmes: Responses
+
+
+class DoseStudy:
+    """The drugs of a screen.
+
+    Parameters
+    ----------
+    columns
+        The positions of the genes to test.
+
+    Attributes
+    ----------
+    table
+        Each drug's ``dose_unit``, ``n_doses``, ``n_wells``, ``n_cells`` and ``status``, which is ``ok`` if
+        it can be tested.
+    """
+
+    def __init__(self, screen: Screen, columns: np.ndarray):
+        self._wells = Wells(screen, columns)
+        labels = screen.design.doses(screen.targets)
+        self._labels = {
+            drug: (screen.targets.get_indexer(rows.index), rows["dose"].to_numpy())
+            for drug, rows in labels.groupby("drug")
+        }
+        units = labels.groupby("drug")["dose_unit"].first()
+        self.table = pd.DataFrame(map(self._describe, self._labels), units.index.rename("perturbation"))
+        self.table.insert(0, "dose_unit", units)
+        self.tested = self.table.index[self.table["status"] == OK]
+        if len(self.tested):
+            some = [self._series(drug)[0] for drug in self.tested[:: -(-len(self.tested) // _PRIOR_DRUGS)]]
+            likelihood = np.stack([best_shape(shape_likelihoods(series, VARIANCES)) for series in some])
+            self._prior = fit_priors(likelihood, self._wells.abundance)
+            # The drugs share their controls, which count once.
+            own = sum((series.level > 0).sum() - 1 for series in some)
+            self._prior_df = max(series.df - (series.level > 0).sum() for series in some) + own
+
+    def _describe(self, drug: str) -> dict[str, object]:
+        targets, doses = self._labels[drug]
+        wells = np.isin(self._wells.target, targets)
+        n_cells = self._wells.n_cells[wells].sum()
+        status = FEW_DOSES if len(doses) < 2 else self._status(drug)
+        return {"n_doses": len(doses), "n_wells": wells.sum(), "n_cells": n_cells, "status": status}
+
+    def _status(self, drug: str) -> str:
+        if (found := self._wells.series(*self._labels[drug])) is None:
+            return NOT_ESTIMABLE
+        series, wells = found
+        if np.bincount(series.level > 0, self._wells.n_cells[wells]).min() < MIN_TARGET_CELLS:
+            return FEW_CELLS
+        if len(series.doses) <= 2:
+            return FEW_DOSES
+        if series.df < 2:
+            return FEW_REPLICATES
+        rank = series.level[:, None] * 1.0
+        left = np.square(series.centred(rank, np.ones_like(rank))).mean()
+        return OK if left * _MAX_INFLATION > rank.var() else NOT_ESTIMABLE
+
+    def _series(self, drug: str) -> tuple[Series, np.ndarray]:
+        found = self._wells.series(*self._labels[drug])
+        assert found is not None
+        return relative(found[0]), found[1]
+
+    def analyse(self, drug: str, programmes: np.ndarray, fdr: float) -> Drug:
+        """Test one drug and fit its curves. ``programmes`` is genes by programmes, in log2 fold changes."""
+        series, wells = self._series(drug)
+        trend = trend_test(series, VARIANCES, self._prior, self._prior_df)
+        alpha = typical(trend.weights, VARIANCES)
+        qvalue = qvalues(trend.pvalue)
+        # The leading genes stand for the drug, which may have a trend at another FDR than they have.
+        leading = np.argsort(trend.pvalue, kind="stable")[: np.clip((qvalue <= fdr).sum(), 1, _LEADING_GENES)]
+        some = np.union1d(np.flatnonzero(qvalue <= fdr), leading)
+        curves, alpha[some] = fit_curves(series.features(some), VARIANCES, self._prior[some], alpha[some])
+        means = dose_means(series, alpha)
+        change, error = (values / np.log(2) for values in means.log_ratios())
+        genes = _responses(series.doses, curves, some, change, error, 1 / np.log(2))
+        genes.table[["pvalue", "qvalue"]] = np.c_[trend.pvalue, qvalue]
+
+        own = np.zeros((len(alpha), 1))
+        own[leading, 0] = genes.fitted[leading, -1]
+        own /= np.sqrt(np.square(own[leading]).mean()) + TINY
+        rates = without_blocks(series, means, alpha)
+        together = self._scores(rates, alpha, change, own)
+        # Those genes were chosen for their trend, so the test is that of all genes.
+        together.table["pvalue"] = trend.any_feature
+        n_cells = np.bincount(series.level, self._wells.n_cells[wells]).astype(int)
+        doses = pd.DataFrame({"dose": series.doses, "n_wells": np.bincount(series.level), "n_cells": n_cells})
+        return Drug(doses[1:], genes, together, self._scores(rates, alpha, change, programmes))
+
+    def _scores(
+        self, genes: Series, alpha: np.ndarray, change: np.ndarray, patterns: np.ndarray
+    ) -> Responses:
+        """Regress each well's genes on these patterns, and treat each coefficient as a feature.
+
+        A coefficient is linear in the rates, so it has the EC50 of its genes. It is then scaled to agree
+        with the regression of their log2 fold changes, ``change``, at the dose where it is largest.
+        """
+        if not patterns.shape[1]:
+            none = np.zeros((0, len(genes.doses) - 1))
+            return Responses(pd.DataFrame(columns=[*CURVE_COLUMNS, "pvalue"], dtype=float), none, none, none)
+        precision = 1 / ((genes.count_step + genes.spread).mean(axis=0) + alpha)
+        weighted = precision[:, None] * patterns
+        coefficients = weighted @ np.linalg.pinv(patterns.T @ weighted)
+        squares = (_SCORE_STEP / np.log(2) * coefficients) ** 2
+        factor = self._wells.correlation_factor(coefficients)
+        noise = genes.own_noise @ squares * factor
+        noise = (
+            np.maximum(noise, (genes.count_step + genes.spread) @ squares * factor) + alpha @ squares + TINY
+        )
+        rate = 1 + _SCORE_STEP / np.log(2) * (genes.rate - 1) @ coefficients
+        series = relative(Series(*genes[:4], rate, 0 * noise, noise, noise))
+
+        grid = VARIANCES * _SCORE_STEP**2
+        prior = np.full((patterns.shape[1], len(grid)), 1 / len(grid))
+        trend = trend_test(series, grid, prior, series.df - 1)
+        curves, alpha = fit_curves(series, grid, prior, typical(trend.weights, grid))
+        effect, error = (values / _SCORE_STEP for values in dose_means(series, alpha).log_ratios())
+        rows = np.arange(len(effect))
+        largest = np.abs(effect).argmax(axis=1)
+        ratio = (coefficients.T @ change)[rows, largest] / (effect[rows, largest] + TINY)
+        clear = (np.abs(effect) > 3 * error)[rows, largest] & (ratio > 0)
+        scale = np.where(clear, ratio, 1)[:, None]
+        found = _responses(series.doses, curves, rows, effect * scale, error * scale, scale / _SCORE_STEP)
+        found.table["pvalue"] = trend.pvalue
+        return found
+
+
+def _responses(
+    doses: np.ndarray,
+    curves: Curves,
+    rows: np.ndarray,
+    effect: np.ndarray,
+    error: np.ndarray,
+    scale: np.ndarray | float,
+) -> Responses:
+    """Tabulate the curves of these rows. ``scale`` turns a natural log ratio into an effect."""
+    bracketed = (curves.low >= doses[1]) & (curves.high <= doses[-1]) & (len(doses) > _MIN_CURVE_DOSES)
+    effects = scale * np.log(np.c_[curves.fitted[:, 1:], curves.top] / curves.bottom[:, None])
+    whole = np.where(bracketed, 1, np.nan)
+    columns = [curves.ec50 * whole, curves.low, curves.high, curves.slope * whole, effects[:, -1] * whole]
+    values = np.full((len(effect), len(CURVE_COLUMNS)), np.nan)
+    values[rows] = np.column_stack([*columns, effects[:, -2]])
+    fitted = np.full(effect.shape, np.nan)
+    fitted[rows] = effects[:, :-1]
+    return Responses(pd.DataFrame(values, columns=CURVE_COLUMNS), effect, error, fitted)

@@ -1,0 +1,188 @@
+"""How each drug's effect grows with its dose."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from scident._arguments import require_rate
+from scident._counts import count_matrix
+from scident._effects import (
+    BRACKETED,
+    CURVE_COLUMNS,
+    NO_TREND,
+    NOT_BRACKETED,
+    DoseStudy,
+    Drug,
+    Engine,
+    qvalues,
+)
+from scident._features import symbol_column
+from scident._frame import Frame
+from scident._keys import OK
+from scident._screen import Design
+
+from ._dose_result import DoseResponse
+from ._inputs import DesignOrModel, engine_of, given_design, is_model
+from ._programme_result import Programmes
+
+_KINDS = {"together": "drug", "genes": "gene", "programmes": "programme"}
+_POINT_COLUMNS = ["dose", "effect", "standard_error", "fitted", "n_wells", "n_cells"]
+
+
+def dose_response(
+    adata: AnnData, model: DesignOrModel, *, programmes: Programmes | bool = True, fdr: float = 0.05
+) -> DoseResponse:
+    r"""Test each drug, gene and programme for a trend with the dose, and estimate its EC50.
+
+    Where there is a trend, mean expression is fitted with the Hill equation,
+
+    .. math:: \mu(d) = \mu_0 + (\mu_\infty - \mu_0) \frac{d^h}{d^h + \mathrm{EC}_{50}^h}.
+
+    Wells are the unit: those of the design's ``replicate_key`` or, without one, a well for each drug and
+    dose. One well a dose is enough, since the wells' scatter about the curve shows their noise.
+
+    Parameters
+    ----------
+    adata
+        The cells.
+    model
+        A :class:`scident.Design` with a ``dose_key``, or a model, whose design is used.
+    programmes
+        The result of :func:`programmes`, if you have it already. With ``True``, they are the model's, or are
+        fitted. With ``False``, only drugs and genes are tested.
+    fdr
+        The false discovery rate at which a trend is called, and its curve reported.
+    """
+    design = given_design(model)
+    design.require_counts("tl.dose_response")
+    require_rate(fdr=fdr)
+    if design.dose_key is None:
+        raise ValueError("The design has no dose_key. Name the obs column with each cell's dose.")
+    if not isinstance(programmes, Programmes | bool):
+        raise TypeError(f"programmes is a {type(programmes).__name__}. Pass the result of tl.programmes.")
+    engine = engine_of(adata, model)
+    screen = engine.screen
+    if screen.moi == "high":
+        raise ValueError("A dose response compares wells with control wells. Set moi='low' in the design.")
+    if design.doses(screen.targets).empty:
+        raise ValueError(
+            f"dose_key={design.dose_key!r} gives no drug a dose above 0. Is it the right column?"
+        )
+    study = DoseStudy(screen, engine.columns)
+    weights = _weights(adata, model, engine, programmes if len(study.tested) else False)
+    results = {drug: study.analyse(drug, weights.to_numpy(), fdr) for drug in study.tested}
+
+    names = {"together": None, "genes": screen.genes[engine.columns], "programmes": weights.columns}
+    tables = {part: _table(results, part, features, study.table) for part, features in names.items()}
+    points = [_points(results, part, table, fdr) for part, table in tables.items()]
+    together, genes, by_programme = (_judged(table, fdr) for table in tables.values())
+
+    drugs = study.table.drop(columns="status").join(together.set_index("perturbation").iloc[:, 1:-2])
+    drugs["n_genes"] = (genes["qvalue"] <= fdr).groupby(genes["perturbation"].astype(object)).sum()
+    drugs["status"] = study.table["status"].where(
+        study.table["status"] != OK, together.set_index("perturbation")["status"].astype(object)
+    )
+    drugs = drugs.astype({"n_genes": "Int64"}).sort_values("pvalue", kind="stable").reset_index()
+    genes.insert(genes.columns.get_loc("qvalue") + 1, "qvalue_screen", qvalues(genes["pvalue"].to_numpy()))
+    genes = genes.rename(columns={"feature": "gene"})
+    if symbol_column(screen.var) is not None:
+        genes.insert(2, "gene_id", genes["gene"].map(dict(zip(screen.genes, screen.var.index, strict=True))))
+    return DoseResponse(
+        drugs=drugs,
+        genes=genes.sort_values(["perturbation", "pvalue"], kind="stable", ignore_index=True),
+        programmes=by_programme.rename(columns={"feature": "programme"}) if weights.shape[1] else None,
+        points=_joined(points),
+    )
+
+
+def _weights(adata: AnnData, model: DesignOrModel, engine: Engine, given: Programmes | bool) -> pd.DataFrame:
+    """Return the tested genes by programmes, in log2 fold changes."""
+    genes = engine.screen.var.index[engine.columns].astype(str)
+    if given is False:
+        return pd.DataFrame(index=genes)
+    frame = model.frame if is_model(model) else None
+    if isinstance(given, Programmes):
+        frame = given.frame
+    if not engine.tested.any() and (frame is None or frame.programmes is None):
+        frame = _frame_of_drugs(adata, engine)
+    elif frame is None:
+        frame = Frame.fit(adata, Design(**engine.design.keywords), indices=engine.screen.rows)
+    if frame.programmes is None:
+        return pd.DataFrame(index=genes)
+    return frame.programmes.weights.reindex(genes, fill_value=0.0)
+
+
+def _frame_of_drugs(adata: AnnData, engine: Engine) -> Frame:
+    """Where no single dose can be tested, the upper half of a drug's doses stand as its replicates."""
+    screen = engine.screen
+    design = Design(**screen.design.keywords)
+    doses = design.doses(screen.targets)
+    upper = doses["drug"][doses["dose"] >= doses.groupby("drug")["dose"].transform("median")]
+    labels = pd.Series(screen.labels, adata.obs_names, object)
+    labels = labels.where(labels.isin(design.control), labels.map(upper))
+    cells = AnnData(count_matrix(adata, design.layer), adata.obs.copy(), adata.var)
+    cells.obs[design.perturbation_key] = labels
+    present = [name for name in design.control if name in screen.labels.categories]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Confounded design")  # the table of drugs says so
+        return Frame.fit(
+            cells, replace(design, dose_key=None, layer=None, control=present), indices=screen.rows
+        )
+
+
+def _table(
+    results: dict[str, Drug], part: str, features: pd.Index | None, drugs: pd.DataFrame
+) -> pd.DataFrame:
+    """Return a row for each drug and feature. With no ``features``, the feature is the drug."""
+    tables = [getattr(result, part).table for result in results.values()]
+    table = pd.concat(tables or [pd.DataFrame(columns=["pvalue", *CURVE_COLUMNS], dtype=float)])
+    if "qvalue" not in table:
+        table["qvalue"] = qvalues(table["pvalue"].to_numpy())
+    drug = pd.Categorical(list(results)).repeat(1 if features is None else len(features))
+    feature = drug if features is None else pd.Categorical(features)[table.index.to_numpy(int)]
+    table = table[["pvalue", "qvalue", *CURVE_COLUMNS]].reset_index(drop=True)
+    table.insert(0, "perturbation", drug)
+    table.insert(1, "feature", feature)
+    table["dose_unit"] = pd.Categorical(drugs["dose_unit"].reindex(drug.categories))[drug.codes]
+    return table
+
+
+def _judged(table: pd.DataFrame, fdr: float) -> pd.DataFrame:
+    """Add the status, and keep the curves only where there is a trend."""
+    trend = table["qvalue"] <= fdr
+    table.loc[~trend, CURVE_COLUMNS] = np.nan
+    codes = trend.to_numpy(int) + table["ec50"].notna().to_numpy(int)
+    return table.assign(status=pd.Categorical.from_codes(codes, [NO_TREND, NOT_BRACKETED, BRACKETED]))
+
+
+def _points(results: dict[str, Drug], part: str, table: pd.DataFrame, fdr: float) -> pd.DataFrame:
+    """Return a row for each dose of each row of ``table``."""
+    n_rows = len(table) // max(len(results), 1)
+    parts = []
+    for result in results.values():
+        found = getattr(result, part)
+        columns = {name: np.tile(values, n_rows) for name, values in result.doses.items()}
+        columns |= {name: getattr(found, name).ravel() for name in _POINT_COLUMNS[1:4]}
+        parts.append(pd.DataFrame(columns))
+    points = pd.concat(parts or [pd.DataFrame(columns=_POINT_COLUMNS, dtype=float)], ignore_index=True)
+    row = np.repeat(
+        np.arange(len(table)), np.repeat([len(x.doses) for x in results.values()], n_rows).astype(int)
+    )
+    points["fitted"] = points["fitted"].where(table["qvalue"].to_numpy()[row] <= fdr)
+    names = table[["perturbation", "feature", "dose_unit"]].iloc[row].reset_index(drop=True)
+    names.insert(1, "kind", pd.Categorical([_KINDS[part]]).repeat(len(row)))
+    return names.join(points[_POINT_COLUMNS])
+
+
+def _joined(tables: list[pd.DataFrame]) -> pd.DataFrame:
+    """Concatenate, and keep the names as categories, since there may be millions of rows."""
+    for column in "kind", "feature":
+        names = pd.unique(np.concatenate([table[column].cat.categories.astype(object) for table in tables]))
+        for table in tables:
+            table[column] = table[column].cat.set_categories(names)
+    return pd.concat(tables, ignore_index=True)

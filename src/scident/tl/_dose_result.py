@@ -1,0 +1,85 @@
+"""The tables of a dose study."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from scident._effects import hill
+from scident._labels import match_labels
+
+
+@dataclass(frozen=True, repr=False)
+class DoseResponse:
+    """How each drug's effect grows with its dose.
+
+    The first three tables share these columns:
+
+    ``perturbation``, ``dose_unit``
+        The drug, and the unit of its doses and EC50s.
+    ``pvalue``, ``qvalue``
+        For a rise or fall with the dose.
+    ``status``
+        ``EC50 found``; ``EC50 not bracketed``, if there is a trend but the EC50's interval reaches beyond the
+        doses; ``no trend found``; or why there was no test: ``few doses``, ``few cells``,
+        ``few replicates`` or ``not estimable``.
+    ``ec50``, ``hill``, ``max_effect``
+        The dose that gives half the full change in expression, the Hill slope, and the effect at the plateau.
+        They are NaN unless the status is ``EC50 found``.
+    ``ec50_low``, ``ec50_high``
+        The 95% interval, wherever there is a trend. An open end is 0 or infinity.
+    ``highest_dose_effect``
+        The curve's effect at the highest dose, wherever there is a trend.
+
+    Attributes
+    ----------
+    drugs
+        A row for each drug, with ``n_doses``, ``n_wells``, ``n_cells``, and ``n_genes`` with a trend. Its
+        test is for a trend in any gene. Its curve is that of its leading genes together, and its effect is
+        their root mean square log2 fold change. The ``qvalue`` is over all drugs.
+    genes
+        A row for each tested drug and ``gene``, the most significant first. Effects are log2 fold changes.
+        The ``qvalue`` is within the drug, and ``qvalue_screen`` over all rows.
+    programmes
+        A row for each tested drug and ``programme``, or ``None`` if there are no programmes. Effects are
+        activities. The ``qvalue`` is over all rows.
+    points
+        For drawing: the ``effect`` at each ``dose`` against the controls, its ``standard_error``, and the
+        curve's ``fitted`` value if there is a trend, with ``n_wells`` and ``n_cells``. ``kind`` is ``drug``,
+        ``gene`` or ``programme``, and ``feature`` is the name of that.
+    """
+
+    drugs: pd.DataFrame
+    genes: pd.DataFrame
+    programmes: pd.DataFrame | None
+    points: pd.DataFrame
+
+    def curve(
+        self, drug: str, doses: ArrayLike, *, gene: str | None = None, programme: str | None = None
+    ) -> np.ndarray:
+        """Return the fitted effect of a drug, or its effect on one gene or programme, at any doses.
+
+        The doses are in the drug's ``dose_unit``. The effects are NaN unless the EC50 was found.
+        """
+        if gene is not None and programme is not None:
+            raise ValueError("gene and programme both choose a curve. Pass one of them.")
+        (drug,) = match_labels("drug", drug, self.drugs["perturbation"], "the table of drugs")
+        rows = self.drugs[self.drugs["perturbation"] == drug]
+        for kind, name, table in ("gene", gene, self.genes), ("programme", programme, self.programmes):
+            if name is not None:
+                if table is None:
+                    raise ValueError("This study has no programmes.")
+                rows = table[table["perturbation"] == drug]
+                rows = rows[rows[kind].isin(match_labels(kind, name, rows[kind], f"the results for {drug}"))]
+        row = rows.iloc[0]
+        share = hill(np.asarray(doses, float), np.log(row["ec50"]), row["hill"])
+        if gene is None:
+            return row["max_effect"] * share
+        return np.log2(1 + (2 ** row["max_effect"] - 1) * share)
+
+    def __repr__(self) -> str:
+        counts = self.drugs["status"].value_counts()
+        return f"DoseResponse ({', '.join(f'{status}: {n:,}' for status, n in counts.items())})"
