@@ -1,3 +1,9 @@
+import sys
+import threading
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -6,7 +12,8 @@ from hypothesis import strategies as st
 from scipy import sparse, stats
 
 from scident.nn import CountHead, SparseRows
-from scident.nn._likelihood import cpu_slopes, torch_slopes
+from scident.nn._likelihood import cpu_slopes, group_by_group, torch_slopes
+from scident.nn._threads import side_by_side
 
 likelihoods = st.sampled_from(["nb", "poisson"])
 seeds = st.integers(0, 2**31)
@@ -59,16 +66,39 @@ def test_the_training_path_has_the_plain_values_and_gradients(seed, likelihood, 
     close(gram, layer @ layer.T)
 
 
-@given(seeds, likelihoods)
-def test_the_gpu_formula_matches_the_cpu_kernel_on_a_run_of_fractional_rows(seed, likelihood):
-    head, _, (hidden, rows, log_size) = problem(seed, likelihood)
-    run = rows._replace(values=rows.values * 0.7).run(3, 7)
+@contextmanager
+def threads(n):
+    before = torch.get_num_threads()
+    torch.set_num_threads(n)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("n_threads", [1, 2, 7])
+@pytest.mark.parametrize("likelihood", ["nb", "poisson"])
+def test_the_cpu_kernel_matches_the_gpu_formula_on_any_threads(likelihood, n_threads):
+    head, _, (hidden, rows, log_size) = problem(n_threads, likelihood)
+    run = replace(rows, values=rows.values * np.float32(0.7)).run(1, 9)
+    groups = [slice(0, 3), slice(3, 8)]
     results = []
-    for compute in cpu_slopes, torch_slopes:
-        logits = head.log_rate(hidden[3:7]).detach()
-        results.append([*compute(logits, run, log_size[3:7], head.bounded_log_shape()), logits])
+    for compute in cpu_slopes, partial(group_by_group, torch_slopes):
+        logits = head.log_rate(hidden[1:]).detach()
+        with threads(n_threads):
+            results.append([*compute(logits, run, log_size[1:], head.bounded_log_shape(), groups), logits])
     for pair in zip(*results, strict=True):
         close(*pair)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="torch's other builds may lack GNU OpenMP")
+def test_tasks_run_at_once_and_their_errors_are_raised():
+    meeting = threading.Barrier(2, timeout=30)
+    with threads(2):
+        assert sorted(side_by_side([meeting.wait, meeting.wait])) == [0, 1]
+        assert side_by_side([partial(int, k) for k in range(5)]) == [0, 1, 2, 3, 4]
+        with pytest.raises(ZeroDivisionError):
+            side_by_side([int, lambda: 1 / 0])
 
 
 @pytest.mark.parametrize(("likelihood", "variance"), [("poisson", 6.0), ("nb", 6.0 + 36 / 2)])

@@ -9,9 +9,11 @@ from scipy.optimize import minimize_scalar
 from support import quick_model
 
 from scident.nn import cka, squared_mmd
+from scident.nn._mmd import plain_squared_mmd
 from scident.train import VARIANTS, make_batch
 from scident.train._group_objective import mgda_weights
 from scident.train._objective import mgda_weight
+from scident.train._optimiser import _AdamW
 
 
 @given(st.integers(0, 2**31), st.floats(0.1, 10), st.floats(0, 3))
@@ -93,3 +95,36 @@ def test_the_weights_of_many_groups_meet_the_optimality_conditions(seed, n_group
 
 def test_equal_gradients_share_the_weight():
     torch.testing.assert_close(mgda_weights(torch.ones(4, 4)), torch.full([4], 0.25))
+
+
+def test_controls_that_are_not_aligned_keep_their_label_and_leave_the_mmd(screen):
+    model = quick_model(screen)
+    rows = np.argsort(screen.obs["perturbation"].to_numpy() != "control", kind="stable")
+    n_control = model.design.labels["control"]
+    sizes = [n_control, len(rows) - n_control]
+    aligned = ~np.isin(np.arange(len(rows)), rows[:20])
+    batch = make_batch(model.design.read(screen, rows), rows, aligned=aligned)
+    terms = model.module(batch, sizes)
+    z = terms.means[0]
+    assert (batch.labels >= 0).all()
+    found = model.objective.loss(model.module, terms, sizes, 1.0)[1]["mmd"]
+    torch.testing.assert_close(
+        found, plain_squared_mmd(z[:n_control], z[n_control:], batch.aligned[:n_control] * 1.0)
+    )
+    assert found != squared_mmd(z[:n_control], z[n_control:])
+
+
+def test_the_optimiser_takes_the_steps_of_torchs_adamw():
+    torch.manual_seed(0)
+    start = torch.randn(3, 5)
+    results = []
+    for kind in _AdamW, torch.optim.AdamW:
+        weights = [row.clone().requires_grad_() for row in start]
+        groups = [{"params": weights[:1], "weight_decay": 0.3}, {"params": weights[1:], "lr": 0.05}]
+        adam = kind(groups, lr=0.1, weight_decay=0.0, fused=True)
+        for _ in range(4):
+            adam.zero_grad()
+            (weights[0] * weights[1]).sin().sum().backward()
+            adam.step()
+        results.append([weights, adam.state_dict()["state"]])
+    torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -30,7 +30,7 @@ def test_one_pass_covers_every_cell(sizes):
     assert batches.steps_per_pass == len(batches)
     seen = set()
     for batch, (n_control, _) in batches:
-        positions = batch.counts.values.long().numpy() - 1
+        positions = batch.counts.values.astype(int) - 1
         assert len(set(positions)) == len(positions) == min(128, sizes[0]) + min(128, sizes[1])
         assert (positions[:n_control] < sizes[0]).all()
         assert (positions[n_control:] >= sizes[0]).all()
@@ -65,7 +65,7 @@ def test_buffers_mix_a_sorted_file_and_miss_no_cell(tmp_path, monkeypatch):
         cells.matrix = file.create_dataset("X", data=cells.matrix.toarray())
         batches = TrainingBatches(cells, rows, 128, 200, np.random.default_rng(0))
         batches.start(CPU)
-        steps = [(batch.counts.values.long().numpy() - 1, batch.labels.numpy()) for batch, _ in batches]
+        steps = [(batch.counts.values.astype(int) - 1, batch.labels.numpy()) for batch, _ in batches]
     positions, labels = map(np.array, zip(*steps, strict=True))
     np.testing.assert_array_equal(labels, cells.labels[positions])
     assert sorted(positions[:, 128:].ravel()) == list(rows[5120:])

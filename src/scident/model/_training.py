@@ -6,7 +6,7 @@ import logging
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -103,9 +103,9 @@ def train(
         model.module.start_from(*map(torch.from_numpy, cells.gene_moments(training)))
         model._start(cells, training)
     rng = np.random.default_rng([model.seed, 1, done])
-    marked = replace(cells, labels=cells.labels.copy())
-    marked.labels[model._unaligned(cells, training, rows)] = -1
-    batches = TrainingBatches(marked, training, batch_size, ROUND, rng, hardware.n_processes)
+    aligned = np.ones(len(cells.size), bool)
+    aligned[model._unaligned(cells, training, rows)] = False
+    batches = TrainingBatches(cells, training, batch_size, ROUND, rng, hardware.n_processes, aligned)
     per_unit = {"max_epochs": batches.steps_per_pass, "max_steps": 1}
     limit = min(
         (n * per_unit[k] for k, n in limits.items()), default=max(_MAX_STEPS, 2 * batches.steps_per_pass)
@@ -121,7 +121,7 @@ def train(
         model.objective,
         schedule,
         batches,
-        validation_batches(marked, validation, rng),
+        validation_batches(cells, validation, aligned, rng),
         lr=float(lr),
         labels=torch.from_numpy(cells.labels[training[~cells.control[training]]]),
         seed=int(rng.integers(2**31)),

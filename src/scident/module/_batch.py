@@ -24,9 +24,11 @@ class Batch(NamedTuple):
     categories, continuous
         Covariates, as level codes and standardised values, with the batch first.
     labels
-        Position of each cell's label among the model's, or -1. A control with -1 is left out of alignment.
+        Position of each cell's label among the model's, or -1.
     perturbed
         1 for a cell with a salient latent, and 0 for a control.
+    aligned
+        False for a control whose background is not compared with the perturbed cells'.
     """
 
     counts: Rows
@@ -36,6 +38,12 @@ class Batch(NamedTuple):
     continuous: Tensor
     labels: Tensor
     perturbed: Tensor
+    aligned: Tensor
+
+    def run(self, start: int, stop: int) -> Batch:
+        """Return a run of the cells, without copying them."""
+        matrices = (rows.run(start, stop) for rows in (self.counts, self.expression))
+        return Batch._make([*matrices, *(column[start:stop] for column in self[2:])])
 
     def to(self, device: torch.device) -> Batch:
         """Move every tensor. Off the CPU, the two matrices are dense."""

@@ -176,7 +176,7 @@ class ContrastiveModule(BaseModuleClass):
             gram=gram,
             means=(background.mean, salient.mean),
             samples=samples,
-            aligned=batch.labels[: sizes[0]] >= 0,
+            aligned=batch.aligned[: sizes[0]],
         )
 
     def cell_losses(self, batch: Batch) -> tuple[Tensor, Tensor]:

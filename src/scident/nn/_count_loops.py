@@ -1,6 +1,6 @@
 """Numba loops for the count likelihoods. Each has a plain torch twin that tests compare it to.
 
-They are serial, since numba's threads would compete with torch's. ``exp`` and ``log1p`` are polynomials,
+Each takes a run of cells, and torch's threads take a run each. ``exp`` and ``log1p`` are polynomials,
 accurate to float32, because numba cannot vectorise a loop that calls the C library.
 """
 

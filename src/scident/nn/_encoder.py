@@ -74,8 +74,6 @@ class Encoder(nn.Module):
     def forward(self, expression: Rows, log_size: Tensor) -> Gaussian:
         """Return the approximate posterior of each cell."""
         first = expression.product(self.gene_scale, self.gene_centre, self.gene_weight)
-        hidden, linear = torch.addcmul(first + self.bias, log_size[:, None], self.depth_weight).split(
-            self.sizes, dim=1
-        )
+        hidden, linear = first.add_(self.bias).addr_(log_size, self.depth_weight).split(self.sizes, dim=1)
         mean, log_variance = self.network(hidden).chunk(2, dim=1)
         return Gaussian(mean + linear, log_variance.clamp(*_LOG_VARIANCE_RANGE))

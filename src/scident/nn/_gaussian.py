@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ._likelihood import CountHead, Slopes
+from ._likelihood import CountHead, GroupSlopes, group_by_group
 from ._rows import Rows
 
 # Without a floor, one feature that a latent copies would have an unbounded likelihood.
@@ -49,8 +50,8 @@ class GaussianHead(CountHead):
         mean = self.mean(hidden)
         return mean + torch.randn_like(mean) * self.bounded_log_shape().exp() * self.scale
 
-    def _slopes(self, counts: Rows) -> Slopes:
-        return _slopes
+    def _slopes(self, counts: Rows) -> GroupSlopes:
+        return partial(group_by_group, _slopes)
 
 
 def _losses(mean: Tensor, values: Rows, log_sd: Tensor) -> tuple[Tensor, Tensor, Tensor]:

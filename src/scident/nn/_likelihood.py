@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, softplus
 
 from ._count_loops import nb_slopes, poisson_slopes
-from ._rows import Rows, SparseRows
+from ._rows import Rows, SparseRows, send
+from ._threads import side_by_side
 
 GeneLikelihood = Literal["nb", "poisson", "gaussian"]
 Slopes = Callable[[Tensor, Rows, Tensor, Tensor | None], tuple[Tensor, Tensor]]
+GroupSlopes = Callable[[Tensor, Rows, Tensor, Tensor | None, list[slice]], tuple[Tensor, Tensor]]
 
 # Past 10,000 the negative binomial is Poisson for any real count, and float32 loses the difference.
 _LOG_SHAPE_RANGE = (-9.2, 9.2)
@@ -88,13 +92,12 @@ class CountHead(nn.Module):
         the backward pass, so the Gram matrix, which MGDA needs, costs no further matrix product.
         With gradients turned off it is zero.
         """
-        weight = self.rows() if torch.is_grad_enabled() else self.rows().detach()
-        shapes = self.bounded_log_shape()
-        options = sizes, self._slopes(counts), len(self.weight)
-        return _GroupLosses.apply(hidden, weight, shapes, counts, log_size, *options)
+        weight = self.weight if torch.is_grad_enabled() else self.weight.detach()
+        weights = weight, self.bounded_log_shape(), self.programmes
+        return _GroupLosses.apply(hidden, *weights, counts, log_size, sizes, self._slopes(counts))
 
-    def _slopes(self, counts: Rows) -> Slopes:
-        return cpu_slopes if isinstance(counts, SparseRows) else torch_slopes
+    def _slopes(self, counts: Rows) -> GroupSlopes:
+        return cpu_slopes if isinstance(counts, SparseRows) else partial(group_by_group, torch_slopes)
 
     def sample(self, hidden: Tensor, log_size: Tensor) -> Tensor:
         """Draw counts."""
@@ -128,16 +131,41 @@ def torch_slopes(
     return loss.detach().float(), torch.zeros_like(logits[0]) if log_shape is None else slopes[1]
 
 
-def cpu_slopes(
-    logits: Tensor, counts: Rows, log_size: Tensor, log_shape: Tensor | None
+def group_by_group(
+    compute: Slopes,
+    logits: Tensor,
+    counts: Rows,
+    log_size: Tensor,
+    log_shape: Tensor | None,
+    groups: list[slice],
 ) -> tuple[Tensor, Tensor]:
-    """Do the work of :func:`torch_slopes` in one pass, with a closed-form gradient."""
+    """Apply a function such as :func:`torch_slopes` to each run of cells, and stack what it returns."""
+    results = [compute(logits[g], counts.run(g.start, g.stop), log_size[g], log_shape) for g in groups]
+    losses, shape_slopes = zip(*results, strict=True)
+    return torch.stack(losses), torch.stack(shape_slopes)
+
+
+def cpu_slopes(
+    logits: Tensor, counts: Rows, log_size: Tensor, log_shape: Tensor | None, groups: list[slice]
+) -> tuple[Tensor, Tensor]:
+    """Do the work of :func:`torch_slopes` for each group in one pass, with a closed-form gradient."""
     assert isinstance(counts, SparseRows)
-    arrays = [*counts.arrays(), log_size.numpy(), logits.numpy()]
-    shape_slope = torch.zeros_like(logits[0])
-    if log_shape is None:
-        return torch.tensor(poisson_slopes(*arrays)), shape_slope
-    return torch.tensor(nb_slopes(*arrays, log_shape.detach().numpy(), shape_slope.numpy())), shape_slope
+    n_parts = -(-torch.get_num_threads() // len(groups))
+    shape_slopes = np.zeros((len(groups), n_parts, logits.shape[1]), np.float32)
+    rows = logits.numpy()
+    sizes = log_size.numpy()
+    shapes = None if log_shape is None else log_shape.detach().numpy()
+    tasks = []
+    for group, slopes in zip(groups, shape_slopes, strict=True):
+        ends = [group.start + (group.stop - group.start) * k // n_parts for k in range(n_parts + 1)]
+        for (start, stop), slope in zip(pairwise(ends), slopes, strict=True):
+            offsets = counts.offsets[start : stop + 1]
+            part = offsets, counts.genes, counts.values, sizes[start:stop], rows[start:stop]
+            tasks.append(
+                partial(poisson_slopes, *part) if shapes is None else partial(nb_slopes, *part, shapes, slope)
+            )
+    losses = np.reshape(side_by_side(tasks), (len(groups), n_parts)).sum(axis=1)
+    return torch.from_numpy(losses.astype(np.float32)), torch.from_numpy(shape_slopes.sum(axis=1))
 
 
 class _GroupLosses(torch.autograd.Function):
@@ -147,41 +175,39 @@ class _GroupLosses(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         log_shape: Tensor | None,
+        programmes: Tensor | None,
         counts: Rows,
         log_size: Tensor,
         sizes: Sequence[int],
-        compute: Slopes,
-        n_trained: int,
+        compute: GroupSlopes,
     ) -> tuple[Tensor, Tensor]:
+        rows = weight if programmes is None else torch.cat([programmes, weight])
         hidden = pad(hidden, (0, 1), value=1.0)
-        slopes = hidden @ weight
-        layer = hidden.new_empty(len(sizes), *weight.shape)
-        losses = []
-        shape_slopes = []
-        for group, (start, stop) in enumerate(pairwise(accumulate(sizes, initial=0))):
-            rows = counts.run(start, stop)
-            loss, shape_slope = compute(slopes[start:stop], rows, log_size[start:stop], log_shape)
-            losses.append(loss / (stop - start))
-            shape_slopes.append(shape_slope / (stop - start))
-            if weight.requires_grad:
-                torch.mm(hidden[start:stop].T / (stop - start), slopes[start:stop], out=layer[group])
-        ctx.save_for_backward(slopes, weight, layer, torch.stack(shape_slopes))
-        ctx.sizes = sizes
-        flat = layer[:, -n_trained:].flatten(1) if weight.requires_grad else layer.new_zeros(len(sizes), 1)
-        gram = torch.stack([a @ b for a in flat for b in flat]).view(len(sizes), -1)
+        slopes = hidden @ rows
+        groups = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+        losses, shape_slopes = compute(slopes, counts, log_size, log_shape, groups)
+        layer = hidden.new_empty(len(sizes), *weight.shape) if weight.requires_grad else None
+        if layer is None:
+            gram = hidden.new_zeros(len(sizes), len(sizes))
+        else:
+            trained = hidden[:, -len(weight) :].T
+            for group, size, part in zip(groups, sizes, layer, strict=True):
+                part.addmm_(trained[:, group], slopes[group], beta=0, alpha=1 / size)
+            flat = layer.flatten(1)
+            gram = flat @ flat.T
+        n_cells = send(torch.tensor(sizes), hidden.device)
+        ctx.save_for_backward(slopes, rows, layer, shape_slopes, n_cells)
         ctx.mark_non_differentiable(gram)
-        return torch.stack(losses), gram
+        return losses / n_cells, gram
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        slopes, weight, layer, shape_slopes = ctx.saved_tensors
-        per_cell = torch.cat([(w / size).expand(size) for w, size in zip(upstream, ctx.sizes, strict=True)])
-        mixed = layer[0] * upstream[0]
-        for w, part in zip(upstream[1:], layer[1:], strict=True):
-            mixed.addcmul_(part, w)
+        slopes, rows, layer, shape_slopes, n_cells = ctx.saved_tensors
+        shares = upstream / n_cells
+        per_cell = shares.repeat_interleave(n_cells, output_size=len(slopes))
         return (
-            (slopes @ weight[:-1].T) * per_cell[:, None],
-            mixed if ctx.needs_input_grad[1] else None,
-            upstream @ shape_slopes if ctx.needs_input_grad[2] else None,
+            ((rows[:-1] @ slopes.T) * per_cell).T.contiguous(),
+            (upstream @ layer.flatten(1)).view(layer.shape[1:]) if ctx.needs_input_grad[1] else None,
+            shares @ shape_slopes if ctx.needs_input_grad[2] else None,
             *[None] * 5,
         )

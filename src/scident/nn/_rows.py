@@ -2,74 +2,77 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
-from ._sparse_loops import centred_product, centred_product_slope
+from ._loops import kernel
 
 
-class SparseRows(NamedTuple):
-    """The three arrays of CSR, with no repeated entry.
+@dataclass(frozen=True, eq=False)
+class SparseRows:
+    """The three arrays of CSR, with no repeated entry."""
 
-    The offsets may cover only some of the entries, so that a run of rows needs no copy.
-    """
-
-    offsets: Tensor
-    genes: Tensor
-    values: Tensor
+    offsets: np.ndarray
+    genes: np.ndarray
+    values: np.ndarray
     n_genes: int
 
     @classmethod
     def from_scipy(cls, matrix: sparse.csr_matrix) -> SparseRows:
         """Wrap a canonical CSR matrix."""
         return cls(
-            torch.from_numpy(matrix.indptr.astype(np.int64)),
-            torch.from_numpy(matrix.indices.astype(np.int32, copy=False)),
-            torch.from_numpy(matrix.data.astype(np.float32, copy=False)),
+            matrix.indptr.astype(np.int32, copy=False),
+            matrix.indices.astype(np.int32, copy=False),
+            matrix.data.astype(np.float32, copy=False),
             matrix.shape[1],
         )
 
-    def arrays(self) -> list[np.ndarray]:
-        """Return the three arrays, for the CPU's loops."""
-        return [self.offsets.numpy(), self.genes.numpy(), self.values.numpy()]
-
     def run(self, start: int, stop: int) -> SparseRows:
-        """Return a run of rows."""
-        return self._replace(offsets=self.offsets[start : stop + 1])
+        """Return a run of rows, whose entries are not copied."""
+        offsets = self.offsets[start : stop + 1]
+        entries = slice(offsets[0], offsets[-1])
+        return SparseRows(offsets - offsets[0], self.genes[entries], self.values[entries], self.n_genes)
+
+    def _matrix(self) -> sparse.csr_matrix:
+        shape = len(self.offsets) - 1, self.n_genes
+        return sparse.csr_matrix((self.values, self.genes, self.offsets), shape)
+
+    @cached_property
+    def with_full_row(self) -> tuple[np.ndarray, np.ndarray]:
+        """The offsets and genes of these rows and of one more, which has an entry for every gene."""
+        end = np.int32(len(self.genes) + self.n_genes)
+        return np.append(self.offsets, end), np.append(self.genes, np.arange(self.n_genes, dtype=np.int32))
+
+    @cached_property
+    def by_gene(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The offsets and cells of the transpose of :attr:`with_full_row`, and where each entry was."""
+        return _transposed(*self.with_full_row, self.n_genes)
 
     def to_dense(self) -> Tensor:
         """Return the full matrix."""
-        # Entries outside the offsets land in a spare row at either end.
-        row = torch.bucketize(
-            torch.arange(len(self.values), device=self.values.device), self.offsets, right=True
-        )
-        dense = self.values.new_zeros(len(self.offsets) + 1, self.n_genes)
-        dense[row, self.genes] = self.values
-        return dense[1:-1]
+        return torch.from_numpy(self._matrix().toarray())
 
     def columns(self, genes: Tensor) -> Tensor:
         """Return these genes' part of the full matrix."""
-        offsets, all_genes, values = self.arrays()
-        entries = slice(offsets[0], offsets[-1])
-        shape = len(offsets) - 1, self.n_genes
-        matrix = sparse.csr_matrix((values[entries], all_genes[entries], offsets - offsets[0]), shape)
-        return torch.from_numpy(matrix[:, genes.numpy()].toarray())
+        return torch.from_numpy(self._matrix()[:, genes.numpy()].toarray())
 
     def to(self, device: torch.device) -> DenseRows:
         """Send the entries to a device, and spread them out there."""
-        parts = (send(part, device) for part in (self.offsets, self.genes, self.values))
-        return DenseRows(SparseRows._make([*parts, self.n_genes]).to_dense())
+        n_cells = len(self.offsets) - 1
+        cells = np.repeat(np.arange(n_cells, dtype=np.int32), np.diff(self.offsets))
+        row, column, values = (send(torch.from_numpy(x), device) for x in (cells, self.genes, self.values))
+        return DenseRows(values.new_zeros(n_cells, self.n_genes).index_put_((row, column), values))
 
     def product(self, scale: Tensor, centre: Tensor, weight: Tensor) -> Tensor:
         """Return ``(rows * scale - centre) @ weight``, differentiable in the weight."""
-        offsets, genes, values = self.arrays()
-        return _SparseProduct.apply(
-            weight, [offsets, genes, values * scale.numpy().take(genes), centre.numpy()]
-        )
+        return _SparseProduct.apply(weight, self, scale.numpy(), centre.numpy())
 
 
 class DenseRows(NamedTuple):
@@ -113,18 +116,46 @@ def send(values: Tensor, device: torch.device) -> Tensor:
 
 
 class _SparseProduct(torch.autograd.Function):
-    """Torch's ``embedding_bag`` sorts the entries for its backward pass, which is ten times slower."""
+    """The gradient is a product of the same kind. Torch's own would be ten times slower."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, arrays: list[np.ndarray]) -> Tensor:
-        ctx.arrays = arrays
-        ctx.shape = weight.shape
-        out = weight.new_empty(len(arrays[0]) - 1, weight.shape[1])
-        centred_product(*arrays, weight.detach().numpy(), out.numpy())
-        return out
+    def forward(ctx: Any, weight: Tensor, rows: SparseRows, scale: np.ndarray, centre: np.ndarray) -> Tensor:
+        # The centre is one more row, which is taken off the others.
+        ctx.rows = rows
+        ctx.values = np.concatenate([rows.values * scale.take(rows.genes), centre])
+        product = _times(*rows.with_full_row, ctx.values, weight)
+        return product[:-1] - product[-1]
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        gradient = upstream.new_empty(ctx.shape)
-        centred_product_slope(*ctx.arrays, upstream.contiguous().numpy(), gradient.numpy())
-        return gradient, None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        offsets, cells, entries = ctx.rows.by_gene
+        upstream = torch.cat([upstream, -upstream.sum(0, keepdim=True)])
+        return _times(offsets, cells, ctx.values.take(entries), upstream), None, None, None
+
+
+def _times(offsets: np.ndarray, columns: np.ndarray, values: np.ndarray, dense: Tensor) -> Tensor:
+    """Return a CSR matrix times a dense one. Of torch's ways to do that, this is by far the quickest."""
+    starts, indices, weights = map(torch.from_numpy, (offsets[:-1], columns, values))
+    return embedding_bag(indices, dense.detach(), starts, mode="sum", per_sample_weights=weights)
+
+
+@kernel
+def _transposed(
+    offsets: np.ndarray, genes: np.ndarray, n_genes: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Sort the entries by gene. Unsigned positions spare the test for a negative index."""
+    ends = np.zeros(n_genes + 2, np.int32)
+    for gene in genes:
+        ends[np.uint32(gene + 2)] += 1
+    for slot in range(2, len(ends)):
+        ends[slot] += ends[slot - 1]
+    cells = np.empty_like(genes)
+    entries = np.empty(len(genes), np.intp)
+    for cell in range(len(offsets) - 1):
+        for entry in range(np.uint32(offsets[cell]), np.uint32(offsets[cell + 1])):
+            next_gene = np.uint32(genes[entry] + 1)
+            place = np.uint32(ends[next_gene])
+            cells[place] = cell
+            entries[place] = entry
+            ends[next_gene] += 1
+    return ends[:-1], cells, entries

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,15 +16,25 @@ from scident.module import Batch
 from scident.nn import SparseRows
 
 
-def make_batch(cells: CellTable, rows: np.ndarray, matrix: sparse.csr_matrix | None = None) -> Batch:
-    """Return these cells, in this order. ``matrix`` holds their counts, if those are at hand."""
+def make_batch(
+    cells: CellTable,
+    rows: np.ndarray,
+    matrix: sparse.csr_matrix | None = None,
+    aligned: np.ndarray | None = None,
+) -> Batch:
+    """Return these cells, in this order.
+
+    ``matrix`` holds their counts, if those are at hand. ``aligned`` marks, among all cells of the table,
+    those that count in the alignment of the backgrounds; by default all do.
+    """
     matrix, expression = cells.read(rows, matrix)
     counts = SparseRows.from_scipy(matrix)
-    return Batch(counts, counts._replace(values=torch.from_numpy(expression)), *batch_columns(cells, rows))
+    marks = torch.from_numpy(np.ones(len(rows), bool) if aligned is None else aligned[rows])
+    return Batch._make([counts, replace(counts, values=expression), *batch_columns(cells, rows), marks])
 
 
 def batch_columns(cells: CellTable, rows: np.ndarray) -> list[Tensor]:
-    """Return the fields of a batch that follow its two matrices."""
+    """Return the fields of a batch that the table holds, beside its two matrices."""
     perturbed = (~cells.control[rows]).astype(np.float32)
     fields = np.log(cells.size[rows]), cells.categories[rows], cells.continuous[rows], cells.labels[rows]
     return [torch.from_numpy(field) for field in (*fields, perturbed)]

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from scident.module import ContrastiveModule
@@ -22,6 +25,46 @@ _ANCHORED_FACTOR = 0.1
 _ANCHORED_DECAY = 150.0
 _OUTPUT_DECAY = 9.0
 _MAX_ROOM = 0.5
+
+
+class _AdamW(torch.optim.AdamW):
+    """Torch's fused AdamW, without the checks of each step, which take half as long as the update."""
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the weights that have a gradient."""
+        loss = None if closure is None else closure()
+        with torch.no_grad():
+            for group in self.param_groups:
+                if weights := [weight for weight in group["params"] if weight.grad is not None]:
+                    self._update(weights, group)
+        return loss
+
+    def _update(self, weights: list[Any], group: dict[str, Any]) -> None:
+        states = [self.state[weight] for weight in weights]
+        for weight, state in zip(weights, states, strict=True):
+            if not state:
+                state["step"] = weight.new_zeros(())
+                state["exp_avg"] = torch.zeros_like(weight)
+                state["exp_avg_sq"] = torch.zeros_like(weight)
+        steps = [state["step"] for state in states]
+        torch._foreach_add_(steps, 1)
+        torch._fused_adamw_(
+            weights,
+            [weight.grad for weight in weights],
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [],
+            steps,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            **{name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")},
+        )
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradients."""
+        for group in self.param_groups:
+            for weight in group["params"]:
+                weight.grad = None
 
 
 class Optimiser:
@@ -45,7 +88,7 @@ class Optimiser:
         trained = [value for value in module.parameters() if value.requires_grad]
         groups = [{"params": [value], **options[id(value)]} for value in trained if id(value) in options]
         groups.append({"params": [value for value in trained if id(value) not in options]})
-        self.adam = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
+        self.adam = _AdamW(groups, weight_decay=0.0, fused=True)
 
     def prepare(self, lr: float) -> None:
         """Set the rates of the next step, and apply the decay that is not toward zero."""

@@ -73,6 +73,10 @@ class TrainingPlan(LightningModule):
             self.step = max(self.rounds)
         self.last_finite = deepcopy(module.state_dict())
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning sets this 45 times a step, and each time torch would check whether it is a weight.
+        (object if name == "_current_fx_name" else LightningModule).__setattr__(self, name, value)
+
     def setup(self, stage: str) -> None:
         """Check that all processes start from the same step."""
         strategy = self.trainer.strategy
@@ -122,6 +126,8 @@ class TrainingPlan(LightningModule):
 
     def _mean(self, values: Tensor) -> Tensor:
         """Average over the processes. Lightning does so in place, so it is given a copy."""
+        if self.trainer.world_size == 1:
+            return values
         return self.trainer.strategy.reduce(values.detach().clone(), reduce_op="mean")
 
     def on_train_epoch_end(self) -> None:
@@ -194,6 +200,7 @@ class TrainingPlan(LightningModule):
                 f"Train again with a learning rate under lr={self.lr:g}."
             )
 
+    @torch.no_grad()
     def _table(self, records: list[dict[str, Tensor]]) -> pd.DataFrame:
         """Return the means over the processes, on which they all take the same decisions."""
         values = self._mean(torch.stack([value for record in records for value in record.values()]))

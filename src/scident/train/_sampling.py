@@ -20,6 +20,8 @@ from ._split import shard
 
 # A buffer is filled with this many runs of the file, so that it mixes the labels of a sorted one.
 _RUNS = 512
+# Much of the cost of making a batch does not depend on its size.
+_STEPS_AT_ONCE = 5
 
 Pick = tuple[np.ndarray, np.ndarray]
 
@@ -29,7 +31,7 @@ class TrainingBatches:
 
     Each group is gone through in shuffled passes at its own pace, so every cell of the larger group is
     used, and no batch is short or holds a cell twice. A group on disk that fits in a buffer gives the very
-    batches that it would from memory.
+    batches that it would from memory. ``aligned`` is as in :func:`make_batch`.
     """
 
     def __init__(
@@ -40,8 +42,10 @@ class TrainingBatches:
         n_steps: int,
         rng: np.random.Generator,
         n_shards: int = 1,
+        aligned: np.ndarray | None = None,
     ):
         self.cells = cells
+        self._aligned = np.ones(len(cells.size), bool) if aligned is None else aligned
         self.n_steps = n_steps
         self._batch_size = batch_size
         self._rng = rng
@@ -62,8 +66,10 @@ class TrainingBatches:
         if on_disk(cells.matrix):
             room = max(2 * cells.capacity // len(self._groups), 2 * self._batch_size)
         ordered = [np.sort(rows) if len(rows) > room * self._n_shards else rows for rows in self._groups]
-        groups = [shard(rows, cells.labels, rank, self._n_shards) for rows in ordered]
-        self._resident = Resident.if_it_fits(cells, np.concatenate(groups), device)
+        # Each process also takes its share of the controls that are not aligned.
+        strata = np.where(self._aligned, cells.labels, -1)
+        groups = [shard(rows, strata, rank, self._n_shards) for rows in ordered]
+        self._resident = Resident.if_it_fits(cells, np.concatenate(groups), self._aligned, device)
         if self._resident is not None:
             room = len(cells.size)
         # A small group is spread thinly over the file. It is read no more often than the largest.
@@ -78,16 +84,26 @@ class TrainingBatches:
         return self.n_steps
 
     def __iter__(self) -> Iterator[tuple[Batch, list[int]]]:
-        for picks in islice(self._steps, self.n_steps):
-            rows = np.concatenate([pool[chosen] for pool, chosen in picks])
-            if self._resident is not None:
-                batch = self._resident.batch(rows)
-            elif on_disk(self.cells.matrix):
-                parts = [self._buffer(group, pool)[chosen] for group, (pool, chosen) in enumerate(picks)]
-                batch = make_batch(self.cells, rows, sparse.vstack(parts, "csr"))
-            else:
-                batch = make_batch(self.cells, rows)
-            yield batch, [len(chosen) for _, chosen in picks]
+        for done in range(0, self.n_steps, _STEPS_AT_ONCE):
+            steps = list(islice(self._steps, min(_STEPS_AT_ONCE, self.n_steps - done)))
+            together = self._read(steps)
+            start = 0
+            for picks in steps:
+                sizes = [len(chosen) for _, chosen in picks]
+                yield together.run(start, start + sum(sizes)), sizes
+                start += sum(sizes)
+
+    def _read(self, steps: list[tuple[Pick, ...]]) -> Batch:
+        rows = np.concatenate([pool[chosen] for picks in steps for pool, chosen in picks])
+        if self._resident is not None:
+            return self._resident.batch(rows)
+        matrix = None
+        if on_disk(self.cells.matrix):
+            parts = [
+                self._buffer(g, pool)[chosen] for picks in steps for g, (pool, chosen) in enumerate(picks)
+            ]
+            matrix = sparse.vstack(parts, "csr")
+        return make_batch(self.cells, rows, matrix, self._aligned)
 
     def _buffer(self, group: int, pool: np.ndarray) -> sparse.csr_matrix:
         if group not in self._buffers or self._buffers[group][0] is not pool:

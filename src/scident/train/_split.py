@@ -37,12 +37,12 @@ def shard(rows: np.ndarray, labels: np.ndarray, own: int, n_shards: int) -> np.n
 
 
 def validation_batches(
-    cells: CellTable, rows: np.ndarray, rng: np.random.Generator
+    cells: CellTable, rows: np.ndarray, aligned: np.ndarray, rng: np.random.Generator
 ) -> list[tuple[Batch, list[int]]]:
     """Cut up to 512 cells of each group into disjoint batches, whose spread gives standard errors."""
     groups = [rng.permutation(group)[:_MONITORED_CELLS] for group in cells.groups(rows)]
     n = np.clip(min(map(len, groups)) // MIN_CELLS, 1, _VALIDATION_BATCHES)
     return [
-        (make_batch(cells, np.concatenate(parts)), list(map(len, parts)))
+        (make_batch(cells, np.concatenate(parts), aligned=aligned), list(map(len, parts)))
         for parts in zip(*(np.array_split(group, n) for group in groups), strict=True)
     ]
