@@ -1,17 +1,23 @@
-"""Figures. Each function returns a matplotlib figure, and fits nothing."""
+"""Figures. Each function draws one panel on ``ax``, or in a new figure, and returns the axes."""
 
 from ._agreement import axis_agreement
-from ._effects import calibration, hits, interactions
+from ._audit import audit
+from ._calibration import calibration
+from ._counterfactual import counterfactual
+from ._effects import hits, interactions
 from ._enrichment import enrichment
-from ._genes import counterfactual, genes, volcano
+from ._genes import genes, volcano
+from ._groups import abundance, groups
 from ._guide_assignment import guide_assignment
-from ._guides import guides
+from ._guides import guides, responders
+from ._mix import mix
 from ._perturbations import perturbation_axes
 from ._programmes import compare_programmes, programme_genes, programmes
-from ._quality import audit, responders, trust
 from ._training import training_curves
+from ._trust import trust
 
 __all__ = [
+    "abundance",
     "audit",
     "axis_agreement",
     "calibration",
@@ -19,10 +25,12 @@ __all__ = [
     "counterfactual",
     "enrichment",
     "genes",
+    "groups",
     "guide_assignment",
     "guides",
     "hits",
     "interactions",
+    "mix",
     "perturbation_axes",
     "programme_genes",
     "programmes",

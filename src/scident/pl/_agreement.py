@@ -4,27 +4,50 @@ from __future__ import annotations
 
 import numpy as np
 import pandas as pd
-from matplotlib import pyplot as plt
-from matplotlib.figure import Figure
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.patches import Patch
 
-_KINDS = {"raw": "as they are", "matched": "after matching", "linear": "after a linear map"}
+from scident._keys import axis_names
+
+from ._marks import zero_line
+from ._panel import ROW, canvas, heading, name_rows, note_rows, rows_height
+from ._style import BLUE, GREY, ORANGE
+
+_KINDS = {
+    "raw": ("as they are", BLUE),
+    "matched": ("after matching", ORANGE),
+    "linear": ("after a linear map", GREY),
+}
 _DEAD_SPREAD = 0.1
+_BAR = 0.27
 
 
-def axis_agreement(axes: pd.DataFrame) -> Figure:
-    """Draw the ``axes`` table of :func:`scident.tl.stability`. Axes that barely vary are faded."""
+def axis_agreement(axes: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """Draw how well each salient axis repeats between runs. An axis that barely varies is faded.
+
+    Parameters
+    ----------
+    axes
+        The ``axes`` table of :func:`scident.tl.stability`.
+    ax
+        Where to draw. By default, in a new figure.
+    """
     if not isinstance(axes, pd.DataFrame):
         raise TypeError(f"axes is a {type(axes).__name__}. Pass scident.tl.stability(...).axes.")
-    figure, ax = plt.subplots(figsize=(3.5 + 0.6 * len(axes), 3.2), layout="constrained")
     live = (axes["spread"] >= _DEAD_SPREAD * axes["spread"].max()).to_numpy()
-    for offset, (kind, label) in enumerate(_KINDS.items(), start=-1):
-        where = np.arange(len(axes)) + 0.27 * offset
-        for bar, alive in zip(ax.bar(where, axes[kind], 0.27, label=label), live, strict=True):
-            bar.set_alpha(1 if alive else 0.25)
-        if f"null_{kind}" in axes:
-            ax.plot(where, axes[f"null_{kind}"], "k_", label="shuffled labels" if kind == "raw" else None)
-    ax.axhline(0, color="black", linewidth=0.8)
-    ax.set_xticks(range(len(axes)), [str(j + 1) for j in range(len(axes))])
-    ax.set(xlabel="salient axis", ylabel="correlation between runs", ylim=(None, 1.02))
-    figure.legend(loc="outside right upper", frameon=False)
-    return figure
+    key: list[Artist] = [Patch(color=colour, label=label) for label, colour in _KINDS.values()]
+    with canvas(ax, rows_height(len(axes), 1.6 * ROW)) as ax:
+        name_rows(ax, axis_names(len(axes)), "axis")
+        nulls = []
+        for offset, (kind, (_, colour)) in enumerate(_KINDS.items(), start=-1):
+            y = np.arange(len(axes)) + _BAR * offset
+            for bar, is_live in zip(ax.barh(y, axes[kind], _BAR, color=colour), live, strict=True):
+                bar.set_alpha(1 if is_live else 0.25)
+            if f"null_{kind}" in axes:
+                nulls += ax.plot(axes[f"null_{kind}"], y, "k|", label="with shuffled labels")
+        note_rows(ax, np.where(live, "", "barely varies"))
+        zero_line(ax)
+        ax.set(xlabel="correlation between runs", xlim=(None, 1.02))
+        heading(ax, "Do the axes repeat?", [*key, *nulls[:1]])
+    return ax

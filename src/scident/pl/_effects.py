@@ -1,69 +1,92 @@
-"""Effects with their intervals, and the p-values behind them."""
+"""The size of each target's effect, and of each pair's departure from its parts."""
 
 from __future__ import annotations
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
-from scipy import stats
+from matplotlib.axes import Axes
 
 from scident._arguments import require_whole
-from scident._keys import CONTROL_GUIDE, HIT
+from scident._keys import CONTROL_GUIDE, HIT, MIX, NO_EFFECT
+from scident._labels import Labels
 
-from ._style import BLUE, GREY, RED, count, legend, panel, rows_panel, title
-
-_MAX_LOG = 10
-
-
-def hits(table: pd.DataFrame, *, max_rows: int = 30) -> Figure:
-    """Draw the effects of :func:`scident.tl.hits` with their intervals: the hits first, from the largest."""
-    figure = _forest(table[table["status"] != CONTROL_GUIDE], "effect", HIT, max_rows, "tested targets")
-    figure.axes[0].set_xlabel("distance from controls (s.d.)")
-    return figure
+from ._marks import estimates, intervals
+from ._panel import canvas, heading, name_rows, note_rows, rows_height
+from ._style import BLUE, DISTANCE, GREY, RED, count, with_interval
+from ._tables import flat, in_turns, named_targets, row_names, row_noun, rows_of
 
 
-def interactions(table: pd.DataFrame, *, max_rows: int = 30) -> Figure:
-    """Draw the departures of :func:`scident.tl.interactions` with their intervals."""
-    figure = _forest(table, "departure", "interaction", max_rows, "tested pairs")
-    figure.axes[0].set_xlabel("departure from the sum (log2)")
-    return figure
+def hits(
+    table: pd.DataFrame, perturbations: Labels | None = None, *, max_rows: int = 30, ax: Axes | None = None
+) -> Axes:
+    """Draw how far each target moved its cells from the controls, with a 95% interval.
 
+    The effect is the change within cells of one kind, so a ``change of mix`` can lie near zero.
 
-def _forest(table: pd.DataFrame, column: str, found: str, max_rows: int, noun: str) -> Figure:
-    require_whole(1, max_rows=max_rows)
-    tested = table.dropna(subset=column).assign(found=lambda t: t["status"] == found)
-    shown = tested.sort_values(["found", column], ascending=False).head(max_rows)
-    figure, ax = rows_panel(shown.index)
-    for flag, colour, name in (True, RED, found), (False, GREY, "not significant"):
-        if len(y := np.flatnonzero(shown["found"] == flag)):
-            part = shown.iloc[y]
-            ax.hlines(y, part[f"{column}_low"], part[f"{column}_high"], color=colour)
-            ax.plot(part[column], y, "o", color=colour, markersize=5, label=name, clip_on=False)
-    ax.set_xlim(left=0)
-    title(figure, count(len(shown), len(tested), noun))
-    legend(figure)
-    return figure
-
-
-def calibration(table: pd.DataFrame) -> Figure:
-    """Draw p-values against those of chance, from ``tl.hits(..., control_guides=True)``.
-
-    Control guides should stay in the band, where 95% of them would fall by chance.
+    Parameters
+    ----------
+    table
+        What :func:`scident.tl.hits` returned. A table by group gets a row for each target and group.
+    perturbations
+        The targets to draw, in this order. By default the hits come first, from the largest, then the
+        changes of mix, then the rest.
+    max_rows
+        The most rows, if no target is named.
+    ax
+        Where to draw. By default, in a new figure.
     """
-    figure, ax = panel()
-    is_guide = table["status"] == CONTROL_GUIDE
-    for rows, colour, name in (~is_guide, RED, "targets"), (is_guide, BLUE, "control guides"):
-        pvalues = np.sort(table["pvalue"][rows].dropna())
-        if n := len(pvalues):
-            rank = np.arange(1, n + 1)
-            x = -np.log10(rank / (n + 1))
-            y = -np.log10(np.maximum(pvalues, 10.0**-_MAX_LOG))
-            ax.plot(x, y, "o", color=colour, markersize=4, label=name, rasterized=n > 300)
-            if name == "control guides" or not is_guide.any():
-                band = -np.log10(stats.beta.interval(0.95, rank, n + 1 - rank))
-                ax.fill_between(x, *band, color=GREY, alpha=0.25, linewidth=0, label="chance")
-    ax.axline((0, 0), slope=1, color=GREY, linewidth=1)
-    ax.set(xlabel="-log10 p expected by chance", ylabel=f"-log10 p (up to {_MAX_LOG})")
-    title(figure, "P-values against chance")
-    legend(figure)
-    return figure
+    table = flat(table, "tl.hits", "perturbation", "effect", "status")
+    table = estimates(table[table["status"] != CONTROL_GUIDE], "effect")
+    marks = {HIT: (RED, "o"), MIX: (BLUE, "D"), NO_EFFECT: (GREY, "x")}
+    noun = "tests" if "group" in table else "tested targets"
+    return _forest(ax, table, perturbations, max_rows, marks, noun, DISTANCE, row_noun(table))
+
+
+def interactions(
+    table: pd.DataFrame, perturbations: Labels | None = None, *, max_rows: int = 30, ax: Axes | None = None
+) -> Axes:
+    """Draw how far each pair of targets departs from the sum of its singles, with a 95% interval.
+
+    Parameters
+    ----------
+    table
+        What :func:`scident.tl.interactions` returned.
+    perturbations, max_rows, ax
+        As in :func:`hits`.
+    """
+    table = estimates(flat(table, "tl.interactions", "perturbation", "departure", "status"), "departure")
+    marks = {"interaction": (RED, "o"), "no departure found": (GREY, "x")}
+    measure = "departure from the sum (log2)"
+    return _forest(ax, table, perturbations, max_rows, marks, "tested pairs", measure, "pair")
+
+
+def _forest(
+    ax: Axes | None,
+    table: pd.DataFrame,
+    perturbations: Labels | None,
+    max_rows: int,
+    marks: dict[str, tuple[str, str]],
+    noun: str,
+    measure: str,
+    row_label: str,
+) -> Axes:
+    """Draw a row for each target. ``marks`` has each verdict's colour and marker, with no finding last."""
+    require_whole(1, max_rows=max_rows)
+    tested = rows_of(table.sort_values("value", ascending=False), "status", marks)
+    if perturbations is None:
+        is_finding = tested["status"] != list(marks)[-1]
+        shown = pd.concat([in_turns(tested[is_finding], "status", max_rows), tested[~is_finding]])
+        shown = shown.head(max_rows)
+    else:
+        shown = rows_of(table, "perturbation", named_targets(table, perturbations))
+    shown = shown.assign(y=np.arange(len(shown)))
+    has_verdict = shown["status"].isin(marks)
+    with canvas(ax, rows_height(len(shown))) as ax:
+        name_rows(ax, row_names(shown), row_label)
+        for status, mark in marks.items():
+            intervals(ax, shown[shown["status"] == status], *mark, label=status, clip_on=False)
+        note_rows(ax, shown["status"].astype(str).mask(has_verdict & shown["value"].notna(), ""))
+        ax.set_xlim(left=0)
+        ax.set_xlabel(with_interval(measure))
+        heading(ax, f"Effects: {count(has_verdict.sum(), len(tested), noun)}")
+    return ax

@@ -1,4 +1,4 @@
-"""Genes by targets, and a predicted change."""
+"""The genes that targets change."""
 
 from __future__ import annotations
 
@@ -6,94 +6,191 @@ from collections.abc import Hashable
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData
-from matplotlib.figure import Figure
+from matplotlib.axes import Axes
 
-from scident._arguments import require_whole
-from scident._labels import Labels, match_labels
+from scident._arguments import listing, require_rate, require_whole
+from scident._labels import Labels
 
-from ._style import BLUE, GREY, RED, legend, panel, rows_panel, short, title
+from ._marks import NAMES_IN_A_COLUMN, estimates, heat_map, intervals, name_points, zero_line
+from ._panel import HEIGHT, canvas, heading, name_rows, rows_height
+from ._style import BLUE, FOLD_CHANGE, GREY, RED, count, short, with_interval
+from ._tables import flat, named, named_genes, row_names, row_noun, rows_of, wide
 
-_NAMED_GENES = 8
+_COLUMNS = ("perturbation", "gene", "log2_fold_change", "standard_error", "pvalue", "qvalue")
+_NAMED_GENES = 10
+_MANY_POINTS = 1000
 
 
 def genes(
     table: pd.DataFrame,
     perturbations: Labels | None = None,
     *,
+    genes: Labels | None = None,
     max_targets: int = 20,
     max_genes: int = 16,
     fdr: float = 0.05,
-) -> Figure:
-    """Draw the leading genes of :func:`scident.tl.genes` for some targets, with dots within ``fdr``.
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw genes' fold changes: as a heat map, or with 95% intervals if there is one target or one gene.
 
-    By default the targets are those with the most evidence. They take turns to bring their best genes.
+    Parameters
+    ----------
+    table
+        What :func:`scident.tl.genes` or :func:`scident.tl.proteins` returned. A table by group gets a row
+        for each target and group.
+    perturbations
+        The targets to draw, in this order. By default, those with the most evidence of a change.
+    genes
+        The genes to draw, in this order. By default the targets take turns to bring their most significant.
+    max_targets, max_genes
+        The most rows and genes, where none are named.
+    fdr
+        A change with a ``qvalue`` up to this is marked.
+    ax
+        Where to draw. By default, in a new figure.
     """
     require_whole(1, max_targets=max_targets, max_genes=max_genes)
-    tested = table.dropna(subset="gene")
-    strength = np.square(tested["score"]).groupby(tested["perturbation"], observed=True).sum()
-    labels = strength.nlargest(max_targets).index.tolist()
+    require_rate(fdr=fdr)
+    feature = "protein" if "protein" in getattr(table, "columns", ()) else "gene"
+    table = _gene_table(table)
+    wanted = None if genes is None else named_genes(table, genes)
+    part = table if wanted is None else table[table["gene"].isin(wanted)]
+    evidence = _evidence(part).groupby(part["perturbation"], observed=True).sum(min_count=1).dropna()
+    targets = evidence.nlargest(max_targets).index.tolist()
     if perturbations is not None:
-        labels = match_labels("perturbations", perturbations, strength.index, "the tested targets")
-    part = tested[tested["perturbation"].isin(labels)].astype({"perturbation": str, "gene": str})
-    part = part.assign(
-        weak=part["qvalue"] > fdr,
-        turn=part.groupby("perturbation").cumcount(),
-        row=pd.Index(labels).get_indexer(part["perturbation"]),
+        targets = named("perturbations", perturbations, evidence.index, "the tested targets")
+    part = rows_of(part, "perturbation", targets).dropna(subset="gene")
+    part = part.assign(row=row_names(part), found=part["qvalue"] <= fdr)
+    if perturbations is None:
+        part = part[part["row"].isin(_evidence(part).groupby(part["row"]).sum().nlargest(max_targets).index)]
+    rows = part["row"].unique()
+    part = rows_of(part, "gene", _leading(part, max_genes) if wanted is None else wanted)
+    if len(rows) <= 1:
+        title = f"{feature.capitalize()}s of {short(rows[0], 60)}" if len(rows) else "No target was tested"
+        return _points(ax, part.set_index("gene").rename_axis(feature), title, fdr)
+    shown = count(part["perturbation"].nunique(), len(evidence), "tested targets")
+    if part["gene"].nunique() == 1:
+        title = f"{short(part['gene'].iloc[0])}: {shown}"
+        return _points(ax, part.set_index("row").rename_axis(row_noun(part)), title, fdr)
+    change, qvalue = (wide(part, "row", "gene", c).reindex(rows) for c in ("log2_fold_change", "qvalue"))
+    found = qvalue <= fdr
+    return heat_map(
+        ax,
+        change.rename_axis(index=row_noun(part), columns=feature),
+        title=f"{feature.capitalize()}s: {shown}",
+        scale=FOLD_CHANGE,
+        dots=(found, f"q ≤ {fdr:g}"),
+        # An uncertain estimate can be huge, and would leave all others pale.
+        limit=np.abs(change.to_numpy(float)[found.to_numpy()]).max(initial=0.5),
     )
-    best = part.sort_values(["weak", "turn", "row"]).drop_duplicates("gene").head(max_genes)
-    names = best.sort_values(["row", "log2_fold_change"])["gene"]
-    change, qvalue = (
-        part.pivot(index="perturbation", columns="gene", values=column).loc[labels, names].to_numpy()
-        for column in ("log2_fold_change", "qvalue")
-    )
-    figure, ax = rows_panel(labels)
-    figure.set_figheight(figure.get_figheight() + 0.7)
-    limit = min(np.abs(change).max(initial=0.5), 3)
-    edges = (np.arange(n + 1) - 0.5 for n in change.shape[::-1])
-    image = ax.pcolormesh(*edges, change, cmap="RdBu_r", vmin=-limit, vmax=limit)
-    ax.plot(*np.nonzero(fdr >= qvalue.T), "o", color="black", markeredgecolor="white", markersize=4)
-    ax.set_xticks(range(len(names)), map(short, names), rotation=90, parse_math=False)
-    figure.colorbar(image, location="top", label="log2 fold change from controls", extend="both", aspect=30)
-    return figure
 
 
-def volcano(table: pd.DataFrame, perturbation: Hashable) -> Figure:
-    """Draw one target's genes, from :func:`scident.tl.genes`, and name the most significant."""
-    tested = table.dropna(subset="gene")
-    label = match_labels("perturbation", perturbation, tested["perturbation"].unique(), "the tested targets")[
-        0
-    ]
-    part = tested[tested["perturbation"] == label]
-    x, y, found = part["log2_fold_change"], -np.log10(part["pvalue"].clip(1e-300)), part["qvalue"] <= 0.05
-    figure, ax = panel()
-    ax.scatter(x, y, s=8, c=np.where(found, np.where(x > 0, RED, BLUE), GREY), rasterized=True)
-    # Names are stacked in the margin, in the order of their points, so that none covers another.
-    for rank, row in enumerate(part.index[found][:_NAMED_GENES]):
-        ax.annotate(
-            short(part.loc[row, "gene"]),
-            (x[row], y[row]),
-            (1.02, 0.97 - 0.09 * rank),
-            textcoords="axes fraction",
-            arrowprops={"arrowstyle": "-", "color": GREY, "linewidth": 0.4, "relpos": (0, 0.5)},
-            parse_math=False,
+def _gene_table(table: pd.DataFrame) -> pd.DataFrame:
+    if "protein" in getattr(table, "columns", ()):
+        table = table.rename(columns={"protein": "gene"})
+    return flat(table, "tl.genes", *_COLUMNS)
+
+
+def _evidence(table: pd.DataFrame) -> pd.Series:
+    return -np.log10(table["pvalue"].clip(1e-300))
+
+
+def _leading(table: pd.DataFrame, n_genes: int) -> pd.Series:
+    """Let the rows take turns to bring their best genes, and put each row's genes side by side."""
+    table = table.assign(
+        place=pd.factorize(table["row"])[0],
+        turn=table.groupby("row")["pvalue"].rank(method="first"),
+    )
+    best = table.sort_values(["found", "turn", "place"], ascending=[False, True, True])
+    return best.drop_duplicates("gene").head(n_genes).sort_values(["place", "log2_fold_change"])["gene"]
+
+
+def _points(ax: Axes | None, table: pd.DataFrame, title: str, fdr: float) -> Axes:
+    table = estimates(table, "log2_fold_change").assign(y=np.arange(len(table)))
+    found = table["found"]
+    with canvas(ax, rows_height(len(table))) as ax:
+        name_rows(ax, table.index, table.index.name)
+        intervals(ax, table[found & (table["value"] > 0)], RED, label=f"up, q ≤ {fdr:g}")
+        intervals(ax, table[found & (table["value"] <= 0)], BLUE, label=f"down, q ≤ {fdr:g}")
+        intervals(ax, table[~found], GREY, "x", label="not significant")
+        zero_line(ax)
+        ax.set_xlabel(with_interval(FOLD_CHANGE))
+        heading(ax, title)
+    return ax
+
+
+def volcano(
+    table: pd.DataFrame,
+    perturbation: Hashable,
+    *,
+    genes: Labels | None = None,
+    group: Hashable | None = None,
+    fdr: float = 0.05,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw one target's genes by fold change and p-value. A labelled gene has its 95% interval.
+
+    Parameters
+    ----------
+    table
+        What :func:`scident.tl.genes` returned.
+    perturbation
+        The target.
+    genes
+        The genes to label. By default, the ten most significant within ``fdr``.
+    group
+        Which group to draw, of a table by group.
+    fdr
+        A gene with a ``qvalue`` up to this is coloured.
+    ax
+        Where to draw. By default, in a new figure.
+    """
+    require_rate(fdr=fdr)
+    part = _one_comparison(_gene_table(table), perturbation, group)
+    part = estimates(part, "log2_fold_change").sort_values("pvalue", kind="stable")
+    part = part.assign(x=part["value"], y=_evidence(part), name=part["gene"])
+    found = part["qvalue"] <= fdr
+    up = part["x"] > 0
+    labelled = part[found].head(_NAMED_GENES)
+    if genes is not None:
+        labelled = rows_of(part, "gene", named_genes(part, genes))
+    sides = {"right": labelled[labelled["x"] > 0], "left": labelled[labelled["x"] <= 0]}
+    with canvas(ax, HEIGHT * max(1, max(map(len, sides.values())) / NAMES_IN_A_COLUMN), 25) as ax:
+        kinds = (~found, GREY, "not significant"), (found & ~up, BLUE, "down"), (found & up, RED, "up")
+        for rows, colour, name in kinds:
+            points = part[rows]
+            style = {"color": colour, "markersize": 3, "markeredgewidth": 0}
+            label = f"{len(points):,} {name}"
+            ax.plot(
+                points["x"], points["y"], "o", label=label, rasterized=len(points) > _MANY_POINTS, **style
+            )
+        intervals(
+            ax, labelled, "black", markerfacecolor="none", markeredgewidth=0.7, label="with 95% interval"
         )
-    ax.set(xlabel="log2 fold change from controls", ylabel="-log10 p")
-    title(figure, f"{short(label)}: {found.sum()} genes at FDR 0.05")
-    return figure
+        zero_line(ax)
+        # The names get the outer part of each side.
+        longest = max((len(short(name, 15)) for name in labelled["name"]), default=0)
+        reach = max(part["x"].abs().max(), 0.1) / (0.95 - 0.045 * longest)
+        ax.set(xlim=(-reach, reach), ylim=(0, 1.06 * max(part["y"].max(), 1)))
+        for side, points in sides.items():
+            name_points(ax, points, side)
+        ax.set(xlabel=FOLD_CHANGE, ylabel="-log10 p")
+        heading(ax, f"{short(row_names(part.head(1)).iloc[0], 60)}: genes at FDR {fdr:g}")
+    return ax
 
 
-def counterfactual(prediction: AnnData, *, max_genes: int = 20) -> Figure:
-    """Draw the genes that :func:`scident.tl.counterfactual` moves most, averaged over its cells."""
-    require_whole(1, max_genes=max_genes)
-    layers = prediction.X, *(prediction.layers[name] for name in ("factual", "low", "high"))
-    predicted, factual, low, high = (np.mean(layer, axis=0) for layer in layers)
-    top = np.argsort(-np.abs(np.log1p(predicted) - np.log1p(factual)))[:max_genes]
-    (figure, ax), y = rows_panel(prediction.var_names[top]), np.arange(len(top))
-    ax.hlines(y, low[top], high[top], color=RED)
-    ax.plot(factual[top], y, "o", color=GREY, label="as they are")
-    ax.plot(predicted[top], y, "o", color=RED, label=f"predicted, {prediction.uns['interval']:.0%} interval")
-    ax.set(xscale="log", xlabel="expected counts in a cell")
-    title(figure, f"Cells as {short(prediction.uns['to'])}")
-    legend(figure)
-    return figure
+def _one_comparison(table: pd.DataFrame, perturbation: Hashable, group: Hashable | None) -> pd.DataFrame:
+    """Return the tested genes of one target, in one group if the table has groups."""
+    is_tested = table["pvalue"].notna()
+    targets = named("perturbation", perturbation, table["perturbation"][is_tested], "the tested targets")
+    if len(targets) > 1:
+        raise ValueError(f"perturbation names {listing(targets)}. Pass one target, or use pl.genes.")
+    part = table[is_tested & (table["perturbation"] == targets[0])]
+    if "group" not in part:
+        if group is not None:
+            raise ValueError(f"group={group!r}, but the table has no groups. Run tl.genes with groupby.")
+        return part
+    groups = part["group"].unique() if group is None else named("group", group, part["group"], "its groups")
+    if len(groups) > 1:
+        raise ValueError(f"The table is by group. Pass one of these as group: {listing(groups)}.")
+    return part[part["group"] == groups[0]]

@@ -2,61 +2,83 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
-from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
-from ._style import BLUE, GREY, RED, WIDTH, title
+from scident._arguments import require_choice
+
+from ._panel import canvas, heading, name_rows, rows_height
+from ._style import BLUE, GREY
+from ._tables import require_result
 
 if TYPE_CHECKING:
     from scident.pp import GuideAssignment
 
+_HEIGHT = 12
 
-def guide_assignment(assignment: GuideAssignment) -> Figure:
-    """Draw the result of :func:`scident.pp.assign_guides`: UMIs, cells for each guide, and cells left out.
 
-    Called and ambient counts that barely overlap mean that few calls are in doubt.
+def guide_assignment(
+    assignment: GuideAssignment,
+    *,
+    panel: Literal["umis", "cells", "excluded"] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw how cleanly the guides were called, how even the library is, or why cells were left out.
+
+    Parameters
+    ----------
+    assignment
+        What :func:`scident.pp.assign_guides` returned.
+    panel
+        ``"umis"`` shows the counts that were called and those taken for ambient: if they barely overlap, few
+        calls are in doubt. ``"cells"`` shows the cells of each guide, and ``"excluded"`` the cells left out,
+        by cause. The default is ``"umis"``, or ``"cells"`` if the calls came without counts.
+    ax
+        Where to draw. By default, in a new figure.
     """
-    if not hasattr(assignment, "constructs"):
-        raise TypeError(f"assignment is a {type(assignment).__name__}. Pass scident.pp.assign_guides(...).")
-    panels = [(_umis, assignment.umis), (_cells, assignment.guides), (_excluded, assignment.excluded)]
-    drawn = [draw for draw, table in panels if len(table)]
-    figure, axes = plt.subplots(len(drawn), figsize=(WIDTH, 2.1 * len(drawn)), layout="constrained")
-    for draw, ax in zip(drawn, np.atleast_1d(axes), strict=True):
-        ax.spines[["top", "right"]].set_visible(False)
-        draw(ax, assignment)
-    title(figure, f"Guide calls at {assignment.moi} MOI")
-    return figure
+    require_result(assignment, "pp.assign_guides", "constructs")
+    panels = {"umis": _umis, "cells": _cells, "excluded": _excluded}
+    panel = panel or ("umis" if len(assignment.umis) else "cells")
+    require_choice("panel", panel, panels)
+    return panels[panel](ax, assignment)
 
 
-def _umis(ax: Axes, assignment: GuideAssignment) -> None:
+def _umis(ax: Axes | None, assignment: GuideAssignment) -> Axes:
     table = assignment.umis
+    if not len(table):
+        raise ValueError("The guide calls came without UMI counts. Use panel='cells' or panel='excluded'.")
     edges = np.append(table.index, table.index[-1] * 1.25) - 0.5
-    for column, colour in (("ambient", GREY), ("called", BLUE)):
-        ax.stairs(table[column], edges, fill=True, color=colour, alpha=0.7, label=column)
-    ax.set(xscale="log", yscale="log", xlabel="UMIs of one guide in one cell", ylabel="frequency")
-    ax.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    ax.legend(frameon=False, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 0.95))
+    with canvas(ax, _HEIGHT) as ax:
+        for column, colour in ("ambient", GREY), ("called", BLUE):
+            ax.stairs(table[column], edges, fill=True, color=colour, alpha=0.7, label=column)
+        ax.set(xscale="log", yscale="log", xlabel="UMIs of one guide in one cell", ylabel="frequency")
+        for axis in ax.xaxis, ax.yaxis:
+            axis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
+            axis.set_minor_formatter(NullFormatter())
+        heading(ax, f"Guide calls at {assignment.moi} MOI")
+    return ax
 
 
-def _cells(ax: Axes, assignment: GuideAssignment) -> None:
+def _cells(ax: Axes | None, assignment: GuideAssignment) -> Axes:
     n_cells = np.sort(assignment.guides["n_cells"])[::-1]
-    ax.stairs(n_cells, fill=True, color=BLUE)
-    ax.set(xlabel="guides, from the most frequent", ylabel="cells kept")
-    ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    with canvas(ax, _HEIGHT) as ax:
+        ax.stairs(n_cells, np.arange(len(n_cells) + 1) + 0.5, fill=True, color=BLUE)
+        ax.set(xlabel="guides, from the most frequent", ylabel="cells kept")
+        ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        heading(ax, "Cells of each guide")
+    return ax
 
 
-def _excluded(ax: Axes, assignment: GuideAssignment) -> None:
+def _excluded(ax: Axes | None, assignment: GuideAssignment) -> Axes:
     totals = assignment.excluded.sum(axis=1)
-    bars = ax.barh(range(len(totals)), totals, color=RED)
-    ax.bar_label(bars, [f"{total:,}" for total in totals], padding=2)
-    ax.set_yticks(
-        range(len(totals)), [cause.replace(" mito", "\nmito").replace(" share", "") for cause in totals.index]
-    )
-    ax.set(xlabel="cells left out", xlim=(0, 1.2 * totals.max()))
-    ax.xaxis.set_major_locator(MaxNLocator(4, integer=True))
-    ax.invert_yaxis()
+    with canvas(ax, rows_height(len(totals))) as ax:
+        name_rows(ax, totals.index, "cause")
+        bars = ax.barh(range(len(totals)), totals, color=BLUE)
+        ax.bar_label(bars, [f"{total:,}" for total in totals], padding=2, fontsize="small")
+        ax.set(xlabel="cells", xlim=(0, 1.25 * totals.to_numpy().max(initial=1)))
+        ax.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+        heading(ax, f"Cells left out: {int(totals.sum()):,}")
+    return ax

@@ -1,4 +1,4 @@
-"""Each guide's change in its own gene."""
+"""Whether each guide worked: its own gene, and the share of its cells that responded."""
 
 from __future__ import annotations
 
@@ -6,44 +6,132 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
+from matplotlib.axes import Axes
 
-from scident._arguments import require_whole
-from scident._keys import FAILED, PHENOTYPE
+from scident._arguments import listing, require_whole
+from scident._keys import FAILED, MIN_SEPARATION, MIN_TARGET_CELLS, PHENOTYPE
+from scident._labels import Labels
 
-from ._style import BLUE, GREY, RED, count, legend, rows_panel, title
+from ._marks import intervals, zero_line
+from ._panel import ROW, canvas, heading, name_rows, note_rows, rows_height, stripe_rows
+from ._style import BLUE, GREEN, GREY, RED, count, with_interval
+from ._tables import flat, named_targets, require_result, row_names, row_noun, rows_of
+
+_OWN = {"own_log2_fold_change": "value", "own_low": "low", "own_high": "high"}
+_ONLY_OWN = "own gene only"
+_OTHER = "other verdict"
+_MARKS = {PHENOTYPE: (BLUE, "o"), _ONLY_OWN: (GREEN, "s"), FAILED: (RED, "X"), _OTHER: (GREY, "^")}
 
 
-def guides(result: Any, *, max_rows: int = 30) -> Figure:
-    """Draw the change in each target's own gene, from :func:`scident.tl.guides`: a dot and interval a guide.
+def guides(
+    result: Any, perturbations: Labels | None = None, *, max_rows: int = 30, ax: Axes | None = None
+) -> Axes:
+    """Draw how much each guide changed its target's own gene, with a 95% interval and the guide's verdict.
 
-    Past ``max_rows`` targets, those with failed guides come first.
+    Parameters
+    ----------
+    result
+        What :func:`scident.tl.guides` returned.
+    perturbations
+        The targets whose guides to draw, each in a row with its name. By default a target has one row.
+    max_rows
+        The most targets, if none is named. Those with failed guides come first.
+    ax
+        Where to draw. By default, in a new figure.
     """
     require_whole(1, max_rows=max_rows)
-    measured = result.targets.dropna(subset="own_log2_fold_change")
-    if not len(measured):
-        raise ValueError("No target's own gene was measured, so there is nothing to draw.")
-    shown = measured.nlargest(max_rows, "n_failed").sort_values("own_log2_fold_change")
-    table = result.guides[result.guides["perturbation"].isin(shown.index)].dropna(
-        subset="own_log2_fold_change"
-    )
-    siblings = table.groupby("perturbation")["guide"]
-    spread = (siblings.cumcount() + 0.5) / siblings.transform("size") - 0.5
-    y = shown.index.get_indexer(table["perturbation"]) + 0.7 * spread.to_numpy()
-    figure, ax = rows_panel(pd.Index(list(map(_label, shown.index, shown["own_gene"]))))
-    figure.set_figheight(min(figure.get_figheight() * 1.3, 7.5))
-    kinds = np.where(table["verdict"].isin([PHENOTYPE, FAILED]), table["verdict"], "other")
-    for kind, colour in (PHENOTYPE, BLUE), (FAILED, RED), ("other", GREY):
-        if (some := kinds == kind).any():
-            ax.hlines(y[some], table["own_low"][some], table["own_high"][some], color=colour, linewidth=0.8)
-            ax.plot(table["own_log2_fold_change"][some], y[some], "o", color=colour, markersize=3, label=kind)
-    ax.axvline(0, color="black", linewidth=0.8)
-    ax.set_xlabel("own gene, log2 fold change")
-    title(figure, count(len(shown), len(measured), "measured targets"))
-    legend(figure)
-    return figure
+    require_result(result, "tl.guides", "modality")
+    targets = flat(result.targets, "tl.guides")
+    measured = targets.dropna(subset="own_log2_fold_change")
+    if perturbations is None:
+        if not len(measured):
+            raise ValueError("No target's own gene was measured, so there is nothing to draw.")
+        shown = measured.nlargest(max_rows, "n_failed").sort_values("own_log2_fold_change")
+        table = rows_of(result.guides, "perturbation", shown["perturbation"])
+        table = table.dropna(subset="own_log2_fold_change")
+        table = table.assign(y=_spread(table["perturbation"], shown["perturbation"]))
+        names = list(map(_with_gene, shown["perturbation"], shown["own_gene"]))
+        row = ROW * np.clip(0.45 * len(table) / len(shown), 1, 3 if len(shown) < 15 else 1.4)
+        title = f"Guides: {count(len(shown), len(measured), 'measured targets')}"
+    else:
+        wanted = named_targets(targets, perturbations)
+        table = rows_of(result.guides, "perturbation", wanted)
+        table = table.assign(y=np.arange(len(table)))
+        names = table["guide"].tolist()
+        if len(wanted) > 1:
+            names = list(map(_with_gene, names, table["perturbation"]))
+        row = ROW
+        title = f"Guides of {listing(wanted, 3)}"
+    table = table.rename(columns=_OWN)
+    verdict = table["verdict"].astype(str)
+    kind = verdict.mask(verdict.str.endswith("no other effect"), _ONLY_OWN)
+    kind = kind.where(kind.isin(_MARKS), _OTHER)
+    with canvas(ax, rows_height(len(names), row)) as ax:
+        name_rows(ax, names, "target" if perturbations is None else "guide")
+        for label, mark in _MARKS.items():
+            intervals(ax, table[kind == label], *mark, label=label, markersize=4)
+        if perturbations is None:
+            stripe_rows(ax, len(names))
+        else:
+            notes = verdict.where((kind == _OTHER) | table["value"].isna(), "")
+            note_rows(ax, notes.replace(PHENOTYPE, f"{PHENOTYPE}; gene not measured"))
+        zero_line(ax)
+        ax.set_xlabel(with_interval("log2 fold change of the target's own gene"))
+        heading(ax, title)
+    return ax
 
 
-def _label(target: str, gene: str) -> str:
-    """Name the gene beside a target that does not show it, such as an identifier."""
-    return target if gene.casefold() in target.casefold() else f"{gene} ({target})"
+def _with_gene(name: str, gene: str) -> str:
+    """Name the gene beside a label that does not show it, such as an identifier."""
+    return name if gene.casefold() in name.casefold() else f"{gene} ({name})"
+
+
+def _spread(owners: pd.Series, rows: pd.Series) -> np.ndarray:
+    """Return heights that spread the guides of each row evenly over it."""
+    siblings = owners.groupby(owners)
+    offset = (siblings.cumcount() + 0.5) / siblings.transform("size") - 0.5
+    return pd.Index(rows).get_indexer(owners) + 0.7 * offset.to_numpy()
+
+
+def responders(
+    result: Any, perturbations: Labels | None = None, *, max_rows: int = 30, ax: Axes | None = None
+) -> Axes:
+    """Draw the share of cells that responded: a bar for each target, and a point for each of its guides.
+
+    Parameters
+    ----------
+    result
+        What :func:`scident.tl.responders` returned.
+    perturbations
+        The targets to draw, in this order. By default, those whose responders stand out enough to be counted.
+    max_rows
+        The most rows, if no target is named.
+    ax
+        Where to draw. By default, in a new figure.
+    """
+    require_whole(1, max_rows=max_rows)
+    require_result(result, "tl.responders", "cells")
+    targets = flat(result.targets, "tl.responders")
+    clear = targets[targets["separation"] >= MIN_SEPARATION]
+    shown = clear.nlargest(max_rows, "separation").sort_values("efficiency", ascending=False)
+    if perturbations is not None:
+        shown = rows_of(targets, "perturbation", named_targets(targets, perturbations))
+    names = row_names(shown)
+    is_clear = shown["separation"] >= MIN_SEPARATION
+    guides = result.guides.assign(row=row_names(result.guides))
+    guides = guides[guides["row"].isin(names[is_clear]) & (guides["n_cells"] >= MIN_TARGET_CELLS)]
+    with canvas(ax, rows_height(len(shown))) as ax:
+        name_rows(ax, names, row_noun(shown))
+        if is_clear.any():
+            shares = 100 * shown["efficiency"][is_clear]
+            ax.barh(np.flatnonzero(is_clear), shares, color=GREY, alpha=0.4, label="all of a target's cells")
+        if guides["row"].duplicated().any():
+            y = _spread(guides["row"], names)
+            ax.plot(
+                100 * guides["efficiency"], y, "o", color=BLUE, markersize=3, label="guide", clip_on=False
+            )
+        reasons = np.where(shown["separation"].isna(), "not scored", "too weak to count")
+        note_rows(ax, np.where(is_clear, "", reasons))
+        ax.set(xlim=(0, 100), xlabel="cells that responded (%)")
+        heading(ax, f"Responders: {count(is_clear.sum(), len(clear), 'clear responses')}")
+    return ax

@@ -7,41 +7,60 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from matplotlib import pyplot as plt
-from matplotlib.figure import Figure
+from matplotlib.axes import Axes
 from scipy.cluster.hierarchy import leaves_list, linkage
 
 from scident._arguments import require_whole
+from scident._keys import axis_names
+from scident._labels import Labels
 from scident._screen import Layout
+
+from ._marks import heat_map
+from ._style import SHIFT, count
+from ._tables import named
 
 if TYPE_CHECKING:
     from scident.model import MOCOcVAE
 
 
-def perturbation_axes(adata: AnnData, model: MOCOcVAE, *, max_perturbations: int = 50) -> Figure:
-    """Draw each perturbation's mean salient shift from the controls of its own lanes.
+def perturbation_axes(
+    adata: AnnData,
+    model: MOCOcVAE,
+    perturbations: Labels | None = None,
+    *,
+    max_perturbations: int = 50,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw each target's mean shift along the model's salient axes, from the controls of its own lanes.
 
-    Similar perturbations are side by side, and those that are not estimable are left out.
-    Of more than ``max_perturbations``, those with the most evidence of a shift are shown.
+    Parameters
+    ----------
+    adata, model
+        The cells, and their trained model.
+    perturbations
+        The targets to draw, in this order. By default similar targets are side by side, and those that are
+        not estimable are left out.
+    max_perturbations
+        The most targets, if none is named. Those with the most evidence of a shift are shown.
+    ax
+        Where to draw. By default, in a new figure.
     """
     require_whole(1, max_perturbations=max_perturbations)
     layout = Layout(adata, model.design)
     salient = np.asarray(model.get_latent_representation(adata, layout.rows))
-    shifts = pd.DataFrame(layout.shifts(salient), layout.targets).dropna()
+    shifts = pd.DataFrame(layout.shifts(salient), layout.targets, axis_names(salient.shape[1])).dropna()
     if not len(shifts):
         raise ValueError("No perturbation has controls in its lanes, so there is no shift to show.")
-    evidence = np.square(shifts).sum(axis=1) * layout.target_table()["n_matched"][shifts.index]
-    shown = shifts.loc[evidence.nlargest(max_perturbations).index]
-    if len(shown) > 2:
-        shown = shown.iloc[leaves_list(linkage(shown, "average", optimal_ordering=True))]
-
-    figure, ax = plt.subplots(
-        figsize=(3.5 + 0.35 * shown.shape[1], 1.6 + 0.2 * len(shown)), layout="constrained"
+    if perturbations is None:
+        evidence = np.square(shifts).sum(axis=1) * layout.target_table()["n_matched"][shifts.index]
+        shown = shifts.loc[evidence.nlargest(max_perturbations).index]
+        if len(shown) > 2:
+            shown = shown.iloc[leaves_list(linkage(shown, "average", optimal_ordering=True))]
+    else:
+        shown = shifts.loc[named("perturbations", perturbations, shifts.index, "the estimable targets")]
+    return heat_map(
+        ax,
+        shown.rename_axis(index="target", columns="axis"),
+        title=f"Salient axes: {count(len(shown), len(shifts), 'targets')}",
+        scale=SHIFT,
     )
-    limit = shown.abs().max(axis=None)
-    image = ax.imshow(shown, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
-    ax.set_yticks(range(len(shown)), shown.index, parse_math=False)
-    ax.set_xticks(range(shown.shape[1]), [str(j + 1) for j in range(shown.shape[1])])
-    ax.set(xlabel="salient axis", title=f"{len(shown)} of {len(shifts)} perturbations")
-    figure.colorbar(image, label="mean shift from controls")
-    return figure

@@ -5,72 +5,169 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
+import pandas as pd
+from matplotlib.axes import Axes
 
 from scident._arguments import require_whole
-from scident._labels import match_labels
+from scident._labels import Labels
 
-from ._style import BLUE, RED, count, panel, rows_panel, title
+from ._marks import estimates, heat_map, intervals, zero_line
+from ._panel import canvas, heading, name_rows, note_rows, rows_height
+from ._style import ACTIVITY, BLUE, GREY, RED, SHIFT, count, with_interval
+from ._tables import in_turns, named, named_genes, named_targets, require_result, row_names, row_noun, rows_of
 
 
-def programmes(result: Any, *, max_rows: int = 30) -> Figure:
-    """Draw the hits by programmes, from :func:`scident.tl.programmes`, with lines between clusters.
+def programmes(
+    result: Any,
+    perturbations: Labels | None = None,
+    *,
+    programme: str | None = None,
+    max_rows: int = 30,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw which targets switch which programmes, with lines between the clusters of targets that act alike.
 
-    Past ``max_rows``, the clusters take turns to bring their strongest targets.
+    Parameters
+    ----------
+    result
+        What :func:`scident.tl.programmes` returned.
+    perturbations
+        The targets to draw, in this order. By default, the hits that have a cluster.
+    programme
+        Draw only this programme, as the targets' activities with their 95% intervals.
+    max_rows
+        The most targets, if none is named. The clusters take turns to bring their strongest.
+    ax
+        Where to draw. By default, in a new figure.
     """
     require_whole(1, max_rows=max_rows)
+    require_result(result, "tl.programmes", "clusters")
+    if programme is not None:
+        return _activities(ax, result, _programme(result, programme), perturbations, max_rows)
     clusters = result.clusters
-    if not len(clusters):
+    if not result.targets.size or (perturbations is None and not len(clusters)):
         raise ValueError("There is no hit with a programme to draw.")
-    strength = np.square(result.targets.loc[clusters.index]).sum(axis=1)
-    turns = strength.groupby(clusters).rank(ascending=False, method="first").sort_values(kind="stable")
-    shown = clusters[clusters.index.isin(turns.index[:max_rows])]
-    values = result.targets.loc[shown.index]
-    (figure, ax), limit = rows_panel(shown.index), values.abs().max(axis=None)
-    x, y = np.arange(values.shape[1] + 1) - 0.5, np.arange(len(values) + 1) - 0.5
-    image = ax.pcolormesh(x, y, values, cmap="RdBu_r", vmin=-limit, vmax=limit)
-    for row in np.flatnonzero(np.diff(shown)):
-        ax.axhline(row + 0.5, color="black", linewidth=0.8)
-    step = 1 + values.shape[1] // 14
-    ax.set_xticks(range(0, values.shape[1], step), [name.split("_")[-1] for name in values.columns[::step]])
-    ax.set_xlabel("programme")
-    figure.colorbar(image, label="shift from controls", aspect=max(8, len(shown)))
-    title(figure, count(len(shown), len(clusters), "clustered hits"))
-    return figure
+    if perturbations is None:
+        strength = np.square(result.targets.loc[clusters.index]).sum(axis=1).sort_values(ascending=False)
+        chosen = in_turns(clusters[strength.index].to_frame("cluster"), "cluster", max_rows)
+        targets = clusters.index[clusters.index.isin(chosen.index)]
+        title = count(len(targets), len(clusters), "clustered hits")
+    else:
+        targets = named("perturbations", perturbations, result.targets.index, "the screen's targets")
+        title = count(len(targets), len(result.targets), "targets")
+    numbers = clusters.reindex(targets, fill_value=0).to_numpy(int)
+    blocks = np.split(np.arange(len(numbers)), np.flatnonzero(np.diff(numbers)) + 1)
+    genes = result.overview()["name"]
+    values = result.targets.loc[targets].rename(
+        columns=lambda name: f"{name}: {' '.join(genes[name].split()[:2])}"
+    )
+    ax = heat_map(
+        ax,
+        values.rename_axis(index="target", columns="programme, with its leading genes"),
+        title=f"Programmes: {title}",
+        scale=SHIFT,
+        notes=[(rows.mean(), f"cluster {numbers[rows[0]]}") for rows in blocks if numbers[rows[0]]],
+    )
+    for rows in blocks[1:]:
+        ax.axhline(rows[0] - 0.5, color="black", linewidth=0.6)
+    return ax
 
 
-def programme_genes(result: Any, programme: str = "salient_1", *, max_genes: int = 20) -> Figure:
-    """Draw the leading genes of one programme of :func:`scident.tl.programmes`."""
+def _programme(result: Any, programme: str) -> str:
+    return named("programme", programme, result.targets.columns, "the programmes")[0]
+
+
+def _activities(ax: Axes | None, result: Any, name: str, perturbations: Labels | None, max_rows: int) -> Axes:
+    if result.activities is None:
+        raise ValueError(
+            "These programmes were decoded from a model, and have no intervals. Leave programme out."
+        )
+    table = estimates(result.activities[result.activities["programme"] == name], "activity")
+    tested = table.dropna(subset="value")
+    if perturbations is None:
+        # The end of an interval that is nearer to zero ranks a sure effect above a noisy one.
+        least = np.maximum(tested["low"], -tested["high"])
+        shown = tested.loc[least.nlargest(max_rows).index].sort_values("value", ascending=False)
+    else:
+        shown = rows_of(table, "perturbation", named_targets(table, perturbations))
+    shown = shown.assign(y=np.arange(len(shown)))
+    with canvas(ax, rows_height(len(shown))) as ax:
+        name_rows(ax, row_names(shown), row_noun(shown))
+        intervals(ax, shown, BLUE)
+        note_rows(ax, np.where(shown["value"].isna(), "not tested", ""))
+        zero_line(ax)
+        ax.set_xlabel(with_interval(ACTIVITY))
+        n_shown = shown.dropna(subset="value")["perturbation"].nunique()
+        targets = count(n_shown, tested["perturbation"].nunique(), "tested targets").capitalize()
+        heading(ax, f"{name}: {result.overview()['name'][name]}\n{targets}")
+    return ax
+
+
+def programme_genes(
+    result: Any,
+    programme: str = "salient_1",
+    *,
+    genes: Labels | None = None,
+    max_genes: int = 20,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the genes that rise and fall when one programme is switched on.
+
+    Parameters
+    ----------
+    result
+        What :func:`scident.tl.programmes` returned.
+    programme
+        The programme's name.
+    genes
+        The genes to draw, in this order. By default, the programme's ``max_genes`` strongest.
+    ax
+        Where to draw. By default, in a new figure.
+    """
     require_whole(1, max_genes=max_genes)
-    name = match_labels("programme", programme, result.targets.columns, "the programmes")[0]
-    genes = result.genes[result.genes["programme"] == name]
-    if "probability" in genes and genes["list"].notna().any():
-        genes = genes.dropna(subset="list")
-    top = genes.head(max_genes).sort_values("score", ascending=False)
-    figure, ax = rows_panel(top["gene"])
-    ax.barh(range(len(top)), top["score"], color=np.where(top["score"] > 0, RED, BLUE))
-    ax.set_xlabel("change per step (gene's s.d.)")
-    title(figure, f"Genes of {name}")
-    return figure
+    require_result(result, "tl.programmes", "clusters")
+    name = _programme(result, programme)
+    table = result.genes[result.genes["programme"] == name]
+    if genes is None:
+        listed = table.dropna(subset="list") if table["list"].notna().any() else table
+        shown = listed.head(max_genes).sort_values("score", ascending=False)
+    else:
+        shown = rows_of(table, "gene", named_genes(table, genes))
+    kinds = shown["list"].astype(object).fillna("not listed")
+    with canvas(ax, rows_height(len(shown))) as ax:
+        name_rows(ax, shown["gene"], "gene")
+        for kind, colour in ("up", RED), ("down", BLUE), ("not listed", GREY):
+            if len(rows := np.flatnonzero(kinds == kind)):
+                ax.barh(rows, shown["score"].iloc[rows], color=colour, label=kind)
+        zero_line(ax)
+        ax.set_xlabel("change for one step along the programme\n(s.d. of the gene)")
+        heading(ax, f"Genes of {name}")
+    return ax
 
 
-def compare_programmes(result: Any) -> Figure:
-    """Draw the correlations of :func:`scident.tl.compare_programmes`, with a dot on each shared pair."""
+def compare_programmes(result: Any, *, ax: Axes | None = None) -> Axes:
+    """Draw how alike the programmes of two screens are, with a dot on each shared pair.
+
+    Parameters
+    ----------
+    result
+        What :func:`scident.tl.compare_programmes` returned.
+    ax
+        Where to draw. By default, in a new figure.
+    """
+    require_result(result, "tl.compare_programmes", "correlations")
     values = result.correlations
     if not values.size:
         raise ValueError("One of the screens has no programme, so there is nothing to draw.")
-    figure, ax = panel(3.8)
-    x = np.arange(values.shape[1] + 1) + 0.5
-    y = np.arange(len(values) + 1) + 0.5
-    image = ax.pcolormesh(x, y, values, cmap="RdBu_r", vmin=-1, vmax=1)
     shared = result.matches[result.matches["status"] == "shared"]
-    columns = values.columns.get_indexer(shared["programme_b"]) + 1
-    rows = values.index.get_indexer(shared["programme_a"]) + 1
-    ax.scatter(columns, rows, color="white", edgecolors="black")
-    ax.set_xticks(range(1, values.shape[1] + 1, 1 + values.shape[1] // 14))
-    ax.set_yticks(range(1, len(values) + 1, 1 + len(values) // 14))
-    ax.invert_yaxis()
-    ax.set(xlabel="programme of screen b", ylabel="programme of screen a")
-    figure.colorbar(image, label="correlation of gene weights")
-    title(figure, f"Shared programmes: {len(shared)}")
-    return figure
+    dots = pd.DataFrame(False, values.index, values.columns)
+    for a, b in zip(shared["programme_a"], shared["programme_b"], strict=True):
+        dots.loc[a, b] = True
+    return heat_map(
+        ax,
+        values.rename_axis(index="programme of screen a", columns="programme of screen b"),
+        title=f"Shared programmes: {len(shared)}",
+        scale="correlation of\ngene weights",
+        dots=(dots, "shared"),
+        limit=1 + 1e-6,
+    )

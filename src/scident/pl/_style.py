@@ -1,61 +1,50 @@
-"""What the figures of results share. They are narrow, so that their text stays legible on a phone."""
+"""The colours and the wording that all figures share."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from typing import Any
 
-from matplotlib import pyplot as plt
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+# Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
+RED = "#d55e00"
+BLUE = "#0072b2"
+GREEN = "#009e73"
+ORANGE = "#e69f00"
+GREY = "#8c8c8c"
 
-WIDTH = 4.6
-RED, BLUE, GREY = "#c0392b", "#1f6fb2", "#8a8f98"
+# The colour and marker of each series in a panel. The markers tell them apart in black and white.
+SERIES = ((BLUE, "o"), (RED, "s"), (GREEN, "^"), ("black", "D"))
 
-_ROW = 0.21
-_MAX_CHARACTERS = 20
+# Without these, matplotlib reads a name with two dollar signs as a formula.
+PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+FOLD_CHANGE = "log2 fold change from controls"
+DISTANCE = "distance from controls (s.d.)"
+SHIFT = "mean shift from controls (steps)"
+ACTIVITY = "programme activity"
 
 
-def short(name: object, limit: int = _MAX_CHARACTERS) -> str:
+def short(name: object, limit: int = 30) -> str:
     """Put a name on one line, and cut the middle out of a long one.
 
-    >>> short("a" * 15 + "b" * 15)
+    >>> short("a" * 15 + "b" * 15, 20)
     'aaaaaaaaaaaa…bbbbbbb'
     """
     text = "".join(filter(str.isprintable, " ".join(str(name).split())))
-    return text if len(text) <= limit else f"{text[: limit - 8]}…{text[-7:]}"
-
-
-def panel(height: float = 3.2) -> tuple[Figure, Axes]:
-    """Return one plain panel."""
-    figure, ax = plt.subplots(figsize=(WIDTH, height), layout="constrained")
-    ax.spines[["top", "right"]].set_visible(False)
-    return figure, ax
-
-
-def rows_panel(names: Iterable[object]) -> tuple[Figure, Axes]:
-    """Return a panel with a row for each name, from the top, at heights 0, 1, 2 and so on."""
-    labels = [short(name) for name in names]
-    figure, ax = panel(1.3 + _ROW * max(len(labels), 3))
-    ax.set_yticks(range(len(labels)), labels, parse_math=False)
-    ax.set_ylim(max(len(labels), 1) - 0.4, -0.6)
-    return figure, ax
-
-
-def title(figure: Figure, text: str) -> None:
-    """Set a title that may hold users' text."""
-    figure.suptitle(text, fontsize="medium", fontweight="bold", parse_math=False)
+    tail = 2 * (limit - 1) // 5
+    return text if len(text) <= limit else f"{text[: limit - tail - 1]}…{text[-tail:]}"
 
 
 def count(shown: int, total: int, noun: str) -> str:
     """Say how many are shown.
 
-    >>> count(30, 3000, "targets"), count(3, 3, "targets")
-    ('Top 30 of 3,000 targets', 'All targets')
+    >>> count(30, 3000, "targets"), count(3, 3, "targets"), count(0, 0, "targets")
+    ('30 of 3,000 targets', 'all targets', 'no targets')
     """
-    return f"All {noun}" if shown == total else f"Top {shown} of {total:,} {noun}"
+    if not total:
+        return f"no {noun}"
+    return f"all {noun}" if shown == total else f"{shown:,} of {total:,} {noun}"
 
 
-def legend(figure: Figure) -> None:
-    """Put the legend under the panel, where it hides nothing."""
-    if handles := [h for ax in figure.axes for h in ax.get_legend_handles_labels()[0]]:
-        figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False, columnspacing=1)
+def with_interval(label: str) -> str:
+    """Say under an axis what the lines through the points are."""
+    return f"{label}\nwith 95% interval"

@@ -5,51 +5,69 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import pandas as pd
-from matplotlib import pyplot as plt
-from matplotlib.figure import Figure
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from scident._arguments import require_choice
+
+from ._panel import canvas, heading
+from ._style import BLUE, RED
 
 if TYPE_CHECKING:
     from scident.model import MOCOcVAE
 
-
-_MEASURES = {
-    "elbo_control": "ELBO of controls",
-    "elbo_perturbed": "ELBO of perturbed cells",
+_PANELS = {
+    "elbo": "evidence lower bound (ELBO)",
     "cka": "CKA between the blocks",
-    "mmd": "Squared MMD of the backgrounds",
+    "mmd": "squared MMD of the backgrounds",
     "hsic": "HSIC between the blocks",
-    "total_correlation": "Total correlation",
-}
-_WEIGHTS = {
-    "mgda_weight": "Weight of controls",
+    "total_correlation": "total correlation",
+    "mgda_weight": "weight of controls",
     "cka_multiplier": "CKA multiplier",
     "mmd_multiplier": "MMD multiplier",
+    "learning_rate": "learning rate",
+}
+# What follows a panel's name in the history, with its label, colour and line.
+_CURVES = {
+    "": (None, BLUE, "-"),
+    "_train": ("training", BLUE, "--"),
+    "_validation": ("held out", BLUE, "-"),
+    "_control_train": ("controls, training", BLUE, "--"),
+    "_control_validation": ("controls, held out", BLUE, "-"),
+    "_perturbed_train": ("perturbed, training", RED, "--"),
+    "_perturbed_validation": ("perturbed, held out", RED, "-"),
 }
 
 
-def training_curves(model: MOCOcVAE) -> Figure:
-    """Draw both ELBOs, each constraint against its bound, the multipliers and the MGDA weight, by step."""
+def training_curves(model: MOCOcVAE, *, panel: str = "elbo", ax: Axes | None = None) -> Axes:
+    """Draw one measure over the course of training, to see whether it settled.
+
+    Parameters
+    ----------
+    model
+        A trained model.
+    panel
+        ``"elbo"``, for controls and for perturbed cells; a constraint, with its bound if it has one:
+        ``"cka"``, ``"mmd"``, ``"hsic"`` or ``"total_correlation"``; or ``"cka_multiplier"``,
+        ``"mmd_multiplier"``, ``"mgda_weight"`` or ``"learning_rate"``. A model has those that it used.
+    ax
+        Where to draw. By default, in a new figure.
+    """
     if model.history is None:
         raise RuntimeError("The model is not trained. Call model.train() first.")
     history = pd.concat(model.history.values(), axis=1)
-    measures = {name: title for name, title in _MEASURES.items() if f"{name}_train" in history}
-    weights = {name: title for name, title in _WEIGHTS.items() if name in history}
-    figure, grid = plt.subplots(2, len(measures), figsize=(3.2 * len(measures), 5), layout="constrained")
-    for ax, (name, title) in zip(grid[0], measures.items(), strict=True):
-        for cells, label in ("train", "training"), ("validation", "held out"):
-            ax.plot(history[f"{name}_{cells}"], ".-", label=label)
-        if name in model.objective.bounds:
-            ax.axhline(model.objective.bounds[name], color="black", linestyle=":", label="bound")
-        ax.set(title=title, xlabel="step")
-        ax.legend(frameon=False)
-    # Each multiplier goes under its constraint.
-    places = {"mgda_weight": 0} | {f"{name}_multiplier": column for column, name in enumerate(measures)}
-    for name, title in weights.items():
-        grid[1, places[name]].plot(history[name], ".-")
-        grid[1, places[name]].set(title=title, xlabel="step")
-    grid[1, 1].plot(history["learning_rate"], ".-")
-    grid[1, 1].set(title="Learning rate", xlabel="step")
-    for ax in grid[1]:
-        if not ax.lines:
-            ax.remove()
-    return figure
+    require_choice(
+        "panel", panel, [name for name in _PANELS if any(name + end in history for end in _CURVES)]
+    )
+    with canvas(ax, 15) as ax:
+        for ending, (label, colour, line) in _CURVES.items():
+            if panel + ending in history:
+                ax.plot(
+                    history[panel + ending].dropna(), color=colour, linestyle=line, marker=".", label=label
+                )
+        if panel in model.objective.bounds:
+            ax.axhline(model.objective.bounds[panel], color="black", linestyle=":", label="bound")
+        ax.set(xlabel="training step", ylabel=_PANELS[panel])
+        ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        heading(ax, "Training")
+    return ax

@@ -1,0 +1,79 @@
+"""Reading the tables that the figures draw, and choosing their rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import pandas as pd
+
+from scident._arguments import listing
+from scident._labels import Labels, as_list, label_text, match_labels
+
+
+def flat(table: pd.DataFrame, source: str, *columns: str) -> pd.DataFrame:
+    """Return a table with its index as columns, or say that it is not what ``source`` returns."""
+    if not isinstance(table, pd.DataFrame):
+        raise TypeError(f"Found a {type(table).__name__} in place of a table. Pass that of scident.{source}.")
+    if named := [name for name in table.index.names if name is not None and name not in table]:
+        table = table.reset_index(named)
+    if missing := [column for column in columns if column not in table]:
+        raise ValueError(f"The table has no column {listing(missing)}. Pass that of scident.{source}.")
+    return table
+
+
+def require_result(result: object, source: str, attribute: str) -> None:
+    """Refuse anything but what ``source`` returns."""
+    if isinstance(result, pd.DataFrame) or not hasattr(result, attribute):
+        raise TypeError(f"Found a {type(result).__name__}. Pass all that scident.{source}(...) returned.")
+
+
+def named(argument: str, wanted: Labels, column: pd.Series | pd.Index, where: str) -> list:
+    """Return the values of a column that the user named, in the user's order."""
+    values = {label_text(value): value for value in column.dropna().unique()}
+    return [values[text] for text in match_labels(argument, wanted, filter(None, values), where)]
+
+
+def named_targets(table: pd.DataFrame, perturbations: Labels) -> list:
+    """Return the targets that the user named."""
+    return named("perturbations", perturbations, table["perturbation"], "the table's targets")
+
+
+def named_genes(table: pd.DataFrame, genes: Labels) -> list:
+    """Return the genes that the user named, by symbol or by identifier."""
+    wanted = as_list(genes)
+    if "gene_id" in table:
+        rows = table[table["gene_id"].isin(wanted)]
+        symbols = dict(zip(rows["gene_id"], rows["gene"], strict=True))
+        wanted = [symbols.get(name, name) for name in wanted]
+    return named("genes", wanted, table["gene"], "the tested genes")
+
+
+def rows_of(table: pd.DataFrame, column: str, values: Iterable[object]) -> pd.DataFrame:
+    """Return the rows with these values, in the values' order, with the column as plain objects."""
+    order = pd.Index(list(values), dtype=object)
+    part = table[table[column].isin(order)].astype({column: object})
+    return part.iloc[order.get_indexer(part[column]).argsort(kind="stable")].reset_index(drop=True)
+
+
+def row_names(table: pd.DataFrame, column: str = "perturbation") -> pd.Series:
+    """Name each row's target, with its group if the table is by group."""
+    names = table[column].astype(str)
+    return names + " in " + table["group"].astype(str) if "group" in table else names
+
+
+def row_noun(table: pd.DataFrame) -> str:
+    """Say what :func:`row_names` names."""
+    return "target and group" if "group" in table else "target"
+
+
+def in_turns(table: pd.DataFrame, by: str, n_rows: int) -> pd.DataFrame:
+    """Keep so many rows, in their order. The values of ``by`` take turns to bring their first ones."""
+    turn = table.groupby(by, observed=True, sort=False).cumcount()
+    return table[turn.rank(method="first").to_numpy() <= n_rows]
+
+
+def wide(table: pd.DataFrame, rows: str, columns: str, values: str) -> pd.DataFrame:
+    """Spread a column into a table whose rows and columns are in order of first appearance."""
+    plain = table.astype({rows: object, columns: object})
+    spread = plain.pivot(index=rows, columns=columns, values=values)
+    return spread.loc[plain[rows].unique(), plain[columns].unique()]
