@@ -45,7 +45,7 @@ for prior, pair in models.items():
     found = scident.tl.stability(
         adata, runs, perturbation_key="perturbation", control="control", indices=held_out
     )
-    scident.pl.axis_agreement(found.axes).suptitle(f"{prior} prior")
+    scident.pl.axis_agreement(found.axes).figure.suptitle(f"{prior} prior")
 
 # %% [markdown]
 # Given a model, `scident.tl.stability(adata, model)` does the refits itself, and adds a shuffled null.
@@ -57,8 +57,9 @@ model = models["fixed"][0]
 model.identifiability()
 
 # %%
-figure = scident.pl.training_curves(model)
-figure = scident.pl.perturbation_axes(adata, model)
+ax = scident.pl.training_curves(model)
+ax = scident.pl.training_curves(model, panel="cka")
+ax = scident.pl.perturbation_axes(adata, model)
 
 # %% [markdown]
 # ## Another lab, the same axes
