@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -159,7 +160,7 @@ def volcano(
         kinds = (~found, GREY, "not significant"), (found & ~up, BLUE, "down"), (found & up, RED, "up")
         for rows, colour, name in kinds:
             points = part[rows]
-            style = {"color": colour, "markersize": 3, "markeredgewidth": 0}
+            style: dict[str, Any] = {"color": colour, "markersize": 3, "markeredgewidth": 0}
             label = f"{len(points):,} {name}"
             ax.plot(
                 points["x"], points["y"], "o", label=label, rasterized=len(points) > _MANY_POINTS, **style
