@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 from scident._keys import axis_names
 
 from ._marks import zero_line
-from ._panel import ROW, canvas, heading, name_rows, note_rows, rows_height
+from ._panel import ROW, canvas, name_rows, note_rows, rows_height, title_and_key
 from ._style import BLUE, GREY, ORANGE
 
 _KINDS = {
@@ -49,5 +49,5 @@ def axis_agreement(axes: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
         note_rows(ax, np.where(live, "", "barely varies"))
         zero_line(ax)
         ax.set(xlabel="correlation between runs", xlim=(None, 1.02))
-        heading(ax, "Do the axes repeat?", [*key, *nulls[:1]])
+        title_and_key(ax, "Do the axes repeat?", [*key, *nulls[:1]])
     return ax

@@ -12,7 +12,7 @@ from scident._arguments import require_choice
 from scident._keys import MIN_TARGET_CELLS
 from scident._labels import Labels
 
-from ._panel import canvas, heading, name_rows, rows_height
+from ._panel import canvas, name_rows, rows_height, title_and_key
 from ._style import BLUE, RED
 from ._tables import named, require_result
 
@@ -67,5 +67,5 @@ def audit(
             ax.set(xlabel=f"{panel}, from the largest", ylabel=cells)
         ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         ax.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-        heading(ax, f"{cells.capitalize()} of each {noun}")
+        title_and_key(ax, f"{cells.capitalize()} of each {noun}")
     return ax

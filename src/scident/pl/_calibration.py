@@ -11,7 +11,7 @@ from scident._keys import CONTROL_GUIDE
 from scident._labels import Labels
 
 from ._marks import NAMES_IN_A_COLUMN, name_points
-from ._panel import HEIGHT, canvas, heading
+from ._panel import HEIGHT, canvas, title_and_key
 from ._style import BLUE, GREY, RED
 from ._tables import flat, named, row_names
 
@@ -66,5 +66,5 @@ def calibration(table: pd.DataFrame, perturbations: Labels | None = None, *, ax:
             ax.set_xlim(right=1.5 * table["x"].max())
             name_points(ax, labelled, "right")
         ax.set(xlabel="-log10 p expected by chance", ylabel=f"-log10 p observed (up to {_MAX_LOG})")
-        heading(ax, "P-values against chance")
+        title_and_key(ax, "P-values against chance")
     return ax

@@ -12,7 +12,7 @@ from scident._arguments import require_whole
 from scident._labels import Labels
 
 from ._marks import intervals
-from ._panel import canvas, heading, name_rows, rows_height
+from ._panel import canvas, name_rows, rows_height, title_and_key
 from ._style import GREY, RED, short
 from ._tables import named
 
@@ -47,5 +47,5 @@ def counterfactual(
         ax.set(xscale="log", xlabel="expected counts in a cell")
         ax.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         ax.xaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1, 0.4)))
-        heading(ax, f"Cells as {short(prediction.uns['to'])}")
+        title_and_key(ax, f"Cells as {short(prediction.uns['to'])}")
     return ax

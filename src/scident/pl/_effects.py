@@ -11,7 +11,7 @@ from scident._keys import CONTROL_GUIDE, HIT, MIX, NO_EFFECT
 from scident._labels import Labels
 
 from ._marks import estimates, intervals
-from ._panel import canvas, heading, name_rows, note_rows, rows_height
+from ._panel import canvas, name_rows, note_rows, rows_height, title_and_key
 from ._style import BLUE, DISTANCE, GREY, RED, count, with_interval
 from ._tables import flat, in_turns, named_targets, row_names, row_noun, rows_of
 
@@ -88,5 +88,5 @@ def _forest(
         note_rows(ax, shown["status"].astype(str).mask(has_verdict & shown["value"].notna(), ""))
         ax.set_xlim(left=0)
         ax.set_xlabel(with_interval(measure))
-        heading(ax, f"Effects: {count(has_verdict.sum(), len(tested), noun)}")
+        title_and_key(ax, f"Effects: {count(has_verdict.sum(), len(tested), noun)}")
     return ax

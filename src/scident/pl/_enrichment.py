@@ -9,11 +9,11 @@ from matplotlib.axes import Axes
 from scident._arguments import require_rate, require_whole
 from scident._labels import Labels
 
-from ._panel import canvas, heading, name_rows, rows_height
+from ._panel import canvas, name_rows, rows_height, title_and_key
 from ._style import BLUE, PLAIN, RED, count, short
 from ._tables import flat, in_turns, named, row_names, row_noun, rows_of
 
-_PATHWAY_CHARACTERS = 44
+_PATHWAY_CHARACTERS = 38
 
 
 def enrichment(
@@ -53,7 +53,7 @@ def enrichment(
     by_evidence = key == "perturbation" and names is None
     shown = rows_of(shown, "owner", (shown if by_evidence else table)["owner"].unique())
     evidence = -np.log10(shown["qvalue"].clip(1e-99).to_numpy())
-    with canvas(ax, rows_height(len(shown))) as ax:
+    with canvas(ax, rows_height(len(shown)), 19) as ax:
         noun = "programme" if key == "programme" else row_noun(table)
         name_rows(ax, shown["owner"].mask(shown["owner"].duplicated(), ""), noun)
         for side, colour in ("up", RED), ("down", BLUE):
@@ -62,8 +62,8 @@ def enrichment(
         place = ax.get_yaxis_transform()
         for row, pathway in enumerate(shown["pathway"]):
             text = short(pathway, _PATHWAY_CHARACTERS)
-            ax.text(0.01, row, text, transform=place, va="center", fontsize="small", **PLAIN)
+            ax.text(0.01, row, text, transform=place, va="center", clip_on=True, in_layout=False, **PLAIN)
         ax.tick_params(axis="y", length=0)
         ax.set_xlabel("-log10 q-value")
-        heading(ax, f"Enrichment: {count(len(shown), len(found), 'significant sets')}")
+        title_and_key(ax, f"Enrichment: {count(len(shown), len(found), 'significant sets')}")
     return ax

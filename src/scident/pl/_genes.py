@@ -13,7 +13,7 @@ from scident._arguments import listing, require_rate, require_whole
 from scident._labels import Labels
 
 from ._marks import NAMES_IN_A_COLUMN, estimates, heat_map, intervals, name_points, zero_line
-from ._panel import HEIGHT, canvas, heading, name_rows, rows_height
+from ._panel import HEIGHT, canvas, name_rows, rows_height, title_and_key
 from ._style import BLUE, FOLD_CHANGE, GREY, RED, count, short, with_interval
 from ._tables import flat, named, named_genes, row_names, row_noun, rows_of, wide
 
@@ -116,7 +116,7 @@ def _points(ax: Axes | None, table: pd.DataFrame, title: str, fdr: float) -> Axe
         intervals(ax, table[~found], GREY, "x", label="not significant")
         zero_line(ax)
         ax.set_xlabel(with_interval(FOLD_CHANGE))
-        heading(ax, title)
+        title_and_key(ax, title)
     return ax
 
 
@@ -156,7 +156,7 @@ def volcano(
     if genes is not None:
         labelled = rows_of(part, "gene", named_genes(part, genes))
     sides = {"right": labelled[labelled["x"] > 0], "left": labelled[labelled["x"] <= 0]}
-    with canvas(ax, HEIGHT * max(1, max(map(len, sides.values())) / NAMES_IN_A_COLUMN), 25) as ax:
+    with canvas(ax, HEIGHT * max(1, max(map(len, sides.values())) / NAMES_IN_A_COLUMN)) as ax:
         kinds = (~found, GREY, "not significant"), (found & ~up, BLUE, "down"), (found & up, RED, "up")
         for rows, colour, name in kinds:
             points = part[rows]
@@ -171,12 +171,12 @@ def volcano(
         zero_line(ax)
         # The names get the outer part of each side.
         longest = max((len(short(name, 15)) for name in labelled["name"]), default=0)
-        reach = max(part["x"].abs().max(), 0.1) / (0.95 - 0.045 * longest)
+        reach = max(part["x"].abs().max(), 0.1) / (0.95 - 0.052 * longest)
         ax.set(xlim=(-reach, reach), ylim=(0, 1.06 * max(part["y"].max(), 1)))
         for side, points in sides.items():
             name_points(ax, points, side)
         ax.set(xlabel=FOLD_CHANGE, ylabel="-log10 p")
-        heading(ax, f"{short(row_names(part.head(1)).iloc[0], 60)}: genes at FDR {fdr:g}")
+        title_and_key(ax, f"{short(row_names(part.head(1)).iloc[0], 60)}: genes at FDR {fdr:g}")
     return ax
 
 

@@ -13,7 +13,7 @@ from scident._keys import CONTROL_GUIDE, HIT
 from scident._labels import Labels
 
 from ._marks import estimates, heat_map, intervals, symbol, zero_line
-from ._panel import ROW, canvas, heading, name_rows, note_rows, rows_height, stripe_rows
+from ._panel import ROW, canvas, name_rows, note_rows, rows_height, stripe_rows, title_and_key
 from ._style import ACTIVITY, DISTANCE, FOLD_CHANGE, SERIES, count, short, with_interval
 from ._tables import flat, named, named_genes, named_targets, rows_of, wide
 
@@ -181,5 +181,5 @@ def _by_group(ax: Axes | None, table: pd.DataFrame, measure: _Measure, noun: str
         else:
             ax.set_xlim(left=0)
         ax.set_xlabel(with_interval(measure.label))
-        heading(ax, title, key)
+        title_and_key(ax, title, key)
     return ax

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
 from scident._arguments import require_choice
 
-from ._panel import canvas, heading, name_rows, rows_height
+from ._panel import canvas, name_rows, rows_height, title_and_key
 from ._style import BLUE, GREY
 from ._tables import require_result
 
@@ -58,7 +58,7 @@ def _umis(ax: Axes | None, assignment: GuideAssignment) -> Axes:
         for axis in ax.xaxis, ax.yaxis:
             axis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
             axis.set_minor_formatter(NullFormatter())
-        heading(ax, f"Guide calls at {assignment.moi} MOI")
+        title_and_key(ax, f"Guide calls at {assignment.moi} MOI")
     return ax
 
 
@@ -68,7 +68,7 @@ def _cells(ax: Axes | None, assignment: GuideAssignment) -> Axes:
         ax.stairs(n_cells, np.arange(len(n_cells) + 1) + 0.5, fill=True, color=BLUE)
         ax.set(xlabel="guides, from the most frequent", ylabel="cells kept")
         ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-        heading(ax, "Cells of each guide")
+        title_and_key(ax, "Cells of each guide")
     return ax
 
 
@@ -77,8 +77,8 @@ def _excluded(ax: Axes | None, assignment: GuideAssignment) -> Axes:
     with canvas(ax, rows_height(len(totals))) as ax:
         name_rows(ax, totals.index, "cause")
         bars = ax.barh(range(len(totals)), totals, color=BLUE)
-        ax.bar_label(bars, [f"{total:,}" for total in totals], padding=2, fontsize="small")
+        ax.bar_label(bars, [f"{total:,}" for total in totals], padding=2)
         ax.set(xlabel="cells", xlim=(0, 1.25 * totals.to_numpy().max(initial=1)))
         ax.xaxis.set_major_locator(MaxNLocator(4, integer=True))
-        heading(ax, f"Cells left out: {int(totals.sum()):,}")
+        title_and_key(ax, f"Cells left out: {int(totals.sum()):,}")
     return ax

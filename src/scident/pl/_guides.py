@@ -13,7 +13,7 @@ from scident._keys import FAILED, MIN_SEPARATION, MIN_TARGET_CELLS, PHENOTYPE
 from scident._labels import Labels
 
 from ._marks import intervals, zero_line
-from ._panel import ROW, canvas, heading, name_rows, note_rows, rows_height, stripe_rows
+from ._panel import ROW, canvas, name_rows, note_rows, rows_height, stripe_rows, title_and_key
 from ._style import BLUE, GREEN, GREY, RED, count, with_interval
 from ._tables import flat, named_targets, require_result, row_names, row_noun, rows_of
 
@@ -51,7 +51,7 @@ def guides(
         table = table.dropna(subset="own_log2_fold_change")
         table = table.assign(y=_spread(table["perturbation"], shown["perturbation"]))
         names = list(map(_with_gene, shown["perturbation"], shown["own_gene"]))
-        row = ROW * np.clip(0.45 * len(table) / len(shown), 1, 3 if len(shown) < 15 else 1.4)
+        row = ROW * np.clip(0.45 * len(table) / len(shown), 1, 2.2 if len(shown) < 12 else 1.3)
         title = f"Guides: {count(len(shown), len(measured), 'measured targets')}"
     else:
         wanted = named_targets(targets, perturbations)
@@ -76,8 +76,8 @@ def guides(
             notes = verdict.where((kind == _OTHER) | table["value"].isna(), "")
             note_rows(ax, notes.replace(PHENOTYPE, f"{PHENOTYPE}; gene not measured"))
         zero_line(ax)
-        ax.set_xlabel(with_interval("log2 fold change of the target's own gene"))
-        heading(ax, title)
+        ax.set_xlabel(with_interval("log2 fold change of own gene"))
+        title_and_key(ax, title)
     return ax
 
 
@@ -133,5 +133,5 @@ def responders(
         reasons = np.where(shown["separation"].isna(), "not scored", "too weak to count")
         note_rows(ax, np.where(is_clear, "", reasons))
         ax.set(xlim=(0, 100), xlabel="cells that responded (%)")
-        heading(ax, f"Responders: {count(is_clear.sum(), len(clear), 'clear responses')}")
+        title_and_key(ax, f"Responders: {count(is_clear.sum(), len(clear), 'clear responses')}")
     return ax

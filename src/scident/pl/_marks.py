@@ -15,8 +15,8 @@ from matplotlib.patches import Patch
 from numpy.typing import ArrayLike
 from scipy import stats
 
-from ._panel import ROW, canvas, heading, name_rows, note_at, rows_height
-from ._style import GREY, PLAIN, short
+from ._panel import canvas, colour_bar, name_rows, note_at, rows_height, title_and_key
+from ._style import GREY, PLAIN, distinct, short
 
 Z = stats.norm.isf(0.025)
 
@@ -86,10 +86,10 @@ def heat_map(
     n_rows, n_columns = numbers.shape
     largest = np.abs(numbers.filled(0)).max(initial=0)
     limit = limit or largest or 1
-    labels = [short(name, 36) for name in values.columns]
+    labels = distinct(values.columns, 28)
     is_slanted = max(map(len, labels)) > _UPRIGHT_CHARACTERS
-    width = max(17, ROW * n_columns * (1.3 if is_slanted else 1))
-    with canvas(ax, max(rows_height(n_rows), 6 * ROW), width) as ax:
+    width = max(12, n_columns * (1.7 if is_slanted else 1.12))
+    with canvas(ax, rows_height(n_rows), width) as ax:
         mesh = ax.pcolormesh(
             np.arange(n_columns + 1) - 0.5,
             np.arange(n_rows + 1) - 0.5,
@@ -113,17 +113,8 @@ def heat_map(
         ax.tick_params(length=0, pad=5)
         for y, note in notes:
             note_at(ax, y, note)
-        bar = ax.figure.colorbar(
-            mesh,
-            ax=ax,
-            shrink=min(1, 9 / n_rows),
-            aspect=12,
-            anchor=(0, 1),
-            extend=("both" if signed else "max") if largest > limit else "neither",
-        )
-        bar.set_label(scale.replace(" from ", "\nfrom "), fontsize="small")
-        bar.ax.tick_params(labelsize="small")
-        heading(ax, title, key)
+        colour_bar(ax, mesh, scale, ("both" if signed else "max") if largest > limit else "neither")
+        title_and_key(ax, title, key)
     return ax
 
 
@@ -153,7 +144,6 @@ def name_points(ax: Axes, points: pd.DataFrame, side: str) -> None:
             textcoords="axes fraction",
             ha=side,
             va="center",
-            fontsize="small",
             arrowprops=line,
             **PLAIN,
         )

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from scident._arguments import require_whole
 from scident._labels import Labels
 
-from ._panel import canvas, heading, name_rows, note_rows, rows_height
+from ._panel import canvas, name_rows, note_rows, rows_height, title_and_key
 from ._style import BLUE, RED, count
 from ._tables import flat, in_turns, named_targets, rows_of
 
@@ -55,11 +55,13 @@ def mix(
             within = ax.barh(
                 rows, 100 - share[rows], left=share[rows], color=RED, label="within kinds of cell"
             )
+        ax.set(xlim=(0, 100), xlabel="part of the whole shift (%)")
         # The key copies the bars' colours, so it comes before any is faded.
-        heading(ax, f"Kind of change: {count(shown['change'].count(), len(changed), 'changed targets')}")
+        title_and_key(
+            ax, f"Kind of change: {count(shown['change'].count(), len(changed), 'changed targets')}"
+        )
         for bar in np.flatnonzero(verdicts.iloc[rows] == _CANNOT_TELL):
             of_mix[bar].set_alpha(_FADED)
             within[bar].set_alpha(_FADED)
         note_rows(ax, verdicts)
-        ax.set(xlim=(0, 100), xlabel="part of the whole shift (%)")
     return ax

@@ -12,7 +12,7 @@ from scident._arguments import require_whole
 from scident._labels import Labels
 
 from ._marks import estimates, heat_map, intervals, zero_line
-from ._panel import canvas, heading, name_rows, note_rows, rows_height
+from ._panel import canvas, name_rows, note_rows, rows_height, title_and_key
 from ._style import ACTIVITY, BLUE, GREY, RED, SHIFT, count, with_interval
 from ._tables import in_turns, named, named_genes, named_targets, require_result, row_names, row_noun, rows_of
 
@@ -63,7 +63,7 @@ def programmes(
     )
     ax = heat_map(
         ax,
-        values.rename_axis(index="target", columns="programme, with its leading genes"),
+        values.rename_axis(index="target", columns="programme"),
         title=f"Programmes: {title}",
         scale=SHIFT,
         notes=[(rows.mean(), f"cluster {numbers[rows[0]]}") for rows in blocks if numbers[rows[0]]],
@@ -99,7 +99,7 @@ def _activities(ax: Axes | None, result: Any, name: str, perturbations: Labels |
         ax.set_xlabel(with_interval(ACTIVITY))
         n_shown = shown.dropna(subset="value")["perturbation"].nunique()
         targets = count(n_shown, tested["perturbation"].nunique(), "tested targets").capitalize()
-        heading(ax, f"{name}: {result.overview()['name'][name]}\n{targets}")
+        title_and_key(ax, f"{name}: {result.overview()['name'][name]}\n{targets}")
     return ax
 
 
@@ -140,8 +140,8 @@ def programme_genes(
             if len(rows := np.flatnonzero(kinds == kind)):
                 ax.barh(rows, shown["score"].iloc[rows], color=colour, label=kind)
         zero_line(ax)
-        ax.set_xlabel("change for one step along the programme\n(s.d. of the gene)")
-        heading(ax, f"Genes of {name}")
+        ax.set_xlabel("change for one step\n(s.d. of the gene)")
+        title_and_key(ax, f"Genes of {name}")
     return ax
 
 
@@ -167,7 +167,7 @@ def compare_programmes(result: Any, *, ax: Axes | None = None) -> Axes:
         ax,
         values.rename_axis(index="programme of screen a", columns="programme of screen b"),
         title=f"Shared programmes: {len(shared)}",
-        scale="correlation of\ngene weights",
+        scale="correlation of gene weights",
         dots=(dots, "shared"),
         limit=1 + 1e-6,
     )

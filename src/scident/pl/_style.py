@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
@@ -19,8 +20,10 @@ PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 FOLD_CHANGE = "log2 fold change from controls"
 DISTANCE = "distance from controls (s.d.)"
-SHIFT = "mean shift from controls (steps)"
+SHIFT = "shift from controls (steps)"
 ACTIVITY = "programme activity"
+
+_MAX_CHARACTERS = 60
 
 
 def short(name: object, limit: int = 30) -> str:
@@ -32,6 +35,19 @@ def short(name: object, limit: int = 30) -> str:
     text = "".join(filter(str.isprintable, " ".join(str(name).split())))
     tail = 2 * (limit - 1) // 5
     return text if len(text) <= limit else f"{text[: limit - tail - 1]}…{text[-tail:]}"
+
+
+def distinct(names: Iterable[object], limit: int) -> list[str]:
+    """Shorten names, but not so far that two become the same.
+
+    >>> distinct(["chr1:100200-100900", "chr1:100300-100900", "a"], 8)
+    ['chr1:1002…100900', 'chr1:1003…100900', 'a']
+    """
+    names = list(names)
+    for length in range(limit, _MAX_CHARACTERS):
+        if len({short(name, length) for name in names}) == len(set(names)):
+            return [short(name, length) for name in names]
+    return [short(name, limit) for name in names]
 
 
 def count(shown: int, total: int, noun: str) -> str:

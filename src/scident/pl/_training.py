@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from scident._arguments import require_choice
 
-from ._panel import canvas, heading
+from ._panel import canvas, title_and_key
 from ._style import BLUE, RED
 
 if TYPE_CHECKING:
@@ -69,5 +69,5 @@ def training_curves(model: MOCOcVAE, *, panel: str = "elbo", ax: Axes | None = N
             ax.axhline(model.objective.bounds[panel], color="black", linestyle=":", label="bound")
         ax.set(xlabel="training step", ylabel=_PANELS[panel])
         ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-        heading(ax, "Training")
+        title_and_key(ax, "Training")
     return ax

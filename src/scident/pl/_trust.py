@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from scident._keys import BLOCKS
 
-from ._panel import ROW, canvas, heading, name_rows, rows_height
+from ._panel import ROW, canvas, name_rows, rows_height, title_and_key
 from ._style import GREY, RED
 from ._tables import flat
 
@@ -31,9 +31,9 @@ def trust(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
             y = names.get_indexer(part["column"]) + offset
             bars = ax.barh(y, 100 * part["variance"].astype(float).fillna(0), 0.38, color=colour, label=block)
             notes = part["status"].where(part["status"].isin(["leak", "few cells"]), "")
-            ax.bar_label(bars, notes, padding=3, fontsize="small")
+            ax.bar_label(bars, notes, padding=3)
         ax.margins(x=0.25)
         ax.set_xlim(left=0)
-        ax.set_xlabel("variance of the block explained (%)")
-        heading(ax, "What shows in each block")
+        ax.set_xlabel("variance explained (%)")
+        title_and_key(ax, "What shows in each block")
     return ax
