@@ -4,6 +4,7 @@ from ._agreement import axis_agreement
 from ._audit import audit
 from ._calibration import calibration
 from ._counterfactual import counterfactual
+from ._doses import dose_response
 from ._effects import hits, interactions
 from ._enrichment import enrichment
 from ._genes import genes, volcano
@@ -23,6 +24,7 @@ __all__ = [
     "calibration",
     "compare_programmes",
     "counterfactual",
+    "dose_response",
     "enrichment",
     "genes",
     "groups",

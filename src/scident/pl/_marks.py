@@ -23,6 +23,7 @@ Z = stats.norm.isf(0.025)
 # So many names fit above each other in a panel of the usual height.
 NAMES_IN_A_COLUMN = 13
 
+_CELL = 1.13
 _UPRIGHT_CHARACTERS = 15
 _NOT_TESTED = "#bdbdbd"
 _DOT: dict[str, Any] = {
@@ -88,8 +89,8 @@ def heat_map(
     limit = limit or largest or 1
     labels = distinct(values.columns, 28)
     is_slanted = max(map(len, labels)) > _UPRIGHT_CHARACTERS
-    width = max(12, n_columns * (1.7 if is_slanted else 1.12))
-    with canvas(ax, rows_height(n_rows), width) as ax:
+    width = max(12, n_columns * (1.7 if is_slanted else _CELL))
+    with canvas(ax, rows_height(n_rows, _CELL), width) as ax:
         mesh = ax.pcolormesh(
             np.arange(n_columns + 1) - 0.5,
             np.arange(n_rows + 1) - 0.5,

@@ -55,7 +55,7 @@ def canvas(ax: Axes | None, height: float = HEIGHT, min_width: float = 16) -> It
         # Slanted names and the key overhang a narrow panel more than a wide one, so this takes two rounds.
         for _ in range(2):
             layout.execute(figure)
-            width, height = figure.get_size_inches() * (1 - ax.get_position().size) + wanted
+            width, height = figure.get_size_inches() * (1 - np.array(ax.get_position().size)) + wanted
             figure.set_size_inches(max(width, _FIGURE_WIDTH * inch), height)
 
 
@@ -103,7 +103,8 @@ def colour_bar(ax: Axes, colours: ScalarMappable, label: str, extend: str) -> No
     """Put a scale of colours under the panel's labels."""
     inch = plt.rcParams["font.size"] / 72
     top = _overhang(ax)[1] - 0.5 * inch
-    from_middle = ax.figure.dpi_scale_trans + ScaledTranslation(0.5, 0, ax.transAxes)
+    panel: Any = ax.transAxes
+    from_middle = ax.figure.dpi_scale_trans + ScaledTranslation(0.5, 0, panel)
     bar = ax.inset_axes((-6 * inch, top - 0.7 * inch, 12 * inch, 0.7 * inch), transform=from_middle)
     bar.grid(False)
     ax.figure.colorbar(colours, cax=bar, orientation="horizontal", label=label, extend=extend)

@@ -41,7 +41,7 @@ def distinct(names: Iterable[object], limit: int) -> list[str]:
     """Shorten names, but not so far that two become the same.
 
     >>> distinct(["chr1:100200-100900", "chr1:100300-100900", "a"], 8)
-    ['chr1:1002…100900', 'chr1:1003…100900', 'a']
+    ['chr1:1002…00900', 'chr1:1003…00900', 'a']
     """
     names = list(names)
     for length in range(limit, _MAX_CHARACTERS):
