@@ -53,12 +53,17 @@ class MixTests(NamedTuple):
     steady: np.ndarray
     status: np.ndarray
 
+    @property
+    def informative(self) -> np.ndarray:
+        """Mark the kinds for which there was something to compare."""
+        return self.variance < NO_INFORMATION
+
 
 def mix_tests(layout: Layout, kind: np.ndarray) -> MixTests:
     """Test the share of each kind in each target. ``kind`` numbers the layout's cells; -1 leaves one out."""
     unmixing = layout.unmixing
-    kind = np.where(layout.terms().weight > 0, kind, -1)
     kinds = membership(kind, kind.max() + 1).T.tocsr()
+    kind = np.where(layout.terms().weight > 0, kind, -1)
     layout = _comparable(layout, kind >= 0)
     member = _within(layout.assignment.T, kind >= 0)
     status = layout.compare(member, unmixing.diagonal())["status"].to_numpy()
@@ -72,7 +77,7 @@ def mix_tests(layout: Layout, kind: np.ndarray) -> MixTests:
     any_kind = np.full(len(status), np.nan)
     steady = np.zeros(n_cells.shape, bool)
     if len(tested):
-        predicted = predicted_shares(terms, kind)
+        predicted = predicted_shares(terms, kinds)
         matching = Matching.of(member, terms)
         counts = KindCounts(matching, member, kinds, predicted, unmixing)
         if guides is not None:

@@ -8,7 +8,7 @@ import numba
 import numpy as np
 from scipy import sparse
 
-from scident._screen import Matching, Reference, combinations, dense, membership, one_hot
+from scident._screen import Matching, Reference, combinations, dense, one_hot
 
 from ._tails import normal_score
 
@@ -35,19 +35,20 @@ class Odds(NamedTuple):
         return np.where(clear, self.change**2 / np.where(clear, self.score**2, 1), self.null_variance)
 
 
-def predicted_shares(reference: Reference, kind: np.ndarray) -> np.ndarray:
+def predicted_shares(reference: Reference, kinds: sparse.csr_matrix) -> np.ndarray:
     """Return cells by kinds: the chance of each kind in a reference cell of like stratum and covariates."""
-    counts = dense(reference.by_stratum @ membership(kind, kind.max() + 1).T)
+    counts = dense(reference.by_stratum @ kinds)
     overall = (counts.sum(axis=0) + 0.5) / (counts.sum(axis=0) + 0.5).sum()
     shares = (counts + _PRIOR_CELLS * overall) / (counts.sum(axis=1, keepdims=True) + _PRIOR_CELLS)
     shares = shares[reference.stratum]
     cells = np.flatnonzero(reference.cells)
     cells = cells[:: max(1, len(cells) // _MAX_FITTED_CELLS)]
-    if reference.covariates.shape[1] and len(np.unique(kind[cells])) > 1:
+    kind = kinds[cells].indices
+    if reference.covariates.shape[1] and len(np.unique(kind)) > 1:
         from sklearn.linear_model import LogisticRegression
 
         columns = sparse.hstack([reference.strata, sparse.csr_matrix(reference.covariates)], "csr")
-        fit = LogisticRegression(C=10, solver="newton-cg", tol=1e-6).fit(columns[cells], kind[cells])
+        fit = LogisticRegression(C=10, solver="newton-cg", tol=1e-6).fit(columns[cells], kind)
         shares[:, fit.classes_] = np.maximum(fit.predict_proba(columns), 1e-9)
     return shares
 

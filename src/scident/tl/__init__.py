@@ -1,5 +1,6 @@
 """Analyses of a screen and its model."""
 
+from ._abundance import abundance
 from ._audit import Audit, audit
 from ._comparison import Comparison, compare_programmes
 from ._counterfactual import counterfactual
@@ -28,6 +29,7 @@ __all__ = [
     "Programmes",
     "Responders",
     "Stability",
+    "abundance",
     "audit",
     "compare_programmes",
     "counterfactual",

@@ -1,0 +1,216 @@
+"""Whether a perturbation changed the share of each kind of cell."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from scident._arguments import require_rate
+from scident._effects import Engine, MixTests, mix_tests, qvalues
+from scident._keys import FEW_CELLS, OK
+from scident._labels import as_list, clean_labels, obs_column
+from scident._screen import Design, Layout, dense, membership
+from scident._selection import Cells
+
+from ._inputs import DesignOrModel, given_design
+
+UP = "up"
+DOWN = "down"
+NO_CHANGE = "no change found"
+SET_BY_DESIGN = "set by design"
+
+_COLUMNS = [
+    "perturbation",
+    "group",
+    "n_cells",
+    "share",
+    "share_control",
+    "log2_fold_change",
+    "standard_error",
+    "pvalue",
+    "qvalue",
+    "relative_to",
+    "unit",
+    "status",
+]
+_MAX_GROUPS = 500
+# Samples hold one group each if, but for stray cells, they are this much less mixed than all together.
+_NESTED = 0.05
+
+
+def abundance(
+    adata: AnnData,
+    model: DesignOrModel,
+    *,
+    groupby: str,
+    fdr: float = 0.05,
+    indices: Cells = None,
+) -> pd.DataFrame:
+    """Find the perturbations that changed the share of a cell type, cluster or other group of cells.
+
+    Shares sum to one, so when one group grows, the shares of all others fall. Each group is therefore
+    measured against the groups that kept their ratios to each other, and most groups are taken to have done
+    so. Of two groups, only the ratio can be known: one is then ``up`` and the other ``down`` by as much.
+
+    Cells are compared within batches and covariates. The unit is the replicate if the design has any, else
+    the guide if there are three control guides, else the cell.
+
+    Parameters
+    ----------
+    adata
+        The cells.
+    model
+        A :class:`scident.Design`, or a model, whose design is used.
+    groupby
+        The ``obs`` column with each cell's group. Cells with none are left out. If it is a covariate of the
+        design, it is not adjusted for here.
+    fdr
+        The false discovery rate, over the whole table, at which a change is called.
+    indices
+        The cells to use, controls included.
+
+    Returns
+    -------
+    One row per ``perturbation`` and ``group``, with the most significant perturbation first. It is empty if
+    the cells are all of one group.
+
+    ``n_cells``, ``share``, ``share_control``
+        The perturbation's cells in the group, their share of all its cells, and the controls' share. Both
+        shares give each batch the same weight.
+    ``log2_fold_change``, ``standard_error``, ``relative_to``
+        The change in the ratio of this group's cells to those of the groups that ``relative_to`` names.
+    ``pvalue``, ``qvalue``
+        The second is adjusted over all rows, by Benjamini and Hochberg's rule.
+    ``unit``, ``status``
+        The status is ``up``, ``down``, ``no change found``, a reason of :func:`hits` for not testing, or
+        ``set by design``: each batch or replicate holds one group, so the experimenter chose the shares.
+
+    Examples
+    --------
+    >>> import anndata, scident
+    >>> cells = {("control", kind): 200 for kind in "BMT"}
+    >>> cells |= {("drug", "B"): 100, ("drug", "M"): 400, ("drug", "T"): 100}
+    >>> rows = [row for row, n in cells.items() for _ in range(n)]
+    >>> adata = anndata.AnnData(obs=pd.DataFrame(rows, columns=["label", "type"]).rename(index=str))
+    >>> design = scident.Design(perturbation_key="label", control="control")
+    >>> abundance(adata, design, groupby="type")[["group", "log2_fold_change", "status"]].round(1)
+      group  log2_fold_change           status
+    0     B               0.0  no change found
+    1     M               2.0               up
+    2     T               0.0  no change found
+    """
+    require_rate(fdr=fdr)
+    design = _without(given_design(model), groupby)
+    layout = Layout(adata, design, model.screen.rows if isinstance(model, Engine) else indices)
+    groups = _read_groups(adata, groupby, layout.rows)
+    reason = f"All cells have the same value of groupby={groupby!r}."
+    if len(groups.categories) < 2:
+        warnings.warn(f"There are no shares to compare. {reason}", stacklevel=2)
+        return pd.DataFrame(columns=_COLUMNS).astype({"n_cells": int} | dict.fromkeys(_COLUMNS[3:9], float))
+
+    tests = mix_tests(layout, groups.codes.astype(int))
+    if groupby is not None and (key := _nested_in(adata, layout, groups)) is not None:
+        warnings.warn(
+            f"Each value of {key!r} holds one value of groupby={groupby!r}, so the design set their shares, "
+            f"and they are not tested. If {key!r} is a finer label for the cells, and no batch or sample, "
+            "leave it out of the design.",
+            stacklevel=2,
+        )
+        tests = tests._replace(status=np.full(len(layout.targets), SET_BY_DESIGN, object))
+    return _table(tests, layout.targets, groups.categories, fdr)
+
+
+def _without(design: Design, groupby: str) -> Design:
+    """Return the design with no adjustment for the groups, which would leave nothing to test."""
+    if groupby in (design.perturbation_key, design.guide_key):
+        raise ValueError(
+            f"groupby={groupby!r} says how the cells were perturbed. Name a column that says what they are, "
+            "such as the cell type."
+        )
+    return replace(
+        design,
+        categorical_covariate_keys=[key for key in design.categorical_covariate_keys if key != groupby],
+        continuous_covariate_keys=[key for key in design.continuous_covariate_keys if key != groupby],
+    )
+
+
+def _read_groups(adata: AnnData, groupby: str, rows: np.ndarray) -> pd.Categorical:
+    groups = clean_labels(obs_column(adata, "groupby", groupby).iloc[rows])
+    n_groups = len(groups.categories)
+    if n_groups == 0:
+        raise ValueError(f"groupby={groupby!r} has no value for any of these cells. Fill it in.")
+    if n_groups > min(_MAX_GROUPS, len(rows) / 2):
+        raise ValueError(
+            f"groupby={groupby!r} has {n_groups:,} values in {len(rows):,} cells, as a measurement or a "
+            "barcode would. Name a column of labels, or cut this one into bins with pandas.cut."
+        )
+    return groups
+
+
+def _nested_in(adata: AnnData, layout: Layout, groups: pd.Categorical) -> str | None:
+    """Return the design's column, if any, of which each value holds one group."""
+    cells = membership(groups.codes.astype(int), len(groups.categories))
+    for key in [*as_list(layout.design.replicate_key), *layout.design.factor_keys]:
+        samples = clean_labels(adata.obs[key].iloc[layout.rows])
+        samples = membership(samples.codes.astype(int), len(samples.categories))
+        # The controls decide, since a perturbation may well turn nearly all of its cells into one kind.
+        controls = dense(samples.multiply(layout.reference) @ cells.T)
+        are_apart = _mixing(controls) < _NESTED * _mixing(controls.sum(axis=0, keepdims=True))
+        if are_apart or (samples @ cells.T).getnnz(axis=1).max() == 1:
+            return key
+    return None
+
+
+def _mixing(counts: np.ndarray) -> float:
+    """Return the chance that two cells of one sample differ in group, given samples by groups."""
+    sizes = counts.sum(axis=1)
+    differing = (sizes**2 - (counts**2).sum(axis=1)) / np.maximum(sizes - 1, 1)
+    return differing.sum() / max(sizes[sizes > 1].sum(), 1)
+
+
+def _table(tests: MixTests, targets: pd.Index, groups: pd.Index, fdr: float) -> pd.DataFrame:
+    n_groups = len(groups)
+    status = np.repeat(tests.status, n_groups)
+    compared = status == OK
+    status[compared & ~tests.informative.ravel()] = FEW_CELLS
+    tested = status == OK
+    table = pd.DataFrame(
+        {
+            "perturbation": targets.repeat(n_groups),
+            "group": np.tile(groups, len(targets)),
+            "n_cells": tests.n_cells.ravel(),
+            "share": np.where(compared, tests.share.ravel(), np.nan),
+            "share_control": np.where(compared, tests.share_control.ravel(), np.nan),
+            "log2_fold_change": np.where(tested, tests.change.ravel() / np.log(2), np.nan),
+            "standard_error": np.where(tested, np.sqrt(tests.variance.ravel()) / np.log(2), np.nan),
+            "pvalue": np.where(tested, tests.pvalue.ravel(), np.nan),
+            "relative_to": np.where(tested, _references(tests, groups).ravel(), None),
+            "unit": np.where(tested, tests.unit, None),
+        }
+    )
+    table["qvalue"] = qvalues(table["pvalue"].to_numpy())
+    direction = np.where(table["log2_fold_change"] > 0, UP, DOWN)
+    table["status"] = np.where(tested, np.where(table["qvalue"] <= fdr, direction, NO_CHANGE), status)
+    best = table.groupby("perturbation", sort=False)["pvalue"].transform("min")
+    return table.loc[best.sort_values(kind="stable").index, _COLUMNS].reset_index(drop=True)
+
+
+def _references(tests: MixTests, groups: pd.Index) -> np.ndarray:
+    """Name, as targets by groups, the groups that each is measured against."""
+    occurs = tests.share + tests.share_control > 0
+    patterns, pattern = np.unique(np.c_[tests.steady, occurs & ~tests.steady], axis=0, return_inverse=True)
+    labels = groups.to_numpy()
+    names = np.empty((len(patterns), len(labels)), object)
+    for row, (steady, moved) in enumerate(patterns.reshape(len(patterns), 2, -1)):
+        for place, others in enumerate(~np.eye(len(labels), dtype=bool)):
+            used = labels[steady & others]
+            left_out = labels[moved & others]
+            if len(used) == 1:
+                names[row, place] = f"only {used[0]}"
+            else:
+                names[row, place] = "all others" + f" but {'; '.join(left_out)}" * bool(len(left_out))
+    return names[pattern.ravel()]
