@@ -188,8 +188,8 @@ def _table(tests: MixTests, targets: pd.Index, groups: pd.Index, fdr: float) -> 
             "log2_fold_change": np.where(tested, tests.change.ravel() / np.log(2), np.nan),
             "standard_error": np.where(tested, np.sqrt(tests.variance.ravel()) / np.log(2), np.nan),
             "pvalue": np.where(tested, tests.pvalue.ravel(), np.nan),
-            "relative_to": np.where(tested, _references(tests, groups).ravel(), None),
-            "unit": np.where(tested, tests.unit, None),
+            "relative_to": pd.Series(_references(tests, groups).ravel()).where(tested),
+            "unit": pd.Series(tests.unit, range(len(tested))).where(tested),
         }
     )
     table["qvalue"] = qvalues(table["pvalue"].to_numpy())
