@@ -14,6 +14,7 @@ from scipy import sparse
 from scident._keys import CONTROL_GUIDE, MIN_TARGET_CELLS, OK
 from scident._screen import Matching, Screen, membership, require_within_limits, room_for_genes
 
+from ._background import Background
 from ._distance import DistanceTest
 from ._genes import GeneTests, GuideNoise, compare_cells, gene_tests, variance_grid
 from ._guide_level import MIN_GUIDES, GuideVariance
@@ -96,6 +97,10 @@ class Engine:
         )
 
     @cached_property
+    def _background(self) -> Background:
+        return Background(self.screen, self.columns)
+
+    @cached_property
     def _guide_fit(self) -> tuple[Screen, GuideVariance | None, np.ndarray]:
         """Return the screen without outlying control guides, the others' variance, and which those are."""
         screen = self.screen
@@ -106,6 +111,7 @@ class Engine:
         grid = variance_grid(screen)
         while True:
             guides = compare_cells(screen, member[kept], self.columns)
+            self._background.adjust(guides)
             variance = GuideVariance(guides, member[kept].getnnz(axis=1) / screen.reference.sum(), grid)
             if (~kept).sum() + 1 > _MAX_OUTLIER_SHARE * len(kept):
                 return screen, variance, kept
@@ -143,7 +149,7 @@ class Engine:
         # A group that is not tested is still taken out of those that share its cells.
         used = np.union1d(rows, unmixing[rows].indices)
         noise = None if variance is None else GuideNoise([self._guide_posterior] * len(used), variance.df)
-        tests = gene_tests(screen, member[used], self.columns, noise, unmixing[used][:, used])
+        tests = gene_tests(screen, member[used], self.columns, noise, self._background, unmixing[used][:, used])
         return tests if np.array_equal(used, rows) else tests.rows(np.searchsorted(used, rows))
 
     @cached_property
@@ -220,6 +226,6 @@ class Engine:
         if variance is not None:
             posteriors = [*variance.held_out(), self._guide_posterior]
             noise = GuideNoise([posteriors[k] for k in place], variance.df - 1)
-        genes = gene_tests(screen, groups.member, self.columns, noise)
+        genes = gene_tests(screen, groups.member, self.columns, noise, self._background)
         table = self._join(self.distances.controls(groups.member, place), genes)
         return table.set_axis(groups.table.index), genes

@@ -10,6 +10,7 @@ from scipy import sparse, special
 
 from scident._screen import CONTINUOUS_STEP, Matching, Screen
 
+from ._background import Background
 from ._cell_level import Comparison, compare
 from ._mixtures import VARIANCES, any_gene_pvalue, averaged_pvalues, fit_priors, posterior
 from ._replicate_level import SampleSums
@@ -84,12 +85,14 @@ def gene_tests(
     member: sparse.csr_matrix,
     columns: np.ndarray,
     guides: GuideNoise | None,
+    background: Background,
     unmixing: sparse.csr_matrix | None = None,
 ) -> GeneTests:
     """Test groups that can be tested, given as groups by cells."""
     n_groups = member.shape[0]
     sums = None if screen.replicates is None else SampleSums(screen, screen.replicates, member, len(columns))
     cells = compare_cells(screen, member, columns, unmixing, None if sums is None else sums.add)
+    left = background.adjust(cells)
     grid = variance_grid(screen)
     concentration = Matching.of(member, screen.terms()).concentration(screen.guide_assignment)
     if sums is not None:
@@ -116,7 +119,8 @@ def gene_tests(
             load = concentration[group] / own.null_variance
             row = _widen(own.change, variance, own.score, load, weights, grid, guides.df)
         if sums is not None and sums.samples.df[group] > 0:
-            row = _by_replicate(row, own.unmixed, sums, group, grid, *priors[sums.samples.paired[group]])
+            prior = priors[sums.samples.paired[group]]
+            row = _by_replicate(row, own.unmixed, left[group], sums, group, grid, *prior)
         arrays[:, group] = row[:4]
         any_gene[group] = row.any_gene
     change, variance, score, pvalue = arrays
@@ -141,6 +145,7 @@ def _widen(
 def _by_replicate(
     cells: _Row,
     unmixed: np.ndarray,
+    left: np.ndarray,
     sums: SampleSums,
     group: int,
     grid: np.ndarray,
@@ -150,6 +155,7 @@ def _by_replicate(
     regression = sums.regression(group)
     weights = posterior(regression.likelihood(grid), prior)
     estimate = regression.estimate(np.exp(weights @ np.log(grid + grid[1])))
+    estimate = estimate._replace(sampling=estimate.sampling * left)
     change = estimate.change - unmixed
     # The test between cells knows the tails of few counts, and the guides. It sets the sampling part.
     clear = np.abs(cells.score) > 1
