@@ -31,6 +31,12 @@ FEW_REPLICATES = "few replicates"
 NOT_ESTIMABLE = "not estimable"
 CONTROL_GUIDE = "control guide"
 
+# What a target changed.
+WITHIN_KINDS = "within kinds"
+ONLY_MIX = "mix"
+BOTH = "both"
+CANNOT_TELL = "cannot tell"
+
 # The verdict on a guide.
 PHENOTYPE = "has a phenotype"
 FAILED = "failed"

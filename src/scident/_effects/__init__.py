@@ -2,11 +2,13 @@
 
 from ._abundance import MixTests, mix_tests
 from ._cell_level import Comparison
+from ._contexts import Differences, differences, heterogeneity
 from ._directions import Contrasts, leading, read_out
 from ._dose_drugs import BRACKETED, CURVE_COLUMNS, NO_TREND, NOT_BRACKETED, DoseStudy, Drug
 from ._dose_hill import hill
 from ._engine import Engine
 from ._guides import evidence_without, guide_evidence, target_evidence
+from ._mix import split_effects
 from ._mixtures import shrunken
 from ._pairs import pair_tests
 from ._response import held_out_scores, responder_probabilities
@@ -21,12 +23,15 @@ __all__ = [
     "Contrasts",
     "DoseStudy",
     "Drug",
+    "Differences",
     "Engine",
     "MixTests",
+    "differences",
     "evidence_without",
     "guide_evidence",
     "held_out_scores",
     "hill",
+    "heterogeneity",
     "leading",
     "mix_tests",
     "pair_tests",
@@ -34,5 +39,6 @@ __all__ = [
     "read_out",
     "responder_probabilities",
     "shrunken",
+    "split_effects",
     "target_evidence",
 ]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from anndata import AnnData
 from scipy import sparse
 
 from scident._keys import CONTROL_GUIDE, MIN_TARGET_CELLS, OK
@@ -18,6 +19,7 @@ from ._background import Background
 from ._distance import DistanceTest
 from ._genes import GeneTests, GuideNoise, compare_cells, gene_tests, variance_grid
 from ._guide_level import MIN_GUIDES, GuideVariance
+from ._kinds import Kinds
 from ._mixtures import any_gene_pvalue, averaged_pvalues
 from ._tails import simes
 
@@ -50,6 +52,8 @@ class Engine:
         Positions of genes to test beside the expressed ones and the targets' own.
     small
         Targets to test although they have few cells.
+    only
+        Marks the only targets to test, in a screen whose strata already part the kinds of cell.
 
     Attributes
     ----------
@@ -57,13 +61,22 @@ class Engine:
         The positions of the tested genes.
     """
 
-    def __init__(self, screen: Screen, genes: Iterable[int] = (), small: Iterable[str] = ()):
+    def __init__(
+        self,
+        screen: Screen,
+        genes: Iterable[int] = (),
+        small: Iterable[str] = (),
+        only: np.ndarray | None = None,
+    ):
+        self._asked = np.fromiter(genes, int)
+        self._only = only
+        self._parts: dict[str, dict[str, Engine]] = {}
         self.screen = screen
         self.design = screen.design
         require_within_limits(len(screen.rows), 1, len(screen.targets))
         ranked = screen.by_detection
         usual = ranked[np.isin(ranked, np.r_[screen.expressed, screen.own_genes.indices])]
-        wanted = pd.unique(np.r_[np.fromiter(genes, int), usual])
+        wanted = pd.unique(np.r_[self._asked, usual])
         self.columns = np.sort(wanted[: room_for_genes(len(screen.targets))])
         if len(self.columns) < len(wanted):
             warnings.warn(
@@ -73,6 +86,50 @@ class Engine:
             )
         self.table = screen.target_table()
         self.tested = ((self.table["status"] == OK) | self.table.index.isin(small)).to_numpy()
+        if only is not None:
+            self.tested = self.tested & only
+
+    def row(self, target: str) -> int | None:
+        """Return where a target is in :attr:`genes`, or ``None`` if it is not tested."""
+        return self._rows.get(target)
+
+    @cached_property
+    def _rows(self) -> dict[str, int]:
+        return {target: row for row, target in enumerate(self.table.index[self.tested])}
+
+    def split(self, adata: AnnData, key: str) -> dict[str, Engine]:
+        """Return an engine for each group of cells that holds something to compare."""
+        if key not in self._parts:
+            screens = self.screen.split(adata, key)
+            self._parts[key] = {name: Engine(part, self._asked) for name, part in screens.items()}
+        return self._parts[key]
+
+    @cached_property
+    def kinds(self) -> Kinds:
+        """The kinds of cell, and each target's mix of them."""
+        return Kinds(self.screen)
+
+    @cached_property
+    def _within(self) -> list[Engine]:
+        """Engines for the targets that changed the mix, which compare cells of one kind."""
+        if self._only is not None:
+            return []
+        engines = (
+            Engine(self.screen.regrouped(by=codes), self._asked, only=targets & self.tested)
+            for targets, codes in self.kinds.strata()
+        )
+        return [engine for engine in engines if engine.tested.any()]
+
+    @property
+    def _stand_in(self) -> Engine | None:
+        """The one of those that takes every target, if there is one."""
+        return next((engine for engine in self._within if np.array_equal(engine.tested, self.tested)), None)
+
+    @cached_property
+    def within_kinds(self) -> np.ndarray:
+        """Marks the targets that changed the mix, and whose tests are free of that."""
+        declared = self.kinds.mixed & self.kinds.annotated & self.tested
+        return np.any([declared, *(engine.tested for engine in self._within)], axis=0)
 
     @property
     def unit(self) -> str:
@@ -149,14 +206,21 @@ class Engine:
         # A group that is not tested is still taken out of those that share its cells.
         used = np.union1d(rows, unmixing[rows].indices)
         noise = None if variance is None else GuideNoise([self._guide_posterior] * len(used), variance.df)
-        tests = gene_tests(screen, member[used], self.columns, noise, self._background, unmixing[used][:, used])
+        tests = gene_tests(
+            screen, member[used], self.columns, noise, self._background, unmixing[used][:, used]
+        )
         return tests if np.array_equal(used, rows) else tests.rows(np.searchsorted(used, rows))
 
     @cached_property
     def genes(self) -> GeneTests:
         """Every gene in each target that can be tested."""
+        if (engine := self._stand_in) is not None:
+            return engine.genes
         screen = self.screen
-        return self.test_genes(screen.assignment.T.tocsr(), screen.unmixing, np.flatnonzero(self.tested))
+        tests = self.test_genes(screen.assignment.T.tocsr(), screen.unmixing, np.flatnonzero(self.tested))
+        for engine in self._within:
+            tests.put(engine.tested[self.tested], engine.genes)
+        return tests
 
     @cached_property
     def distances(self) -> DistanceTest:
@@ -169,8 +233,13 @@ class Engine:
         """Each target's effect with its interval, and its ``pvalue``; NaN where it cannot be tested."""
         if not self.tested.any():
             return pd.DataFrame(np.nan, self.table.index, ["effect", "effect_low", "effect_high", "pvalue"])
+        if (engine := self._stand_in) is not None:
+            return engine.hits
         table = self._join(self.distances.targets(self.tested), self.genes)
-        return table.set_axis(self.table.index[self.tested]).reindex(self.table.index)
+        table = table.set_axis(self.table.index[self.tested]).reindex(self.table.index)
+        for engine in self._within:
+            table.loc[engine.tested] = engine.hits[engine.tested]
+        return table
 
     def _join(self, distances: pd.DataFrame, genes: GeneTests) -> pd.DataFrame:
         """Make one p-value of the distances' and the genes'. Distances know cells and guides only."""

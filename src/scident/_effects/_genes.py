@@ -42,6 +42,11 @@ class GeneTests(NamedTuple):
         """Select groups."""
         return GeneTests(Comparison(*(part[rows] for part in self.cells)), *(part[rows] for part in self[1:]))
 
+    def put(self, rows: np.ndarray, other: GeneTests) -> None:
+        """Replace some groups."""
+        for part, values in zip((*self.cells, *self[1:]), (*other.cells, *other[1:]), strict=True):
+            part[rows] = values
+
 
 class GuideNoise(NamedTuple):
     """For each group, the posterior of the variance between guides, as genes by grid."""

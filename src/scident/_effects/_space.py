@@ -37,7 +37,7 @@ class Space:
         sample = values.take(np.arange(len(stratum)) < _SAMPLE_CELLS)
         strata = one_hot(stratum[:_SAMPLE_CELLS], stratum.max() + 1)
         centres = dense(strata.T @ sample) / np.maximum(strata.getnnz(axis=0), 1)[:, None]
-        self.whiten = Whitening(sample, strata, centres, _WHITENING_STEPS)
+        self.whiten = Whitening(sample, strata, centres, _WHITENING_STEPS, to_edge=True)
         # Lengths are taken from the controls' mean, which is where a cell with no effect belongs.
         anchor = control | (np.bincount(stratum, control) < _MIN_CONTROLS)[stratum]
         self._centres = self.centres(anchor)

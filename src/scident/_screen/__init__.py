@@ -4,11 +4,12 @@ from ._cells import CellTable
 from ._design import Design, control_labels
 from ._fitted import FittedDesign
 from ._indicators import combinations, dense, membership, one_hot
-from ._layout import Layout, labelled_rows, warn_if_confounded
+from ._layout import Layout, group_labels, labelled_rows, warn_if_confounded
 from ._limits import require_within_limits, room_for_genes
 from ._matching import Matching, Reference
 from ._replicates import Replicates
 from ._screen import CONTINUOUS_STEP, Screen
+from ._states import States
 from ._stream import Stream, expression
 from ._whitening import Whitening
 
@@ -22,12 +23,14 @@ __all__ = [
     "Reference",
     "Replicates",
     "Screen",
+    "States",
     "Stream",
     "Whitening",
     "combinations",
     "control_labels",
     "dense",
     "expression",
+    "group_labels",
     "labelled_rows",
     "membership",
     "one_hot",

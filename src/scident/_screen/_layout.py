@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import warnings
+from copy import copy
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -26,6 +28,7 @@ MAX_INFLATION = 50
 # A covariate with more values than this is entered by rank too, unless the two correlate this well.
 _MANY_VALUES = 50
 _ALIKE = 0.99
+_MAX_GROUPS = 200
 
 
 def labelled_rows(adata: AnnData, labels: pd.Categorical, indices: Cells) -> np.ndarray:
@@ -38,6 +41,31 @@ def factor(adata: AnnData, design: Design, key: str, rows: np.ndarray) -> pd.Cat
     """Return every cell's batch or categorical covariate, which the given rows must have."""
     argument = "batch_key" if key == design.batch_key else "categorical_covariate_keys"
     return complete_labels(adata, argument, key, rows)
+
+
+def group_labels(adata: AnnData, design: Design, key: str) -> pd.Categorical:
+    """Return every cell's group, such as its cell type, in the column's own order. A cell may have none."""
+    column = obs_column(adata, "groupby", key)
+    if key in (design.perturbation_key, design.guide_key):
+        raise ValueError(
+            f"groupby={key!r} says what each cell got, so no group would hold both controls and perturbed "
+            "cells. Name a column such as the cell type or the day."
+        )
+    labels = clean_labels(column)
+    if not 0 < len(labels.categories) <= _MAX_GROUPS:
+        raise ValueError(
+            f"groupby={key!r} has {len(labels.categories):,} different values. Name a column with up to "
+            f"{_MAX_GROUPS} groups, such as the cell type or the day."
+        )
+    ordered = clean_labels(column.drop_duplicates().sort_values(key=_natural)).dropna().unique()
+    return labels.reorder_categories(list(ordered))
+
+
+def _natural(column: pd.Series) -> pd.Series:
+    """Keep the order of categories and of numbers. Text is sorted so that day 2 comes before day 10."""
+    if column.dtype != object:
+        return column
+    return column.astype(str).str.replace(r"\d+", lambda digits: digits[0].zfill(12), regex=True)
 
 
 def covariates(adata: AnnData, design: Design, rows: np.ndarray) -> np.ndarray:
@@ -90,6 +118,8 @@ class Layout:
         Marks the cells that carry no target.
     reference
         Marks what a target is compared with: the controls or, at high MOI, all cells, less the target's own.
+    factors
+        The batch and the categorical covariates, by their columns.
     stratum
         Each cell's combination of batch, categorical covariates and, in a paired design, replicate.
         ``kinds``, which has a number for every cell of the AnnData, parts them further.
@@ -141,15 +171,43 @@ class Layout:
         design = self.design
         values = covariates(adata, design, self.rows)[self.rows]
         self.covariates = flexible(values)
-        codes = [factor(adata, design, key, self.rows).codes[self.rows] for key in design.factor_keys]
-        codes += [] if kinds is None else [kinds[self.rows]]
-        self.stratum = combinations(len(self.rows), *codes)
+        self.factors = {
+            key: factor(adata, design, key, self.rows)[self.rows].remove_unused_categories()
+            for key in design.factor_keys
+        }
+        self._further = [] if kinds is None else [kinds[self.rows]]
+        self.stratum = self._strata()
         self.replicates = None
         if (replicate := self._replicate_codes(adata)) is not None:
             paired = self.moi == "high" or is_paired(replicate, self.assignment, self.control)
-            if paired:
-                self.stratum = combinations(len(self.rows), self.stratum, replicate)
-            self.replicates = Replicates(replicate, paired, self.stratum, self.covariates)
+            self._add_replicates(replicate, paired)
+
+    def _add_replicates(self, replicate: np.ndarray, paired: bool) -> None:
+        if paired:
+            self.stratum = combinations(len(self.rows), self.stratum, replicate)
+        self.replicates = Replicates(replicate, paired, self.stratum, self.covariates)
+
+    @property
+    def batch(self) -> np.ndarray:
+        """Each cell's batch, as a number."""
+        key = self.design.batch_key
+        return 0 * self.stratum if key is None else self.factors[key].codes.astype(int)
+
+    def regrouped(self, *, by: np.ndarray | None = None, without: str | None = None) -> Self:
+        """Return the same cells, in strata that are parted ``by`` some codes, or ``without`` a covariate."""
+        other = copy(self)
+        for name in vars(self):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                delattr(other, name)
+        other.factors = {key: labels for key, labels in self.factors.items() if key != without}
+        other._further = self._further + ([] if by is None else [by])
+        other.stratum = other._strata()
+        if self.replicates is not None:
+            other._add_replicates(self.replicates.code, self.replicates.paired)
+        return other
+
+    def _strata(self) -> np.ndarray:
+        return combinations(len(self.rows), *(x.codes for x in self.factors.values()), *self._further)
 
     def _replicate_codes(self, adata: AnnData) -> np.ndarray | None:
         if (key := self.design.replicate_key) is not None:

@@ -20,7 +20,7 @@ from scident._selection import Cells
 from ._cells import CellTable
 from ._design import Design
 from ._indicators import combinations, membership
-from ._layout import MAX_INFLATION, Layout, flexible
+from ._layout import MAX_INFLATION, Layout, flexible, group_labels
 from ._limits import room_for_genes
 from ._sizes import gene_weights, sample_factor
 from ._stream import Stream
@@ -39,6 +39,7 @@ class Screen(Layout):
     """A layout with its counts. Users change an AnnData in place, so a screen serves one call only.
 
     The cells are in an order that their counts set, so that no result depends on the order of the file.
+    If they are a part of a ``whole`` screen, their counts are not checked again.
 
     Attributes
     ----------
@@ -55,8 +56,14 @@ class Screen(Layout):
     """
 
     def __init__(
-        self, adata: AnnData, design: Design, indices: Cells = None, kinds: np.ndarray | None = None
+        self,
+        adata: AnnData,
+        design: Design,
+        indices: Cells = None,
+        kinds: np.ndarray | None = None,
+        whole: Screen | None = None,
     ):
+        self._whole = whole
         super().__init__(adata, design, indices, kinds)
         self.var = adata.var[gene_mask(adata)]
         self.genes = gene_symbols(self.var)
@@ -88,11 +95,7 @@ class Screen(Layout):
             self.covariates = np.c_[self._given_covariates, flexible(depth[:, None])]
 
     def _order(self, adata: AnnData, rows: np.ndarray) -> np.ndarray:
-        matrix = by_row(checked_matrix(adata, self.design))
-        genes = gene_mask(adata)
-        columns = None if genes.all() else np.flatnonzero(genes)
-        moments = np.array(feature_moments(matrix, columns), np.float32) if self.design.continuous else None
-        self._cells = CellTable.of_counts(matrix, columns, moments)
+        self._cells: CellTable = _checked(adata, self.design) if self._whole is None else self._whole._cells
         fingerprints = self._cells.fingerprints(rows)
         labels = pd.util.hash_array(np.asarray(self.labels.categories, object))[self.labels.codes[rows]]
         self.checksum = f"{pd.util.hash_array(fingerprints ^ labels).sum():x}"
@@ -107,6 +110,18 @@ class Screen(Layout):
         named = find_genes(self.var, [re.sub("(?i)_tss$", "", part) for _, part in parts])
         gene = np.where(listed >= 0, listed, named)
         return (membership(target, len(self.targets)) @ membership(gene, len(self.genes)).T).sign().tocsr()
+
+    def split(self, adata: AnnData, key: str) -> dict[str, Screen]:
+        """Return a screen for each label of a column whose cells hold something to compare."""
+        design = replace(self.design, moi=self.moi)
+        groups = group_labels(adata, self.design, key)[self.rows]
+        screens = {}
+        for name in groups.categories:
+            cells = np.asarray(groups == name)
+            counted = cells & self._has_counts
+            if (counted & self.reference).any() and (counted & ~self.control).any():
+                screens[name] = Screen(adata, design, self.rows[cells], whole=self)
+        return screens
 
     def without(self, cells: np.ndarray) -> Screen:
         """Return the screen with the marked cells taken out of the reference."""
@@ -262,6 +277,14 @@ class Screen(Layout):
         moments = None if self._cells.moments is None else self._cells.moments[:, columns]
         columns = columns if self._cells.columns is None else self._cells.columns[columns]
         return replace(self._cells, columns=columns, size=sizes, moments=moments)
+
+
+def _checked(adata: AnnData, design: Design) -> CellTable:
+    matrix = by_row(checked_matrix(adata, design))
+    genes = gene_mask(adata)
+    columns = None if genes.all() else np.flatnonzero(genes)
+    moments = np.array(feature_moments(matrix, columns), np.float32) if design.continuous else None
+    return CellTable.of_counts(matrix, columns, moments)
 
 
 def _at_least(n_detected: np.ndarray, minimum: float) -> np.ndarray:

@@ -5,13 +5,17 @@ from __future__ import annotations
 from itertools import combinations
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 from scipy.spatial.distance import cdist
 from sklearn.cluster import KMeans
+from sklearn.metrics import pairwise_distances_argmin_min
 from sklearn.utils.extmath import randomized_svd
 
-from ._indicators import dense
+from ._indicators import dense, membership
 
+_MIN_CELLS = 200
+_MIN_GENES = 20
 _GENES = 1000
 _GENES_PER_BIN = 200
 _VARIANCE_FLOOR = 0.1
@@ -22,8 +26,9 @@ _CELLS_PER_STATE = 50
 _VALLEY = 0.6
 _WINDOW = 0.17
 _RIDGE = 0.1
-# A batch's mean is drawn toward that of all cells, which counts as this many.
+# The mean of a few cells is drawn toward that of all, which counts as this many.
 _PRIOR_CELLS = 10
+_FOLLOWING_STEPS = 12
 
 
 class States:
@@ -49,7 +54,9 @@ class States:
         columns = _variable_genes(sample)
         values = dense(sample[:, columns].astype(np.float32))
         mean = values.mean(axis=0)
-        origins = (batches.T @ values + _PRIOR_CELLS * mean) / (batches.getnnz(axis=0) + _PRIOR_CELLS)[:, None]
+        origins = (batches.T @ values + _PRIOR_CELLS * mean) / (batches.getnnz(axis=0) + _PRIOR_CELLS)[
+            :, None
+        ]
         values -= batches @ origins
         scale = (values.var(axis=0) + _VARIANCE_FLOOR) ** -0.5
         axes = scale[:, None] * randomized_svd(values * scale, _AXES, n_iter=3, random_state=0)[2].T
@@ -62,10 +69,39 @@ class States:
         self._centres = clusters.cluster_centers_
         self.kind = _join(scores, clusters.labels_)
 
-    def nearest(self, values: sparse.csr_matrix, batches: sparse.csr_matrix) -> np.ndarray:
-        """Return two columns for any cells: the nearest state, and the squared distance from its centre."""
-        distances = cdist(values @ self._axes - batches @ self._origins, self._centres, "sqeuclidean")
-        return np.c_[distances.argmin(axis=1), distances.min(axis=1)]
+    @staticmethod
+    def can_fit(n_cells: int, n_genes: int) -> bool:
+        """Say whether a sample is large enough."""
+        return n_cells >= _MIN_CELLS and n_genes >= _MIN_GENES
+
+    def project(self, values: sparse.csr_matrix, batches: sparse.csr_matrix) -> np.ndarray:
+        """Return any cells by the components."""
+        return values @ self._axes - batches @ self._origins
+
+    def nearest(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each cell's nearest state, and its squared distance from that state's centre."""
+        state, distance = pairwise_distances_argmin_min(scores, self._centres)
+        return state, distance**2
+
+    def follow(self, scores: np.ndarray, group: np.ndarray) -> np.ndarray:
+        """Return each cell's kind. In each group but -1, a response may have moved every kind its own way."""
+        kind = self.kind[self.nearest(scores)[0]]
+        for cells in pd.Series(group).groupby(group).indices.values():
+            if group[cells[0]] >= 0:
+                kind[cells] = self._follow(scores[cells])
+        return kind
+
+    def _follow(self, scores: np.ndarray) -> np.ndarray:
+        """Move each kind's centres to its cells, and assign the cells again, as k-means does."""
+        offsets = np.zeros((self.kind.max() + 1, scores.shape[1]))
+        for step in range(_FOLLOWING_STEPS):
+            state = cdist(scores, self._centres + offsets[self.kind], "sqeuclidean").argmin(axis=1)
+            residuals = scores - self._centres[state]
+            member = membership(self.kind[state], len(offsets))
+            # The kinds first move together, so that none is left behind without cells.
+            own = (step >= _FOLLOWING_STEPS // 3) / (member.getnnz(axis=1) + _PRIOR_CELLS)
+            offsets = residuals.mean(axis=0) + own[:, None] * (member @ (residuals - residuals.mean(axis=0)))
+        return self.kind[state]
 
 
 def _variable_genes(sample: sparse.csr_matrix) -> np.ndarray:

@@ -12,11 +12,16 @@ from anndata import AnnData
 from scident._effects import Engine, qvalues, shrunken
 from scident._features import symbol_column
 from scident._gene_names import listed_pairs, named_genes
+from scident._keys import OK
 from scident._screen import Screen
 from scident._selection import Cells
 
+from ._groups import Groups
 from ._inputs import DesignOrModel, given_design
 from ._scanpy_slot import scanpy_slot
+
+# The labels of some targets, and the position of a gene for each.
+Pairs = tuple[pd.Index, np.ndarray]
 
 _VALUES = [
     "log2_fold_change",
@@ -34,6 +39,7 @@ def genes(
     adata: AnnData,
     model: DesignOrModel,
     *,
+    groupby: str | None = None,
     replicate_key: str | None = None,
     gene_list: str | Sequence[str] | None = None,
     pairs: pd.DataFrame | None = None,
@@ -44,7 +50,8 @@ def genes(
 
     The unit of the test is the replicate if the design has them, else the guide if there are three control
     guides, else the cell. A gene counts as expressed if it is detected in 10 cells. The targets' own genes
-    are always tested.
+    are always tested. Where a perturbation changed the mix of the kinds of cell, cells of one kind are
+    compared, so that a kind's marker genes do not read as changed.
 
     Parameters
     ----------
@@ -52,6 +59,9 @@ def genes(
         The cells.
     model
         A :class:`scident.Design`, or a model, whose design is used.
+    groupby
+        An ``obs`` column, such as the cell type or the day. Each gene is then tested in each group, against
+        that group's controls. Cells with no group are left out.
     replicate_key
         Takes the place of the design's, for this call.
     gene_list
@@ -65,7 +75,8 @@ def genes(
         they were chosen for differing.
     key_added
         Where in ``adata.uns`` to put the 100 most significant genes of up to 200 targets, for
-        ``sc.pl.rank_genes_groups(adata, key=...)`` and its kin. ``None`` writes nothing, nor do ``pairs``.
+        ``sc.pl.rank_genes_groups(adata, key=...)`` and its kin. ``None`` writes nothing, nor do ``pairs``
+        or ``groupby``.
 
     Returns
     -------
@@ -86,6 +97,12 @@ def genes(
         Benjamini and Hochberg's adjustment within the target, and over all rows of the table.
     ``unit``, ``status``
         The status is ``ok``, or a reason of :func:`hits` for not testing the target.
+    ``log2_fold_change_mix``
+        Only if a target changed the mix: the fold change that this alone would cause in the pooled cells.
+
+    With ``groupby``, the rows have a ``group`` too, and a target's ``qvalue`` is adjusted over all its
+    groups. ``pvalue_differs`` tests whether the gene's fold change differs between the groups in which it has
+    enough counts, and ``qvalue_differs`` is its adjustment over the target's genes.
     """
     design = given_design(model)
     design.require_counts("tl.genes")
@@ -100,19 +117,59 @@ def genes(
             screen, listed if pairs is None else listed_pairs(screen.var, screen.targets, pairs)[1]
         )
 
-    wanted = np.ones((len(engine.table), len(engine.columns)), bool)
-    if gene_list is not None:
-        wanted &= np.isin(engine.columns, named_genes(engine.screen.var, gene_list))
+    listed = None if gene_list is None else named_genes(engine.screen.var, gene_list)
+    paired = None
     if pairs is not None:
         targets, columns = listed_pairs(engine.screen.var, engine.table.index, pairs)
-        wanted[:] = False
-        wanted[targets, np.searchsorted(engine.columns, columns)] = True
-    table = _table(engine, wanted)
+        paired = engine.table.index[targets], columns
+    if groupby is not None:
+        return _by_group(engine, Groups(adata, engine, groupby), listed, paired)
+    table = _table(engine, _wanted(engine, listed, paired))
     if key_added is not None:
         adata.uns = {key: value for key, value in adata.uns.items() if key != key_added}
         if pairs is None and (slot := scanpy_slot(table, design)) is not None:
             adata.uns[key_added] = slot
     return table
+
+
+def _wanted(engine: Engine, listed: np.ndarray | None, pairs: Pairs | None) -> np.ndarray:
+    """Mark, as the engine's targets by its genes, the listed genes or pairs."""
+    wanted = np.full((len(engine.table), len(engine.columns)), pairs is None)
+    if listed is not None:
+        wanted &= np.isin(engine.columns, listed)
+    if pairs is not None:
+        targets = engine.table.index.get_indexer(pairs[0])
+        wanted[targets[targets >= 0], np.searchsorted(engine.columns, pairs[1][targets >= 0])] = True
+    return wanted
+
+
+def _by_group(whole: Engine, groups: Groups, listed: np.ndarray | None, pairs: Pairs | None) -> pd.DataFrame:
+    tables = {name: _table(engine, _wanted(engine, listed, pairs)) for name, engine in groups.engines.items()}
+    status = groups.targets()["status"]
+    asked = status.index.isin(whole.table.index if pairs is None else pairs[0], level="perturbation")
+    as_text = {
+        name: x.astype(dict.fromkeys(x.select_dtypes("category"), object)) for name, x in tables.items()
+    }
+    tested = pd.concat(as_text, names=["group"]).reset_index("group").dropna(subset="gene")
+    table = pd.concat([tested, status[asked & (status != OK)].reset_index()], ignore_index=True)
+    table.insert(0, "perturbation", pd.Categorical(table.pop("perturbation"), whole.table.index.rename(None)))
+    table["group"] = pd.Categorical(table["group"], groups.names)
+    table = table.sort_values(["perturbation", "group"], kind="stable", ignore_index=True)
+
+    gene = whole.screen.genes.get_indexer(table["gene"])
+    pvalue = table["pvalue"].to_numpy()
+    values = np.full((3, len(table)), np.nan)
+    ends = np.searchsorted(table["perturbation"].cat.codes, np.arange(len(whole.table) + 1))
+    for start, stop, compared in zip(ends[:-1], ends[1:], groups.differences(), strict=True):
+        own = gene[start:stop]
+        differs = np.full(len(compared.by_gene) + 1, np.nan)  # the last is for rows with no gene
+        differs[own[own >= 0]] = compared.by_gene[own[own >= 0]]
+        values[:, start:stop] = qvalues(pvalue[start:stop]), differs[own], qvalues(differs)[own]
+    table = table.assign(qvalue=values[0], qvalue_screen=qvalues(pvalue))
+    table = table.assign(pvalue_differs=values[1], qvalue_differs=values[2])
+    if "log2_fold_change_mix" in table:
+        table["log2_fold_change_mix"] = table["log2_fold_change_mix"].fillna(0).where(gene >= 0)
+    return table.astype(dict.fromkeys(table.select_dtypes(object), "category"))
 
 
 def _table(engine: Engine, wanted: np.ndarray) -> pd.DataFrame:
@@ -146,6 +203,10 @@ def _table(engine: Engine, wanted: np.ndarray) -> pd.DataFrame:
     if symbol_column(engine.screen.var) is not None:
         identifiers = dict(zip(engine.screen.genes, engine.screen.var.index, strict=True))
         table.insert(2, "gene_id", table["gene"].map(identifiers))
+    if (mixed := engine.within_kinds).any():
+        due = engine.kinds.due_to_kinds(mixed, engine.columns) / np.log(2)
+        of_mix = np.where(mixed[target], due[(np.cumsum(mixed) - 1)[target], gene], 0)
+        table["log2_fold_change_mix"] = np.where(gene >= 0, of_mix, np.nan)
     table["unit"] = pd.Categorical.from_codes(np.minimum(gene, 0), [engine.unit])
     table["status"] = pd.Categorical(engine.table["status"])[target]
     return table

@@ -7,11 +7,12 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._arguments import listing, require_rate
-from scident._effects import Engine, qvalues
-from scident._keys import CONTROL_GUIDE, HIT, NO_EFFECT, OK
+from scident._effects import Engine, qvalues, split_effects
+from scident._keys import BOTH, CANNOT_TELL, CONTROL_GUIDE, HIT, MIX, NO_EFFECT, OK, ONLY_MIX, WITHIN_KINDS
 from scident._screen import Layout
 from scident._selection import Cells
 
+from ._groups import Groups
 from ._inputs import DesignOrModel, engine_of
 
 _CHECKSUM = "scident_cells"
@@ -21,6 +22,7 @@ def hits(
     adata: AnnData,
     model: DesignOrModel,
     *,
+    groupby: str | None = None,
     fdr: float = 0.05,
     indices: Cells = None,
     control_guides: bool = False,
@@ -32,12 +34,18 @@ def hits(
     differences between those as well. With replicates, only the genes' tests are used, with the replicate as
     their unit. The test reads the counts, and never a model's weights, which have seen the labels.
 
+    A perturbation may also change the *mix* of cells: the shares of the kinds of cell, such as T cells and
+    monocytes, that the controls hold. That is tested apart, and then cells of one kind are compared.
+
     Parameters
     ----------
     adata
         The cells.
     model
         A :class:`scident.Design`, or a model, whose design is used.
+    groupby
+        An ``obs`` column, such as the cell type or the day. Each perturbation is then tested in each group,
+        against that group's controls. Cells with no group are left out.
     fdr
         The false discovery rate at which a target is a hit.
     indices
@@ -57,9 +65,25 @@ def hits(
     ``n_cells``, ``n_matched``
         The target's cells, and those among them that share a batch and covariates with controls.
     ``status``
-        ``hit``, ``no effect found``, ``few cells`` (under 10 matched cells or controls), ``few replicates``
-        (under 2 on a side), ``not estimable`` (no matched control, or tied to a covariate or another target)
-        or ``control guide``.
+        ``hit``, ``change of mix`` (and none found within kinds), ``no effect found``, ``few cells`` (under 10
+        matched cells or controls), ``few replicates`` (under 2 on a side), ``not estimable`` (no matched
+        control, or tied to a covariate or another target) or ``control guide``.
+    ``change``
+        What changed: cells ``within kinds``, their ``mix``, or ``both``. It is ``cannot tell`` where another
+        mix of the controls' own states would look the same as a response; the tests then count both.
+    ``mix_share``, ``mix_qvalue``
+        The part of the whole shift that the mix explains, from 0 to 1, and the test of the mix. The second is
+        NaN if the cells are of one kind. :func:`abundance` says which kinds grew.
+
+    With ``groupby``, there is a row for each ``perturbation`` and ``group``, and ``qvalue`` is adjusted over
+    them all. These columns are added:
+
+    ``strength``
+        The root mean square log2 fold change in this group, of the genes that respond in any. The genes and
+        their weights are the same in all groups, so this is the column to compare them by.
+    ``pvalue_differs``, ``qvalue_differs``
+        The test of whether the perturbation's fold changes differ between the groups, and its adjustment over
+        the perturbations. A hit in one group and none in another does not show that they do.
 
     Examples
     --------
@@ -71,7 +95,11 @@ def hits(
     """
     require_rate(fdr=fdr)
     engine = engine_of(adata, model, indices)
-    table = with_status(engine.hits.join(engine.table), fdr, HIT, NO_EFFECT)
+    if groupby is not None:
+        if control_guides:
+            raise ValueError("Control guides are tested on all cells. Leave out control_guides, or groupby.")
+        return _signed(_by_group(Groups(adata, engine, groupby), fdr), engine)
+    table = _with_mix(engine, _judged(_tests(engine), engine.table, fdr), fdr)
     table = table.sort_values(["pvalue", "effect"], ascending=[True, False])
     guides = engine.control_guides.testable() if control_guides else None
     if guides is None or not len(guides.table):
@@ -81,6 +109,56 @@ def hits(
     extra = tests.join(guides.table[["n_cells", "n_matched"]]).assign(status=CONTROL_GUIDE)
     names = pd.Index(guide_names(engine.screen, extra.index), name=table.index.name)
     return _signed(pd.concat([table, extra.set_axis(names)]), engine)
+
+
+def _tests(engine: Engine) -> pd.DataFrame:
+    return engine.hits.assign(mix_pvalue=np.where(engine.tested, engine.kinds.pvalue, np.nan))
+
+
+def _judged(tests: pd.DataFrame, targets: pd.DataFrame, fdr: float) -> pd.DataFrame:
+    """Adjust both p-values over all the rows."""
+    table = with_status(tests.join(targets), fdr, HIT, NO_EFFECT)
+    table["mix_qvalue"] = qvalues(table.pop("mix_pvalue").to_numpy())
+    return table
+
+
+def _with_mix(engine: Engine, table: pd.DataFrame, fdr: float) -> pd.DataFrame:
+    """Say what changed, given a row for each of the engine's targets."""
+    is_hit = (table["status"] == HIT).to_numpy()
+    is_mixed = (table["mix_qvalue"] <= fdr).to_numpy()
+    split = split_effects(engine, is_hit)
+    changes = {
+        CANNOT_TELL: split["doubtful"],
+        BOTH: is_hit & is_mixed,
+        WITHIN_KINDS: is_hit,
+        ONLY_MIX: is_mixed,
+    }
+    return table.drop(columns="mix_qvalue").assign(
+        status=table["status"].mask(is_mixed & ~is_hit, MIX),
+        change=np.select(list(changes.values()), np.array(list(changes), object), None),
+        mix_share=split["mix_share"].mask(is_mixed & ~is_hit, 1.0).mask(split["doubtful"]),
+        mix_qvalue=table["mix_qvalue"],
+    )
+
+
+def _by_group(groups: Groups, fdr: float) -> pd.DataFrame:
+    engines = groups.engines.items()
+    table = _judged(groups.stack({name: _tests(engine) for name, engine in engines}), groups.targets(), fdr)
+    rows = {name: table.xs(name, level="group").loc[engine.table.index] for name, engine in engines}
+    described = groups.stack({name: _with_mix(engine, rows[name], fdr) for name, engine in engines})
+    compared = list(groups.differences())
+    pvalues = np.array([target.pvalue for target in compared])
+    table = (
+        described.fillna(table)
+        .astype({"n_cells": int, "n_matched": int})
+        .assign(
+            strength=np.concatenate([target.strength for target in compared]) / np.log(2),
+            pvalue_differs=np.repeat(pvalues, len(groups.names)),
+            qvalue_differs=np.repeat(qvalues(pvalues), len(groups.names)),
+        )
+    )
+    best = table["pvalue"].groupby("perturbation", sort=False).transform("min")
+    return table.iloc[np.argsort(best.to_numpy(), kind="stable")]
 
 
 def _signed(table: pd.DataFrame, engine: Engine) -> pd.DataFrame:
@@ -103,24 +181,27 @@ def with_status(table: pd.DataFrame, fdr: float, found: str, not_found: str) -> 
     return table.assign(status=table["status"].mask(table["status"] == OK, verdict))
 
 
-def chosen_hits(adata: AnnData, engine: Engine, table: pd.DataFrame | None) -> pd.Index:
-    """Return the labels of the hits in a table of :func:`hits`, which is computed if it is ``None``."""
-    table = hits(adata, engine) if table is None else table
+def chosen_hits(
+    adata: AnnData, engine: Engine, table: pd.DataFrame | None, groupby: str | None = None
+) -> pd.Index:
+    """Return the index of the hits in a table of :func:`hits`, which is computed if it is ``None``."""
+    table = hits(adata, engine, groupby=groupby) if table is None else table
     if not isinstance(table, pd.DataFrame) or "status" not in table:
         raise ValueError("hits has no status column. Pass the table of scident.tl.hits, or leave it out.")
+    if (table.index.nlevels > 1) != (groupby is not None):
+        raise ValueError(f"hits is not the table of tl.hits with groupby={groupby!r}. Leave hits out.")
+    n_cells = engine.table["n_cells"] if groupby is None else Groups(adata, engine, groupby).n_cells
     table = table[table["status"] != CONTROL_GUIDE].rename(index=str)
-    if len(unknown := table.index.difference(engine.table.index)):
+    if len(unknown := table.index.difference(n_cells.index)):
         raise ValueError(
             f"hits names {listing(unknown)}, which adata lacks. Its index must hold the labels of these "
             "cells: run tl.hits again, or leave hits out."
         )
-    if "n_cells" in table:
-        now = engine.table["n_cells"][table.index]
-        if len(changed := table.index[table["n_cells"] != now]):
-            raise ValueError(
-                f"hits was computed on other cells: the numbers of {listing(changed)} differ. Run tl.hits "
-                "again, or leave hits out."
-            )
+    if "n_cells" in table and len(changed := table.index[table["n_cells"] != n_cells[table.index]]):
+        raise ValueError(
+            f"hits was computed on other cells: the numbers of {listing(changed)} differ. Run tl.hits "
+            "again, or leave hits out."
+        )
     if table.attrs.get(_CHECKSUM, engine.screen.checksum) != engine.screen.checksum:
         raise ValueError("hits was computed on other counts or labels. Run tl.hits again, or leave hits out.")
     return table.index[table["status"] == HIT]

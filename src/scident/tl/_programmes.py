@@ -16,8 +16,9 @@ from scident._frame import SURE, Factors, Frame
 from scident._keys import axis_names
 from scident._screen import Design, Screen
 
-from ._activities import activity_table
+from ._activities import activities_by_group, activity_table
 from ._decoding import decoded_axes, decoded_slopes, latent
+from ._groups import Groups
 from ._hits import chosen_hits
 from ._inputs import DesignOrModel, engine_of, given_design, is_model
 from ._programme_result import Programmes
@@ -39,6 +40,7 @@ def programmes(
     adata: AnnData,
     model: DesignOrModel,
     *,
+    groupby: str | None = None,
     hits: pd.DataFrame | None = None,
     n_genes: int = 50,
     max_distance: float = 0.3,
@@ -57,8 +59,12 @@ def programmes(
         The cells.
     model
         A :class:`scident.Design`, or a trained model.
+    groupby
+        An ``obs`` column, such as the cell type or the day. The programmes are still those of all cells, and
+        their ``activities`` are measured in each ``group``. ``pvalue_differs`` tests whether a target's
+        activity differs between the groups, and ``qvalue_differs`` adjusts it over targets and programmes.
     hits
-        The table of :func:`hits`, if you have it already.
+        The table of :func:`hits` without ``groupby``, if you have it already.
     n_genes
         The most genes in a list. Of a frame's genes, those with a probability of 0.9 or more are listed.
     max_distance
@@ -72,6 +78,7 @@ def programmes(
     require_positive(max_distance=max_distance)
     engine = engine_of(adata, model)
     screen = engine.screen
+    groups = None if groupby is None else Groups(adata, engine, groupby)
     chosen = chosen_hits(adata, engine, hits)
     frame: Frame | None
     if is_model(model):
@@ -94,6 +101,10 @@ def programmes(
         factors = frame.programmes or Factors(*(pd.DataFrame(dtype=float) for _ in fields(Factors)))
         columns = _frame_genes(screen, factors, frame.units)
         activities = activity_table(engine, factors, own=screen.moi == "low" and not is_model(model))
+        if groups is not None:
+            activities = activities_by_group(groups, factors)
+    elif groups is not None:
+        raise ValueError("groupby needs the programmes of a frame, and this model has none. Pass its design.")
     elif is_model(model):
         columns = _decoded_genes(adata, model, screen, salient, used)
     if key_added is not None:

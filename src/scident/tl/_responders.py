@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
 from scident._arguments import require_rate
-from scident._effects import held_out_scores, responder_probabilities
+from scident._effects import Engine, held_out_scores, responder_probabilities
 from scident._keys import MIN_TARGET_CELLS
 from scident._screen import Screen, combinations
 
+from ._groups import Groups
 from ._hits import chosen_hits
 from ._inputs import DesignOrModel, engine_of
 
@@ -46,6 +47,7 @@ def responders(
     adata: AnnData,
     model: DesignOrModel,
     *,
+    groupby: str | None = None,
     hits: pd.DataFrame | None = None,
     false_call_rate: float = 0.05,
     key_added: str | None = "scident",
@@ -60,8 +62,11 @@ def responders(
         The cells.
     model
         A :class:`scident.Design`, or a model, whose design is used.
+    groupby
+        An ``obs`` column, such as the cell type or the day. Each group's cells are then scored along that
+        group's own response, if the target is a hit there, and the tables have a row for each ``group``.
     hits
-        The table of :func:`hits`, if you have it already.
+        The table of :func:`hits`, with the same ``groupby``, if you have it already.
     false_call_rate
         The share of unperturbed cells that may count as ``called``.
     key_added
@@ -71,8 +76,39 @@ def responders(
     """
     require_rate(false_call_rate=false_call_rate)
     engine = engine_of(adata, model)
+    if groupby is None:
+        found = _responders(engine, chosen_hits(adata, engine, hits), false_call_rate)
+    else:
+        groups = Groups(adata, engine, groupby)
+        found = _by_group(groups, chosen_hits(adata, engine, hits, groupby), false_call_rate)
+    cells = found.cells.reindex(range(adata.n_obs))
+    if key_added is not None:
+        _annotate(adata, engine.screen, cells["target"], cells["probability"].to_numpy(), key_added)
+    cells = cells[["score", "probability"]].assign(responder=cells["probability"] > 0.5)
+    return replace(found, cells=cells.set_axis(adata.obs_names))
+
+
+def _by_group(groups: Groups, chosen: pd.Index, false_call_rate: float) -> Responders:
+    found = {
+        name: _responders(engine, pd.Index([x for x, group in chosen if group == name]), false_call_rate)
+        for name, engine in groups.engines.items()
+    }
+    guides = pd.concat({name: part.guides for name, part in found.items()}, names=["group"])
+    guides = guides.reset_index("group").sort_values(["perturbation", "guide"], kind="stable")
+    guides.insert(2, "group", guides.pop("group"))
+    return Responders(
+        cells=pd.concat([part.cells for part in found.values()]),
+        guides=guides.reset_index(drop=True),
+        targets=groups.stack({name: part.targets for name, part in found.items()}).assign(
+            n_cells=groups.n_cells
+        ),
+    )
+
+
+def _responders(engine: Engine, chosen: pd.Index, false_call_rate: float) -> Responders:
+    """Score the chosen targets' cells. They are indexed by their positions, and have their ``target``."""
     screen = engine.cleaned
-    usable = np.flatnonzero(screen.targets.isin(chosen_hits(adata, engine, hits)) & engine.tested)
+    usable = np.flatnonzero(screen.targets.isin(chosen) & engine.tested)
     # A cell is scored if it carries one hit, against the reference cells that carry none.
     n_hits = screen.assignment[:, usable].getnnz(axis=1)
     target = np.where(n_hits == 1, screen.assignment[:, usable] @ usable, -1).astype(int)
@@ -100,13 +136,8 @@ def responders(
     targets = means.groupby(target).mean().reindex(false_calls.index)
     targets["separation"] /= targets.pop("weight")
     targets = targets.assign(false_call_rate=false_calls).set_axis(screen.targets)
-    table = values[["score", "probability"]].reindex(range(adata.n_obs)).set_axis(adata.obs_names)
-    table["responder"] = table["probability"] > 0.5
-    if key_added is not None:
-        names = pd.Series(screen.targets.to_numpy()[target], screen.rows).reindex(range(adata.n_obs))
-        _annotate(adata, screen, names, table["probability"].to_numpy(), key_added)
     return Responders(
-        cells=table,
+        cells=values[["score", "probability"]].assign(target=screen.targets.to_numpy()[target]),
         guides=guides[~guides.pop("is_control")].reset_index(drop=True),
         targets=engine.table[["n_cells"]].join(targets),
     )

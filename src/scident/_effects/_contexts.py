@@ -1,0 +1,104 @@
+"""Whether a response differs between groups of cells, such as cell types or days."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from ._tails import MIN_PVALUE, qvalues, simes
+
+if TYPE_CHECKING:
+    from ._engine import Engine
+
+# A gene is compared in the groups where a common fold change would leave each side this many counts.
+_MIN_COUNTS = 5
+# Size factors are not known so well that log fold changes this close could be told apart.
+_RESOLUTION = 0.03
+# Each variance is itself an estimate, with about these degrees of freedom.
+_VARIANCE_DF = 60
+_RESPONDING_LEVEL = 0.05
+# No gene weighs more in a strength than one with this variance.
+_WEIGHT_FLOOR = 0.05
+
+
+class Differences(NamedTuple):
+    """One target's response across the groups.
+
+    Attributes
+    ----------
+    by_gene, pvalue
+        For each gene of the screen, and for all together: the p-value for one fold change in all groups.
+    strength
+        For each group, the root mean square log change of the genes that respond in any.
+    """
+
+    by_gene: np.ndarray
+    pvalue: float
+    strength: np.ndarray
+
+
+def heterogeneity(change: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """Return the p-value of Cochran's Q for each column of groups' estimates. NaN is left out.
+
+    >>> heterogeneity(np.array([[0.0, 0.0], [0.0, np.nan]]), np.ones((2, 2))).tolist()
+    [1.0, nan]
+    """
+    weight = np.nan_to_num(np.isfinite(change) / variance)
+    df = np.count_nonzero(weight, axis=0) - 1
+    q = np.nansum(weight * np.square(change - _pooled(change, variance)), axis=0)
+    return np.maximum(stats.f.sf(q / np.maximum(df, 1), df, _VARIANCE_DF * np.sqrt(np.abs(df))), MIN_PVALUE)
+
+
+def _pooled(change: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    weight = np.nan_to_num(np.isfinite(change) / variance)
+    return np.nansum(weight * change, axis=0) / np.maximum(weight.sum(axis=0), 1e-30)
+
+
+def differences(engines: list[Engine | None], targets: Iterable[str], n_genes: int) -> Iterator[Differences]:
+    """Compare each target's fold changes between the groups that these engines test."""
+    for target in targets:
+        values = np.full((7, len(engines), n_genes), np.nan)
+        for group, engine in enumerate(engines):
+            if engine is not None and (row := engine.row(target)) is not None:
+                tests = engine.genes
+                cells = tests.cells
+                values[:, group, engine.columns] = [
+                    tests.change[row],
+                    tests.variance[row],
+                    qvalues(tests.pvalue[row]),
+                    cells.mean[row],
+                    cells.baseline[row],
+                    cells.count_step[row],
+                    cells.reference_variance[row],
+                ]
+        yield _compare(*values)
+
+
+def _compare(
+    change: np.ndarray,
+    variance: np.ndarray,
+    qvalue: np.ndarray,
+    mean: np.ndarray,
+    baseline: np.ndarray,
+    step: np.ndarray,
+    reference_variance: np.ndarray,
+) -> Differences:
+    variance = variance + _RESOLUTION**2
+    seen = mean + step / 2 + 1e-30
+    expected = baseline * np.exp(_pooled(change, variance)) + 1e-30
+    measured = (expected >= _MIN_COUNTS * step) & (reference_variance <= 1 / _MIN_COUNTS)
+    # With the counting noise of this mean, a squared log ratio is close to Poisson's deviance.
+    under_null = np.maximum(variance - step / seen, _RESOLUTION**2) + step / np.cbrt(seen * expected**2)
+    by_gene = heterogeneity(np.where(measured, change, np.nan), under_null)
+
+    tested = np.isfinite(change).any(axis=1)
+    strength = np.full(len(change), np.nan)
+    if tested.any():
+        responding = (qvalue <= _RESPONDING_LEVEL).any(axis=0) & np.isfinite(change[tested]).all(axis=0)
+        weight = 1 / (variance[tested][:, responding].max(axis=0) + _WEIGHT_FLOOR)
+        squares = (np.square(change) - variance)[tested][:, responding] @ weight
+        strength[tested] = np.sqrt(np.maximum(squares, 0) / max(weight.sum(), 1e-30))
+    return Differences(by_gene, float(simes(by_gene)) if np.isfinite(by_gene).any() else np.nan, strength)
