@@ -23,8 +23,10 @@ from scident._notes import add_notes
 from scident._screen import Design, Screen
 from scident.io._gene_sets import GeneSets, read_gene_sets
 from scident.report import Results
+from scident.tl._activities import activities_by_group
 from scident.tl._comparison import FrameSource, read_frame, shared_genes
 from scident.tl._enrichment import over_representation, require_matches
+from scident.tl._groups import Groups
 from scident.tl._proteins import protein_fault
 
 if TYPE_CHECKING:
@@ -46,6 +48,7 @@ def analyse(
     adata: AnnData,
     design: Design,
     *,
+    groupby: str | None = None,
     train: bool = True,
     n_top_genes: int | None = 2000,
     fdr: float = 0.05,
@@ -71,6 +74,9 @@ def analyse(
         Raw counts. It is not changed: the annotated cells are ``results.adata``, which shares its matrices.
     design
         Which column says what.
+    groupby
+        An ``obs`` column, such as the cell type or the day. Hits, genes, responders and programme activities
+        are then also given for each group, and the groups' abundance is tested.
     train
         If false, give only the audit, the tests and the programmes, which need no model and no torch.
     n_top_genes
@@ -147,6 +153,7 @@ def analyse(
         require_matches(sets, screen.genes[engine.columns])
     if other is not None:
         shared_genes(screen.var.index[screen.common], (other.programmes or other).weights.index)
+    groups = None if groupby is None else Groups(adata, engine, groupby)
     audit = tl.audit(adata, engine)
     few_controls = screen.moi == "high" and screen.labels.isin(design.control).sum() < _MIN_TRAINING_CONTROLS
     if train and few_controls:
@@ -188,10 +195,14 @@ def analyse(
         guides=tl.guides(adata, engine, modality=modality, fdr=fdr) if has_guides else None,
         proteins=tl.proteins(adata, engine) if tl.has_proteins(adata) and fault is None else None,
     )
+    if groupby is not None:
+        say("Testing each group")
+        results = _with_groups(results, adata, engine, groupby, pairs)
     if model is None:
         say("Finding programmes")
         found = None if few_controls else _programmes_without_model(adata, engine, results)
-        return _interpreted(replace(results, programmes=found), sets, other)
+        results = _with_activities(replace(results, programmes=found), adata, engine, groups)
+        return _interpreted(results, sets, other)
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=__name__)  # the results' cautions have them
@@ -211,7 +222,32 @@ def analyse(
         scores=tl.evaluate(adata, model, cluster_key=cluster_key, label_keys=label_keys),
         settings={**results.settings, "n_top_genes": n_top_genes, "max_steps": max_steps},
     )
-    return _interpreted(results, sets, other)
+    return _interpreted(_with_activities(results, adata, engine, groups), sets, other)
+
+
+def _with_groups(
+    results: Results, adata: AnnData, engine: Engine, groupby: str, pairs: pd.DataFrame | None
+) -> Results:
+    hits = tl.hits(adata, engine, groupby=groupby, fdr=results.fdr)
+    return replace(
+        results,
+        groupby=groupby,
+        hits_by_group=hits,
+        genes_by_group=tl.genes(adata, engine, groupby=groupby, pairs=pairs),
+        responders_by_group=tl.responders(adata, engine, groupby=groupby, hits=hits, key_added=None).targets,
+    )
+
+
+def _with_activities(results: Results, adata: AnnData, engine: Engine, groups: Groups | None) -> Results:
+    """Add what the programmes do in each group, and at each dose."""
+    found = results.programmes
+    factors = None if found is None or found.frame is None else found.frame.programmes
+    if groups is not None and factors is not None:
+        results = replace(results, activities_by_group=activities_by_group(groups, factors))
+    if engine.design.dose_key is not None:
+        doses = tl.dose_response(adata, engine, programmes=found or False, fdr=results.fdr)
+        results = replace(results, doses=doses)
+    return results
 
 
 def _programmes_without_model(adata: AnnData, engine: Engine, results: Results) -> tl.Programmes | None:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special, stats
 from sklearn.utils.extmath import randomized_svd
 
-from scident._screen import Screen, dense, one_hot
+from scident._screen import Screen, combinations, dense, one_hot
 
 from ._cell_level import Comparison
 
@@ -109,7 +109,7 @@ class Background:
 
     def _chance(self, score: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return what the other genes predict for each, and how far that can be put down to chance."""
-        unchanged = score
+        unchanged = score * _fade(score, *_FADE_GENE)
         for _ in range(_ROBUST_STEPS):
             predicted = self._factors.predict(unchanged)
             residual = score - predicted
@@ -129,7 +129,9 @@ def _fade(deviate: np.ndarray, start: float, end: float) -> np.ndarray:
 def _residuals(screen: Screen, sampled: np.ndarray, rates: np.ndarray) -> np.ndarray:
     """Return what each cell adds to a score: its weighted rate, less its stratum's and its covariates'."""
     weight = screen.weights(0.5)[sampled, None].astype(np.float32)
-    strata = one_hot(screen.stratum[sampled], screen.stratum.max() + 1).astype(np.float32)
+    # Replicates differ by more than chance, so that is no part of the background.
+    codes = combinations(sampled.sum(), screen.stratum[sampled], screen.replicate[sampled])
+    strata = one_hot(codes, codes.max() + 1).astype(np.float32)
 
     def centred(values: np.ndarray) -> np.ndarray:
         means = strata.T @ (weight * values) / np.maximum(strata.T @ weight, 1e-30)

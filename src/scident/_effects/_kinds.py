@@ -6,17 +6,17 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
-from scipy import sparse, stats
-from sklearn.metrics import mutual_info_score
+from scipy import sparse
+from sklearn.metrics import homogeneity_score
 
-from scident._screen import Layout, Matching, Screen, States, dense, membership, one_hot
+from scident._screen import Layout, Matching, Screen, States, combinations, dense, membership, one_hot
 
 from ._abundance import MixTests, mix_tests
 from ._tails import qvalues
 
 _SAMPLE_CELLS = 4000
 _MARKERS = 3
-# A covariate is an annotation of the kinds if it holds this share of the information in them.
+# A column names the kinds if it holds this share of their information. Replicates are no kinds of cell.
 _ANNOTATES = 0.5
 # A target is compared within kinds if its mix differs at this level, or at this false discovery rate.
 _MIXED_LEVEL = 0.01
@@ -48,7 +48,9 @@ class Kinds:
         self.names = pd.Categorical.from_codes(0 * screen.stratum, ["all cells"])
         self._state = 0 * screen.stratum
         self._unlike = np.zeros(len(screen.targets), bool)
-        reference = screen.reference & (screen.size > 0)
+        # At high MOI the reference holds perturbed cells, whose responses could pass for kinds.
+        has_controls = States.can_fit(screen.control.sum(), len(screen.common))
+        reference = screen.reference & (screen.size > 0) & (screen.control | (not has_controls))
         sampled = reference & (np.cumsum(reference) <= _SAMPLE_CELLS)
         if screen.design.continuous or not States.can_fit(sampled.sum(), len(screen.common)):
             return
@@ -56,6 +58,10 @@ class Kinds:
         sample = values.take(sampled)
         batches = one_hot(screen.batch, screen.batch.max() + 1)
         states = States(sample, batches[sampled])
+        if _information(states.kind[states.sampled], screen.replicate[sampled]) > _ANNOTATES:
+            codes = combinations(len(screen.rows), screen.batch, screen.replicate)
+            batches = one_hot(codes, codes.max() + 1)
+            states = States(sample, batches[sampled])
         scores = values.map(lambda cells, block: states.project(block, batches[cells]))
         self._state, distance = states.nearest(scores)
         if not states.kind.any():
@@ -131,16 +137,16 @@ class Kinds:
         return np.log(np.maximum(1 + excess / np.maximum(mean, 1e-30), 0.01))
 
 
+def _information(kind: np.ndarray, codes: np.ndarray) -> float:
+    """Return the share of the kinds' entropy that some codes explain."""
+    return homogeneity_score(kind, codes) if np.ptp(kind) else 0.0
+
+
 def _annotation(screen: Screen, kind: np.ndarray, sampled: np.ndarray) -> str | None:
     """Return the categorical covariate that says most about the kinds, if it says enough."""
-    information = {
-        key: mutual_info_score(kind[sampled], screen.factors[key].codes[sampled])
-        for key in screen.design.categorical_covariate_keys
-    }
-    enough = _ANNOTATES * stats.entropy(np.bincount(kind[sampled]))
-    return max(
-        (key for key in information if information[key] > enough), key=information.__getitem__, default=None
-    )
+    keys = screen.design.categorical_covariate_keys
+    shares = [_information(kind[sampled], screen.factors[key].codes[sampled]) for key in keys]
+    return keys[np.argmax(shares)] if max(shares, default=0) > _ANNOTATES else None
 
 
 def _names(sample: sparse.csr_matrix, kind: np.ndarray, n_kinds: int, genes: pd.Index) -> list[str]:

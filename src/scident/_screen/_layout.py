@@ -177,7 +177,7 @@ class Layout:
         }
         self._further = [] if kinds is None else [kinds[self.rows]]
         self.stratum = self._strata()
-        self.replicates = None
+        self.replicates: Replicates | None = None
         if (replicate := self._replicate_codes(adata)) is not None:
             paired = self.moi == "high" or is_paired(replicate, self.assignment, self.control)
             self._add_replicates(replicate, paired)
@@ -192,6 +192,11 @@ class Layout:
         """Each cell's batch, as a number."""
         key = self.design.batch_key
         return 0 * self.stratum if key is None else self.factors[key].codes.astype(int)
+
+    @property
+    def replicate(self) -> np.ndarray:
+        """Each cell's replicate, as a number."""
+        return 0 * self.stratum if self.replicates is None else self.replicates.code
 
     def regrouped(self, *, by: np.ndarray | None = None, without: str | None = None) -> Self:
         """Return the same cells, in strata that are parted ``by`` some codes, or ``without`` a covariate."""

@@ -160,7 +160,7 @@ class Screen(Layout):
         """
         if self.design.continuous or self.design.size_factor_key is not None:
             return self.cell_size
-        replicate = 0 * self.stratum if self.replicates is None else self.replicates.code
+        replicate = self.replicate
         group, cell = self._samples.nonzero()
         codes = combinations(len(cell), group, replicate[cell])
         samples = sparse.csr_matrix((np.ones(len(cell)), (codes, cell)), (codes.max() + 1, len(self.rows)))

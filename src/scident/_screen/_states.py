@@ -46,6 +46,8 @@ class States:
 
     Attributes
     ----------
+    sampled
+        Each sampled cell's state.
     kind
         Each state's kind. The largest kind is the first.
     """
@@ -67,7 +69,8 @@ class States:
         n_states = min(_STATES, len(scores) // _CELLS_PER_STATE, len(np.unique(scores, axis=0)))
         clusters = KMeans(n_states, n_init=1, random_state=0).fit(scores)
         self._centres = clusters.cluster_centers_
-        self.kind = _join(scores, clusters.labels_)
+        self.sampled = clusters.labels_
+        self.kind = _join(scores, self.sampled)
 
     @staticmethod
     def can_fit(n_cells: int, n_genes: int) -> bool:

@@ -112,9 +112,9 @@ def genes(
     if not isinstance(engine, Engine):
         design = design if replicate_key is None else replace(design, replicate_key=replicate_key)
         screen = Screen(adata, design, indices)
-        listed = () if gene_list is None else named_genes(screen.var, gene_list)
+        asked = () if gene_list is None else named_genes(screen.var, gene_list)
         engine = Engine(
-            screen, listed if pairs is None else listed_pairs(screen.var, screen.targets, pairs)[1]
+            screen, asked if pairs is None else listed_pairs(screen.var, screen.targets, pairs)[1]
         )
 
     listed = None if gene_list is None else named_genes(engine.screen.var, gene_list)

@@ -135,7 +135,7 @@ def _with_mix(engine: Engine, table: pd.DataFrame, fdr: float) -> pd.DataFrame:
     }
     return table.drop(columns="mix_qvalue").assign(
         status=table["status"].mask(is_mixed & ~is_hit, MIX),
-        change=np.select(list(changes.values()), np.array(list(changes), object), None),
+        change=np.array([*changes, None])[np.select(list(changes.values()), range(len(changes)), -1)],
         mix_share=split["mix_share"].mask(is_mixed & ~is_hit, 1.0).mask(split["doubtful"]),
         mix_qvalue=table["mix_qvalue"],
     )

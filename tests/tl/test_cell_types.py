@@ -1,0 +1,213 @@
+"""Effects by group, changes of mix, and the power that the background gives."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from support import DESIGN, poisson_screen
+
+from scident import tl
+from scident._effects import Engine, heterogeneity
+from scident._screen import Screen
+
+N_GENES = 120
+TYPES = np.array(["T", "mono", "B"])
+PROFILES = np.random.default_rng(0).normal(0, 0.7, (3, N_GENES))
+RESPONSE = np.r_[np.resize([0.6, -0.6], 12), np.zeros(N_GENES - 12)]
+RESPONDING = [f"gene{j}" for j in range(12)]
+
+
+def blood(targets, controls=(300, 200, 100), seed=0):
+    """Each target has its numbers of the three types, and the strength of the response in each."""
+    rows = [
+        (label, kind, strength)
+        for label, (sizes, strengths) in {"control": (controls, 0), **targets}.items()
+        for kind, (n, strength) in enumerate(zip(sizes, np.broadcast_to(strengths, 3), strict=True))
+        for _ in range(n)
+    ]
+    label, kind, strength = map(np.array, zip(*rows, strict=True))
+    log_fold = PROFILES[kind] + strength[:, None] * RESPONSE
+    return poisson_screen(label, log_fold, N_GENES, seed, cell_type=TYPES[kind])
+
+
+def called(genes, target, column="qvalue"):
+    return set(genes["gene"][(genes["perturbation"] == target) & (genes[column] <= 0.05)])
+
+
+@pytest.fixture(scope="module")
+def mixes():
+    return blood(
+        {
+            "mix": ((60, 210, 30), 0),
+            "within": ((150, 100, 50), 1),
+            "both": ((60, 210, 30), 1),
+            "null": ((150, 100, 50), 0),
+        }
+    )
+
+
+@pytest.mark.parametrize("covariates", [None, "cell_type"])
+def test_a_change_of_mix_is_told_from_a_change_within_kinds(mixes, covariates):
+    engine = Engine(Screen(mixes, DESIGN(categorical_covariate_keys=covariates)))
+    hits = tl.hits(mixes, engine).loc[["mix", "within", "both", "null"]]
+    assert hits["status"].tolist() == ["change of mix", "hit", "hit", "no effect found"]
+    assert hits["change"].tolist() == ["mix", "within kinds", "both", None]
+    assert hits["mix_share"][["mix", "within"]].tolist() == [1, 0]
+    assert 0.3 < hits.loc["both", "mix_share"] < 0.95
+
+    genes = tl.genes(mixes, engine, key_added=None)
+    assert not called(genes, "mix")
+    assert set(RESPONDING) <= called(genes, "both")
+    assert len(called(genes, "both")) <= 14
+    of_mix = genes[genes["perturbation"] == "mix"].set_index("gene").loc[mixes.var_names]
+    rates = np.exp(PROFILES)
+    truth = np.log2([0.2, 0.7, 0.1] @ rates / ([1 / 2, 1 / 3, 1 / 6] @ rates))
+    assert np.std(of_mix["log2_fold_change_mix"] - truth) < 0.2 * truth.std()
+
+
+def test_a_few_controls_that_look_perturbed_do_not_cost_the_effect():
+    adata = blood({"A": ((150, 100, 50), 4), "stray": ((15, 10, 5), 4)})
+    adata.obs["perturbation"] = adata.obs["perturbation"].replace("stray", "control")
+    assert set(RESPONDING) <= called(tl.genes(adata, DESIGN()), "A")
+    assert tl.hits(adata, DESIGN()).loc["A", "status"] == "hit"
+
+
+def test_a_shift_along_the_controls_own_gradient_keeps_its_genes_and_cannot_be_told():
+    rng = np.random.default_rng(0)
+    labels = np.repeat(["control", "A"], [1000, 200])
+    place = rng.normal(size=1200) + 0.7 * (labels == "A")
+    adata = poisson_screen(labels, np.outer(place, 0.7 * RESPONSE), N_GENES)
+    assert tl.hits(adata, DESIGN()).loc["A", ["status", "change"]].tolist() == ["hit", "cannot tell"]
+    assert set(RESPONDING) <= called(tl.genes(adata, DESIGN()), "A")
+
+
+def test_the_background_gives_power_and_keeps_the_false_calls(monkeypatch):
+    rng = np.random.default_rng(1)
+    names = [f"t{k}" for k in range(20)]
+    labels = np.r_[np.full(1000, "control"), np.repeat(names, 60)]
+    log_fold = rng.normal(size=(len(labels), 3)) @ rng.normal(0, 0.3, (3, N_GENES))
+    log_fold += np.isin(labels, names[:10])[:, None] * RESPONSE / 3
+    adata = poisson_screen(labels, log_fold, N_GENES)
+    genes = tl.genes(adata, DESIGN())
+    monkeypatch.setattr("scident._effects._background._MIN_CELLS", np.inf)
+    plain = tl.genes(adata, DESIGN())
+
+    def is_true(table):
+        return table["perturbation"].isin(names[:10]) & table["gene"].isin(RESPONDING)
+
+    assert (genes["qvalue"][is_true(genes)] <= 0.05).sum() > 2 * (
+        plain["qvalue"][is_true(plain)] <= 0.05
+    ).sum()
+    nulls = genes[~is_true(genes)]
+    assert 0.02 < (nulls["pvalue"] < 0.05).mean() < 0.07
+    assert (nulls["log2_fold_change"].abs() > 1.96 * nulls["standard_error"]).mean() < 0.08
+
+
+@pytest.fixture(scope="module")
+def contexts():
+    adata = blood(
+        {
+            "same": ((100, 100, 100), 1),
+            "stronger": ((100, 100, 100), (0.7, 1.4, 0.7)),
+            "only B": ((100, 0, 100), (0, 0, 1)),
+        }
+    )
+    return adata, Engine(Screen(adata, DESIGN()))
+
+
+def test_hits_by_group_say_where_and_whether_it_differs(contexts):
+    hits = tl.hits(*contexts, groupby="cell_type")
+    assert hits.loc["only B", "status"].to_dict() == {"B": "hit", "mono": "few cells", "T": "no effect found"}
+    differs = hits["qvalue_differs"].groupby("perturbation").first() <= 0.05
+    assert differs.to_dict() == {"only B": True, "same": False, "stronger": True}
+    truth = np.array([0.7, 1.4, 0.7]) * 0.6 / np.log(2)
+    np.testing.assert_allclose(hits.loc["stronger", "strength"][TYPES], truth, rtol=0.2)
+    tested = hits.dropna(subset="pvalue")
+    np.testing.assert_allclose(tested["qvalue"], stats.false_discovery_control(tested["pvalue"]))
+
+
+def test_genes_by_group_are_those_of_each_group_alone(contexts):
+    adata, engine = contexts
+    genes = tl.genes(adata, engine, groupby="cell_type")
+    alone = tl.genes(adata[adata.obs["cell_type"] == "mono"].copy(), DESIGN(), key_added=None)
+    both = genes[genes["group"] == "mono"].merge(alone, on=["perturbation", "gene"])
+    assert len(both) == 2 * N_GENES
+    np.testing.assert_allclose(both["pvalue_x"], both["pvalue_y"], rtol=1e-4)
+    assert not called(genes, "same", "qvalue_differs")
+    assert len(called(genes, "stronger", "qvalue_differs") & set(RESPONDING)) >= 9
+    assert genes.loc[genes["gene"].isna(), ["perturbation", "group", "status"]].to_numpy().tolist() == [
+        ["only B", "mono", "few cells"]
+    ]
+
+
+def test_listed_pairs_by_group(contexts):
+    pairs = pd.DataFrame({"perturbation": ["only B", "same"], "gene": ["gene0", "gene50"]})
+    genes = tl.genes(contexts[0], DESIGN(), groupby="cell_type", pairs=pairs)
+    assert genes.groupby("perturbation", observed=True)["gene"].count().to_dict() == {"only B": 2, "same": 3}
+    assert genes["qvalue_differs"][genes["gene"] == "gene0"].max() < 0.01
+
+
+def test_responders_and_programmes_by_group(contexts):
+    adata, engine = contexts
+    found = tl.responders(adata, engine, groupby="cell_type", key_added=None)
+    assert found.targets.loc[("only B", "B"), "efficiency"] > 0.8
+    scored = found.cells["score"].notna()[adata.obs["perturbation"] == "only B"]
+    assert scored.equals((adata.obs["cell_type"] == "B")[scored.index].rename("score"))
+
+    table = tl.programmes(adata, DESIGN(), groupby="cell_type", key_added=None).activities
+    table = table[table["programme"] == "salient_1"].set_index(["perturbation", "group"])
+    assert table.loc[("stronger", "mono"), "activity"] / table.loc[
+        ("stronger", "T"), "activity"
+    ] == pytest.approx(2, 0.2)
+    assert (table["qvalue_differs"].groupby("perturbation").first() <= 0.05).tolist() == [True, False, True]
+
+
+def test_groups_without_controls_or_names_are_said_or_left_out(contexts):
+    adata = contexts[0].copy()
+    day = np.resize(np.array(["day 10", "day 2 ", "day 2", None]), adata.n_obs)
+    day[-20:] = "day 30"
+    adata.obs["day"] = day
+    hits = tl.hits(adata, DESIGN(), groupby="day").loc["only B"]
+    assert hits.index.tolist() == ["day 2", "day 10", "day 30"]
+    assert hits.loc["day 30", ["n_cells", "status"]].tolist() == [20, "not estimable"]
+    assert hits["n_cells"].sum() == pd.notna(day[-200:]).sum()
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        ("celltype", "cell_type"),
+        ("perturbation", "what each cell got"),
+        ("copy", "No group"),
+        ("n", "different"),
+    ],
+)
+def test_a_column_that_holds_no_groups_is_refused(contexts, key, message):
+    adata = contexts[0].copy()
+    adata.obs = adata.obs.assign(copy=adata.obs["perturbation"], n=np.arange(adata.n_obs))
+    with pytest.raises(ValueError, match=message):
+        tl.hits(adata, DESIGN(), groupby=key)
+
+
+@given(st.integers(0, 100), st.integers(2, 6))
+def test_cochrans_q_is_the_residual_of_a_weighted_mean(seed, n_groups):
+    rng = np.random.default_rng(seed)
+    variance = rng.uniform(0.1, 2, n_groups)
+    change = rng.normal(3, np.sqrt(variance))
+    q = np.linalg.lstsq(variance[:, None] ** -0.5, change / np.sqrt(variance), rcond=None)[1][0]
+    with_gap = (np.append(x, np.nan)[:, None] for x in (change, variance))
+    assert heterogeneity(*with_gap)[0] == pytest.approx(stats.chi2.sf(q, n_groups - 1), abs=0.015)
+
+
+def test_interferon_moves_monocytes_most_and_nearly_every_cell(shared):
+    adata = shared("kang2018_ifnb.h5ad")
+    adata = adata[adata.obs["cell_type"].isin(["CD16 Mono", "NK"])].copy()
+    engine = Engine(Screen(adata, DESIGN(replicate_key="donor")))
+    hits = tl.hits(adata, engine, groupby="cell_type").loc["IFNB"]
+    assert hits["strength"].idxmax() == "CD16 Mono"
+    assert hits["qvalue_differs"].max() < 1e-6
+    # There are ten times as many genes as cells, where full whitening would hide the response.
+    assert hits["effect_low"].min() > 3
+    assert tl.responders(adata, engine, groupby="cell_type").targets["efficiency"].min() > 0.95
