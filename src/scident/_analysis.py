@@ -129,7 +129,7 @@ def analyse(
         raise ValueError(f"{listing(model_options)} would have no effect with train=False. Leave it out.")
     if max_steps is not None:
         require_whole(1, max_steps=max_steps)
-    keys = {"cluster_key": cluster_key, "label_keys": label_keys}
+    keys = {"cluster_key": cluster_key, "label_keys": label_keys, "groupby": groupby}
     _require_columns(adata, design, keys)
     sets = None if gene_sets is None else read_gene_sets(gene_sets)
     other = None if compare is None else read_frame(compare)

@@ -112,7 +112,7 @@ class Request:
         return [
             (name, key)
             for name, keys in arguments
-            if name.endswith(("_key", "_keys"))
+            if name.endswith(("_key", "_keys", "groupby"))
             for key in as_list(keys)
         ]
 

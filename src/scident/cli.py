@@ -108,6 +108,7 @@ def run(
     guide_key: str | None = None,
     replicate_key: str | None = None,
     dose_key: str | None = None,
+    groupby: str | None = None,
     pair_separator: str = "+",
     moi: Literal["low", "high"] | None = None,
     pairs: Path | None = None,
@@ -173,6 +174,9 @@ def run(
         The obs column with each cell's guide.
     replicate_key
         The obs column with the donor, animal, well or experiment, to use as the unit of every test.
+    groupby
+        An obs column such as the cell type or the day. Effects are then also given for each of its groups,
+        with tests of whether they differ, and of whether a perturbation changed the groups' shares.
     dose_key
         The obs column with each cell's dose, as numbers or as text such as 10 uM. A drug at dose 0 is a
         control.
@@ -257,7 +261,7 @@ def run(
             "moi": moi,
             "dose_key": dose_key,
         }
-        keys: dict[str, Any] = {"cluster_key": cluster_key, "label_keys": label_keys}
+        keys: dict[str, Any] = {"cluster_key": cluster_key, "label_keys": label_keys, "groupby": groupby}
         request = Request(keywords, keys, has_calls=bool(calls), pool_lanes=pool_lanes, qc=not no_qc)
         model_options = {
             "n_background_latent": n_background_latent,

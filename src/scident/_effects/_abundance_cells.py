@@ -150,7 +150,7 @@ class KindCounts:
         below = np.where(fall > 1e-9, fall, np.minimum(half * np.maximum(b, c), rise))
         variance = sum(1 / np.maximum(x, 0.5) for x in (a, b, c, d)) * stratifying
         return Odds(
-            change=np.log(np.where(silent, 1, above) / np.where(silent, 1, below)),
+            change=np.where(silent, 0, np.log(np.maximum(above, 1e-9) / np.maximum(below, 1e-9))),
             variance=np.where(silent, NO_INFORMATION, variance * inflation),
             score=score,
             null_variance=np.where(silent, NO_INFORMATION, inflation / information),
