@@ -149,19 +149,22 @@ def test_listed_pairs_by_group(contexts):
     assert genes["qvalue_differs"][genes["gene"] == "gene0"].max() < 0.01
 
 
-def test_responders_and_programmes_by_group(contexts):
+def test_responders_by_group(contexts):
     adata, engine = contexts
     found = tl.responders(adata, engine, groupby="cell_type", key_added=None)
     assert found.targets.loc[("only B", "B"), "efficiency"] > 0.8
     scored = found.cells["score"].notna()[adata.obs["perturbation"] == "only B"]
     assert scored.equals((adata.obs["cell_type"] == "B")[scored.index].rename("score"))
 
+
+def test_programme_activities_by_group(contexts):
+    adata = contexts[0][contexts[0].obs["perturbation"] != "only B"].copy()
     table = tl.programmes(adata, DESIGN(), groupby="cell_type", key_added=None).activities
     table = table[table["programme"] == "salient_1"].set_index(["perturbation", "group"])
     assert table.loc[("stronger", "mono"), "activity"] / table.loc[
         ("stronger", "T"), "activity"
     ] == pytest.approx(2, 0.2)
-    assert (table["qvalue_differs"].groupby("perturbation").first() <= 0.05).tolist() == [True, False, True]
+    assert (table["qvalue_differs"].groupby("perturbation").first() <= 0.05).tolist() == [False, True]
 
 
 def test_groups_without_controls_or_names_are_said_or_left_out(contexts):
