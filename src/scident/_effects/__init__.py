@@ -5,7 +5,7 @@ from ._cell_level import Comparison
 from ._contexts import Differences, differences, heterogeneity
 from ._directions import Contrasts, leading, read_out
 from ._dose_drugs import BRACKETED, CURVE_COLUMNS, NO_TREND, NOT_BRACKETED, DoseStudy, Drug
-from ._dose_hill import hill
+from ._dose_hill import hill, hill_curves
 from ._engine import Engine
 from ._guides import evidence_without, guide_evidence, target_evidence
 from ._mix import split_effects
@@ -32,6 +32,7 @@ __all__ = [
     "held_out_scores",
     "heterogeneity",
     "hill",
+    "hill_curves",
     "leading",
     "mix_tests",
     "pair_tests",

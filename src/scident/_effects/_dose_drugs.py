@@ -70,6 +70,7 @@ class DoseStudy:
 
     def __init__(self, screen: Screen, columns: np.ndarray):
         self._wells = Wells(screen, columns)
+        self._has_replicates = screen.replicates is not None
         labels = screen.design.doses(screen.targets)
         self._labels = {
             drug: (screen.targets.get_indexer(rows.index), rows["dose"].to_numpy())
@@ -128,16 +129,35 @@ class DoseStudy:
         genes = _responses(series.doses, curves, some, change, error, 1 / np.log(2))
         genes.table[["pvalue", "qvalue"]] = np.c_[trend.pvalue, qvalue]
 
-        own = np.zeros((len(alpha), 1))
-        own[leading, 0] = genes.fitted[leading, -1]
-        own /= np.sqrt(np.square(own[leading]).mean()) + TINY
         rates = without_blocks(series, means, alpha)
-        together = self._scores(rates, alpha, change, own)
+        # A gene leads partly because its wells agree by chance, so it is taken to vary as its peers do.
+        alpha = np.maximum(alpha, typical(self._prior, VARIANCES))
+        together = self._together(rates, alpha, change, leading, genes.fitted[leading, -1])
         # Those genes were chosen for their trend, so the test is that of all genes.
         together.table["pvalue"] = trend.any_feature
         n_cells = np.bincount(series.level, self._wells.n_cells[wells]).astype(int)
         doses = pd.DataFrame({"dose": series.doses, "n_wells": np.bincount(series.level), "n_cells": n_cells})
-        return Drug(doses[1:], genes, together, self._scores(rates, alpha, change, programmes))
+        by_programme = self._scores(rates, alpha, change, programmes)
+        if not self._has_replicates:
+            # Programmes that were found with cells as the unit may be one well's noise.
+            by_programme.table["pvalue"] = by_programme.table["pvalue"].clip(lower=trend.any_feature)
+        return Drug(doses[1:], genes, together, by_programme)
+
+    def _together(
+        self, genes: Series, alpha: np.ndarray, change: np.ndarray, leading: np.ndarray, sizes: np.ndarray
+    ) -> Responses:
+        """Fit one curve to the leading genes, weighted by the ``sizes`` of their responses.
+
+        Sizes that share the noise of one dose would pull the EC50 toward it. So they are measured again,
+        along the common curve.
+        """
+        pattern = np.zeros((len(alpha), 1))
+        for _ in range(2):
+            pattern[leading, 0] = sizes / (np.sqrt(np.square(sizes).mean()) + TINY)
+            found = self._scores(genes, alpha, change, pattern)
+            curve = np.r_[0, found.fitted[0]][genes.level, None]
+            sizes = genes.centred(curve, np.ones_like(curve))[:, 0] @ genes.rate[:, leading]
+        return found
 
     def _scores(
         self, genes: Series, alpha: np.ndarray, change: np.ndarray, patterns: np.ndarray
@@ -157,7 +177,7 @@ class DoseStudy:
         factor = self._wells.correlation_factor(coefficients)
         noise = genes.own_noise @ squares * factor
         noise = (
-            np.maximum(noise, (genes.count_step + genes.spread) @ squares * factor) + alpha @ squares + TINY
+            np.maximum(noise, (genes.count_step + genes.spread) @ squares * factor) + (alpha * np.maximum(genes.rate, 1) ** 2) @ squares + TINY
         )
         rate = 1 + _SCORE_STEP / np.log(2) * (genes.rate - 1) @ coefficients
         series = relative(Series(*genes[:4], rate, 0 * noise, noise, noise))

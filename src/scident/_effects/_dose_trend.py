@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
 from ._dose_hill import hill
 from ._dose_wells import TINY, Series
@@ -74,7 +74,7 @@ def best_shape(log_likelihoods: np.ndarray) -> np.ndarray:
 
 
 def trend_test(series: Series, grid: np.ndarray, prior: np.ndarray, prior_df: float) -> Trend:
-    """Test the contrast of each candidate curve in a :func:`relative` series, and join them by Simes' rule.
+    """Test the contrast of each candidate curve in a :func:`relative` series, and join their p-values.
 
     ``prior`` is that of the variance between wells, and was fitted with ``prior_df`` degrees of freedom.
     """
@@ -98,5 +98,11 @@ def trend_test(series: Series, grid: np.ndarray, prior: np.ndarray, prior_df: fl
         pvalues.append(averaged_pvalues(*inputs))
         overall.append(any_gene_pvalue(pvalues[-1], *inputs, prior_df))
     return Trend(
-        simes(np.transpose(pvalues)), posterior(best_shape(logs), prior), float(simes(np.array(overall)))
+        _cauchy(np.array(pvalues)), posterior(best_shape(logs), prior), float(simes(np.array(overall)))
     )
+
+
+def _cauchy(pvalues: np.ndarray) -> np.ndarray:
+    """Join the rows by Cauchy's rule, which loses little when they are correlated (Liu and Xie 2020)."""
+    # Without the cap, one contrast that happens to be zero would cancel all the others.
+    return stats.cauchy.sf(stats.cauchy.isf(np.minimum(pvalues, 0.99)).mean(axis=0))

@@ -1,6 +1,7 @@
 """The frame: the programmes that perturbations switch, as axes in units of cell noise."""
 
 from ._axes import map_to_means
+from ._dose_means import means_on_curves
 from ._factors import MIN_ERRORS, SURE, Factors, regress
 from ._fitting import fit_principal_axes, fit_to_labels, fit_to_states
 from ._frame import MAX_AXES, Frame, by_label
@@ -20,5 +21,6 @@ __all__ = [
     "fit_to_labels",
     "fit_to_states",
     "map_to_means",
+    "means_on_curves",
     "regress",
 ]

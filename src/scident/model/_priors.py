@@ -12,7 +12,7 @@ import torch
 from anndata import AnnData
 
 from scident._arguments import listing, require_choice
-from scident._frame import Frame, Summary, by_label, map_to_means
+from scident._frame import Frame, Summary, by_label, map_to_means, means_on_curves
 from scident._labels import label_text, match_labels
 from scident._screen import CellTable, FittedDesign
 from scident.module import ContrastiveModule
@@ -82,9 +82,8 @@ class SalientPrior:
         n_axes = self.means.shape[1]
         if frame is not None:
             padding = ((0, 0), (0, n_axes - frame.n_axes))
-            module.prior.fix(
-                torch.tensor(np.pad(frame.means.reindex(self._design.labels, fill_value=0.0), padding))
-            )
+            means = _frame_means(frame, self._design).reindex(self._design.labels, fill_value=0.0)
+            module.prior.fix(torch.tensor(np.pad(means, padding)))
             start = np.pad(frame.weights, padding), np.pad(frame.origin, padding[1])
         elif linear and np.nan_to_num(self.means).any():
             summary = Summary(by_label(adata, self._design, rows), cells, rows, len(self.means))
@@ -99,11 +98,17 @@ class SalientPrior:
         module.salient_encoder.start_as(*(torch.tensor(x).to(module.multipliers) for x in (*start, share)))
 
 
+def _frame_means(frame: Frame, design: FittedDesign) -> pd.DataFrame:
+    """Return a frame's means. With doses, each drug's follow its dose curve."""
+    return means_on_curves(frame, design.doses(design.perturbations))
+
+
 def _supplied_means(prior: Frame | Table, design: FittedDesign, n_axes: int) -> np.ndarray:
     """Return labels by axes, with NaN for what is learned. Axes beyond the given ones have mean zero."""
     if isinstance(prior, Frame):
         # A frame may come from a screen with other targets.
-        table = prior.means[prior.means.index.isin(design.perturbations)]
+        table = _frame_means(prior, design)
+        table = table[table.index.isin(design.perturbations)]
         if not len(table):
             raise ValueError(
                 f"The frame has none of this screen's perturbations. It has {listing(prior.means.index)}, "

@@ -108,17 +108,17 @@ def _weights(adata: AnnData, model: DesignOrModel, engine: Engine, given: Progra
     frame = model.frame if is_model(model) else None
     if isinstance(given, Programmes):
         frame = given.frame
-    if not engine.tested.any() and (frame is None or frame.programmes is None):
-        frame = _frame_of_drugs(adata, engine)
-    elif frame is None:
+    if frame is None and engine.screen.replicates is not None and engine.tested.any():
         frame = Frame.fit(adata, Design(**engine.design.keywords), indices=engine.screen.rows)
+    elif frame is None or (frame.programmes is None and not engine.tested.any()):
+        frame = _frame_of_drugs(adata, engine)
     if frame.programmes is None:
         return pd.DataFrame(index=genes)
     return frame.programmes.weights.reindex(genes, fill_value=0.0)
 
 
 def _frame_of_drugs(adata: AnnData, engine: Engine) -> Frame:
-    """Where no single dose can be tested, the upper half of a drug's doses stand as its replicates."""
+    """With one well a dose, the upper half of a drug's doses are pooled, and stand as its replicates."""
     screen = engine.screen
     design = Design(**screen.design.keywords)
     doses = design.doses(screen.targets)
