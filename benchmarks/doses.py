@@ -239,10 +239,9 @@ def speed(n_drugs=100, n_genes=3000):
     design = Design(perturbation_key="drug", control="DMSO", dose_key="dose", replicate_key="well")
     start = time.process_time()
     result = tl.dose_response(adata, design, programmes=False)
+    seconds = time.process_time() - start
     n_curves = result.genes["ec50_low"].notna().sum()
-    print(
-        f"{result}; {len(result.genes):,} tests and {n_curves:,} curves in {time.process_time() - start:.0f} s"
-    )
+    print(f"{result}; {len(result.genes):,} tests and {n_curves:,} curves in {seconds:.0f} s")
 
 
 SECTIONS = {section.__name__: section for section in (curves, flat, unbracketed, sciplex, speed)}

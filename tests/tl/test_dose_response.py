@@ -74,12 +74,31 @@ def test_genes_and_programmes_have_the_curves_that_were_planted(four_drugs):
     genes = result.genes[result.genes["perturbation"] == "mid"]
     assert (genes["qvalue"][moved(genes)] < 0.01).all()
     assert (genes["qvalue"][~moved(genes)] < 0.05).sum() <= 3
-    genes = genes[moved(genes)]
-    assert ((genes["ec50_low"] < 0.5) & (genes["ec50_high"] > 0.5)).mean() > 0.85
-    assert genes["max_effect"].abs().median() == pytest.approx(2, rel=0.1)
+    assert genes["max_effect"][moved(genes)].abs().median() == pytest.approx(2, rel=0.1)
     programmes = result.programmes[result.programmes["programme"] == "salient_1"].set_index("perturbation")
     assert programmes.loc["mid", "ec50"] == pytest.approx(0.5, rel=0.3)
     assert programmes.loc["flat", "status"] == "no trend found"
+
+
+def test_intervals_cover_and_donors_are_blocks():
+    wells = pd.concat([plate("ABCDEFGH", 1, 1)] * 3, keys=range(3), names=["donor"]).reset_index(0)
+    shifts = np.random.default_rng(1).normal(0, 0.7, (3, N_GENES))[wells["donor"]]
+    adata = study(wells.reset_index(drop=True), dict.fromkeys("ABCDEFGH", 0.5), 15, log_fold=shifts)
+    genes = trends(adata, replicate_key="donor").genes
+    genes = genes[moved(genes)]
+    assert 0.88 < ((genes["ec50_low"] < 0.5) & (genes["ec50_high"] > 0.5)).mean() < 0.995
+    assert (genes["ec50_high"] / genes["ec50_low"]).median() < 20  # the doses span 3,000-fold
+
+
+def test_a_change_of_mix_is_no_trend_within_declared_types():
+    adata = study(plate("Ab", 2, 4), {"A": 0.5}, 40, log_fold=0.7)
+    rng = np.random.default_rng(0)
+    adata.obs["type"] = rng.random(adata.n_obs) < 0.2 + 0.6 * adata.obs["dose"] / (adata.obs["dose"] + 1)
+    kept = np.where(np.outer(adata.obs["type"], np.arange(N_GENES) >= 100), 0.1, 1)
+    adata.X = rng.binomial(adata.X.astype(int), kept) * 1.0
+    assert (trends(adata).drugs["qvalue"] < 0.05).all()
+    drugs = trends(adata, categorical_covariate_keys="type").drugs
+    assert drugs["status"].tolist() == ["EC50 found", "no trend found"]
 
 
 def test_the_points_lie_about_the_curve(four_drugs):
@@ -89,8 +108,7 @@ def test_the_points_lie_about_the_curve(four_drugs):
         ("gene0", {"gene": "gene0"}),
         ("salient_1", {"programme": "salient_1"}),
     ):
-        points = result.points.query("perturbation == 'mid' and feature == @feature")
-        assert feature
+        points = result.points.query(f"perturbation == 'mid' and feature == '{feature}'")
         assert points["dose"].tolist() == list(DOSES)
         np.testing.assert_allclose(result.curve("mid", DOSES, **choice), points["fitted"], atol=0.01)
         assert (

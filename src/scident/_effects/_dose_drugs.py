@@ -177,7 +177,9 @@ class DoseStudy:
         factor = self._wells.correlation_factor(coefficients)
         noise = genes.own_noise @ squares * factor
         noise = (
-            np.maximum(noise, (genes.count_step + genes.spread) @ squares * factor) + (alpha * np.maximum(genes.rate, 1) ** 2) @ squares + TINY
+            np.maximum(noise, (genes.count_step + genes.spread) @ squares * factor)
+            + (alpha * np.maximum(genes.rate, 1) ** 2) @ squares
+            + TINY
         )
         rate = 1 + _SCORE_STEP / np.log(2) * (genes.rate - 1) @ coefficients
         series = relative(Series(*genes[:4], rate, 0 * noise, noise, noise))
