@@ -158,13 +158,15 @@ def test_responders_by_group(contexts):
 
 
 def test_programme_activities_by_group(contexts):
-    adata = contexts[0][contexts[0].obs["perturbation"] != "only B"].copy()
-    table = tl.programmes(adata, DESIGN(), groupby="cell_type", key_added=None).activities
+    found = tl.programmes(contexts[0], DESIGN(), groupby="cell_type", key_added=None)
+    # Genes of one type seem to stray from the programme where the response differs by type, and belong to it.
+    assert set(found.genes.dropna(subset="list")["gene"]) == set(RESPONDING)
+    table = found.activities
     table = table[table["programme"] == "salient_1"].set_index(["perturbation", "group"])
     assert table.loc[("stronger", "mono"), "activity"] / table.loc[
         ("stronger", "T"), "activity"
     ] == pytest.approx(2, 0.2)
-    assert (table["qvalue_differs"].groupby("perturbation").first() <= 0.05).tolist() == [False, True]
+    assert (table["qvalue_differs"].groupby("perturbation").first() <= 0.01).tolist() == [True, False, True]
 
 
 def test_groups_without_controls_or_names_are_said_or_left_out(contexts):

@@ -180,14 +180,16 @@ class Factorisation:
 
     def _linearise(self, table: Changes, fitted: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """Return the working response and its precision. Logs of a few counts would be biased."""
+        # The controls do not stray. If they could, a gene's whole weight could pass for their error.
+        misfit = self._padded(np.tile(self._misfit, (len(table.change) - 1, 1)))
         if fitted is None:
-            return table.change, 1 / (noise(table, table.change) + self._misfit)
+            return table.change, 1 / (noise(table, table.change) + misfit)
         fitted = np.clip(fitted, -10, 10)
         variance = noise(table, fitted)
         relative = table.ratio * np.exp(-fitted)
         bound = 1 + _LINEAR_RANGE * np.sqrt(variance)
         residual = np.minimum(relative, bound) - 1 + np.log(np.maximum(relative / bound, 1))
-        return fitted + residual, 1 / (variance + self._misfit)
+        return fitted + residual, 1 / (variance + misfit)
 
     def _update_genes(self, response: np.ndarray, precision: np.ndarray) -> None:
         activities = self._padded(self.activities.mean)
@@ -239,7 +241,7 @@ class Factorisation:
 
     def _update_misfit(self, response: np.ndarray, precision: np.ndarray) -> None:
         excess = np.square(response - self._fitted()) + self._uncertainty() - 1 / precision
-        step = (precision**2 * excess).sum(axis=0) / (precision**2).sum(axis=0)
+        step = np.average(excess[:-1], axis=0, weights=precision[:-1] ** 2)
         self._misfit = np.maximum(self._misfit + step, 0)
 
 
