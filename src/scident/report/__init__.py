@@ -2,5 +2,6 @@
 
 from ._page import write
 from ._results import Results
+from ._verdict import Verdict
 
-__all__ = ["Results", "write"]
+__all__ = ["Results", "Verdict", "write"]

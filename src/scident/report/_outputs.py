@@ -18,13 +18,24 @@ if TYPE_CHECKING:
 PAGE = "report.html"
 FRAME = "frame.json"
 _SUMMARY = "summary.txt"
+_DIAGNOSTICS = "model_diagnostics.txt"
 _WORKBOOK = "tables.xlsx"
 _GENE_SETS = "programmes.gmt"
 _MODEL = "model/model.pt"
 _CELLS = "annotated.h5ad"
 
 # Everything that a run may write.
-OUTPUTS = (PAGE, FRAME, _SUMMARY, _WORKBOOK, _GENE_SETS, _MODEL, _CELLS, *(f"{name}.csv" for name in TABLES))
+OUTPUTS = (
+    PAGE,
+    FRAME,
+    _SUMMARY,
+    _DIAGNOSTICS,
+    _WORKBOOK,
+    _GENE_SETS,
+    _MODEL,
+    _CELLS,
+    *(f"{name}.csv" for name in TABLES),
+)
 
 
 def writers(results: Results, title: str) -> dict[str, Writer]:
@@ -32,7 +43,10 @@ def writers(results: Results, title: str) -> dict[str, Writer]:
     found = tables(results)
     files: dict[str, Writer] = {f"{name}.csv": partial(write_csv, table) for name, table in found.items()}
     files[_SUMMARY] = lambda path: path.write_text(results.summary(), encoding="utf-8")
-    files[PAGE] = partial(_page.write, results, title=title)
+    # The page links to the other files, all of which are listed by the time that it is written.
+    files[PAGE] = lambda path: path.write_text(_page.render(results, title, beside=files), encoding="utf-8")
+    if (diagnostics := results.diagnostics()) is not None:
+        files[_DIAGNOSTICS] = lambda path: path.write_text(diagnostics, encoding="utf-8")
     files[_WORKBOOK] = lambda path: write_workbook(sheets(found, results.fdr), path)
     if results.programmes is not None:
         files[_GENE_SETS] = results.programmes.write_gmt

@@ -1,4 +1,4 @@
-"""Filling the page."""
+"""Filling the page, whose templates, style and scripts are in the folder ``page``."""
 
 from __future__ import annotations
 
@@ -6,20 +6,23 @@ import base64
 import io
 import os
 import platform
+import tomllib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib.metadata import version
+from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
 import jinja2
-import pandas as pd
 from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from scident import pl
 from scident._files import new_file
-from scident._keys import CONTROL_GUIDE
+
+from ._findings import findings
+from ._listings import listings
+from ._packing import pack
 
 if TYPE_CHECKING:
     from ._results import Results
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
 _PACKAGES = ("scident", "scvi-tools", "torch", "anndata", "scanpy", "numpy", "scipy", "pandas")
 # Text stays text, which the browser draws in any script. The salt makes equal figures equal files.
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "scident", "font.size": 11}
+_DRAWN_TARGETS = 20
 
 
 def write(
@@ -50,51 +54,79 @@ def write(
     settings
         Anything to record beside the model's settings.
     """
-    recorded = {**_model_settings(results), "fdr": results.fdr, **results.settings, **(settings or {})}
+    with new_file(path, overwrite) as file:
+        file.write_text(render(results, title, settings), encoding="utf-8")
+
+
+def render(
+    results: Results, title: str, settings: Mapping[str, object] | None = None, beside: Collection[str] = ()
+) -> str:
+    """Return the page, with links to the files that lie ``beside`` it."""
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
+        loader=jinja2.PackageLoader(__package__, "page"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": _number, "image": _image}
+    environment.filters["image"] = _image
+    key = tomllib.loads((files(__package__) / "page" / "tables.toml").read_text(encoding="utf-8"))
+    found = listings(results)
+    layouts = {name: _layout(key, name, beside) for name in found}
+    kinds = {name: _kinds(layout) for name, layout in layouts.items()}
+    tables = {name: layouts[name] | table for name, table in pack(found, kinds, results.fdr).items()}
+    targets = found["targets"].rows
+    drawn = targets["perturbation"][targets["n_genes"].nlargest(_DRAWN_TARGETS).index]
     with plt.style.context(["default", _STYLE]), plt.ioff():
-        page = environment.get_template("page.html").render(
+        return environment.get_template("page.html").render(
             title=title,
             r=results,
             pl=pl,
-            targets=results.targets(),
-            control_guides=results.hits[results.hits["status"] == CONTROL_GUIDE],
-            gene_sets={} if results.programmes is None else results.programmes.gene_sets(symbols=True),
-            settings={name: value for name, value in recorded.items() if value is not None and value != []},
+            findings=findings(results),
+            targets=targets,
+            drawn_genes=results.genes[results.genes["perturbation"].isin(drawn)],
+            tables=tables,
+            terms=key["terms"],
+            files={name: text for name, text in key["files"].items() if name in beside},
+            settings=_settings(results, settings or {}),
             versions={"Python": platform.python_version()} | {name: version(name) for name in _PACKAGES},
         )
-    with new_file(path, overwrite) as file:
-        file.write_text(page, encoding="utf-8")
 
 
-def _model_settings(results: Results) -> dict[str, Any]:
+def _layout(key: Mapping[str, Any], name: str, beside: Collection[str]) -> dict[str, Any]:
+    """Return a table's title and columns. What it does not say of a column is the same for all tables."""
+    table = key["tables"][name]
+    columns = [
+        {"name": column} | key["columns"].get(column, {}) | table.get("own", {}).get(column, {})
+        for column in table["columns"]
+    ]
+    file = table.get("file", f"{name}.csv")
+    return {"title": table["title"], "columns": columns, "file": file if file in beside else None}
+
+
+def _kinds(layout: Mapping[str, Any]) -> dict[str, str]:
+    """Return the kind of each column, and of the two ends of its interval."""
+    return {
+        name: column["kind"]
+        for column in layout["columns"]
+        for name in (column["name"], *column.get("interval", ()))
+    }
+
+
+def _settings(results: Results, further: Mapping[str, object]) -> dict[str, object]:
     model = results.model
-    if model is None:
-        return {}
-    return model.design.keywords | model.settings | {"salient_prior": model.salient_prior}
+    recorded = {} if model is None else model.design.keywords | model.settings
+    if model is not None:
+        recorded |= {"salient_prior": model.salient_prior}
+    recorded = {**recorded, "fdr": results.fdr, **results.settings, **further}
+    if model is not None:
+        # The setting is only an upper limit.
+        recorded.pop("n_top_genes", None)
+        recorded["genes modelled"] = model.summary_stats.n_vars
+    return {name: value for name, value in recorded.items() if value is not None and value != []}
 
 
-def _number(value: Any, style: str = ".2f") -> str:
-    """Format a value, or leave a missing one blank.
-
-    >>> [_number(v, "p") for v in (0.0123, 2e-5, 0.0, float("nan"))]
-    ['0.012', '2e-05', '<1e-99', '']
-    """
-    if pd.isna(value):
-        return ""
-    if style == "p":
-        return "<1e-99" if value < 1e-99 else format(value, ".0e" if value < 1e-3 else ".2g")
-    return format(value, style)
-
-
-def _image(drawn: Axes | Figure) -> str:
+def _image(drawn: Axes) -> str:
     """Return a figure as the address of an image, in which a browser runs nothing."""
     figure: Any = drawn.figure
     stream = io.BytesIO()

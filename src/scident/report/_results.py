@@ -1,4 +1,4 @@
-"""A screen's results, and what they say in words."""
+"""A screen's results."""
 
 from __future__ import annotations
 
@@ -9,24 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from anndata import AnnData
-from scipy import stats
 
 from scident._frame import Frame
-from scident._keys import CONTROL_GUIDE, HIT, MIN_SEPARATION
 from scident.io import backing_files
 from scident.pp import GuideAssignment
 from scident.tl import Audit, Comparison, Guides, Programmes, Responders
-from scident.tl._programme_result import with_arrows
 
+from ._findings import findings
 from ._folder import claim
 from ._outputs import OUTPUTS, writers
+from ._targets import target_table
+from ._verdict import Verdict, cautions, verdict
 
 if TYPE_CHECKING:
     from scident.model import MOCOcVAE
-
-_LEVEL = 0.05
-_ALARM = 0.01
-_NAMED_PROGRAMMES = 5
 
 
 @dataclass(frozen=True, repr=False)
@@ -129,191 +125,35 @@ class Results:
 
     def targets(self) -> pd.DataFrame:
         """Return one row per target, largest hit first, with its genes, pathway, responders and cluster."""
-        table = self.hits[self.hits["status"] != CONTROL_GUIDE]
-        table = table.assign(is_hit=table["status"] == HIT).sort_values(["is_hit", "effect"], ascending=False)
-        moved = self.genes[self.genes["qvalue"] <= self.fdr].astype({"perturbation": str, "gene": str})
-        top = moved.groupby("perturbation").head(4)
-        arrows = top["gene"] + top["score"].gt(0).map({True: "↑", False: "↓"}).astype(str)
-        response = self.responders.targets
-        return table.assign(
-            n_genes=moved["perturbation"].value_counts().reindex(table.index, fill_value=0),
-            leading=arrows.groupby(top["perturbation"]).agg(" ".join),
-            pathway=_best_pathways(self.target_pathways, self.fdr),
-            efficiency=response["efficiency"].where(response["separation"] >= MIN_SEPARATION),
-            cluster=float("nan") if self.programmes is None else self.programmes.clusters,
-        )
+        return target_table(self)
 
     def findings(self) -> list[str]:
-        """Return the main results, a sentence each."""
-        table = self.targets()
-        found = table[table["is_hit"]]
-        n_tested = table["pvalue"].count()
-        lines = [
-            f"{len(found):,} of {n_tested:,} tested perturbations changed expression, at a false discovery "
-            f"rate of {100 * self.fdr:g}%."
-        ]
-        if len(found):
-            lines.append(f"The largest effect{'s' * (len(found) > 1)}: {some(found.index)}.")
-        if self.programmes is not None:
-            lines += _cluster_findings(self.programmes.clusters, found.index)
-        if (overview := self.overview()) is not None:
-            lines += _programme_findings(overview)
-        if self.target_pathways is not None:
-            named = found["pathway"].dropna()
-            pathways = pd.Index([f"{target} ({pathway})" for target, pathway in named.items()])
-            lines.append(
-                f"Hits with an enriched gene set: {len(named):,}{': ' * bool(len(named))}{some(pathways, 3)}."
-            )
-        if self.comparison is not None:
-            lines.append(_comparison_finding(self.comparison))
-        if self.guides is not None:
-            lines.append(str(self.guides))
-        if self.proteins is not None:
-            lines.append(_protein_finding(self.proteins, self.fdr))
-        if n_pairs := self.interactions["pvalue"].count():
-            departing = self.interactions.index[self.interactions["status"] == "interaction"]
-            names = f": {some(departing)}" if len(departing) else ""
-            lines.append(f"{len(departing)} of {n_pairs} pairs depart from the sum of their singles{names}.")
-        if n_untested := len(table) - n_tested:
-            reasons = ", ".join(table["status"][table["pvalue"].isna()].unique())
-            lines.append(f"Not tested: {n_untested:,} ({reasons}).")
-        if self.self_check is not None:
-            lines.append(_self_check_finding(self.self_check, self.fdr))
-        return lines
+        """Return what happened, in a line for each topic."""
+        return [finding.text for finding in findings(self)]
+
+    def verdict(self) -> Verdict:
+        """Return whether to believe the findings, with what the checks found."""
+        return verdict(self)
 
     def cautions(self) -> list[str]:
-        """Return the reasons to doubt them, a sentence each."""
-        lines = list(self.audit.concerns)
-        if self.model is not None:
-            fit = self.model.report()
-            lines += fit.concerns()
-            if not fit.converged:
-                lines.append(
-                    "Training stopped before it converged, so the programmes and clusters may change."
-                )
-        if self.programmes is not None and self.programmes.frame and self.programmes.frame.within_kinds:
-            lines.append(
-                "Controls and perturbed cells hold different mixes of cell types or states. Programmes "
-                "compare cells of one kind, but hits and genes also count the change of mix."
-            )
-        if self.trust is not None:
-            lines += [
-                f"The {row.block} block shows {row.column!r}, which explains {row.variance:.0%} of it."
-                for row in self.trust[self.trust["status"] == "leak"].itertuples()
-            ]
-        if self.self_check is not None:
-            lines += _self_check_cautions(self.self_check, self.fdr)
-        if self.guides is not None:
-            lines += self.guides.cautions
-            flagged = self.guides.guides[self.guides.guides["verdict"] != CONTROL_GUIDE].groupby("flag")[
-                "guide"
-            ]
-            lines += [f"Guides flagged “{flag}”: {some(pd.Index(names))}." for flag, names in flagged]
-        if (self.genes["unit"] == "cell").any():
-            lines.append(
-                "There are no replicates and under three control guides, so effects are judged against the "
-                "noise between cells alone. Whatever else differs between the samples counts as an effect."
-            )
-        return lines
+        """Return the reasons to doubt the findings, the gravest first."""
+        return cautions(self)
 
     def summary(self) -> str:
-        """Return the findings, the cautions and, with a model, its report, identifiability and scores."""
-        parts: list[object] = ["\n".join(self.findings())]
-        if cautions := self.cautions():
-            parts.append("\n".join(["Read with care:", *cautions]))
+        """Return the opening of the report as text: the findings, the verdict and every caution."""
+        judged = self.verdict()
+        doubts = [f"Caution: {line}" for line in self.cautions()]
+        return "\n".join([*self.findings(), "", " ".join([judged.text, *judged.checks]), *doubts]) + "\n"
+
+    def diagnostics(self) -> str | None:
+        """Return the model's fit, identifiability and scores as text, or ``None`` if none was trained."""
         if self.model is None:
-            parts.append("No model was trained, so there are no embeddings or scores.")
-        else:
-            parts += [self.model.report(), self.model.identifiability()]
+            return None
+        parts = [str(self.model.report()), str(self.model.identifiability())]
         if self.scores is not None:
             table = self.scores.to_string(index=False, float_format="{:.3f}".format, na_rep="")
             parts.append(f"Scores on held-out cells:\n{table}")
-        return "\n\n".join(map(str, parts)) + "\n"
+        return "\n\n".join(parts) + "\n"
 
     def __repr__(self) -> str:
         return "\n".join(self.findings())
-
-
-def _best_pathways(table: pd.DataFrame | None, fdr: float) -> pd.Series:
-    if table is None:
-        return pd.Series(dtype=object)
-    best = table[table["qvalue"] <= fdr].sort_values("pvalue", kind="stable").drop_duplicates("perturbation")
-    labels = [with_arrows([row.pathway], [row.list == "up"]) for row in best.itertuples()]
-    return pd.Series(labels, best["perturbation"], object)
-
-
-def _cluster_findings(clusters: pd.Series, hits: pd.Index) -> list[str]:
-    together = [part.index for _, part in clusters.groupby(clusters) if len(part) > 1]
-    return [f"These act alike: {some(hits.intersection(labels, sort=False))}." for labels in together[:3]]
-
-
-def _programme_findings(overview: pd.DataFrame) -> list[str]:
-    shown = overview.head(_NAMED_PROGRAMMES)
-    rest = f" The first {len(shown)} follow." * (len(shown) < len(overview))
-    return [f"Gene programmes: {len(overview)}.{rest}"] + [
-        f"{row.Index} is {row.name}, with {row.n_genes:,} gene{'s' * (row.n_genes != 1)}"
-        f"{', switched by ' * bool(row.targets)}{row.targets}."
-        for row in shown.itertuples()
-    ]
-
-
-def _comparison_finding(comparison: Comparison) -> str:
-    shared = comparison.matches[comparison.matches["status"] == "shared"]
-    here, there = comparison.correlations.shape
-    names = pd.Index(
-        [f"{row.programme_a}{' (reversed)' * (row.correlation < 0)}" for row in shared.itertuples()]
-    )
-    return (
-        f"Programmes shared with the other screen: {len(shared)} of {here} here and {there} there, on "
-        f"{comparison.n_genes:,} common genes{': ' * bool(len(shared))}{some(names)}."
-    )
-
-
-def _protein_finding(proteins: pd.DataFrame, fdr: float) -> str:
-    moved = proteins[proteins["qvalue_screen"] <= fdr].sort_values("pvalue")
-    arrows = moved["log2_fold_change"].gt(0).map({True: "↑", False: "↓"}).astype(str)
-    changes = pd.Index(moved["protein"].astype(str) + arrows + " by " + moved["perturbation"].astype(str))
-    return f"Protein changes: {len(changes):,}{': ' * bool(len(changes))}{some(changes, 4)}."
-
-
-def _self_check_finding(check: pd.DataFrame, fdr: float) -> str:
-    if not len(check):
-        return "Self-check: there are too few controls to test some of them against the others."
-    kind = "control guides" if (check["kind"] == CONTROL_GUIDE).all() else "sets of split controls"
-    n_hits, n_with_genes = _false_calls(check)
-    return (
-        f"Self-check: {len(check):,} {kind} were tested as targets are. {n_hits:,} had a hit p-value under "
-        f"0.05 (chance gives {_LEVEL * len(check):.1f}), and {n_with_genes:,} had a gene called (chance "
-        f"gives up to {fdr * len(check):.1f}). Of their gene tests, {check['share_under_0.05'].mean():.1%} "
-        "had p under 0.05."
-    )
-
-
-def _false_calls(check: pd.DataFrame) -> tuple[int, int]:
-    return (check["pvalue"] < _LEVEL).sum(), (check["n_genes_called"] > 0).sum()
-
-
-def _self_check_cautions(check: pd.DataFrame, fdr: float) -> list[str]:
-    lines = []
-    if check["excluded"].any():
-        lines.append(
-            "Control guides with an effect of their own, which do not count as controls: "
-            f"{some(check.index[check['excluded']])}."
-        )
-    kept = check[~check["excluded"].astype(bool)]
-    calls = zip(_false_calls(kept), (_LEVEL, fdr), strict=True)
-    if any(stats.binom.sf(n - 1, len(kept), rate) < _ALARM for n, rate in calls):
-        lines.append(
-            "The self-check made more false calls than chance allows, so the real error rate is above the "
-            "stated one. Look for a lane, a sample or a covariate that the design does not name."
-        )
-    return lines
-
-
-def some(names: pd.Index, limit: int = 6) -> str:
-    """List the first few names.
-
-    >>> some(pd.Index(["a", "b", "c"]), 2)
-    'a, b and 1 more'
-    """
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")

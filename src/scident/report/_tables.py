@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from ._targets import cluster_names
+
 if TYPE_CHECKING:
     from ._results import Results
 
@@ -28,7 +30,7 @@ def _gene_lists(genes: pd.DataFrame) -> pd.api.typing.DataFrameGroupBy:
     return genes.groupby([key for key in ("perturbation", "group") if key in genes], observed=True)
 
 
-def _flat(table: pd.DataFrame | None) -> pd.DataFrame | None:
+def flat(table: pd.DataFrame | None) -> pd.DataFrame | None:
     """Return a table with its index, if that has a name, as columns."""
     return None if table is None else table.reset_index(drop=not any(table.index.names))
 
@@ -47,7 +49,9 @@ def _programme_genes(results: Results) -> pd.DataFrame | None:
 
 def _programme_targets(results: Results) -> pd.DataFrame | None:
     found = results.programmes
-    return None if found is None else found.targets.assign(cluster=found.clusters).reset_index()
+    if found is None:
+        return None
+    return found.targets.assign(cluster=found.clusters, cluster_name=cluster_names(results)).reset_index()
 
 
 def _programmes(results: Results) -> pd.DataFrame | None:
@@ -70,14 +74,14 @@ TABLES: dict[str, Callable[[Results], pd.DataFrame | None]] = {
     "target_pathways": lambda results: results.target_pathways,
     "comparison": lambda results: None if results.comparison is None else results.comparison.matches,
     "interactions": lambda results: results.interactions.reset_index(),
-    "hits_by_group": lambda results: _flat(results.hits_by_group),
+    "hits_by_group": lambda results: flat(results.hits_by_group),
     "genes_by_group": lambda results: _genes(results.genes_by_group, results.fdr),
-    "responders_by_group": lambda results: _flat(results.responders_by_group),
-    "programme_activities_by_group": lambda results: _flat(results.activities_by_group),
-    "abundance": lambda results: _flat(results.abundance),
-    "dose_drugs": lambda results: results.doses and _flat(results.doses.drugs),
-    "dose_genes": lambda results: results.doses and _flat(results.doses.genes),
-    "dose_programmes": lambda results: results.doses and _flat(results.doses.programmes),
+    "responders_by_group": lambda results: flat(results.responders_by_group),
+    "programme_activities_by_group": lambda results: flat(results.activities_by_group),
+    "abundance": lambda results: flat(results.abundance),
+    "dose_drugs": lambda results: results.doses and flat(results.doses.drugs),
+    "dose_genes": lambda results: results.doses and flat(results.doses.genes),
+    "dose_programmes": lambda results: results.doses and flat(results.doses.programmes),
     "self_check": lambda results: None if results.self_check is None else results.self_check.reset_index(),
     "trust": lambda results: results.trust,
     "design": lambda results: results.audit.targets.reset_index(),

@@ -1,0 +1,235 @@
+"""What happened in a screen, in a line for each topic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pandas as pd
+
+from scident._keys import CONTROL_GUIDE, HIT, MIX, NO_EFFECT, PHENOTYPE
+
+from ._targets import best_pathways, changed, cluster_names, ranked
+from ._wording import arrow, counted, named, some
+
+if TYPE_CHECKING:
+    from ._results import Results
+
+_NAMED_HITS = 15
+_NAMED_CLUSTERS = 10
+_NAMED_PROGRAMMES = 5
+
+
+class Finding(NamedTuple):
+    """A line of text, under a ``topic``, whose evidence is in a ``section`` of the page."""
+
+    topic: str
+    section: str
+    text: str
+
+
+def findings(results: Results) -> list[Finding]:
+    """Return the findings, the main one first."""
+    return [Finding(topic, section, text) for topic, section, find in _TOPICS if (text := find(results))]
+
+
+def _hits(results: Results) -> str:
+    table = ranked(results)
+    if not table["pvalue"].count():
+        return f"No {'perturbation' if results.doses is None else 'single dose'} could be tested."
+    hits = table.index[table["is_hit"]]
+    order = ". From the largest effect" * (len(hits) > 1)
+    return (
+        f"{len(hits):,} of {table['pvalue'].count():,} tested perturbations changed expression, at a false "
+        f"discovery rate of {100 * results.fdr:g}%{order}{named(hits, _NAMED_HITS)}."
+    )
+
+
+def _other_targets(results: Results) -> str:
+    status = ranked(results)["status"]
+    others = status[~status.isin([HIT, MIX])]
+    parts = []
+    for name in sorted(others.unique(), key=lambda name: name != NO_EFFECT):
+        labels = others.index[others == name].sort_values()
+        opening = "No effect was found for" if name == NO_EFFECT else f"No test ({name}) for"
+        parts.append(f"{opening} {len(labels):,}{named(labels, 8)}.")
+    return " ".join(parts)
+
+
+def _mix(results: Results) -> str:
+    table = ranked(results)
+    only = table.index[table["status"] == MIX]
+    both = table.index[table["is_hit"] & (table.get("change") == "both")]
+    parts = []
+    if len(only):
+        parts.append(
+            f"{counted(len(only), 'perturbation')} changed the mix of cell types or states, with no change "
+            f"found within them{named(only)}."
+        )
+    if len(both):
+        parts.append(
+            f"{counted(len(both), 'hit')} also changed the mix of cell types or states{named(both)}."
+        )
+    if results.abundance is not None and (len(moved := changed(results.abundance, results.fdr)) or not parts):
+        shares = [
+            f"{row.group}{arrow(row.log2_fold_change)} with {row.perturbation}"
+            for row in moved.sort_values("pvalue").reset_index().itertuples()
+        ]
+        n_tested = results.abundance["pvalue"].count()
+        if n_tested:
+            parts.append(
+                f"Shares of cells that changed, {len(moved):,} of {n_tested:,}{named(shares, 3, '; ')}."
+            )
+    return " ".join(parts)
+
+
+def _genes(results: Results) -> str:
+    moved = changed(results.genes, results.fdr)
+    if not (n_tested := results.genes["gene"].nunique()):
+        return ""
+    if not len(moved):
+        return f"None of the {counted(n_tested, 'tested gene')} changed with any perturbation."
+    by_gene = moved["score"].abs().groupby(moved["gene"], observed=True).agg(["size", "max"])
+    leading = by_gene.sort_values(["size", "max"], ascending=False).index
+    how = "Most often" if by_gene["size"].max() > 1 else "Most clearly"
+    return (
+        f"{len(by_gene):,} of {counted(n_tested, 'tested gene')} changed, in "
+        f"{counted(len(moved), 'pair')} of a perturbation and a gene. {how}{named(leading[:6])}."
+    )
+
+
+def _clusters(results: Results) -> str:
+    names = cluster_names(results)
+    if results.programmes is None or len(results.programmes.clusters) < 2:
+        return ""
+    groups = [f"{name} ({some(part.index, 5)})" for name, part in names.groupby(names, sort=False)]
+    alone = ranked(results).index.intersection(results.programmes.clusters.index.difference(names.index))
+    together = (
+        f"Hits that act alike{named(groups, _NAMED_CLUSTERS, '; ')}." if groups else "No two hits act alike."
+    )
+    return together + f" Like no other{named(alone)}." * bool(groups and len(alone))
+
+
+def _programmes(results: Results) -> str:
+    overview = results.overview()
+    if overview is None or not len(overview):
+        return ""
+    parts = [f"{programme} is {name}" for programme, name in overview["name"].items()]
+    names = named(parts, _NAMED_PROGRAMMES, "; ")
+    return f"{counted(len(parts), 'programme')} of genes that move together{names}."
+
+
+def _pathways(results: Results) -> str:
+    if results.target_pathways is None:
+        return ""
+    table = ranked(results)
+    best = best_pathways(results).reindex(table.index[table["is_hit"]]).dropna()
+    parts = [f"{target} ({pathway})" for target, pathway in best.items()]
+    return f"{counted(len(parts), 'hit')} with an enriched gene set{named(parts, 3)}."
+
+
+def _comparison(results: Results) -> str:
+    comparison = results.comparison
+    if comparison is None:
+        return ""
+    shared = comparison.matches[comparison.matches["status"] == "shared"]
+    here, there = comparison.correlations.shape
+    names = [f"{row.programme_a}{' (reversed)' * (row.correlation < 0)}" for row in shared.itertuples()]
+    return (
+        f"Programmes shared with the other screen: {len(shared)} of {here} here and {there} there, on "
+        f"{comparison.n_genes:,} common genes{named(names)}."
+    )
+
+
+def _guides(results: Results) -> str:
+    if results.guides is None:
+        return ""
+    verdicts = results.guides.guides["verdict"]
+    counts = verdicts[verdicts != CONTROL_GUIDE].value_counts()
+    counts = counts.sort_index(key=lambda names: names != PHENOTYPE, kind="stable")
+    parts = "; ".join(f"{verdict}: {n:,}" for verdict, n in counts.items())
+    return f"{counted(counts.sum(), 'guide')}, read as {results.guides.modality}. {parts.capitalize()}."
+
+
+def _proteins(results: Results) -> str:
+    if results.proteins is None:
+        return ""
+    moved = results.proteins[results.proteins["qvalue_screen"] <= results.fdr].sort_values("pvalue")
+    parts = [
+        f"{row.protein}{arrow(row.log2_fold_change)} by {row.perturbation}" for row in moved.itertuples()
+    ]
+    return f"{counted(len(parts), 'change')} in a protein{named(parts, 4)}."
+
+
+def _pairs(results: Results) -> str:
+    pairs = results.interactions
+    if not (n_tested := pairs["pvalue"].count()):
+        return ""
+    departing = pairs.index[pairs["status"] == "interaction"]
+    share = f"{len(departing):,} of {counted(n_tested, 'tested pair')}"
+    return f"{share} departed from the sum of their singles{named(departing)}."
+
+
+def _groups(results: Results) -> str:
+    if results.hits_by_group is None:
+        return ""
+    table = results.hits_by_group.reset_index()
+    compared = table.dropna(subset="qvalue_differs")
+    if not len(compared):
+        return f"No perturbation could be compared between the groups of “{results.groupby}”."
+    differing = compared[compared["qvalue_differs"] <= results.fdr].sort_values(
+        "pvalue_differs", kind="stable"
+    )
+    parts = [
+        f"{target}{_strongest(rows)}"
+        for target, rows in differing.groupby("perturbation", sort=False, observed=True)
+    ]
+    return (
+        f"The response differs by “{results.groupby}” for {len(parts):,} of "
+        f"{counted(compared['perturbation'].nunique(), 'perturbation')}{named(parts, 3, '; ')}."
+    )
+
+
+def _strongest(rows: pd.DataFrame) -> str:
+    hits = rows[rows["status"] == HIT]
+    strongest = hits.dropna(subset="strength").nlargest(1, "strength")["group"]
+    where = f", most in {some(strongest)}" if len(strongest) else ""
+    return f" (a hit in {len(hits)} of {rows['pvalue'].count()} groups{where})"
+
+
+def _doses(results: Results) -> str:
+    if results.doses is None:
+        return ""
+    drugs = results.doses.drugs
+    parts = [f"{row.perturbation} ({_potency(row)})" for row in changed(drugs, results.fdr).itertuples()]
+    untested = drugs[drugs["pvalue"].isna()].groupby("status", observed=True)["perturbation"]
+    return (
+        f"Expression followed the dose for {len(parts):,} of {counted(drugs['pvalue'].count(), 'tested drug')}"
+        f"{named(parts, 5, '; ')}."
+    ) + "".join(f" No test ({status}) for {some(names, 4)}." for status, names in untested)
+
+
+def _potency(drug: Any) -> str:
+    if pd.isna(drug.ec50):
+        return "the doses do not pin down its EC50"
+    unit = "" if pd.isna(drug.dose_unit) else f" {drug.dose_unit}".rstrip()
+    ec50, low, high = (f"{float(f'{dose:.2g}'):g}" for dose in (drug.ec50, drug.ec50_low, drug.ec50_high))
+    return f"EC50 {ec50}{unit}, 95% interval {low} to {high}"
+
+
+# To add a finding, add a line. An empty text means that these results have nothing to say on the topic.
+_TOPICS: list[tuple[str, str, Callable[[Results], str]]] = [
+    ("Doses", "doses", _doses),
+    ("Hits", "targets", _hits),
+    ("Mix of cells", "mix", _mix),
+    ("Other targets", "targets", _other_targets),
+    ("Genes", "genes", _genes),
+    ("In which cells", "groups", _groups),
+    ("Pairs", "pairs", _pairs),
+    ("Clusters", "alike", _clusters),
+    ("Programmes", "programmes", _programmes),
+    ("Pathways", "genes", _pathways),
+    ("Other screen", "comparison", _comparison),
+    ("Proteins", "proteins", _proteins),
+    ("Guides", "guides", _guides),
+]

@@ -1,0 +1,178 @@
+"""The rows behind each table of the page. ``page/tables.toml`` says which columns are shown, and how."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from scident._features import _ID_COLUMN, gene_mask, gene_symbols
+from scident._keys import MIN_SEPARATION
+
+from ._tables import TABLES, flat
+from ._targets import changed, cluster_names, tally
+from ._wording import some
+
+if TYPE_CHECKING:
+    from ._results import Results
+
+_Z = stats.norm.isf(0.025)
+_NAMED_MEMBERS = 12
+_AS_WRITTEN = ("interactions", "comparison", "self_check", "lanes", "left_out", "dose_drugs")
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A table's rows, each target's best first. Those not marked as ``found`` may be left out for room."""
+
+    rows: pd.DataFrame
+    found: np.ndarray | None = None
+
+
+def listings(results: Results) -> dict[str, Listing]:
+    """Return the tables that have rows. The earlier ones have the first claim to the page's room."""
+    fdr = results.fdr
+    programmes = results.programmes
+    frames = {
+        "targets": _targets(results),
+        "measured": _measured(results),
+        "guides": _guides(results),
+        "clusters": _clusters(results),
+        "programmes": TABLES["programmes"](results),
+        "programme_genes": TABLES["programme_genes"](results),
+        "programme_pathways": _enriched(results.programme_pathways, fdr),
+        "dose_points": _dose_points(results, "drug"),
+        "hits_by_group": _hits_by_group(results),
+        **{name: TABLES[name](results) for name in _AS_WRITTEN},
+    }
+    tests = {
+        "genes": results.genes,
+        "proteins": results.proteins,
+        "abundance": flat(results.abundance),
+        "dose_genes": results.doses and flat(results.doses.genes),
+        "dose_programmes": results.doses and flat(results.doses.programmes),
+        "dose_gene_points": _dose_points(results, "gene"),
+        "genes_by_group": results.genes_by_group,
+        "target_pathways": _enriched(results.target_pathways, fdr),
+        "activities": programmes and programmes.activities,
+        "activities_by_group": flat(results.activities_by_group),
+    }
+    whole = {name: Listing(rows) for name, rows in frames.items() if rows is not None and len(rows)}
+    return whole | {
+        name: Listing(rows, _found(rows, fdr))
+        for name, rows in tests.items()
+        if rows is not None and len(rows)
+    }
+
+
+def with_readings(rows: pd.DataFrame, fdr: float) -> pd.DataFrame:
+    """Add what a reader would otherwise work out: the 95% margin, and the result of a gene's test."""
+    if "standard_error" in rows:
+        rows = rows.assign(margin=_Z * rows["standard_error"])
+    if "qvalue" in rows and "log2_fold_change" in rows:
+        cases = [rows["qvalue"].isna(), rows["qvalue"] > fdr, rows["log2_fold_change"] > 0]
+        words = ["not tested", "no change found", "up", "down"]
+        rows = rows.assign(result=pd.Categorical.from_codes(np.select(cases, [0, 1, 2], 3), words))
+    return rows
+
+
+def _found(rows: pd.DataFrame, fdr: float) -> np.ndarray:
+    if "qvalue" in rows:
+        return (rows["qvalue"] <= fdr).to_numpy()
+    if "fitted" in rows:
+        return rows["fitted"].notna().to_numpy()
+    return (rows["activity"].abs() > _Z * rows["standard_error"]).to_numpy()
+
+
+def _dose_points(results: Results, kind: str) -> pd.DataFrame | None:
+    if results.doses is None:
+        return None
+    points = results.doses.points
+    return points[points["kind"] == kind].rename(columns={"feature": kind})
+
+
+def _enriched(pathways: pd.DataFrame | None, fdr: float) -> pd.DataFrame | None:
+    return None if pathways is None else changed(pathways, fdr)
+
+
+def _targets(results: Results) -> pd.DataFrame:
+    table = results.targets()
+    counts = ["n_tested", "n_up", "n_down"]
+    table[counts] = table[counts].where(table["n_tested"] > 0)
+    if results.guides is not None:
+        own = results.guides.targets[
+            ["own_gene", "own_log2_fold_change", "own_low", "own_high", "own_qvalue"]
+        ]
+        table = table.join(own)
+    return table.rename_axis("perturbation").reset_index()
+
+
+def _measured(results: Results) -> pd.DataFrame:
+    """Return every gene of the data, tested or not, from the one that most targets change."""
+    if results.adata is None:
+        genes = results.genes.filter(["gene", "gene_id"]).dropna(subset="gene").drop_duplicates().astype(str)
+    else:
+        var = results.adata.var
+        genes = pd.DataFrame({"gene": gene_symbols(var), "gene_id": _identifiers(var)})[
+            gene_mask(results.adata)
+        ]
+    counts = tally(results.genes, "gene", results.fdr, pd.Index(genes["gene"]))
+    if results.doses is not None:
+        trends = results.doses.genes
+        counts["n_drugs"] = _n_targets(changed(trends, results.fdr), counts.index)
+        counts["n_drugs_tested"] = _n_targets(trends.dropna(subset="qvalue"), counts.index)
+    if results.genes_by_group is not None:
+        counts["n_in_groups"] = _n_targets(changed(results.genes_by_group, results.fdr), counts.index)
+    order = [counts["n_tested"] == 0, -counts.filter(["n_up", "n_down", "n_drugs"]).sum(axis=1)]
+    return genes.join(counts, on="gene").iloc[np.lexsort(order)]
+
+
+def _n_targets(tests: pd.DataFrame, genes: pd.Index) -> pd.Series:
+    counts = tests.groupby("gene", observed=True)["perturbation"].nunique()
+    return counts.rename(str).reindex(genes, fill_value=0)
+
+
+def _identifiers(var: pd.DataFrame) -> np.ndarray:
+    columns = var.columns[var.columns.astype(str).str.fullmatch(_ID_COLUMN)]
+    identifiers = np.asarray(var[columns[0]] if len(columns) else var.index, object)
+    return np.where(identifiers == np.asarray(gene_symbols(var), object), None, identifiers)
+
+
+def _guides(results: Results) -> pd.DataFrame | None:
+    """Return the guides, the flagged first. Without verdicts, only a target's several guides say anything."""
+    table = TABLES["guides"](results)
+    if table is None or (results.guides is None and not table["perturbation"].duplicated().any()):
+        return None
+    separation = results.responders.targets["separation"].reindex(table["perturbation"]).to_numpy()
+    table = table.assign(efficiency=table["efficiency"].where(separation >= MIN_SEPARATION))
+    return table.sort_values("flag", kind="stable") if "flag" in table else table
+
+
+def _clusters(results: Results) -> pd.DataFrame | None:
+    names = cluster_names(results)
+    if results.programmes is None or not len(names):
+        return None
+    members = names.index.to_series().groupby(names, sort=False)
+    shifts = results.programmes.targets.loc[names.index].groupby(names, sort=False).mean()
+    leading = shifts.abs().idxmax(axis=1)
+    table = {
+        "n_targets": members.size(),
+        "members": members.agg(lambda labels: some(labels, _NAMED_MEMBERS)),
+        "programme": leading,
+        "direction": [
+            "along it" if shifts.loc[name, axis] > 0 else "reversed" for name, axis in leading.items()
+        ],
+    }
+    return pd.DataFrame(table).rename_axis("cluster_name").reset_index()
+
+
+def _hits_by_group(results: Results) -> pd.DataFrame | None:
+    table = results.hits_by_group
+    if table is not None and (response := results.responders_by_group) is not None:
+        table = table.assign(
+            efficiency=response["efficiency"].where(response["separation"] >= MIN_SEPARATION)
+        )
+    return flat(table)

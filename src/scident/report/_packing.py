@@ -1,0 +1,116 @@
+"""Packing tables into the page, and choosing what to leave out if they do not fit.
+
+A column is stored as its distinct values, rounded as they are shown, and a code for each row. The codes are
+split into byte planes and deflated, so that a gene's test takes about five bytes. ``page/data.js`` reads it.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ._listings import Listing, with_readings
+
+# The characters that the tables may take. With its figures, the page stays under 25 MB, and can be mailed.
+ROOM = 22_000_000
+# No table with more rows fits, so it is not tried.
+_MAX_ROWS = 5_000_000
+_DECIMALS = {"number": 2, "share": 2, "count": 0}
+_DIGITS = {"p": 2, "size": 3}
+_SMALLEST = 1e-99
+
+Packed = dict[str, Any]
+
+
+def pack(
+    listings: Mapping[str, Listing], kinds: Mapping[str, Mapping[str, str]], fdr: float
+) -> dict[str, Packed]:
+    """Pack the columns that ``kinds`` names for each table.
+
+    Every table's significant rows come first. If even those do not fit, each target keeps its best. The room
+    that is left goes to the other rows, for one whole table after another.
+    """
+
+    def packed(name: str, rows: np.ndarray | slice = slice(None)) -> Packed:
+        return _packed(with_readings(listings[name].rows.iloc[rows], fdr), kinds[name])
+
+    def room() -> int:
+        return ROOM - sum(map(_size, tables.values()))
+
+    tables = {name: packed(name) for name, listing in listings.items() if listing.found is None}
+    found = {name: np.flatnonzero(it.found) for name, it in listings.items() if it.found is not None}
+    # From the shortest, each table may take an equal share of the room that is left.
+    for position, name in enumerate(sorted(found, key=lambda name: len(found[name]))):
+        share = max(room(), 0) / (len(found) - position)
+        rows = found[name]
+        best_first = _best_first(listings[name].rows["perturbation"].iloc[rows])
+        n_rows = min(len(rows), _MAX_ROWS)
+        while (size := _size(table := packed(name, rows[np.sort(best_first[:n_rows])]))) > share and n_rows:
+            n_rows = int(0.97 * n_rows * share / size)
+        tables[name] = table | {"n_found_left_out": len(rows) - n_rows}
+    for name in found:
+        n_all = len(listings[name].rows)
+        if n_all <= _MAX_ROWS and not tables[name]["n_found_left_out"]:
+            whole = packed(name)
+            if _size(whole) <= room() + _size(tables[name]):
+                tables[name] = whole
+    for name, table in tables.items():
+        table.setdefault("n_found_left_out", 0)
+        table["n_found"] = len(found.get(name, ()))
+        table["n_left_out"] = len(listings[name].rows) - table["n_rows"]
+    return tables
+
+
+def _best_first(targets: pd.Series) -> np.ndarray:
+    """Order rows so that the targets take turns."""
+    return np.argsort(targets.groupby(targets, observed=True).cumcount().to_numpy(), kind="stable")
+
+
+def _size(table: Packed) -> int:
+    return len(table["values"]) + len(table["codes"])
+
+
+def _packed(rows: pd.DataFrame, kinds: Mapping[str, str]) -> Packed:
+    values = {}
+    planes = []
+    for name in filter(rows.columns.__contains__, kinds):
+        codes, values[name] = _coded(rows[name], kinds[name])
+        n_bytes = 1 + (len(values[name]) > 2**8) + (len(values[name]) > 2**16)
+        planes += [(codes >> 8 * plane).astype(np.uint8).tobytes() for plane in range(n_bytes)]
+    return {
+        "n_rows": len(rows),
+        "values": _deflated(json.dumps(values).encode()),
+        "codes": _deflated(b"".join(planes)),
+    }
+
+
+def _coded(column: pd.Series, kind: str) -> tuple[np.ndarray, list[Any]]:
+    """Return each row's place among the sorted values. The first value is ``None``, for what is missing."""
+    if kind in _DECIMALS or kind in _DIGITS:
+        numbers = column.to_numpy(float, na_value=np.nan)
+        codes, values = pd.factorize(
+            _rounded(np.where(np.isfinite(numbers), numbers, np.nan), kind), sort=True
+        )
+        return codes + 1, [None, *(float(f"{value:.12g}") for value in values)]
+    codes, values = pd.factorize(column)
+    texts = np.array([str(value) for value in values], object)
+    order = np.argsort([text.casefold() for text in texts], kind="stable")
+    return np.append(np.argsort(order) + 1, 0)[codes], [None, *texts[order]]
+
+
+def _rounded(numbers: np.ndarray, kind: str) -> np.ndarray:
+    if kind in _DECIMALS:
+        return numbers.round(_DECIMALS[kind]) + 0.0
+    magnitude = np.floor(np.log10(np.abs(numbers).clip(_SMALLEST)))
+    step = 10.0 ** (magnitude + 1 - _DIGITS[kind])
+    return np.where(np.abs(numbers) < _SMALLEST, 0, (numbers / step).round() * step)
+
+
+def _deflated(content: bytes) -> str:
+    return base64.b64encode(zlib.compress(content, 4)).decode()

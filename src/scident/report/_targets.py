@@ -1,0 +1,76 @@
+"""All that is known of each target, in one row."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from scident._keys import CONTROL_GUIDE, HIT, MIN_SEPARATION
+
+from ._wording import arrow
+
+if TYPE_CHECKING:
+    from ._results import Results
+
+_LEADING_GENES = 4
+
+
+def target_table(results: Results) -> pd.DataFrame:
+    """Return one row per target: the hits from the largest, then the others."""
+    table = ranked(results)
+    moved = changed(results.genes, results.fdr)
+    top = moved.groupby("perturbation", observed=True).head(_LEADING_GENES)
+    arrows = top["gene"].astype(str) + top["log2_fold_change"].map(arrow).astype(str)
+    response = results.responders.targets
+    return table.join(tally(results.genes, "perturbation", results.fdr, table.index)).assign(
+        leading=arrows.groupby(top["perturbation"].astype(str)).agg(" ".join),
+        pathway=best_pathways(results),
+        efficiency=response["efficiency"].where(response["separation"] >= MIN_SEPARATION),
+        cluster=float("nan") if results.programmes is None else results.programmes.clusters,
+        cluster_name=cluster_names(results),
+        n_genes=lambda table: table["n_up"] + table["n_down"],
+    )
+
+
+def ranked(results: Results) -> pd.DataFrame:
+    """Return the table of hits without the control guides: the hits from the largest, then the others."""
+    table = results.hits[results.hits["status"] != CONTROL_GUIDE]
+    return table.assign(is_hit=table["status"] == HIT).sort_values(["is_hit", "effect"], ascending=False)
+
+
+def changed(tests: pd.DataFrame, fdr: float) -> pd.DataFrame:
+    """Return the significant rows."""
+    return tests[tests["qvalue"] <= fdr]
+
+
+def tally(genes: pd.DataFrame, by: str, fdr: float, names: pd.Index) -> pd.DataFrame:
+    """Count the tests of each target, or of each gene, and the rises and falls among them."""
+    found = genes["qvalue"] <= fdr
+    rose = genes["log2_fold_change"] > 0
+    masks = {"n_tested": genes["qvalue"].notna(), "n_up": found & rose, "n_down": found & ~rose}
+    counts = {name: genes[by][mask].value_counts().rename(str) for name, mask in masks.items()}
+    return pd.DataFrame({name: count.reindex(names, fill_value=0) for name, count in counts.items()})
+
+
+def cluster_names(results: Results) -> pd.Series:
+    """Name each cluster of several hits for its largest, such as ``STAT1-like``, in the order of the hits.
+
+    Programmes have numbers, so a cluster's number would be taken for a programme's.
+    """
+    if results.programmes is None:
+        return pd.Series(dtype=object)
+    numbers = results.programmes.clusters.reindex(ranked(results).index).dropna()
+    numbers = numbers[numbers.duplicated(keep=False)]
+    leaders = numbers.index.to_series().groupby(numbers).transform("first")
+    return leaders.map("{}-like".format).astype(object)
+
+
+def best_pathways(results: Results) -> pd.Series:
+    """Return each target's most enriched gene set, with the direction of its genes."""
+    if results.target_pathways is None:
+        return pd.Series(dtype=object)
+    found = changed(results.target_pathways, results.fdr)
+    best = found.sort_values("pvalue", kind="stable").drop_duplicates("perturbation")
+    labels = [f"{row.pathway}{arrow(row.list == 'up')}" for row in best.itertuples()]
+    return pd.Series(labels, best["perturbation"], object)

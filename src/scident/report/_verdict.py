@@ -1,0 +1,174 @@
+"""Whether to believe a screen's results, and why."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import pandas as pd
+from scipy import stats
+
+from scident._keys import CONTROL_GUIDE
+
+from ._wording import some
+
+if TYPE_CHECKING:
+    from ._results import Results
+
+_LEVEL = 0.05
+# The self-check fails if chance would give as many false calls less often than this.
+_ALARM = 0.01
+# Fewer own genes than this say little about whether the screen worked.
+_MIN_OWN_GENES = 3
+_UNITS = {
+    "replicate": "A change had to exceed the differences between replicates.",
+    "guide": "A change had to exceed the differences between control guides.",
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Whether to believe the hits and the genes. :meth:`Results.cautions` lists what speaks against them.
+
+    Attributes
+    ----------
+    level
+        ``sound`` if every check passed; ``care`` if there are cautions, or a check could not be made; and
+        ``unsound`` if nothing could be tested, or the controls gave more false calls than chance allows.
+    text
+        The verdict, in a sentence.
+    checks
+        What the checks found, a sentence each.
+    """
+
+    level: Literal["sound", "care", "unsound"]
+    text: str
+    checks: list[str]
+
+
+def verdict(results: Results) -> Verdict:
+    """Weigh the checks. The model has no part in the tests, so its cautions do not count here."""
+    unit = _unit(results)
+    checks = [line for line in (_self_check(results), _UNITS.get(unit), _own_genes(results)) if line]
+    if not _n_tested(results):
+        return Verdict("unsound", "No conclusion: no perturbation could be tested.", [])
+    if _too_many_false_calls(results):
+        return Verdict("unsound", "Do not rely on these results: the controls give false hits.", checks)
+    if unit == "cell":
+        text = (
+            "Provisional: there are no replicates or control guides to tell effects from sample differences."
+        )
+        return Verdict("care", text, checks)
+    if results.self_check is None or not len(results.self_check):
+        return Verdict("care", "Use with care: the rate of false calls could not be checked.", checks)
+    if _screen_cautions(results):
+        return Verdict(
+            "care", "Use with care: the controls behave as they should, but see the cautions.", checks
+        )
+    return Verdict("sound", "Sound: the controls behave as they should, and no check found a fault.", checks)
+
+
+def cautions(results: Results) -> list[str]:
+    """Return every reason for doubt: the gravest first, and the model's last."""
+    return _screen_cautions(results) + _model_cautions(results)
+
+
+def _n_tested(results: Results) -> int:
+    n_drugs = 0 if results.doses is None else results.doses.drugs["pvalue"].count()
+    return results.hits["pvalue"][results.hits["status"] != CONTROL_GUIDE].count() + n_drugs
+
+
+def _unit(results: Results) -> str:
+    return next(iter(results.genes["unit"].dropna().unique()), "")
+
+
+def _self_check(results: Results) -> str:
+    check = results.self_check
+    if check is None:
+        return ""
+    if not len(check):
+        return "Self-check: there are too few controls to test some of them against the others."
+    kind = "control guides" if (check["kind"] == CONTROL_GUIDE).all() else "sets of controls"
+    n_hits, n_with_genes = _false_calls(check)
+    return (
+        f"Self-check: of {len(check):,} {kind} that were tested like targets, {n_hits:,} had p under 0.05 "
+        f"(chance gives {_LEVEL * len(check):.1f}) and {n_with_genes:,} had a changed gene (chance gives up "
+        f"to {results.fdr * len(check):.1f})."
+    )
+
+
+def _false_calls(check: pd.DataFrame) -> tuple[int, int]:
+    return (check["pvalue"] < _LEVEL).sum(), (check["n_genes_called"] > 0).sum()
+
+
+def _too_many_false_calls(results: Results) -> bool:
+    if results.self_check is None:
+        return False
+    kept = results.self_check[~results.self_check["excluded"].astype(bool)]
+    calls = zip(_false_calls(kept), (_LEVEL, results.fdr), strict=True)
+    return any(stats.binom.sf(n - 1, len(kept), rate) < _ALARM for n, rate in calls)
+
+
+def _own_gene_counts(results: Results) -> tuple[int, int]:
+    """Count the targets whose own gene moved as it should, and those whose own gene was tested."""
+    if results.guides is None:
+        return 0, 0
+    targets = results.guides.targets
+    intended = targets["own_log2_fold_change"] * (1 if results.guides.modality == "activation" else -1)
+    return ((intended > 0) & (targets["own_qvalue"] <= results.fdr)).sum(), intended.count()
+
+
+def _own_genes(results: Results) -> str:
+    n_moved, n_measured = _own_gene_counts(results)
+    if results.guides is None or not n_measured:
+        return ""
+    verb = "rose" if results.guides.modality == "activation" else "fell"
+    return f"The targeted gene itself {verb} in {n_moved:,} of {n_measured:,} cases where it was measured."
+
+
+def _screen_cautions(results: Results) -> list[str]:
+    lines = []
+    if _too_many_false_calls(results):
+        lines.append(
+            "The self-check made more false calls than chance allows, so the real error rate is above the "
+            "stated one. Look for a lane, a sample or a covariate that the design does not name."
+        )
+    if _unit(results) == "cell":
+        lines.append(
+            "There are no replicates and under three control guides, so effects are judged against the "
+            "noise between cells alone. Whatever else differs between the samples counts as an effect."
+        )
+    n_moved, n_measured = _own_gene_counts(results)
+    if n_measured >= _MIN_OWN_GENES and not n_moved:
+        lines.append(
+            "No target changed its own gene. A knock-out can leave the RNA; otherwise the perturbations may "
+            "have failed, or the labels may not belong to these cells."
+        )
+    lines += results.audit.concerns
+    if (check := results.self_check) is not None and check["excluded"].any():
+        lines.append(
+            "Control guides with an effect of their own, which do not count as controls: "
+            f"{some(check.index[check['excluded']])}."
+        )
+    if results.guides is not None:
+        guides = results.guides.guides
+        flagged = guides[guides["verdict"] != CONTROL_GUIDE].groupby("flag")["guide"]
+        lines += results.guides.cautions
+        if flags := [f"“{flag}”: {some(names)}" for flag, names in flagged]:
+            lines.append(f"Guides flagged {'; '.join(flags)}.")
+    return lines
+
+
+def _model_cautions(results: Results) -> list[str]:
+    lines = []
+    if results.model is not None:
+        fit = results.model.report()
+        lines += fit.concerns()
+        if not fit.converged:
+            lines.append("Training stopped before it converged, so the programmes and clusters may change.")
+    if results.trust is not None:
+        lines += [
+            f"The {row.block} block shows {row.column!r}, which explains {row.variance:.0%} of it."
+            for row in results.trust[results.trust["status"] == "leak"].itertuples()
+        ]
+    return [f"About the model, which the tests do not use: {' '.join(lines)}"] if lines else []

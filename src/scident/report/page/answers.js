@@ -1,0 +1,40 @@
+// The sentence with which a look-up opens. Each takes the name's own row, and its rows of the other tables.
+
+const isFound = (table, row) => ["up", "down"].includes(table.get("result", row));
+
+const outcome = (status) => `${status[0].toUpperCase()}${status.slice(1)}. ${meaning(status) ?? ""}`;
+
+function targetAnswer(row, rows) {
+  const targets = tables.targets;
+  if (row === undefined) {
+    return rows.dose_drugs ? outcome(tables.dose_drugs.get("status", rows.dose_drugs[0])) : "Controls, which the targets are compared with.";
+  }
+  const opening = outcome(targets.get("status", row));
+  const [tested, up, down] = ["n_tested", "n_up", "n_down"].map((column) => targets.get(column, row));
+  if (!tested) return opening;
+  const genes = `${opening} Of ${counted(tested, "tested gene")}, ${integer(up)} rose and ${integer(down)} fell.`;
+  const own = targets.columns.find((column) => column.name === "own_log2_fold_change");
+  if (!own) return genes;
+  const change = cellText(targets, own, row);
+  return `${genes} Its own gene ${change ? `has a log2 fold change of ${change}` : "was not measured"}.`;
+}
+
+function geneAnswer(row) {
+  const count = (column) => tables.measured.get(column, row);
+  const [tested, up, down] = ["n_tested", "n_up", "n_down"].map(count);
+  const parts = [];
+  if (count("n_drugs_tested")) parts.push(`It follows the dose of ${integer(count("n_drugs"))} of ${counted(count("n_drugs_tested"), "tested drug")}.`);
+  if (up || down) parts.push(`Changed by ${integer(up + down)} of ${counted(tested, "tested target")}: ${integer(up)} up and ${integer(down)} down.`);
+  else if (tested && (count("n_drugs") || count("n_in_groups"))) parts.push(`No change was found in the overall test of any of ${counted(tested, "target")}.`);
+  else if (tested) parts.push(`Measured, and not changed: no change was found with any of ${counted(tested, "tested target")}.`);
+  if (count("n_in_groups")) parts.push(`Within single groups of cells, it changes with ${counted(count("n_in_groups"), "target")}.`);
+  return parts.join(" ") || "Measured, but not tested: too few cells express it, or it was not among the pairs to test.";
+}
+
+const ANSWERS = {
+  target: targetAnswer,
+  gene: geneAnswer,
+  protein: (_, rows) => `Changed by ${counted((rows.proteins ?? []).filter((row) => isFound(tables.proteins, row)).length, "target")}.`,
+  programme: () => "A set of genes that perturbations move together.",
+  cluster: () => "Hits that change expression in the same direction.",
+};

@@ -1,0 +1,119 @@
+// The figures of a look-up, drawn as SVG that stands by itself.
+
+const WIDTH = 400;
+const COLOURS = { up: "#c0392b", down: "#1f6fb2", none: "#8a8f98", ink: "#1c2128" };
+const CHART_ROWS = 20;
+const NAMED_GENES = 10;
+
+function short(name) {
+  const letters = [...name.replace(/\p{C}/gu, " ")];
+  return letters.length > 18 ? `${letters.slice(0, 10).join("")}…${letters.slice(-7).join("")}` : letters.join("");
+}
+
+// A scale from the values, and 0, to pixels, with round ticks.
+function scale(values, from, to) {
+  const low = values.reduce((a, b) => Math.min(a, b), 0);
+  const high = values.reduce((a, b) => Math.max(a, b), low + 0.1 > 0 ? low + 0.1 : 0);
+  const margin = 0.04 * (high - low);
+  const place = (value) => +(from + ((to - from) * (value - low + margin)) / (high - low + 2 * margin)).toFixed(1);
+  const power = 10 ** Math.floor(Math.log10((high - low) / 5));
+  const step = power * [1, 2, 5, 10].find((factor) => (high - low) / (power * factor) <= 5);
+  place.ticks = [];
+  for (let i = Math.ceil(low / step); i * step <= high; i++) place.ticks.push(+(i * step).toPrecision(6));
+  return place;
+}
+
+const line = (x1, y1, x2, y2, stroke = COLOURS.ink, width = 1) =>
+  svg("line", { x1, y1, x2, y2, stroke, "stroke-width": width });
+
+const label = (x, y, text, anchor = "middle", more = {}) => svg("text", { x, y, "text-anchor": anchor, ...more }, text);
+
+function bottomAxis(x, left, right, y, title) {
+  const ticks = x.ticks.flatMap((tick) => [line(x(tick), y, x(tick), y + 4), label(x(tick), y + 18, String(tick))]);
+  return [line(left, y, right, y), ...ticks, label((left + right) / 2, y + 36, title)];
+}
+
+function leftAxis(y, x, top, bottom, title) {
+  const ticks = y.ticks.flatMap((tick) => [line(x - 4, y(tick), x, y(tick)), label(x - 7, y(tick) + 4, String(tick), "end")]);
+  return [line(x, top, x, bottom), ...ticks, label(0, 0, title, "middle", { transform: `translate(14 ${(top + bottom) / 2}) rotate(-90)` })];
+}
+
+function chart(title, caption, height, parts) {
+  const attributes = { viewBox: `0 0 ${WIDTH} ${height}`, width: WIDTH, height, "font-family": "Arial, sans-serif", "font-size": 13 };
+  const source = new XMLSerializer().serializeToString(svg("svg", attributes, label(WIDTH / 2, 16, title, "middle", { "font-weight": "bold" }), parts));
+  const image = html("img", { alt: title, src: `data:image/svg+xml,${encodeURIComponent(source)}` });
+  return addDownload(html("figure", {}, image, html("figcaption", {}, caption)));
+}
+
+// A row for each of the first estimates: { name, value, low, high, found }.
+function forest(title, axis, caption, estimates) {
+  const known = estimates.filter(({ value }) => value !== null);
+  const rows = known.slice(0, CHART_ROWS);
+  if (!rows.length) return null;
+  const left = 16 + 8.5 * Math.max(...rows.map(({ name }) => short(name).length));
+  const bottom = 32 + 18 * rows.length;
+  const x = scale(rows.flatMap(({ value, low, high }) => [value, low ?? value, high ?? value]), left, WIDTH - 14);
+  const marks = rows.flatMap(({ name, value, low, high, found }, i) => {
+    const y = 38 + 18 * i;
+    const colour = COLOURS[found ? (value > 0 ? "up" : "down") : "none"];
+    return [
+      label(left - 6, y + 4, short(name), "end"),
+      line(x(low ?? value), y, x(high ?? value), y, colour, 1.5),
+      svg("circle", { cx: x(value), cy: y, r: 3.5, fill: colour }),
+    ];
+  });
+  const some = rows.length < known.length ? ` These are the first ${rows.length} of ${integer(known.length)}.` : "";
+  return chart(title, caption + some, bottom + 44, [
+    line(x(0), 26, x(0), bottom, COLOURS.none),
+    ...marks,
+    ...bottomAxis(x, left, WIDTH - 14, bottom, axis),
+  ]);
+}
+
+// A point for each gene, the most significant first: { name, value, qvalue, found }.
+function volcano(title, caption, genes) {
+  if (!genes.length) return null;
+  const [left, right, top, bottom] = [50, 290, 28, 260];
+  const evidence = ({ qvalue }) => -Math.log10(Math.max(qvalue, 1e-99));
+  const x = scale(genes.map(({ value }) => value), left, right);
+  const y = scale([2, ...genes.map(evidence)], bottom, top);
+  const points = ["none", "down", "up"].map((side) => {
+    const own = genes.filter(({ found, value }) => side === (found ? (value > 0 ? "up" : "down") : "none"));
+    const dots = new Set(own.map((gene) => `M${x(gene.value)} ${y(evidence(gene))}h.01`));
+    return svg("path", { d: [...dots].join(""), stroke: COLOURS[side], "stroke-width": 5, "stroke-linecap": "round" });
+  });
+  const names = genes.filter(({ found }) => found).slice(0, NAMED_GENES).flatMap((gene, i) => [
+    line(x(gene.value), y(evidence(gene)), right + 6, top + 8 + 20 * i, COLOURS.none, 0.4),
+    label(right + 9, top + 12 + 20 * i, short(gene.name), "start"),
+  ]);
+  return chart(title, caption, bottom + 44, [
+    ...leftAxis(y, left, top, bottom, "−log10 q-value"),
+    ...bottomAxis(x, left, right, bottom, "log2 fold change"),
+    ...names,
+    ...points,
+  ]);
+}
+
+// A point for each dose, from the lowest: { dose, value, margin, fitted }.
+function doseCurve(title, unit, axis, all) {
+  const points = all.filter(({ dose, value }) => dose > 0 && value !== null);
+  if (!points.length) return null;
+  const [left, right, top, bottom] = [58, WIDTH - 20, 28, 220];
+  const logs = scale(points.map(({ dose }) => Math.log10(dose / points[0].dose)), left, right);
+  const x = (dose) => logs(Math.log10(dose / points[0].dose));
+  x.ticks = [];
+  for (const { dose } of points) if (!x.ticks.length || x(dose) - x(x.ticks.at(-1)) > 42) x.ticks.push(dose);
+  const y = scale(points.flatMap(({ value, margin, fitted }) => [value - margin, value + margin, fitted ?? 0]), bottom, top);
+  const curve = points.filter(({ fitted }) => fitted !== null).map(({ dose, fitted }) => `${x(dose)},${y(fitted)}`);
+  const caption = `Each dose against the controls, with a 95% interval. ${curve.length ? "The line joins the fitted values." : "No trend was found."}`;
+  return chart(title, caption, bottom + 44, [
+    ...leftAxis(y, left, top, bottom, axis),
+    ...bottomAxis(x, left, right, bottom, unit ? `dose (${short(unit)})` : "dose"),
+    line(left, y(0), right, y(0), COLOURS.none),
+    svg("polyline", { points: curve.join(" "), fill: "none", stroke: COLOURS.up, "stroke-width": 1.5 }),
+    ...points.flatMap(({ dose, value, margin }) => [
+      line(x(dose), y(value - margin), x(dose), y(value + margin)),
+      svg("circle", { cx: x(dose), cy: y(value), r: 3.5 }),
+    ]),
+  ]);
+}

@@ -1,0 +1,80 @@
+// All that the report knows of one name: a sentence, figures, and its rows of every table.
+
+const SIMILAR_NAMES = 15;
+// The table with a row for each name of a kind, and the other tables in the order of their interest.
+const HOMES = { target: "targets", gene: "measured", programme: "programmes", cluster: "clusters" };
+const ORDER = [
+  "targets", "guides", "interactions", "dose_drugs", "dose_points", "hits_by_group", "dose_genes", "genes", "genes_by_group", "abundance",
+  "proteins", "target_pathways", "programme_genes", "programme_pathways", "activities", "activities_by_group", "dose_programmes",
+  "dose_gene_points",
+];
+
+function facts(table, row, without) {
+  const columns = table.columns.filter(({ name }) => !without.includes(name) && table.codes[name][row]);
+  const pairs = columns.flatMap((column) => [html("dt", {}, column.label), html("dd", {}, cellContent(table, column, row))]);
+  return columns.length ? [html("dl", { class: "pairs facts" }, pairs), key(table, columns, [row])] : [];
+}
+
+const subjectColumn = (table, kind) => table?.columns.find((column) => column.kind === kind && !column.detail)?.name;
+
+// Tables come in the order of their targets, so a gene's rows, or a programme's, are put best first here.
+function rowsOf(table, kind, name) {
+  const rows = table.where(subjectColumn(table, kind), name);
+  if (kind === "target" || table.name === "targets") return rows;
+  if ("qvalue" in table.codes) return table.sorted(rows, "qvalue");
+  if (!("activity" in table.codes)) return rows;
+  const size = (row) => Math.abs(table.get("activity", row));
+  return rows.sort((a, b) => size(b) - size(a));
+}
+
+function article({ kind, name }) {
+  const home = tables[HOMES[kind]];
+  const [row] = home ? rowsOf(home, kind, name) : [];
+  const rows = {};
+  for (const table of ORDER.map((each) => tables[each])) {
+    const found = table !== home && subjectColumn(table, kind) ? rowsOf(table, kind, name) : [];
+    if (found.length) rows[table.name] = found;
+  }
+  const said = [subjectColumn(home, kind), "status", "n_tested", "n_up", "n_down", "n_drugs", "n_drugs_tested", "n_in_groups", "own_log2_fold_change"];
+  const views = Object.entries(rows).map(([each, own]) =>
+    tableView(tables[each], own, { without: subjectColumn(tables[each], kind), subject: name }),
+  );
+  const missing = ["target", "gene"].includes(kind) && !rows.genes && tables.genes && leftOut(tables.genes);
+  return html(
+    "article",
+    { "data-kind": kind },
+    html("h1", {}, name, " ", html("small", {}, kind)),
+    html("p", { class: "box answer" }, ANSWERS[kind](row, rows)),
+    row !== undefined && facts(home, row, said),
+    missing && html("p", { class: "note" }, missing),
+    html("div", { class: "figures" }, FIGURES[kind](name, rows)),
+    views,
+  );
+}
+
+function nothingFound(text) {
+  const gene = screen.knowsAllGenes ? "Not measured: the data have no gene" : "Not tested: there is no tested gene";
+  return html("p", { class: "box answer" }, `${gene} named “${text}”, and no target or guide has that name. A gene may go by another symbol.`);
+}
+
+// With a kind, the text is the very name of a link. Otherwise it is what was typed.
+function lookup(text, kind) {
+  const { exact, others } = search(text);
+  const similar = kind ? others.filter((entry) => kind === "target" && entry.kind === kind && entry.name !== text) : others;
+  const shown = isKnown(kind, text) ? [{ kind, name: text }] : exact;
+  const links = (found) => found.map((entry) => link(entry.kind, entry.name, `${entry.spelling} (${entry.spelling === entry.name ? entry.kind : entry.name})`));
+  const namesakes = exact.length > 1 ? exact.filter((entry) => shown.length > 1 || identity(entry) !== identity(shown[0])) : [];
+  const more = html(
+    "p",
+    { class: "names note similar" },
+    `Other names with “${text.trim()}”:`,
+    links(similar.slice(0, SIMILAR_NAMES)),
+    similar.length > SIMILAR_NAMES && html("span", {}, `and ${integer(similar.length - SIMILAR_NAMES)} more`),
+  );
+  return [
+    html("p", { class: "names" }, html("a", { href: "#top", class: "more" }, "← The whole report"), links(namesakes)),
+    !shown.length && nothingFound(text.trim()),
+    similar.length > 0 && more,
+    ...shown.map(article),
+  ].filter(Boolean);
+}
