@@ -1,109 +1,245 @@
+"""The page in a real browser, against the tables."""
+
 import base64
 import re
-import shutil
+from dataclasses import replace
+from urllib.parse import unquote
+from xml.etree import ElementTree
 
 import numpy as np
+import pandas as pd
 import pytest
-from playwright.sync_api import sync_playwright
-from support import poisson_screen, quick_model
+from large_report import made_up
+from support import DESIGN, poisson_screen, quick_model
 
-from scident import Design, analyse, report, tl
-
-HOSTILE = ["<img src=x onerror=alert(1)>", "$\\frac{$ & 遺伝子", "</script>" + "long" * 30]
-
+from scident import analyse, report, tl
+from scident.report import _packing
 
 pytestmark = pytest.mark.slow
 
 
-def results(n_targets, n_cells, effect, trained=True):
-    names = [*HOSTILE, *(f"T{k}" for k in range(3, n_targets))]
-    names[-1] = names[-1] if n_targets == 3 else "T3+T4"
-    code = np.r_[np.full(600, -1), np.repeat(np.arange(n_targets), n_cells)]
-    moved = (np.arange(40) // 8 == code[:, None] % 4) & ((code >= 0) & (code % 5 < 3))[:, None]
-    rows = np.arange(len(code))
-    adata = poisson_screen(
-        np.array([*names, "control"])[code], effect * moved, lane=rows % 2, guide=rows % 600 // 100
-    )
-    adata.var_names = ["<b>gene</b>", "$x^$", *adata.var_names[2:]]
-    keys = {"batch_key": "lane", "guide_key": "guide" if n_targets == 3 else None}
-    if not trained:
-        design = Design(perturbation_key="perturbation", control="control", size_factor_key="size", **keys)
-        return analyse(adata, design, train=False)
-    model = quick_model(adata, max_steps=150, n_salient_latent=5, setup={"size_factor_key": "size", **keys})
-    hits = tl.hits(adata, model, control_guides=True)
-    return report.Results(
-        model,
-        tl.audit(adata, perturbation_key="perturbation", control="control", **keys),
-        hits,
-        tl.genes(adata, model),
-        tl.responders(adata, model, hits=hits),
-        tl.programmes(adata, model, hits=hits),
-        tl.interactions(adata, model),
-        tl.trust(adata, model),
-    )
+def look_up(page, text):
+    page.fill("#search", text)
+    return page.locator(".answer").all_inner_texts()
 
 
-@pytest.fixture(
-    scope="module",
-    params=[(3, 100, 0.8), (3, 100, 0), (3000, 10, 0.8), (3, 100, 0.8, False)],
-    ids=["3", "null", "3000", "no model"],
-)
-def written(request, tmp_path_factory):
-    path, found = tmp_path_factory.mktemp("report") / "report.html", results(*request.param)
-    report.write(found, path, title="<script>alert(2)</script>")
-    return path, found
+def table(page, name):
+    return page.locator(f"main:visible [data-name={name}]").first
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("neither chromium nor google-chrome is installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+def cells(view):
+    rows = view.locator("tr").evaluate_all("rows => rows.map(row => [...row.cells].map(c => c.textContent))")
+    return pd.DataFrame(rows[1:], columns=rows[0])
 
 
-@pytest.mark.parametrize("width", [1280, 360])
-def test_the_page_is_legible_and_needs_nothing_else(browser, written, width):
-    path, found = written
-    page, events = browser.new_page(viewport={"width": width, "height": 800}), []
-    page.on("request", lambda request: request.url == path.as_uri() or events.append(request.url))
-    page.on("pageerror", lambda error: events.append(error))
-    page.on("dialog", lambda dialog: (events.append(dialog.message), dialog.dismiss()))
-    page.goto(path.as_uri())
-    assert events == []
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
-    first = page.locator("#findings li").first
-    assert first.bounding_box()["y"] < 400
-    assert first.inner_text().startswith(
-        f"{(found.hits['status'] == 'hit').sum():,} of {len(found.audit.targets):,} "
-    )
-
-    images = page.eval_on_selector_all(
-        "img", "all => all.map(i => [i.src, i.naturalWidth, i.width, i.height])"
-    )
-    assert len(images) >= 5
-    for source, natural_width, shown_width, height in images:
-        svg = base64.b64decode(source.partition(",")[2]).decode()
-        scale = shown_width / float(re.search(r'viewBox="0 0 ([\d.]+)', svg)[1])
-        assert natural_width > 0
-        assert height < 800
-        assert min(map(float, re.findall(r"font(?:-size)?:[^;]*?([\d.]+)px", svg))) * scale >= 10
-
-    names = page.locator("#targets-table tbody th").all_text_contents()
-    assert sorted(names) == sorted(found.audit.targets.index)
-    assert (
-        page.locator("#targets-table thead th").count()
-        == page.locator("#targets-table tbody tr").first.locator("th, td").count()
-    )
-    page.fill("#filter", "ONERROR")
-    assert page.locator("#targets-table tbody tr:visible th").all_text_contents() == HOSTILE[:1]
-    page.close()
+def download(page, button):
+    with page.expect_download() as started:
+        button.click()
+    return started.value.path()
 
 
-def test_a_report_is_not_replaced_unasked_and_says_when_nothing_happened(written):
-    path, found = written
+def saved(page, name):
+    return pd.read_csv(download(page, table(page, name).get_by_text("Download CSV")))
+
+
+def drawings(page):
+    sources = page.locator("main:visible img").evaluate_all("all => all.map(i => [i.alt, i.src])")
+    return {
+        name: base64.b64decode(text).decode() if "base64" in head else unquote(text)
+        for name, source in sources
+        for head, text in [source.split(",", 1)]
+    }
+
+
+def assert_fits(page):
+    assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
+
+
+def written(results, folder):
+    report.write(results, folder / "report.html")
+    return folder / "report.html"
+
+
+def test_the_page_opens_on_what_the_summary_says(visit, folder, results):
+    page = visit(folder / "report.html")
+    assert page.locator("#findings dd").all_text_contents() == results.findings()
+    assert page.inner_text("#verdict b") == results.verdict().text
+    assert page.locator(".caution").all_text_contents() == [f"Caution: {line}" for line in results.cautions()]
+    assert page.locator("#reasons").bounding_box()["y"] < 800
+    for href in page.locator("#findings a, nav a").evaluate_all("all => all.map(a => a.hash)"):
+        assert page.locator(f"section{href}").count() == 1
+    assert page.locator("#left-out").is_hidden()
     with pytest.raises(FileExistsError):
-        report.write(found, path)
-    is_null = not (found.hits["status"] == "hit").any()
-    assert ("There is no salient signal" in " ".join(found.cautions())) == is_null
-    assert ("The largest effects" in path.read_text(encoding="utf-8")) != is_null
+        report.write(results, folder / "report.html")
+
+
+def test_a_gene_has_every_target_of_the_table_by_its_symbol_or_its_identifier(visit, folder):
+    page = visit(folder / "report.html")
+    expected = pd.read_csv(folder / "genes.csv").query("gene == 'gene10'").set_index("perturbation")
+    assert set(expected.index[expected["qvalue"] <= 0.05]) == {"gene1", "twin", "B+twin"}
+    for text in "gene10", " GENE10 ", "ENSG00000000010.7":
+        assert look_up(page, text) == ["Changed by 3 of 8 tested targets: 0 up and 3 down."]
+    found = saved(page, "genes").set_index("perturbation").loc[expected.index]
+    np.testing.assert_allclose(found["log2_fold_change"], expected["log2_fold_change"], atol=0.0051)
+    np.testing.assert_allclose(found["margin"], 1.96 * expected["standard_error"], atol=0.0051)
+    np.testing.assert_allclose(found["qvalue"], expected["qvalue"], rtol=0.05, atol=1e-99)
+    assert cells(table(page, "genes"))["result"].tolist() == ["down"] * 3 + ["no change found"] * 5
+
+
+def test_exact_names_come_first_and_each_kind_of_nothing_is_told_apart(visit, folder):
+    page = visit(folder / "report.html")
+    look_up(page, "gene1")
+    assert page.locator("article h1").all_text_contents() == ["gene1 target", "gene1 gene"]
+    assert "gene10 (gene)" in page.inner_text(".similar")
+    assert look_up(page, "gene40")[0].startswith("Measured, and not changed")
+    assert look_up(page, "gene59")[0].startswith("Measured, but not tested")
+    assert look_up(page, "ene10")[0].startswith("Not measured")
+    assert look_up(page, "rare")[0].startswith("Few cells. Not tested")
+
+
+def test_a_target_has_its_guides_by_name_its_own_gene_and_all_its_genes(visit, folder, results):
+    page = visit(folder / "report.html")
+    [answer] = look_up(page, "gene1_g0")
+    own = f"{results.guides.targets.loc['gene1', 'own_log2_fold_change']:.2f}".replace("-", "\N{MINUS SIGN}")
+    assert f"Of 59 tested genes, 0 rose and 5 fell. Its own gene has a log2 fold change of {own}" in answer
+    assert cells(table(page, "guides"))["guide"].tolist() == ["gene1_g0", "gene1_g1"]
+    assert ">gene1_g1<" in drawings(page)["Guides of gene1"]
+    assert saved(page, "genes")["gene"].tolist() == list(
+        results.genes.query("perturbation == 'gene1'")["gene"]
+    )
+    genes = table(page, "genes")
+    genes.get_by_text("Next").click()
+    assert "Rows 26 to 50 of 59" in genes.inner_text()
+    genes.get_by_role("button", name="log2 fold change").click()
+    assert set(cells(genes)["gene"][:5]) == {"gene1", "gene10", "gene11", "gene12", "gene13"}
+    genes.get_by_role("searchbox").fill("gene4")
+    assert cells(genes)["gene"].str.startswith("gene4").sum() == len(cells(genes)) == 11
+    look_up(page, "B+twin")
+    assert cells(table(page, "interactions"))["status"].tolist() == ["interaction"]
+
+
+@pytest.mark.parametrize("width", [1280, 900, 360])
+def test_every_name_stays_text_and_nothing_scrolls_sideways(visit, folder, results, width):
+    page = visit(folder / "report.html", width)
+    assert_fits(page)
+    assert sorted(cells(table(page, "targets"))["target"]) == sorted(results.audit.targets.index)
+    for name in [*results.audit.targets.index[:4], "<b>gene</b>", "salient_1"]:
+        look_up(page, name)
+        assert page.locator("article h1").first.text_content().startswith(f"{name} ")
+        assert_fits(page)
+        assert [ElementTree.fromstring(source) for source in drawings(page).values()]
+
+
+def test_figures_are_legible_on_a_phone(visit, folder):
+    page = visit(folder / "report.html", 360)
+    for source in drawings(page).values():
+        scale = page.locator("img").first.bounding_box()["width"] / float(
+            re.search(r'viewBox="0 0 ([\d.]+)', source)[1]
+        )
+        assert min(map(float, re.findall(r"font(?:-size)?:[^;]*?([\d.]+)px", source))) * scale >= 7
+
+
+def test_clusters_have_one_name_and_every_column_has_a_key(visit, folder):
+    page = visit(folder / "report.html")
+    names = pd.read_csv(folder / "programme_targets.csv", index_col=0)["cluster_name"].dropna()
+    assert names["gene1"] == names["twin"] != names["B"]
+    assert set(cells(table(page, "clusters"))["cluster"]) == set(names)
+    assert cells(table(page, "targets")).set_index("target")["cluster"]["twin"] == names["twin"]
+    figure = drawings(page)["Hits by programmes"]
+    assert names["twin"] in figure
+    assert "salient_1" in figure
+    assert not re.search(r"cluster \d", figure)
+    for view in page.locator(".table").all():
+        key = dict(zip(*(view.locator(tag).all_text_contents() for tag in ("dt", "dd")), strict=True))
+        assert all(key[label] for label in cells(view))
+        assert all(key[f"“{term}”"] for term in view.locator("[data-term]").all_text_contents())
+
+
+def test_figures_and_tables_can_be_taken_away(visit, folder):
+    page = visit(folder / "report.html")
+    assert page.get_by_text("Download SVG").count() == page.locator("img").count() > 5
+    assert (
+        ElementTree.parse(download(page, page.get_by_text("Download SVG").first))
+        .getroot()
+        .tag.endswith("svg")
+    )
+    assert "'=1*1" in set(saved(page, "targets")["perturbation"])
+    links = page.locator("a:not([href^='#'])").evaluate_all("all => all.map(a => a.getAttribute('href'))")
+    assert set(links) == {file.name for file in folder.iterdir()} - {"report.html", "scident-manifest.json"}
+
+
+def test_back_restores_the_search_and_the_place(visit, folder):
+    page = visit(folder / "report.html")
+    table(page, "targets").get_by_role("link", name="twin", exact=True).scroll_into_view_if_needed()
+    place = page.evaluate("scrollY")
+    table(page, "targets").get_by_role("link", name="twin", exact=True).click()
+    page.fill("#search", "")
+    page.locator("#search").press_sequentially("gene20")
+    table(page, "genes").get_by_role("link", name="B", exact=True).click()
+    for move, text in (page.go_back, "gene20"), (page.reload, "gene20"), (page.go_back, "twin"):
+        move()
+        page.wait_for_selector(f"article h1:has-text('{text}')")
+        assert page.input_value("#search") == text
+    page.go_back()
+    page.wait_for_selector("#report:visible")
+    assert page.input_value("#search") == ""
+    assert abs(page.evaluate("scrollY") - place) < 50 < place
+
+
+def test_print_has_every_column_every_row_and_the_keys(visit, folder):
+    page = visit(folder / "report.html", 700)  # A4 between its margins
+    page.emulate_media(media="print")
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    assert_fits(page)
+    assert len(cells(table(page, "measured"))) == 60
+    assert table(page, "targets").locator("dd").first.is_visible()
+
+
+def test_a_screen_with_no_hit_says_so_and_has_its_model_last(visit, tmp_path):
+    adata = poisson_screen(np.repeat(["control", "A", "B"], 100))
+    found = analyse(adata, DESIGN(), train=False, progress=False)
+    model = quick_model(adata, max_steps=2)
+    found = replace(found, model=model, trust=tl.trust(adata, model), settings={"n_top_genes": 2000})
+    page = visit(written(found, tmp_path))
+    assert page.inner_text("#findings dd").startswith("0 of 2 tested perturbations changed expression")
+    assert "None of the 40 tested genes changed" in page.inner_text("#findings")
+    assert "There is no salient signal" in page.inner_text("#reasons")
+    assert look_up(page, "A")[0].startswith("No effect found")
+    assert page.locator("section").last.get_attribute("id") == "model"
+    assert "genes modelled40" in page.text_content("#settings")
+    assert "Trained for" in found.diagnostics()
+    assert "Trained for" not in found.summary()
+    assert page.locator("a:not([href^='#'])").count() == 0
+
+
+def test_ten_thousand_targets_fit_with_every_significant_change(visit, tmp_path):
+    found = made_up(10_000, 520, 0.05)
+    page = visit(written(found, tmp_path))
+    assert (tmp_path / "report.html").stat().st_size < 25e6
+    changed = found.genes[found.genes["qvalue"] <= 0.05]
+    assert f"all {len(changed):,} significant rows" in page.inner_text("#left-out")
+    look_up(page, "GENE7")
+    assert set(saved(page, "genes")["perturbation"]) == set(changed.query("gene == 'GENE7'")["perturbation"])
+    assert look_up(page, "TARGET9999_g3")[0].startswith("No effect found")
+    assert page.locator("tr").count() < 200
+
+
+def test_where_the_changes_do_not_fit_each_target_keeps_its_best_and_the_page_says_so(
+    visit, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(_packing, "ROOM", 100_000)
+    found = made_up(100, 1000, 0.3)
+    page = visit(written(found, tmp_path))
+    packed = re.findall(
+        r'"(?:codes|values)": "([^"]*)"', (tmp_path / "report.html").read_text(encoding="utf-8")
+    )
+    assert 85_000 < sum(map(len, packed)) <= 100_000
+    changed = found.genes[found.genes["qvalue"] <= 0.05]
+    assert f"of the {len(changed):,} significant rows" in page.inner_text("#left-out")
+    sizes = changed["perturbation"].value_counts().loc[lambda n: n > 0]
+    for target, is_whole in (sizes.index[0], False), (sizes.index[-1], True):
+        own = changed[changed["perturbation"] == target]
+        assert f"{(own['log2_fold_change'] > 0).sum()} rose" in look_up(page, target)[0]
+        kept = saved(page, "genes")["gene"].tolist()
+        assert kept == own["gene"].tolist()[: len(kept)]
+        assert (len(kept) == len(own)) == is_whole

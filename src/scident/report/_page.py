@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import base64
-import io
 import os
 import platform
 import tomllib
-import warnings
 from collections.abc import Collection, Mapping
 from importlib.metadata import version
 from importlib.resources import files
@@ -15,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 from matplotlib import pyplot as plt
-from matplotlib.axes import Axes
 
 from scident import pl
 from scident._files import new_file
 
+from ._figures import STYLE, image, named_clusters
 from ._findings import findings
 from ._listings import listings
 from ._packing import pack
@@ -28,8 +25,6 @@ if TYPE_CHECKING:
     from ._results import Results
 
 _PACKAGES = ("scident", "scvi-tools", "torch", "anndata", "scanpy", "numpy", "scipy", "pandas")
-# Text stays text, which the browser draws in any script. The salt makes equal figures equal files.
-_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "scident", "font.size": 11}
 _DRAWN_TARGETS = 20
 
 
@@ -69,7 +64,7 @@ def render(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["image"] = _image
+    environment.filters["image"] = image
     key = tomllib.loads((files(__package__) / "page" / "tables.toml").read_text(encoding="utf-8"))
     found = listings(results)
     layouts = {name: _layout(key, name, beside) for name in found}
@@ -77,11 +72,12 @@ def render(
     tables = {name: layouts[name] | table for name, table in pack(found, kinds, results.fdr).items()}
     targets = found["targets"].rows
     drawn = targets["perturbation"][targets["n_genes"].nlargest(_DRAWN_TARGETS).index]
-    with plt.style.context(["default", _STYLE]), plt.ioff():
+    with plt.style.context(["default", STYLE]), plt.ioff():
         return environment.get_template("page.html").render(
             title=title,
             r=results,
             pl=pl,
+            named_clusters=named_clusters,
             findings=findings(results),
             targets=targets,
             drawn_genes=results.genes[results.genes["perturbation"].isin(drawn)],
@@ -124,14 +120,3 @@ def _settings(results: Results, further: Mapping[str, object]) -> dict[str, obje
         recorded.pop("n_top_genes", None)
         recorded["genes modelled"] = model.summary_stats.n_vars
     return {name: value for name, value in recorded.items() if value is not None and value != []}
-
-
-def _image(drawn: Axes) -> str:
-    """Return a figure as the address of an image, in which a browser runs nothing."""
-    figure: Any = drawn.figure
-    stream = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(stream, format="svg", dpi=150, metadata={"Date": None})
-    plt.close(figure)
-    return "data:image/svg+xml;base64," + base64.b64encode(stream.getvalue()).decode()

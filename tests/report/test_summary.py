@@ -1,0 +1,55 @@
+"""The findings and the verdict."""
+
+from dataclasses import replace
+
+import pytest
+
+
+def test_the_summary_has_every_finding_and_caution_in_a_few_lines(results, folder):
+    lines = (folder / "summary.txt").read_text(encoding="utf-8").splitlines()
+    assert len(lines) <= 12
+    assert lines[0].startswith("6 of 8 tested perturbations changed expression")
+    assert "No test (few cells) for 1: rare." in lines[1]
+    assert "of 59 tested genes changed" in lines[2]
+    assert results.cautions()
+    assert {*results.findings(), *(f"Caution: {line}" for line in results.cautions())} < set(lines)
+
+
+def test_every_cluster_is_named(results):
+    clusters = results.programmes.clusters
+    [line] = [line for line in results.findings() if line.startswith("Hits that act alike")]
+    assert clusters.nunique() == 3
+    assert all(target in line for target in clusters.index)
+
+
+@pytest.mark.parametrize(
+    ("field", "change", "level", "words"),
+    [
+        ("fdr", lambda fdr: fdr, "sound", "no check found a fault"),
+        ("audit", lambda audit: replace(audit, concerns=["Odd."]), "care", "see the cautions"),
+        ("genes", lambda genes: genes.assign(unit="cell"), "care", "Provisional"),
+        ("self_check", lambda check: None, "care", "could not be checked"),
+        ("self_check", lambda check: check.assign(pvalue=0.01), "unsound", "Do not rely"),
+        ("self_check", lambda check: check.assign(n_genes_called=3), "unsound", "Do not rely"),
+        ("hits", lambda hits: hits.assign(pvalue=float("nan")), "unsound", "No conclusion"),
+    ],
+)
+def test_the_verdict_follows_the_checks(clean, field, change, level, words):
+    verdict = replace(clean, **{field: change(getattr(clean, field))}).verdict()
+    assert verdict.level == level
+    assert words in verdict.text
+
+
+def test_a_screen_in_which_no_own_gene_moved_may_have_failed(clean):
+    assert "fell in 1 of 1 cases" in " ".join(clean.verdict().checks)
+    unmoved = clean.guides.targets.assign(own_log2_fold_change=-0.01, own_qvalue=0.9)
+    failed = replace(clean, guides=replace(clean.guides, targets=unmoved))
+    assert failed.verdict().level == "care"
+    assert "may have failed" in failed.cautions()[0]
+
+
+def test_a_change_of_mix_is_a_finding_and_never_no_effect(results):
+    hits = results.hits.copy()
+    hits.loc["=1*1", "status"] = "change of mix"
+    [line] = [line for line in replace(results, hits=hits).findings() if "=1*1" in line]
+    assert line.startswith("1 perturbation changed the mix of cell types or states")
