@@ -203,10 +203,9 @@ def _doses(results: Results) -> str:
     drugs = results.doses.drugs
     parts = [f"{row.perturbation} ({_potency(row)})" for row in changed(drugs, results.fdr).itertuples()]
     untested = drugs[drugs["pvalue"].isna()].groupby("status", observed=True)["perturbation"]
-    return (
-        f"Expression followed the dose for {len(parts):,} of {counted(drugs['pvalue'].count(), 'tested drug')}"
-        f"{named(parts, 5, '; ')}."
-    ) + "".join(f" No test ({status}) for {some(names, 4)}." for status, names in untested)
+    share = f"{len(parts):,} of {counted(drugs['pvalue'].count(), 'tested drug')}"
+    reasons = "".join(f" No test ({status}) for {some(names, 4)}." for status, names in untested)
+    return f"Expression followed the dose for {share}{named(parts, 5, '; ')}.{reasons}"
 
 
 def _potency(drug: Any) -> str:

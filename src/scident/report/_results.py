@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
 from anndata import AnnData
@@ -13,7 +13,7 @@ from anndata import AnnData
 from scident._frame import Frame
 from scident.io import backing_files
 from scident.pp import GuideAssignment
-from scident.tl import Audit, Comparison, Guides, Programmes, Responders
+from scident.tl import Audit, Comparison, DoseResponse, Guides, Programmes, Responders
 
 from ._findings import findings
 from ._folder import claim
@@ -86,7 +86,7 @@ class Results:
     responders_by_group: pd.DataFrame | None = None
     activities_by_group: pd.DataFrame | None = None
     abundance: pd.DataFrame | None = None
-    doses: Any = None
+    doses: DoseResponse | None = None
     assignment: GuideAssignment | None = None
     adata: AnnData | None = None
     settings: Mapping[str, object] = field(default_factory=dict)
