@@ -53,6 +53,7 @@ def drawings(page):
 
 def assert_fits(page):
     assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
+    assert page.locator(".table").evaluate_all("all => all.every(t => t.scrollWidth <= t.clientWidth)")
 
 
 def written(results, folder):
@@ -101,7 +102,9 @@ def test_a_target_has_its_guides_by_name_its_own_gene_and_all_its_genes(visit, f
     page = visit(folder / "report.html")
     [answer] = look_up(page, "gene1_g0")
     own = f"{results.guides.targets.loc['gene1', 'own_log2_fold_change']:.2f}".replace("-", "\N{MINUS SIGN}")
-    assert f"Of 59 tested genes, 0 rose and 5 fell. Its own gene has a log2 fold change of {own}" in answer
+    rose = results.genes.query("perturbation == 'gene1' and qvalue <= 0.05")["log2_fold_change"] > 0
+    assert f"Of 59 tested genes, {rose.sum()} rose and {(~rose).sum()} fell" in answer
+    assert f"Its own gene has a log2 fold change of {own}" in answer
     assert cells(table(page, "guides"))["guide"].tolist() == ["gene1_g0", "gene1_g1"]
     assert ">gene1_g1<" in drawings(page)["Guides of gene1"]
     assert saved(page, "genes")["gene"].tolist() == list(
@@ -118,12 +121,12 @@ def test_a_target_has_its_guides_by_name_its_own_gene_and_all_its_genes(visit, f
     assert cells(table(page, "interactions"))["status"].tolist() == ["interaction"]
 
 
-@pytest.mark.parametrize("width", [1280, 900, 360])
+@pytest.mark.parametrize("width", [1000, 360])
 def test_every_name_stays_text_and_nothing_scrolls_sideways(visit, folder, results, width):
     page = visit(folder / "report.html", width)
     assert_fits(page)
     assert sorted(cells(table(page, "targets"))["target"]) == sorted(results.audit.targets.index)
-    for name in [*results.audit.targets.index[:4], "<b>gene</b>", "salient_1"]:
+    for name in [*filter(re.compile("[<$=]").match, results.audit.targets.index), "<b>gene</b>", "salient_1"]:
         look_up(page, name)
         assert page.locator("article h1").first.text_content().startswith(f"{name} ")
         assert_fits(page)

@@ -1,6 +1,6 @@
 // Showing some rows of a table: a page at a time, with a filter, sorting, a key and a download.
 
-const PAGE_ROWS = matchMedia("(max-width: 56rem)").matches ? 10 : 25;
+const PAGE_ROWS = matchMedia("(max-width: 60rem)").matches ? 10 : 25;
 const PRINTED_ROWS = 200;
 const LINKED = ["target", "gene", "protein", "programme", "cluster"];
 const LONG_WORD = /\S{19}/;
