@@ -204,7 +204,9 @@ def test_the_self_check_is_quiet_on_clean_controls_and_printed():
     assert (set(check["kind"]), len(check), set(check["n_cells"])) == ({"split controls"}, 20, {50})
     assert check["share_under_0.05"].mean() == pytest.approx(0.05, abs=0.012)
     assert stats.kstest(check["pvalue"], "uniform").pvalue > 0.01
-    assert f"{(check['pvalue'] < 0.05).sum()} had p under 0.05 (chance gives 1.0)" in results.summary()
+    assert (
+        f"{(check['pvalue'] < 0.05).sum()} had p under 0.05, where chance would give 1.0" in results.summary()
+    )
     noisy = check.assign(pvalue=0.01)
     assert "more false calls" in " ".join(type(results)(**vars(results) | {"self_check": noisy}).cautions())
     assert "more false calls" not in " ".join(results.cautions())

@@ -36,7 +36,7 @@ def findings(results: Results) -> list[Finding]:
 def _hits(results: Results) -> str:
     table = ranked(results)
     if not table["pvalue"].count():
-        return f"No {'perturbation' if results.doses is None else 'single dose'} could be tested."
+        return "No perturbation could be tested." if results.doses is None else ""
     hits = table.index[table["is_hit"]]
     order = ". From the largest effect" * (len(hits) > 1)
     return (

@@ -50,7 +50,13 @@ def verdict(results: Results) -> Verdict:
     """Weigh the checks. The model has no part in the tests, so its cautions do not count here."""
     unit = _unit(results)
     checks = [line for line in (_self_check(results), _UNITS.get(unit), _own_genes(results)) if line]
-    if not _n_tested(results):
+    n_targets = results.hits["pvalue"][results.hits["status"] != CONTROL_GUIDE].count()
+    n_drugs = 0 if results.doses is None else results.doses.drugs["pvalue"].count()
+    if n_drugs:
+        checks.append(
+            "A trend with dose had to exceed the scatter of wells. The self-check does not cover it."
+        )
+    if not n_targets and not n_drugs:
         return Verdict("unsound", "No conclusion: no perturbation could be tested.", [])
     if _too_many_false_calls(results):
         return Verdict("unsound", "Do not rely on these results: the controls give false hits.", checks)
@@ -59,7 +65,7 @@ def verdict(results: Results) -> Verdict:
             "Provisional: there are no replicates or control guides to tell effects from sample differences."
         )
         return Verdict("care", text, checks)
-    if results.self_check is None or not len(results.self_check):
+    if results.self_check is None or not len(results.self_check) or not n_targets:
         return Verdict("care", "Use with care: the rate of false calls could not be checked.", checks)
     if _screen_cautions(results):
         return Verdict(
@@ -71,11 +77,6 @@ def verdict(results: Results) -> Verdict:
 def cautions(results: Results) -> list[str]:
     """Return every reason for doubt: the gravest first, and the model's last."""
     return _screen_cautions(results) + _model_cautions(results)
-
-
-def _n_tested(results: Results) -> int:
-    n_drugs = 0 if results.doses is None else results.doses.drugs["pvalue"].count()
-    return results.hits["pvalue"][results.hits["status"] != CONTROL_GUIDE].count() + n_drugs
 
 
 def _unit(results: Results) -> str:
@@ -91,9 +92,9 @@ def _self_check(results: Results) -> str:
     kind = "control guides" if (check["kind"] == CONTROL_GUIDE).all() else "sets of controls"
     n_hits, n_with_genes = _false_calls(check)
     return (
-        f"Self-check: of {len(check):,} {kind} that were tested like targets, {n_hits:,} had p under 0.05 "
-        f"(chance gives {_LEVEL * len(check):.1f}) and {n_with_genes:,} had a changed gene (chance gives up "
-        f"to {results.fdr * len(check):.1f})."
+        f"Self-check: {len(check):,} {kind} were tested like targets. {n_hits:,} had p under 0.05, where "
+        f"chance would give {_LEVEL * len(check):.1f} on average, and {n_with_genes:,} had a changed gene, "
+        f"where it would give up to {results.fdr * len(check):.1f}."
     )
 
 

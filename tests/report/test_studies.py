@@ -1,0 +1,36 @@
+"""The page of a study with doses, and of one with groups of cells."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from browsing import assert_fits, cells, drawings, look_up, table, written
+from support import DESIGN, poisson_screen
+
+from scident import analyse, tl
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_drug_has_its_curve_though_no_single_dose_can_be_tested(visit, tmp_path):
+    wells = [("control", 0)] * 6 + [(drug, 3**k) for drug in ("<Dex>", "inert") for k in range(7)]
+    well = np.repeat(np.arange(len(wells)), 40)
+    drug, dose = (np.array(values)[well] for values in zip(*wells, strict=True))
+    effect = np.log1p(np.outer(2 * (drug == "<Dex>") * dose / (dose + 30), np.arange(40) < 5))
+    adata = poisson_screen(drug, effect, dose=[f"{value} nM" for value in dose], well=well)
+    design = DESIGN(dose_key="dose", replicate_key="well", size_factor_key="size")
+    found = analyse(adata, design, train=False, progress=False)
+    found = replace(found, doses=tl.dose_response(adata, design))
+    ec50 = found.doses.drugs.set_index("perturbation")["ec50"]["<Dex>"]
+    assert f"1 of 2 tested drugs: <Dex> (EC50 {ec50:.2g} nM" in found.findings()[0]
+    assert found.verdict().level == "care"
+
+    page = visit(written(found, tmp_path), 1000)
+    assert page.locator("#doses img").count() == 1
+    assert look_up(page, "<dex>")[0].startswith("EC50 found")
+    assert float(cells(table(page, "dose_drugs"))["EC50"][0]) == pytest.approx(ec50, rel=0.005)
+    assert drawings(page)["<Dex> by dose"].count("<circle") == 7
+    assert len(cells(table(page, "dose_points"))) == 7
+    assert_fits(page)
+    assert look_up(page, "gene0") == ["It follows the dose of 1 of 2 tested drugs."]
+    assert "gene0 with <Dex>" in drawings(page)
