@@ -33,7 +33,7 @@ class Listing:
 
 
 def listings(results: Results) -> dict[str, Listing]:
-    """Return the tables that have rows. The earlier ones have the first claim to the page's room."""
+    """Return the tables that have rows."""
     fdr = results.fdr
     programmes = results.programmes
     frames = {

@@ -15,6 +15,7 @@ from matplotlib import pyplot as plt
 
 from scident import pl
 from scident._files import new_file
+from scident.pl._style import BLUE, GREY, RED
 
 from ._figures import STYLE, image, named_clusters
 from ._findings import findings
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     from ._results import Results
 
 _PACKAGES = ("scident", "scvi-tools", "torch", "anndata", "scanpy", "numpy", "scipy", "pandas")
-_DRAWN_TARGETS = 20
 
 
 def write(
@@ -70,8 +70,6 @@ def render(
     layouts = {name: _layout(key, name, beside) for name in found}
     kinds = {name: _kinds(layout) for name, layout in layouts.items()}
     tables = {name: layouts[name] | table for name, table in pack(found, kinds, results.fdr).items()}
-    targets = found["targets"].rows
-    drawn = targets["perturbation"][targets["n_genes"].nlargest(_DRAWN_TARGETS).index]
     with plt.style.context(["default", STYLE]), plt.ioff():
         return environment.get_template("page.html").render(
             title=title,
@@ -79,10 +77,14 @@ def render(
             pl=pl,
             named_clusters=named_clusters,
             findings=findings(results),
-            targets=targets,
-            drawn_genes=results.genes[results.genes["perturbation"].isin(drawn)],
+            targets=found["targets"].rows,
             tables=tables,
-            terms=key["terms"],
+            data={
+                "tables": tables,
+                "terms": key["terms"],
+                "colours": {"up": RED, "down": BLUE, "none": GREY},
+                "knowsAllGenes": results.adata is not None,
+            },
             files={name: text for name, text in key["files"].items() if name in beside},
             settings=_settings(results, settings or {}),
             versions={"Python": platform.python_version()} | {name: version(name) for name in _PACKAGES},

@@ -1,7 +1,7 @@
 // The figures of a look-up, drawn as SVG that stands by itself.
 
 const WIDTH = 400;
-const COLOURS = { up: "#c0392b", down: "#1f6fb2", none: "#8a8f98", ink: "#1c2128" };
+const COLOURS = { ...contents.colours, ink: "black" };
 const CHART_ROWS = 20;
 const NAMED_GENES = 10;
 

@@ -48,8 +48,8 @@ class Table {
   }
 }
 
-const screen = JSON.parse(document.getElementById("data").textContent);
+const contents = JSON.parse(document.getElementById("data").textContent);
 document.getElementById("data").remove();
 const tables = {};
-for (const name of screen.order) tables[name] = await Table.unpack(name, screen.tables[name]);
-delete screen.tables;
+for (const [name, packed] of Object.entries(contents.tables)) tables[name] = await Table.unpack(name, packed);
+delete contents.tables;

@@ -53,7 +53,7 @@ function article({ kind, name }) {
 }
 
 function nothingFound(text) {
-  const gene = screen.knowsAllGenes ? "Not measured: the data have no gene" : "Not tested: there is no tested gene";
+  const gene = contents.knowsAllGenes ? "Not measured: the data have no gene" : "Not tested: there is no tested gene";
   return html("p", { class: "box answer" }, `${gene} named “${text}”, and no target or guide has that name. A gene may go by another symbol.`);
 }
 

@@ -35,7 +35,7 @@ function cell(table, column, row) {
   return html("td", { "data-label": column.label, class: long ? "long" : compact ? "compact" : null }, content);
 }
 
-const meaning = (term) => (Object.hasOwn(screen.terms, term) ? screen.terms[term] : null);
+const meaning = (term) => (Object.hasOwn(contents.terms, term) ? contents.terms[term] : null);
 
 function key(table, columns, rows) {
   const entries = columns.flatMap((column) => {
