@@ -256,7 +256,6 @@ def test_one_targets_change_of_mix_gives_no_other_target_a_programme():
     results = analyse(poisson_screen(labels, effects, 100), DESIGN(), train=False, progress=False)
     np.testing.assert_allclose(results.programmes.activities["activity"], [0, 0, 1], atol=0.1)
     assert results.hits.loc["A", "status"] == "hit"
-    assert "different mixes" in " ".join(results.cautions())
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -138,7 +138,7 @@ def _n_targets(tests: pd.DataFrame, genes: pd.Index) -> pd.Series:
 def _identifiers(var: pd.DataFrame) -> np.ndarray:
     columns = var.columns[var.columns.astype(str).str.fullmatch(_ID_COLUMN)]
     identifiers = np.asarray(var[columns[0]] if len(columns) else var.index, object)
-    return np.where(identifiers == np.asarray(gene_symbols(var), object), None, identifiers)
+    return np.where(identifiers == np.asarray(gene_symbols(var), object), np.nan, identifiers)
 
 
 def _guides(results: Results) -> pd.DataFrame | None:
