@@ -112,11 +112,14 @@ def scores(table, truth):
     false = (table["called"] & ~changed).groupby(table["seed"]).sum()
     calls = table["called"].groupby(table["seed"]).sum()
     pvalues = table.loc[~changed, "pvalue"].dropna() if "pvalue" in table else []
+    # Methods are compared fairly only at one rate of false calls.
+    strict = table["pvalue"][changed] <= np.quantile(pvalues, 0.01) if len(pvalues) else []
     return {
         "runs": len(calls),
         "power": f"{table['called'][changed].sum() / len(calls):.0%}" if changed.any() else "",
         "false discovery rate": f"{(false / np.maximum(calls, 1)).mean():.1%}",
         "unchanged types with p under 0.05": f"{(pvalues < 0.05).mean():.1%}" if len(pvalues) else "",
+        "power when 1% of those pass": f"{strict.sum() / len(calls):.0%}" if len(strict) else "",
     }
 
 
@@ -151,7 +154,7 @@ def nulls():
 def power():
     """One of the ten types rises or falls."""
     milo = {"Milo": 60}
-    both = milo | {"scCODA": 10}
+    both = milo | {"scCODA": 6}
     cases = {
         "donors, 4 v 4, four-fold": Case(partial(split_donors, n_each=4), 4, both),
         "donors, 2 v 2, four-fold": Case(partial(split_donors, n_each=2), 4, milo),

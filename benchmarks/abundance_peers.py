@@ -62,6 +62,7 @@ def sccoda(cells):
 if __name__ == "__main__":
     method, source, target = sys.argv[1:]
     test = {"Milo": milo, "scCODA": sccoda}[method]
-    experiments = pd.read_csv(source, dtype=str).rename(index=str).groupby(["case", "seed"])
-    tables = [test(cells).assign(case=case, seed=seed) for (case, seed), cells in experiments]
-    pd.concat(tables).to_csv(target, index=False)
+    tables = []
+    for (seed, case), cells in pd.read_csv(source, dtype=str).rename(index=str).groupby(["seed", "case"]):
+        tables.append(test(cells).assign(case=case, seed=seed))
+        pd.concat(tables).to_csv(target, index=False)

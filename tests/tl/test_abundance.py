@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from anndata import AnnData
 from scipy import stats
-from support import DESIGN, untrained
+from support import DESIGN, poisson_screen, untrained
 
 from scident import tl
 from scident._effects import Engine
@@ -73,7 +73,7 @@ def test_untidy_labels_give_the_table_of_clean_ones(cells):
 def test_shares_that_the_experimenter_chose_are_not_tested(cells, role):
     cells.obs["sample"] = cells.obs["type"] + cells.obs["lane"].astype(str)
     cells.obs.loc[["0", "400"], "type"] = "T"  # strays
-    with pytest.warns(UserWarning, match="Each value of 'sample' holds one value of groupby='type'"):
+    with pytest.warns(UserWarning, match="Each value of 'sample' holds cells of one group"):
         table = tl.abundance(cells, DESIGN(**{role: "sample"}), groupby="type")
     assert set(table["status"]) == {"set by design"}
     assert table["pvalue"].isna().all()
@@ -89,7 +89,7 @@ def test_a_drug_that_converts_nearly_every_cell_is_tested():
 
 def test_one_group_gives_an_empty_table(cells):
     full = tl.abundance(cells, DESIGN(), groupby="type")
-    with pytest.warns(UserWarning, match="All cells have the same value"):
+    with pytest.warns(UserWarning, match="under two values"):
         table = tl.abundance(cells, DESIGN(), groupby="type", indices=cells.obs["type"] == "M")
     assert table.empty
     assert table.columns.equals(full.columns)
@@ -99,9 +99,9 @@ def test_one_group_gives_an_empty_table(cells):
     ("groupby", "message"),
     [
         ("Type", "not in adata.obs, which has: 'type'"),
-        ("perturbation", "says how the cells were perturbed"),
-        ("depth", "cut this one into bins"),
-        ("blank", "has no value"),
+        ("perturbation", "says what each cell got"),
+        ("depth", "has 1,725 different values"),
+        ("blank", "has 0 different values"),
     ],
 )
 def test_a_column_that_holds_no_groups_is_refused(cells, groupby, message):
@@ -109,6 +109,24 @@ def test_a_column_that_holds_no_groups_is_refused(cells, groupby, message):
     cells.obs["blank"] = np.nan
     with pytest.raises(ValueError, match=message):
         tl.abundance(cells, DESIGN(), groupby=groupby)
+
+
+def test_with_no_labels_the_kinds_of_the_controls_are_the_groups():
+    kind = np.r_[np.arange(800) % 4, np.arange(300) % 4, np.zeros(200, int)]
+    labels = np.where(np.arange(len(kind)) < 800, "control", "drug")
+    adata = poisson_screen(labels, 1.5 * (kind[:, None] == np.arange(80) // 10), 80, cell_type=kind)
+    found = tl.abundance(adata, DESIGN())
+    labelled = tl.abundance(adata, DESIGN(), groupby="cell_type")
+    assert found["group"].str.fullmatch(r"kind \d \(gene\d+, gene\d+, gene\d+\)").all()
+    assert sorted(found["status"]) == sorted(labelled["status"]) == ["no change found"] * 3 + ["up"]
+    assert sorted(found["share"]) == pytest.approx(sorted(labelled["share"]), abs=0.01)
+    declared = tl.abundance(adata, DESIGN(categorical_covariate_keys="cell_type"))
+    pd.testing.assert_frame_equal(declared, labelled)
+
+
+def test_cells_of_one_kind_give_an_empty_table(cells):
+    with pytest.warns(UserWarning, match="No distinct kinds of cell"):
+        assert tl.abundance(cells, DESIGN()).empty
 
 
 def test_kangs_monocytes_are_found_when_raised_and_not_before(shared):

@@ -12,11 +12,11 @@ from anndata import AnnData
 from scident._arguments import require_rate
 from scident._effects import Engine, MixTests, mix_tests, qvalues
 from scident._keys import FEW_CELLS, OK
-from scident._labels import as_list, clean_labels, obs_column
-from scident._screen import Design, Layout, dense, membership
+from scident._labels import as_list, clean_labels
+from scident._screen import Design, Layout, dense, group_labels, membership
 from scident._selection import Cells
 
-from ._inputs import DesignOrModel, given_design
+from ._inputs import DesignOrModel, engine_of, given_design
 
 UP = "up"
 DOWN = "down"
@@ -37,7 +37,6 @@ _COLUMNS = [
     "unit",
     "status",
 ]
-_MAX_GROUPS = 500
 # Samples hold one group each if, but for stray cells, they are this much less mixed than all together.
 _NESTED = 0.05
 
@@ -46,7 +45,7 @@ def abundance(
     adata: AnnData,
     model: DesignOrModel,
     *,
-    groupby: str,
+    groupby: str | None = None,
     fdr: float = 0.05,
     indices: Cells = None,
 ) -> pd.DataFrame:
@@ -67,7 +66,7 @@ def abundance(
         A :class:`scident.Design`, or a model, whose design is used.
     groupby
         The ``obs`` column with each cell's group. Cells with none are left out. If it is a covariate of the
-        design, it is not adjusted for here.
+        design, it is not adjusted for here. By default, the groups are kinds of cell found in the controls.
     fdr
         The false discovery rate, over the whole table, at which a change is called.
     indices
@@ -104,20 +103,26 @@ def abundance(
     2     T               0.0  no change found
     """
     require_rate(fdr=fdr)
-    design = _without(given_design(model), groupby)
-    layout = Layout(adata, design, model.screen.rows if isinstance(model, Engine) else indices)
-    groups = _read_groups(adata, groupby, layout.rows)
-    reason = f"All cells have the same value of groupby={groupby!r}."
+    if groupby is None:
+        kinds = engine_of(adata, model, indices).kinds
+        layout = kinds.layout
+        groups = kinds.names
+        reason = "No distinct kinds of cell were found in the controls. If you have labels, pass groupby."
+    else:
+        design = _without(given_design(model), groupby)
+        layout = Layout(adata, design, model.screen.rows if isinstance(model, Engine) else indices)
+        groups = group_labels(adata, design, groupby)[layout.rows].remove_unused_categories()
+        reason = f"groupby={groupby!r} has under two values among these cells."
     if len(groups.categories) < 2:
         warnings.warn(f"There are no shares to compare. {reason}", stacklevel=2)
         return pd.DataFrame(columns=_COLUMNS).astype({"n_cells": int} | dict.fromkeys(_COLUMNS[3:9], float))
 
     tests = mix_tests(layout, groups.codes.astype(int))
-    if groupby is not None and (key := _nested_in(adata, layout, groups)) is not None:
+    if (key := _nested_in(adata, layout, groups)) is not None:
         warnings.warn(
-            f"Each value of {key!r} holds one value of groupby={groupby!r}, so the design set their shares, "
-            f"and they are not tested. If {key!r} is a finer label for the cells, and no batch or sample, "
-            "leave it out of the design.",
+            f"Each value of {key!r} holds cells of one group, so the design set the groups' shares, and they "
+            f"are not tested. If {key!r} is a label for the cells, and no batch or sample, leave it out of "
+            "the design.",
             stacklevel=2,
         )
         tests = tests._replace(status=np.full(len(layout.targets), SET_BY_DESIGN, object))
@@ -126,11 +131,6 @@ def abundance(
 
 def _without(design: Design, groupby: str) -> Design:
     """Return the design with no adjustment for the groups, which would leave nothing to test."""
-    if groupby in (design.perturbation_key, design.guide_key):
-        raise ValueError(
-            f"groupby={groupby!r} says how the cells were perturbed. Name a column that says what they are, "
-            "such as the cell type."
-        )
     return replace(
         design,
         categorical_covariate_keys=[key for key in design.categorical_covariate_keys if key != groupby],
@@ -138,23 +138,10 @@ def _without(design: Design, groupby: str) -> Design:
     )
 
 
-def _read_groups(adata: AnnData, groupby: str, rows: np.ndarray) -> pd.Categorical:
-    groups = clean_labels(obs_column(adata, "groupby", groupby).iloc[rows])
-    n_groups = len(groups.categories)
-    if n_groups == 0:
-        raise ValueError(f"groupby={groupby!r} has no value for any of these cells. Fill it in.")
-    if n_groups > min(_MAX_GROUPS, len(rows) / 2):
-        raise ValueError(
-            f"groupby={groupby!r} has {n_groups:,} values in {len(rows):,} cells, as a measurement or a "
-            "barcode would. Name a column of labels, or cut this one into bins with pandas.cut."
-        )
-    return groups
-
-
 def _nested_in(adata: AnnData, layout: Layout, groups: pd.Categorical) -> str | None:
     """Return the design's column, if any, of which each value holds one group."""
     cells = membership(groups.codes.astype(int), len(groups.categories))
-    for key in [*as_list(layout.design.replicate_key), *layout.design.factor_keys]:
+    for key in [*as_list(layout.design.replicate_key), *layout.factors]:
         samples = clean_labels(adata.obs[key].iloc[layout.rows])
         samples = membership(samples.codes.astype(int), len(samples.categories))
         # The controls decide, since a perturbation may well turn nearly all of its cells into one kind.
