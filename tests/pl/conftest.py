@@ -66,6 +66,7 @@ def tables():
         activities = _tests(perturbation=targets, group=GROUPS, programme=["salient_1", "salient_2"])
         activities = activities.rename(columns={"log2_fold_change": "activity"})
         by_group = _differs(_effects(perturbation=targets, group=GROUPS), "perturbation")
+        by_group["strength"] = by_group["effect"] / 3
         return SimpleNamespace(
             hits=hits,
             genes=_tests(perturbation=targets, gene=genes),

@@ -121,23 +121,24 @@ def test_the_plain_figures_keep_the_groups_of_a_table_apart(tables, read):
     )
 
 
-def test_the_two_parts_of_a_shift_add_up_and_a_doubtful_split_is_faded(tables, read):
+def test_the_two_parts_of_a_shift_add_up_and_a_doubtful_split_has_no_bar(tables, read):
     hits = tables().hits
-    hits.loc["T1", "change"] = "cannot tell"
-    ax = pl.mix(hits, ["T0", "T7", "T1"])
+    hits.loc["T2", ["change", "mix_share"]] = "cannot tell", np.nan
+    ax = pl.mix(hits, ["T0", "T7", "T1", "T2"])
     mixed, within = ax.containers
     assert_allclose(mixed.datavalues, 100 * hits.loc[["T0", "T1"], "mix_share"])
     assert_allclose([bar.get_x() + bar.get_width() for bar in within], 100)
     assert [bar.get_center()[1] for bar in mixed] == pytest.approx([0, 2])
-    assert read.notes(ax) == ["mix", "few cells", "cannot tell"]
-    assert [bar.get_facecolor()[3] < 1 for bar in mixed] == [False, True]
+    assert read.notes(ax) == ["mix", "few cells", "within kinds", "cannot tell"]
     assert set(read.rows(pl.mix(hits))) == set(hits.dropna(subset="change").index)
 
 
 def test_a_few_responses_by_group_have_intervals_and_are_filled_if_significant(tables, read):
     made = tables()
-    drawn = read.points(pl.groups(made.hits_by_group, "T2"))
-    assert_allclose(drawn[ENDS], made.hits_by_group.loc["T2"].loc[drawn.index, EFFECT])
+    ax = pl.groups(made.hits_by_group, "T2")
+    own = made.hits_by_group.loc["T2"].loc[read.rows(ax)]
+    assert_allclose(read.points(ax)[ENDS], own[EFFECT])
+    assert [float(note.split()[-1]) for note in read.notes(ax)] == own["strength"].round(2).tolist()
     genes = made.genes_by_group.query("perturbation == 'T1' and gene in ['g2', 'g5']")
     ax = pl.groups(made.genes_by_group, "T1", genes=["g2", "g5"], fdr=0.3)
     assert_allclose(read.points(ax)[ENDS], wald(genes))
@@ -154,7 +155,7 @@ def test_many_responses_by_group_are_a_heat_map_of_those_that_differ_most(tables
     drawn = read.colours(ax)
     differs = table.groupby("perturbation", observed=True)["qvalue_differs"].first().nsmallest(6)
     assert drawn.index.tolist() == [target + " *" * (q <= 0.05) for target, q in differs.items()]
-    assert_allclose(drawn, table["effect"].unstack().loc[differs.index, drawn.columns])
+    assert_allclose(drawn, table["strength"].unstack().loc[differs.index, drawn.columns])
     hits = table.loc[differs.index.tolist()].query("status == 'hit'").index
     assert {(target.rstrip(" *"), group) for target, group in read.dots(ax)} == set(hits)
 

@@ -16,10 +16,10 @@ from scident._labels import Labels
 
 from ._marks import estimates, symbol
 from ._panel import canvas, title_and_key
-from ._style import ACTIVITY, FOLD_CHANGE, GREY, SERIES, short, with_interval
+from ._style import ACTIVITY, FOLD_CHANGE, GREY, SERIES, STRENGTH, short, with_interval
 from ._tables import named, named_genes, require_result, rows_of
 
-_MEASURES = {"drug": "r.m.s. log2 fold change", "gene": FOLD_CHANGE, "programme": ACTIVITY}
+_MEASURES = {"drug": STRENGTH, "gene": FOLD_CHANGE, "programme": ACTIVITY}
 _MAX_TICKS = 5
 # The EC50s are drawn above each other in a strip over the dose axis, each with this share of the panel.
 _STRIP = 0.045

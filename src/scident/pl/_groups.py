@@ -14,7 +14,7 @@ from scident._labels import Labels
 
 from ._marks import estimates, heat_map, intervals, symbol, zero_line
 from ._panel import ROW, canvas, name_rows, note_rows, rows_height, stripe_rows, title_and_key
-from ._style import ACTIVITY, DISTANCE, FOLD_CHANGE, SERIES, count, short, with_interval
+from ._style import ACTIVITY, DISTANCE, FOLD_CHANGE, SERIES, STRENGTH, count, short, with_interval
 from ._tables import flat, named, named_genes, named_targets, rows_of, wide
 
 
@@ -40,7 +40,9 @@ def groups(
     """Draw a response in each group of cells: targets' effects, genes' fold changes or programme activities.
 
     Up to four responses are drawn as points with 95% intervals, and more as a heat map. A star marks a
-    response that differs between the groups.
+    response that differs between the groups. A target's effect is in each group's own standard deviations,
+    so its ``strength``, the root mean square (r.m.s.) log2 fold change, is the number to compare. That is
+    what the heat map shows, and it is written beside the points of a single target.
 
     Parameters
     ----------
@@ -106,7 +108,10 @@ def _leading(table: pd.DataFrame, response: pd.Series, n_rows: int) -> pd.Index:
 def _measured(table: pd.DataFrame, fdr: float) -> tuple[pd.DataFrame, _Measure]:
     """Add each row's estimate, and whether it is significant."""
     if "effect" in table:
-        return estimates(table, "effect").assign(found=table["status"] == HIT), _Measure(DISTANCE, HIT, False)
+        table = estimates(table, "effect").assign(found=table["status"] == HIT)
+        if table["response"].nunique() <= len(SERIES):
+            return table, _Measure(DISTANCE, HIT, signed=False)
+        return table.assign(value=table["strength"]), _Measure(STRENGTH, HIT, signed=False)
     if "activity" in table:
         table = estimates(table, "activity")
         return table.assign(found=table["low"] * table["high"] > 0), _Measure(ACTIVITY, "interval excludes 0")
@@ -175,7 +180,10 @@ def _by_group(ax: Axes | None, table: pd.DataFrame, measure: _Measure, noun: str
             key.append(symbol(f"filled: {measure.found}"))
         stripe_rows(ax, len(rows))
         tested = table["group"][table["value"].notna()]
-        note_rows(ax, np.where(rows.isin(tested), "", "not tested"))
+        notes = [""] * len(rows)
+        if "strength" in table and len(names) == 1:
+            notes = [f"strength {strength:.2f}" for strength in table["strength"]]
+        note_rows(ax, np.where(rows.isin(tested), notes, "not tested"))
         if measure.signed:
             zero_line(ax)
         else:

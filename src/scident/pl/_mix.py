@@ -13,17 +13,14 @@ from ._panel import canvas, name_rows, note_rows, rows_height, title_and_key
 from ._style import BLUE, RED, count
 from ._tables import flat, in_turns, named_targets, rows_of
 
-_CANNOT_TELL = "cannot tell"
-_FADED = 0.35
-
 
 def mix(
     table: pd.DataFrame, perturbations: Labels | None = None, *, max_rows: int = 30, ax: Axes | None = None
 ) -> Axes:
     """Split each hit's shift into a change in the mix of cells, and a change within cells of one kind.
 
-    The bars are estimates. The verdict beside each says which part is significant, and a bar is faded if the
-    data cannot tell.
+    The bars are estimates. The verdict beside each says which part is significant. Where the data cannot tell
+    the two apart, there is no bar.
 
     Parameters
     ----------
@@ -51,17 +48,9 @@ def mix(
     with canvas(ax, rows_height(len(shown))) as ax:
         name_rows(ax, shown["perturbation"], "target")
         if len(rows):
-            of_mix = ax.barh(rows, share[rows], color=BLUE, label="change of mix")
-            within = ax.barh(
-                rows, 100 - share[rows], left=share[rows], color=RED, label="within kinds of cell"
-            )
-        ax.set(xlim=(0, 100), xlabel="part of the whole shift (%)")
-        # The key copies the bars' colours, so it comes before any is faded.
-        title_and_key(
-            ax, f"Kind of change: {count(shown['change'].count(), len(changed), 'changed targets')}"
-        )
-        for bar in np.flatnonzero(verdicts.iloc[rows] == _CANNOT_TELL):
-            of_mix[bar].set_alpha(_FADED)
-            within[bar].set_alpha(_FADED)
+            ax.barh(rows, share[rows], color=BLUE, label="change of mix")
+            ax.barh(rows, 100 - share[rows], left=share[rows], color=RED, label="within kinds of cell")
         note_rows(ax, verdicts)
+        ax.set(xlim=(0, 100), xlabel="part of the whole shift (%)")
+        title_and_key(ax, f"Mix: {count(shown['change'].count(), len(changed), 'targets with a change')}")
     return ax

@@ -21,6 +21,7 @@ PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 FOLD_CHANGE = "log2 fold change from controls"
 DISTANCE = "distance from controls (s.d.)"
 SHIFT = "shift from controls (steps)"
+STRENGTH = "r.m.s. log2 fold change"
 ACTIVITY = "programme activity"
 
 _MAX_CHARACTERS = 60
