@@ -17,6 +17,8 @@ from ._panel import ROW, canvas, name_rows, note_rows, rows_height, stripe_rows,
 from ._style import ACTIVITY, DISTANCE, FOLD_CHANGE, SERIES, STRENGTH, count, short, with_interval
 from ._tables import flat, named, named_genes, named_targets, rows_of, wide
 
+_RATIO = "log2 change in ratio to others"
+
 
 @dataclass(frozen=True)
 class _Measure:
@@ -124,7 +126,8 @@ def abundance(
 ) -> Axes:
     """Draw how much more or less abundant each group of cells is under each target.
 
-    Up to four targets are drawn as points with 95% intervals, and more as a heat map.
+    The change is that of a group's ratio to the groups that kept their proportions, so one group's growth is
+    not drawn as every other's fall. Up to four targets are points with 95% intervals, and more a heat map.
 
     Parameters
     ----------
@@ -144,7 +147,7 @@ def abundance(
         response=shown["perturbation"], name=shown["perturbation"], found=shown["status"].isin(["up", "down"])
     )
     title = f"Abundance: {count(best.index.isin(targets).sum(), len(best), 'tested targets')}"
-    return _by_group(ax, shown, _Measure(FOLD_CHANGE, "significant"), "target", title)
+    return _by_group(ax, shown, _Measure(_RATIO, "significant"), "target", title)
 
 
 def _by_group(ax: Axes | None, table: pd.DataFrame, measure: _Measure, noun: str, title: str) -> Axes:
@@ -183,7 +186,10 @@ def _by_group(ax: Axes | None, table: pd.DataFrame, measure: _Measure, noun: str
         notes = [""] * len(rows)
         if "strength" in table and len(names) == 1:
             notes = [f"strength {strength:.2f}" for strength in table["strength"]]
-        note_rows(ax, np.where(rows.isin(tested), notes, "not tested"))
+        if len(names) == 1 and "status" in table:
+            note_rows(ax, np.where(rows.isin(tested), notes, table["status"]))
+        else:
+            note_rows(ax, np.where(rows.isin(tested), notes, "not tested"))
         if measure.signed:
             zero_line(ax)
         else:
