@@ -170,3 +170,14 @@ def test_abundance_shows_the_change_of_each_group(tables, read):
     changes = table.set_index(["perturbation", "group"])
     assert_allclose(read.colours(ax), changes["log2_fold_change"].unstack().loc[read.rows(ax)])
     assert read.dots(ax) == set(changes.query("qvalue <= 0.05").index)
+
+
+def test_a_change_of_mix_within_a_group_has_its_own_mark(tables, read):
+    table = tables().hits_by_group
+    table.loc[("T2", "Mono"), "status"] = "change of mix"
+    ax = pl.groups(table, "T2")
+    (half,) = (line for line in ax.lines if line.get_fillstyle() == "left")
+    assert half.get_xdata() == table.loc[("T2", "Mono"), "effect"]
+    assert "half: change of mix" in read.key(ax)
+    ax = pl.groups(table, [f"T{k}" for k in range(5)])
+    assert (ax.lines[1].get_label(), ax.lines[1].get_xydata().tolist()) == ("change of mix", [[1, 2]])

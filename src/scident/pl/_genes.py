@@ -80,7 +80,7 @@ def genes(
         change.rename_axis(index=row_noun(part), columns=feature),
         title=f"{feature.capitalize()}s: {shown}",
         scale=FOLD_CHANGE,
-        dots=(found, f"q ≤ {fdr:g}"),
+        dots={f"q ≤ {fdr:g}": found},
         # An uncertain estimate can be huge, and would leave all others pale.
         limit=np.abs(change.to_numpy(float)[found.to_numpy()]).max(initial=0.5),
     )

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
 from scident._arguments import require_rate, require_whole
-from scident._keys import CONTROL_GUIDE, HIT
+from scident._keys import CONTROL_GUIDE, HIT, MIX
 from scident._labels import Labels
 
 from ._marks import estimates, heat_map, intervals, symbol, zero_line
@@ -17,6 +18,7 @@ from ._panel import ROW, canvas, name_rows, note_rows, rows_height, stripe_rows,
 from ._style import ACTIVITY, DISTANCE, FOLD_CHANGE, SERIES, STRENGTH, count, short, with_interval
 from ._tables import flat, named, named_genes, named_targets, rows_of, wide
 
+_HALF: dict[str, Any] = {"fillstyle": "left", "markerfacecoloralt": "white"}
 _RATIO = "log2 change in ratio to others"
 
 
@@ -153,17 +155,21 @@ def abundance(
 def _by_group(ax: Axes | None, table: pd.DataFrame, measure: _Measure, noun: str, title: str) -> Axes:
     """Draw each ``response``, under its ``name``, in each ``group``."""
     names = table.drop_duplicates("response").set_index("response")["name"]
+    table = table.assign(mixed=table["status"] == MIX if "status" in table else False)
     if len(names) > len(SERIES):
         values = wide(table, "response", "group", "value")
         found = wide(table, "response", "group", "found").eq(True).to_numpy()
+        dots = {measure.found: found}
+        if table["mixed"].any():
+            dots[MIX] = wide(table, "response", "group", "mixed").eq(True)
         return heat_map(
             ax,
             values.set_axis(names.to_numpy()).rename_axis(index=noun, columns="group"),
             title=title,
             scale=measure.label,
-            dots=(found, measure.found),
+            dots=dots,
             # An uncertain estimate can be huge, and would leave all others pale.
-            limit=np.nanmax(np.abs(values.to_numpy(float)[found]), initial=0.5),
+            limit=np.nanmax(np.abs(values.to_numpy(float)[found]), initial=1),
             signed=measure.signed,
         )
     rows = pd.Index(table["group"].astype(object).unique())
@@ -177,10 +183,20 @@ def _by_group(ax: Axes | None, table: pd.DataFrame, measure: _Measure, noun: str
             offset = 0.8 * ((place + 0.5) / len(names) - 0.5)
             part = part.assign(y=rows.get_indexer(part["group"].astype(object)) + offset)
             intervals(ax, part[part["found"]], colour, marker, clip_on=False)
-            intervals(ax, part[~part["found"]], colour, marker, clip_on=False, markerfacecolor="white")
+            intervals(ax, part[part["mixed"]], colour, marker, clip_on=False, **_HALF)
+            intervals(
+                ax,
+                part[~part["found"] & ~part["mixed"]],
+                colour,
+                marker,
+                clip_on=False,
+                markerfacecolor="white",
+            )
             key.append(symbol(short(name), colour, marker))
         if len(table):
             key.append(symbol(f"filled: {measure.found}"))
+        if table["mixed"].any():
+            key.append(symbol(f"half: {MIX}", **_HALF))
         stripe_rows(ax, len(rows))
         tested = table["group"][table["value"].notna()]
         notes = [""] * len(rows)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,6 @@ _CELL = 1.13
 _UPRIGHT_CHARACTERS = 15
 _NOT_TESTED = "#bdbdbd"
 _DOT: dict[str, Any] = {
-    "marker": "o",
     "linestyle": "none",
     "color": "black",
     "markeredgecolor": "white",
@@ -63,7 +62,7 @@ def heat_map(
     *,
     title: str,
     scale: str,
-    dots: tuple[ArrayLike, str] | None = None,
+    dots: Mapping[str, ArrayLike] | None = None,
     limit: float | None = None,
     signed: bool = True,
     notes: Iterable[tuple[float, str]] = (),
@@ -75,7 +74,7 @@ def heat_map(
     scale
         What the colours measure.
     dots
-        The cells to mark, and what the mark means.
+        For one or two meanings, the cells to mark.
     limit
         Where the colours end. By default, at the largest value.
     signed
@@ -102,8 +101,8 @@ def heat_map(
             linewidth=0.1,
         )
         key: list[Artist] = []
-        if dots is not None:
-            key += ax.plot(*np.nonzero(np.asarray(dots[0], bool).T), label=dots[1], **_DOT)
+        for (label, cells), marker in zip((dots or {}).items(), "o>", strict=False):
+            key += ax.plot(*np.nonzero(np.asarray(cells, bool).T), marker=marker, label=label, **_DOT)
         if np.ma.is_masked(numbers):
             key.append(Patch(color=_NOT_TESTED, label="not tested"))
         name_rows(ax, values.index, values.index.name)

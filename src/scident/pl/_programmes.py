@@ -168,6 +168,6 @@ def compare_programmes(result: Any, *, ax: Axes | None = None) -> Axes:
         values.rename_axis(index="programme of screen a", columns="programme of screen b"),
         title=f"Shared programmes: {len(shared)}",
         scale="correlation of gene weights",
-        dots=(dots, "shared"),
+        dots={"shared": dots},
         limit=1 + 1e-6,
     )
