@@ -15,6 +15,7 @@ FIGURES = {
     "calibration": lambda made, **ax: pl.calibration(made.hits, made.hits.index[:2], **ax),
     "genes": lambda made, **ax: pl.genes(made.genes, **ax),
     "volcano": lambda made, **ax: pl.volcano(made.genes, FORMULA, genes=made.genes["gene"].unique(), **ax),
+    "hits by group": lambda made, **ax: pl.hits(made.hits_by_group, "_hidden", **ax),
     "groups": lambda made, **ax: pl.groups(made.hits_by_group, **ax),
     "abundance": lambda made, **ax: pl.abundance(made.abundance, **ax),
 }

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 from matplotlib.axes import Axes
-from matplotlib.ticker import LogFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from scident._arguments import require_whole
 from scident._labels import Labels
@@ -46,6 +46,8 @@ def counterfactual(
         intervals(ax, shown, RED, label=f"predicted, {prediction.uns['interval']:.0%} interval")
         ax.set(xscale="log", xlabel="expected counts in a cell")
         ax.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-        ax.xaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1, 0.4)))
+        ax.xaxis.set_minor_formatter(NullFormatter())
+        left, right = ax.get_xlim()
+        ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if right < 100 * left else (1,)))
         title_and_key(ax, f"Cells as {short(prediction.uns['to'])}")
     return ax

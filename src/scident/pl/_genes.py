@@ -93,7 +93,7 @@ def _gene_table(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _evidence(table: pd.DataFrame) -> pd.Series:
-    return -np.log10(table["pvalue"].clip(1e-300))
+    return -np.log10(table["pvalue"].astype(float).clip(1e-300))
 
 
 def _leading(table: pd.DataFrame, n_genes: int) -> pd.Series:

@@ -52,6 +52,7 @@ def canvas(ax: Axes | None, height: float = HEIGHT, min_width: float = 16) -> It
         plt.close(figure)
         raise
     with _measuring():
+        wanted[1] = max(wanted[1], ax.yaxis.label.get_window_extent().height / figure.dpi)
         # Slanted names and the key overhang a narrow panel more than a wide one, so this takes two rounds.
         for _ in range(2):
             layout.execute(figure)

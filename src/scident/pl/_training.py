@@ -27,15 +27,15 @@ _PANELS = {
     "mmd_multiplier": "MMD multiplier",
     "learning_rate": "learning rate",
 }
-# What follows a panel's name in the history, with its label, colour and line.
+# What follows a panel's name in the history, with its label, colour, and marker and line.
 _CURVES = {
-    "": (None, BLUE, "-"),
-    "_train": ("training", BLUE, "--"),
-    "_validation": ("held out", BLUE, "-"),
-    "_control_train": ("controls, training", BLUE, "--"),
-    "_control_validation": ("controls, held out", BLUE, "-"),
-    "_perturbed_train": ("perturbed, training", RED, "--"),
-    "_perturbed_validation": ("perturbed, held out", RED, "-"),
+    "": (None, BLUE, ".-"),
+    "_train": ("training", BLUE, "x--"),
+    "_validation": ("held out", BLUE, ".-"),
+    "_control_train": ("controls, training", BLUE, "x--"),
+    "_control_validation": ("controls, held out", BLUE, ".-"),
+    "_perturbed_train": ("perturbed, training", RED, "x--"),
+    "_perturbed_validation": ("perturbed, held out", RED, ".-"),
 }
 
 
@@ -62,9 +62,7 @@ def training_curves(model: MOCOcVAE, *, panel: str = "elbo", ax: Axes | None = N
     with canvas(ax, 15) as ax:
         for ending, (label, colour, line) in _CURVES.items():
             if panel + ending in history:
-                ax.plot(
-                    history[panel + ending].dropna(), color=colour, linestyle=line, marker=".", label=label
-                )
+                ax.plot(history[panel + ending].dropna(), line, color=colour, markersize=4, label=label)
         if panel in model.objective.bounds:
             ax.axhline(model.objective.bounds[panel], color="black", linestyle=":", label="bound")
         ax.set(xlabel="training step", ylabel=_PANELS[panel])
