@@ -35,6 +35,7 @@ def made_up(n_targets, n_genes, changed, seed=0):
         "perturbation": pd.Categorical.from_codes(np.repeat(np.arange(n_targets), n_genes), targets),
         "gene": pd.Categorical.from_codes(order, [f"GENE{j}" for j in range(n_genes)]),
         "log2_fold_change": score * error,
+        "log2_fold_change_shrunk": score * error,
         "standard_error": error,
         "score": score,
         "pvalue": qvalue / 10,

@@ -34,3 +34,29 @@ def test_a_drug_has_its_curve_though_no_single_dose_can_be_tested(visit, tmp_pat
     assert_fits(page)
     assert look_up(page, "gene0") == ["It follows the dose of 1 of 2 tested drugs."]
     assert "gene0 with <Dex>" in drawings(page)
+
+
+def test_groups_and_a_change_of_mix_are_found_and_can_be_looked_up(visit, tmp_path):
+    labels = np.repeat(["control", "only T", "more T"], [600, 300, 300])
+    is_t = np.arange(len(labels)) % 10 < np.where(labels == "more T", 9, 5)
+    genes = np.arange(60)
+    effect = np.outer(is_t, 1.5 * (genes < 15)) + np.outer(is_t & (labels == "only T"), genes >= 55)
+    adata = poisson_screen(labels, effect, 60, kind=np.where(is_t, "<T>", "B"))
+    design = DESIGN(size_factor_key="size")
+    found = analyse(adata, design, groupby="kind", train=False, progress=False)
+    found = replace(found, abundance=tl.abundance(adata, design, groupby="kind"))
+    summary = found.summary()
+    assert "with no change found within them: more T." in summary
+    assert "<T>↑ with more T" in summary
+    assert "only T (a hit in 1 of 2 groups, strongest in <T>)" in summary
+    assert "No effect" not in summary
+
+    page = visit(written(found, tmp_path), 1000)
+    assert page.locator("#mix img, #groups img").count() == 4
+    assert_fits(page)
+    assert look_up(page, "more T")[0].startswith("Change of mix")
+    assert cells(table(page, "abundance")).set_index("group")["share"].to_dict() == {"<T>": "90%", "B": "10%"}
+    look_up(page, "gene57")
+    by_group = cells(table(page, "genes_by_group")).set_index(["target", "group"])["result"]
+    assert by_group[by_group == "up"].index.tolist() == [("only T", "<T>")]
+    assert "gene57 with only T" in drawings(page)

@@ -67,8 +67,9 @@ def _mix(results: Results) -> str:
             f"found within them{named(only)}."
         )
     if len(both):
+        sizes = [f"{target} ({table['mix_share'][target]:.0%} of its shift)" for target in both]
         parts.append(
-            f"{counted(len(both), 'hit')} also changed the mix of cell types or states{named(both)}."
+            f"{counted(len(both), 'hit')} also changed the mix of cell types or states{named(sizes, 3)}."
         )
     if results.abundance is not None and (len(moved := changed(results.abundance, results.fdr)) or not parts):
         shares = [
@@ -89,13 +90,13 @@ def _genes(results: Results) -> str:
         return ""
     if not len(moved):
         return f"None of the {counted(n_tested, 'tested gene')} changed with any perturbation."
-    by_gene = moved["score"].abs().groupby(moved["gene"], observed=True).agg(["size", "max"])
-    leading = by_gene.sort_values(["size", "max"], ascending=False).index
-    how = "Most often" if by_gene["size"].max() > 1 else "Most clearly"
-    return (
-        f"{len(by_gene):,} of {counted(n_tested, 'tested gene')} changed, in "
-        f"{counted(len(moved), 'pair')} of a perturbation and a gene. {how}{named(leading[:6])}."
-    )
+    size = moved["log2_fold_change_shrunk"].abs()
+    by_gene = size.groupby(moved["gene"], observed=True).agg(["size", "max"])
+    leading = named(by_gene.sort_values(["size", "max"], ascending=False).index[:6])
+    share = f"{len(by_gene):,} of {counted(n_tested, 'tested gene')} changed"
+    if len(moved) == len(by_gene):
+        return f"{share}. Most strongly{leading}."
+    return f"{share}, in {len(moved):,} pairs of a perturbation and a gene. Most often{leading}."
 
 
 def _clusters(results: Results) -> str:
@@ -193,7 +194,7 @@ def _groups(results: Results) -> str:
 def _strongest(rows: pd.DataFrame) -> str:
     hits = rows[rows["status"] == HIT]
     strongest = hits.dropna(subset="strength").nlargest(1, "strength")["group"]
-    where = f", most in {some(strongest)}" if len(strongest) else ""
+    where = f", strongest in {some(strongest)}" if len(strongest) else ""
     return f" (a hit in {len(hits)} of {rows['pvalue'].count()} groups{where})"
 
 

@@ -126,7 +126,15 @@ def _measured(results: Results) -> pd.DataFrame:
         counts["n_drugs_tested"] = _n_targets(trends.dropna(subset="qvalue"), counts.index)
     if results.genes_by_group is not None:
         counts["n_in_groups"] = _n_targets(changed(results.genes_by_group, results.fdr), counts.index)
-    order = [counts["n_tested"] == 0, -counts.filter(["n_up", "n_down", "n_drugs"]).sum(axis=1)]
+    moved = changed(results.genes, results.fdr)
+    by_size = moved.iloc[np.argsort(-moved["log2_fold_change_shrunk"].abs().to_numpy())]
+    largest = by_size.drop_duplicates("gene").astype({"gene": str}).set_index("gene")
+    counts = counts.join(largest[["perturbation", "log2_fold_change"]].add_prefix("largest_"))
+    order = [
+        counts["n_tested"] == 0,
+        -largest["log2_fold_change_shrunk"].abs().reindex(counts.index, fill_value=0),
+        -counts.filter(["n_up", "n_down", "n_drugs"]).sum(axis=1),
+    ]
     return genes.join(counts, on="gene").iloc[np.lexsort(order)]
 
 

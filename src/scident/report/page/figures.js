@@ -50,12 +50,12 @@ const FIGURES = {
     ),
     forest(
       `${short(name)} in each group`,
-      "effect (s.d. of controls)",
-      `The effect in each group, ${INTERVALS}`,
-      intervals(tables.hits_by_group, rows.hits_by_group ?? [], "group", "effect").map((estimate, i) => ({
-        ...estimate,
-        found: tables.hits_by_group.get("status", rows.hits_by_group[i]) === "hit",
-      })),
+      "strength (typical log2 fold change)",
+      "The root mean square change of the target’s responding genes in each group. Colour marks a hit.",
+      (rows.hits_by_group ?? []).map((row) => {
+        const [group, value, status] = ["group", "strength", "status"].map((column) => tables.hits_by_group.get(column, row));
+        return { name: group, value, found: status === "hit" };
+      }),
     ),
   ],
   gene: (name, rows) => {

@@ -17,10 +17,10 @@ function facts(table, row, without) {
 
 const subjectColumn = (table, kind) => table?.columns.find((column) => column.kind === kind && !column.detail)?.name;
 
-// Tables come in the order of their targets, so a gene's rows, or a programme's, are put best first here.
+// Tables come in the order of their targets and groups, so rows that span several are put best first here.
 function rowsOf(table, kind, name) {
   const rows = table.where(subjectColumn(table, kind), name);
-  if (kind === "target" || table.name === "targets") return rows;
+  if ((kind === "target" && table.name !== "genes_by_group") || table.name === "targets") return rows;
   if ("qvalue" in table.codes) return table.sorted(rows, "qvalue");
   if (!("activity" in table.codes)) return rows;
   const size = (row) => Math.abs(table.get("activity", row));
@@ -35,7 +35,7 @@ function article({ kind, name }) {
     const found = table !== home && subjectColumn(table, kind) ? rowsOf(table, kind, name) : [];
     if (found.length) rows[table.name] = found;
   }
-  const said = [subjectColumn(home, kind), "status", "n_tested", "n_up", "n_down", "n_drugs", "n_drugs_tested", "n_in_groups", "own_log2_fold_change"];
+  const said = [subjectColumn(home, kind), "status", "n_tested", "n_up", "n_down", "n_drugs", "n_drugs_tested", "n_in_groups", "largest_log2_fold_change", "largest_perturbation", "own_log2_fold_change"];
   const views = Object.entries(rows).map(([each, own]) =>
     tableView(tables[each], own, { without: subjectColumn(tables[each], kind), subject: name }),
   );

@@ -6,7 +6,7 @@ const LINKED = ["target", "gene", "protein", "programme", "cluster"];
 const LONG_WORD = /\S{19}/;
 const FORMATS = {
   number: (value) => value.toFixed(2).replace("-", "−"),
-  share: (value) => `${Math.round(100 * value)}%`,
+  share: (value) => `${(100 * value).toFixed(value < 0.1 ? 1 : 0)}%`,
   count: integer,
   size: (value) => String(value),
   p: (value) => (value === 0 ? "<1e-99" : value < 0.001 ? value.toExponential(1) : value.toPrecision(2)),
