@@ -19,6 +19,7 @@ _MIN_COUNTS = 5
 _RESOLUTION = 0.03
 # Each variance is itself an estimate, with about these degrees of freedom.
 _VARIANCE_DF = 60
+_POOLING_STEPS = 3
 _RESPONDING_LEVEL = 0.05
 # No gene weighs more in a strength than one with this variance.
 _WEIGHT_FLOOR = 0.05
@@ -77,6 +78,12 @@ def differences(engines: list[Engine | None], targets: Iterable[str], n_genes: i
         yield _compare(*values)
 
 
+def _deviance_factor(log_ratio: np.ndarray) -> np.ndarray:
+    """Return what scales a count's variance so that its squared log ratio gives Poisson's deviance."""
+    x = np.where(np.abs(log_ratio) < 1e-3, 1e-3, np.clip(log_ratio, -30, 30))
+    return x**2 / (2 * (x * np.exp(x) - np.expm1(x)))
+
+
 def _compare(
     change: np.ndarray,
     variance: np.ndarray,
@@ -87,11 +94,13 @@ def _compare(
     reference_variance: np.ndarray,
 ) -> Differences:
     variance = variance + _RESOLUTION**2
-    seen = mean + step / 2 + 1e-30
-    expected = baseline * np.exp(_pooled(change, variance)) + 1e-30
-    measured = (expected >= _MIN_COUNTS * step) & (reference_variance <= 1 / _MIN_COUNTS)
-    # With the counting noise of this mean, a squared log ratio is close to Poisson's deviance.
-    under_null = np.maximum(variance - step / seen, _RESOLUTION**2) + step / np.cbrt(seen * expected**2)
+    apart_from_counting = np.maximum(variance - step / (mean + step / 2 + 1e-30), _RESOLUTION**2)
+    under_null = variance
+    for _ in range(_POOLING_STEPS):
+        common = _pooled(change, under_null)
+        n_expected = baseline * np.exp(common) / (step + 1e-30) + 1e-30
+        under_null = apart_from_counting + _deviance_factor(change - common) / n_expected
+    measured = (n_expected >= _MIN_COUNTS) & (reference_variance <= 1 / _MIN_COUNTS)
     by_gene = heterogeneity(np.where(measured, change, np.nan), under_null)
 
     tested = np.isfinite(change).any(axis=1)
