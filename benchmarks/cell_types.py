@@ -87,13 +87,21 @@ def differs(n_seeds=10):
     print(groups.mean().assign(targets=groups.size()))
 
 
-def cell_lines():
+def cell_lines(n_shuffles=40):
     """McFaline's three lines, where nothing is known to respond."""
     adata = planted.read("mcfaline2024_gbm_500genes")
     for groupby in None, "cell_line":
         hits, genes = both_tables(adata, design(size_factor_key="total_counts"), groupby=groupby)
         print(groupby, hits["status"].value_counts().to_dict(), (genes["qvalue"] <= FDR).sum(), "genes")
     print("targets that differ between lines:", (hits["qvalue_differs"] <= FDR).sum() // 3)
+    n_with_hits = 0
+    for seed in range(n_shuffles):
+        shuffled = adata.copy()
+        labels = shuffled.obs.groupby("cell_line", observed=True)["perturbation"]
+        shuffled.obs["perturbation"] = labels.transform(np.random.default_rng(seed).permutation)
+        hits = tl.hits(shuffled, design(size_factor_key="total_counts"), groupby="cell_line")
+        n_with_hits += (hits["status"] != "no effect found").any()
+    print(f"labels shuffled within lines: a call in {n_with_hits} of {n_shuffles}")
 
 
 def more_monocytes(rng, treated=False):

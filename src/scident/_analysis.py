@@ -35,9 +35,10 @@ if TYPE_CHECKING:
 _MIN_TRAINING_CONTROLS = 100
 # With these priors, a model fits no frame to its own screen.
 _FRAMELESS = ("standard", "learned", "supplied")
+_KIND = "scident_kind"
 # What a run leaves in the cells. An earlier run's would pass for this one's.
 _SLOTS = {
-    "obs": ["scident_class", "scident_class_global", "scident_class_p_ko"],
+    "obs": ["scident_class", "scident_class_global", "scident_class_p_ko", _KIND],
     "obsm": [obsm_key("scident", block) for block in BLOCKS],
     "varm": ["scident_programmes"],
     "uns": ["scident_genes", "_scvi_uuid", "_scvi_manager_uuid"],
@@ -198,6 +199,7 @@ def analyse(
     if groupby is not None:
         say("Testing each group")
         results = _with_groups(results, adata, engine, groupby, pairs)
+    results = _with_abundance(results, adata, engine)
     if model is None:
         say("Finding programmes")
         found = None if few_controls else _programmes_without_model(adata, engine, results)
@@ -236,6 +238,21 @@ def _with_groups(
         genes_by_group=tl.genes(adata, engine, groupby=groupby, pairs=pairs),
         responders_by_group=tl.responders(adata, engine, groupby=groupby, hits=hits, key_added=None).targets,
     )
+
+
+def _with_abundance(results: Results, adata: AnnData, engine: Engine) -> Results:
+    """Test the shares of the user's groups or, if those are samples such as days, of the kinds found."""
+    kinds = engine.kinds.names
+    has_kinds = len(kinds.categories) > 1
+    if has_kinds:
+        adata.obs[_KIND] = pd.Series(kinds, engine.screen.rows).reindex(range(adata.n_obs)).array
+    for groupby in as_list(results.groupby) + [None] * has_kinds:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", category=UserWarning, module=__name__)  # of untested groups
+            table = tl.abundance(adata, engine, groupby=groupby, fdr=results.fdr)
+        if table["pvalue"].notna().any():
+            return replace(results, abundance=table)
+    return results
 
 
 def _with_activities(results: Results, adata: AnnData, engine: Engine, groups: Groups | None) -> Results:
@@ -283,8 +300,10 @@ def _require_columns(adata: AnnData, design: Design, other_keys: dict[str, Any])
     for argument, value in other_keys.items():
         for key in as_list(value):
             obs_column(adata, argument, key)
-    for argument, value in design.keywords.items():
-        if argument.endswith(("_key", "_keys")) and (own := set(as_list(value)) & set(_SLOTS["obs"])):
+    for argument, value in {**design.keywords, "groupby": other_keys["groupby"]}.items():
+        if argument.endswith(("_key", "_keys", "groupby")) and (
+            own := set(as_list(value)) & {*_SLOTS["obs"]}
+        ):
             raise ValueError(
                 f"{argument} names {listing(own)}, which the run writes anew. Rename the column."
             )

@@ -1,11 +1,13 @@
 """Effects by group, changes of mix, and the power that the background gives."""
 
+import anndata
 import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from sklearn.metrics import adjusted_rand_score
 from support import DESIGN, poisson_screen
 
 from scident import tl
@@ -216,3 +218,19 @@ def test_interferon_moves_monocytes_most_and_nearly_every_cell(shared):
     # There are ten times as many genes as cells, where full whitening would hide the response.
     assert hits["effect_low"].min() > 3
     assert tl.responders(adata, engine, groupby="cell_type").targets["efficiency"].min() > 0.95
+
+
+def test_a_run_writes_the_tables_by_group(scident, contexts, tmp_path):
+    contexts[0].copy().write_h5ad("cells.h5ad")
+    assert not scident(
+        "run cells.h5ad --perturbation-key perturbation --groupby cell_type --no-model --out out"
+    )
+    written = pd.read_csv(tmp_path / "out" / "hits_by_group.csv", index_col=["perturbation", "group"])
+    hits = tl.hits(*contexts, groupby="cell_type")
+    assert written["status"].equals(hits["status"])
+    abundance = pd.read_csv(tmp_path / "out" / "abundance.csv", index_col=["perturbation", "group"])
+    assert abundance.loc[("only B", "mono"), "status"] == "down"
+    for name in "genes", "responders", "programme_activities":
+        assert set(pd.read_csv(tmp_path / "out" / f"{name}_by_group.csv")["group"]) == set(TYPES)
+    cells = anndata.read_h5ad(tmp_path / "out" / "annotated.h5ad").obs
+    assert adjusted_rand_score(cells["scident_kind"], cells["cell_type"]) == 1
