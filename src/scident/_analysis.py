@@ -38,7 +38,7 @@ _FRAMELESS = ("standard", "learned", "supplied")
 _KIND = "scident_kind"
 # What a run leaves in the cells. An earlier run's would pass for this one's.
 _SLOTS = {
-    "obs": ["scident_class", "scident_class_global", "scident_class_p_ko", _KIND],
+    "obs": ["scident_class", "scident_class_global", "scident_class_p_ko", "scident_genes_group", _KIND],
     "obsm": [obsm_key("scident", block) for block in BLOCKS],
     "varm": ["scident_programmes"],
     "uns": ["scident_genes", "_scvi_uuid", "_scvi_manager_uuid"],

@@ -7,17 +7,10 @@ import scanpy as sc
 from support import DESIGN, poisson_screen
 
 from scident import tl
-from scident._screen import Screen
 from scident.tl import _scanpy_slot
 
 PLOTS = {"dot_color_df": sc.pl.rank_genes_groups_dotplot, "values_df": sc.pl.rank_genes_groups_matrixplot}
 OPTIONS = {"key": "scident_genes", "values_to_plot": "logfoldchanges", "return_fig": True}
-
-
-def with_slot(adata, design):
-    table = tl.genes(adata, design, key_added=None)
-    _scanpy_slot.write_scanpy_slot(adata, "scident_genes", table, Screen(adata, design))
-    return table
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +21,7 @@ def saved(tmp_path_factory):
     adata.X[:, 19] = 0
     adata.var["gene_symbols"] = adata.var_names
     adata.var_names = [f"ENSG{j:011}" for j in range(20)]
-    table = with_slot(adata, DESIGN(control=["control", "NT"], size_factor_key="size"))
+    table = tl.genes(adata, DESIGN(control=["control", "NT"], size_factor_key="size"))
     path = tmp_path_factory.mktemp("slot") / "screen.h5ad"
     adata.write_h5ad(path)
     return anndata.read_h5ad(path), table
@@ -70,16 +63,16 @@ def test_the_groups_are_the_tested_targets_and_all_controls(saved):
 def test_a_wide_screen_keeps_its_strongest_targets_and_a_second_run_replaces_the_first(monkeypatch):
     labels = np.repeat(["control", "A", "B", "C"], 50)
     adata = poisson_screen(labels, np.outer(labels == "B", np.arange(20) < 3), 20)
-    with_slot(adata, DESIGN())
+    tl.genes(adata, DESIGN())
     sc.pl.rank_genes_groups_dotplot(adata, **OPTIONS)
     monkeypatch.setattr(_scanpy_slot, "_SLOT_ENTRIES", 20)
-    with_slot(adata, DESIGN())
+    tl.genes(adata, DESIGN())
     assert sc.pl.rank_genes_groups_dotplot(adata, **OPTIONS).dot_color_df.index.tolist() == ["B", "control"]
 
 
 def test_a_cell_with_several_targets_counts_for_none():
     labels = np.repeat(["control", "A", "B", "A+B"], 50)
     adata = poisson_screen(labels, n_genes=20)
-    with_slot(adata, DESIGN(moi="high"))
+    tl.genes(adata, DESIGN(moi="high"))
     assert adata.obs["scident_genes_group"].isna().tolist() == (labels == "A+B").tolist()
     sc.pl.rank_genes_groups_matrixplot(adata, **OPTIONS).make_figure()

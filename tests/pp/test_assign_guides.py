@@ -49,7 +49,7 @@ def test_low_moi_labels_single_guides_and_counts_the_rest(tmp_path):
     assert found.umis.to_numpy().sum() == adata.obsm["guide_counts"].nnz
     assert "taken to be low" in notes(adata)
     assert "3 cells left out" in repr(found)
-    plt.close(scident.pl.guide_assignment(found))
+    plt.close(scident.pl.guide_assignment(found).figure)
 
 
 def test_high_moi_joins_targets_and_keeps_cells_with_no_guide():
@@ -235,7 +235,7 @@ def test_calls_of_other_tools():
 
     bare = AnnData(obs=pd.DataFrame(index=list("abcdef")))
     bare.obs["guide"] = ["A_+_1", "A_-_2+B_+_3", "B_+_4", "negative", "multiple", None]
-    plt.close(scident.pl.guide_assignment(assign_guides(bare, calls="guide", moi="high")))
+    plt.close(scident.pl.guide_assignment(assign_guides(bare, calls="guide", moi="high")).figure)
     assert bare.obs["perturbation"].dropna().tolist() == ["A", "A+B", "B", "control", "control"]
     assert bare.obs["scident_excluded"]["e"] == "multiplet"
 

@@ -45,9 +45,9 @@ def test_the_heat_map_draws_no_lane_effect():
     labels = np.repeat(["control", "null", "real"], [800, 300, 300])
     lane = (labels == "null") | ((labels == "control") & (np.arange(1400) % 4 == 0))
     adata = poisson_screen(labels, np.outer(lane | (labels == "real"), np.arange(40) < 8), lane=lane)
-    ax = pl.perturbation_axes(adata, quick_model(adata, setup={"batch_key": "lane"})).axes[0]
+    ax = pl.perturbation_axes(adata, quick_model(adata, setup={"batch_key": "lane"}))
     names = [label.get_text() for label in ax.get_yticklabels()]
-    drawn = dict(zip(names, np.abs(ax.images[0].get_array()).max(axis=1), strict=True))
+    drawn = dict(zip(names, np.abs(ax.collections[0].get_array()).max(axis=1), strict=True))
     assert drawn["null"] < 0.1 * drawn["real"]
 
 

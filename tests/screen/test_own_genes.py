@@ -31,9 +31,9 @@ def test_identifiers_of_any_version_find_their_genes_and_the_other_targets_are_l
     results = analyse(adata, DESIGN(), train=False, progress=False)
     assert results.guides.targets["own_gene"].dropna().tolist() == ["gene1", "gene2", "gene3"]
     assert "name no gene of the data, and so have no own gene: 'enhancer', 'gene4.1'." in str(results.audit)
-    figure = pl.guides(results.guides)
-    labels = [label.get_text() for label in figure.axes[0].get_yticklabels()]
-    plt.close(figure)
+    ax = pl.guides(results.guides)
+    labels = [label.get_text() for label in ax.get_yticklabels()]
+    plt.close(ax.figure)
     assert sorted(label.split()[0] for label in labels) == ["GENE3", "gene1", "gene2"]
 
 

@@ -39,7 +39,7 @@ def test_shared_reversed_and_lone_programmes(frame, tmp_path):
     ]
     np.testing.assert_allclose(result.matches["correlation"], [-1, 1, 0, 0], atol=0.1)
     assert result.matches["n_overlap"].tolist() == [10, 10, 0, 0]
-    assert pl.compare_programmes(result).axes[0].collections[1].get_offsets().tolist() == [[3, 1], [1, 2]]
+    assert pl.compare_programmes(result).lines[0].get_xydata().tolist() == [[0, 1], [2, 0]]
     plt.close("all")
 
 

@@ -48,7 +48,7 @@ def test_pvalues_are_fishers_against_each_targets_own_tested_genes():
     significant = tl.enrichment(genes, sets, n_best=0)
     assert significant.equals(table[table["qvalue"] <= 0.05].reset_index(drop=True))
     assert significant["gene_set"][0] == "true"
-    ax = pl.enrichment(table).axes[0]
+    ax = pl.enrichment(table)
     assert [text.get_text() for text in ax.texts] == significant["pathway"].tolist()
     assert ax.patches[0].get_width() == pytest.approx(-np.log10(significant["qvalue"][0]))
     plt.close("all")

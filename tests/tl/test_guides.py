@@ -122,9 +122,9 @@ def test_the_run_writes_and_draws_the_verdicts(tmp_path):
     assert table.loc["gene0_dead", "efficiency"] < 0.1 < 0.9 < table.loc["gene0_a", "efficiency"]
     assert "“weaker than its siblings”: gene0_dead" in (tmp_path / "summary.txt").read_text(encoding="utf-8")
     assert "Did each guide work?" in (tmp_path / "report.html").read_text(encoding="utf-8")
-    figure = pl.guides(results.guides)
-    drawn = {line.get_label(): line.get_xdata() for line in figure.axes[0].lines}
-    plt.close(figure)
+    ax = pl.guides(results.guides)
+    drawn = {line.get_label(): line.get_xdata() for line in ax.lines}
+    plt.close(ax.figure)
     np.testing.assert_allclose(
         drawn["failed"], table.query("verdict == 'failed'")["own_log2_fold_change"], rtol=1e-4
     )

@@ -18,7 +18,7 @@ from scident._selection import Cells
 
 from ._groups import Groups
 from ._inputs import DesignOrModel, given_design
-from ._scanpy_slot import scanpy_slot
+from ._scanpy_slot import write_scanpy_slot
 
 # The labels of some targets, and the position of a gene for each.
 Pairs = tuple[pd.Index, np.ndarray]
@@ -74,9 +74,9 @@ def genes(
         The cells to use, controls included. Picking responders here makes the p-values too small, since
         they were chosen for differing.
     key_added
-        Where in ``adata.uns`` to put the 100 most significant genes of up to 200 targets, for
-        ``sc.pl.rank_genes_groups(adata, key=...)`` and its kin. ``None`` writes nothing, nor do ``pairs``
-        or ``groupby``.
+        Where in ``adata.uns`` to put the results of the strongest targets (up to 200, or 100 with 20,000
+        genes), for ``sc.pl.rank_genes_groups_dotplot(adata, key=...)`` and its kin. Their cells are labelled
+        in ``obs[f"{key_added}_group"]``. ``None`` writes nothing, nor do ``pairs`` or ``groupby``.
 
     Returns
     -------
@@ -126,9 +126,7 @@ def genes(
         return _by_group(engine, Groups(adata, engine, groupby), listed, paired)
     table = _table(engine, _wanted(engine, listed, paired))
     if key_added is not None:
-        adata.uns = {key: value for key, value in adata.uns.items() if key != key_added}
-        if pairs is None and (slot := scanpy_slot(table, design)) is not None:
-            adata.uns[key_added] = slot
+        write_scanpy_slot(adata, key_added, table if pairs is None else None, engine.screen)
     return table
 
 

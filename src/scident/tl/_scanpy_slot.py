@@ -8,7 +8,7 @@ from anndata import AnnData
 
 from scident._features import gene_mask
 from scident._keys import OK
-from scident._screen import Design, Screen
+from scident._screen import Screen
 
 # scanpy's slot has a field for each group, and an h5ad file has 64 kB for the fields' names and types.
 _SLOT_BYTES = 60_000
@@ -30,7 +30,7 @@ def write_scanpy_slot(adata: AnnData, key: str, table: pd.DataFrame | None, scre
 
     scanpy's plots need a value for every gene in every category of a column of ``obs``. So the slot has all
     genes of the strongest targets and of the controls, and ``obs[f"{key}_group"]`` labels just their cells.
-    With no table, a table by group or no tested target, an earlier slot is only removed.
+    With no table, or no tested target, an earlier slot is only removed.
     """
     column = f"{key}_group"
     adata.uns = {
@@ -38,7 +38,7 @@ def write_scanpy_slot(adata: AnnData, key: str, table: pd.DataFrame | None, scre
     }
     if column in adata.obs:
         adata.obs = adata.obs.drop(columns=column)
-    if table is None or "group" in table or not len(targets := _strongest(table, adata.n_vars)):
+    if table is None or not len(targets := _strongest(table, adata.n_vars)):
         return
     control = screen.design.control[0]
     labels = pd.Index([*targets, control])
@@ -85,42 +85,3 @@ def _cell_groups(screen: Screen, labels: pd.Index) -> pd.Categorical:
     codes = np.full(len(screen.labels), -1)
     codes[screen.rows] = np.where(screen.reference & (n_carried == 0), len(labels) - 1, alone)
     return pd.Categorical.from_codes(codes, labels).remove_unused_categories()
-
-
-_SLOT_GENES = 100
-_SLOT_FIELDS = {
-    "names": "gene",
-    "scores": "score",
-    "logfoldchanges": "log2_fold_change",
-    "pvals": "pvalue",
-    "pvals_adj": "qvalue",
-}
-
-
-def scanpy_slot(table: pd.DataFrame, design: Design) -> dict[str, object] | None:
-    """Return the slot for a table of ``tl.genes``, or ``None`` if nothing was tested."""
-    top = table[table["status"] == OK].groupby("perturbation", observed=True).head(_SLOT_GENES)
-    if not len(top):
-        return None
-    # scanpy looks the genes up in var_names.
-    top = top.assign(gene=top.get("gene_id", top["gene"]))
-    groups = top.groupby("perturbation", observed=True)
-    strength = groups["score"].agg(lambda score: np.square(score).sum())
-    labels = strength.nlargest(_SLOT_TARGETS).index
-    room = np.cumsum([len(label.encode()) + _FIELD_BYTES for label in labels]) <= _SLOT_BYTES
-    labels = labels[room].sort_values()
-    tables = [groups.get_group(label).sort_values("score", ascending=False) for label in labels]
-    parameters = {
-        "groupby": design.perturbation_key,
-        "reference": design.control[0],
-        "method": "scident",
-        "use_raw": False,
-        "corr_method": "benjamini-hochberg",
-    }
-    return {"params": parameters} | {
-        field: np.rec.fromarrays(
-            [table[column].to_numpy() for table in tables],
-            dtype=[(label, object if column == "gene" else float) for label in labels],
-        )
-        for field, column in _SLOT_FIELDS.items()
-    }
