@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
@@ -14,10 +15,18 @@ _ROUNDING = 1e-3
 _OR = "For values that are not counts, setup_anndata takes continuous=True."
 
 
+def load_annotations(adata: AnnData) -> None:
+    """Bring ``obs`` and ``var`` into memory, in place, if anndata's ``read_lazy`` has left them on disk."""
+    for name in "obs", "var":
+        if hasattr(table := getattr(adata, name), "to_memory") and not isinstance(table, pd.DataFrame):
+            setattr(adata, name, table.to_memory())
+
+
 def count_matrix(adata: AnnData, layer: str | None) -> Matrix:
     """Return ``X`` or the layer, or say which layers exist."""
     if not isinstance(adata, AnnData):
         raise TypeError(f"adata is a {type(adata).__name__}; pass an AnnData.")
+    load_annotations(adata)
     if layer is not None and layer not in adata.layers:
         raise ValueError(
             f"layer={layer!r} is not in adata.layers, which has: {closest(layer, adata.layers)}."
@@ -25,10 +34,6 @@ def count_matrix(adata: AnnData, layer: str | None) -> Matrix:
     matrix = adata.X if layer is None else adata.layers[layer]
     if matrix is None or not adata.n_obs or not adata.n_vars:
         raise ValueError(f"adata.X is empty (shape {adata.shape}). {_where_counts_are(adata, layer)}")
-    if hasattr(matrix, "dask"):
-        raise TypeError(
-            "The counts are a dask array. To leave them on disk, open the file with scident.io.read_backed."
-        )
     return matrix
 
 
@@ -75,14 +80,22 @@ def looks_like_counts(matrix: Matrix, *, allow_fractional: bool = False) -> bool
     return _first_fault(matrix, allow_fractional) is None
 
 
+def is_faulty(values: np.ndarray, continuous: bool, allow_fractional: bool) -> bool:
+    """Say whether :func:`checked_values` or :func:`checked_counts` would refuse one of these."""
+    return bool((np.isinf(values) if continuous else _not_counts(values, allow_fractional)).any())
+
+
+def _not_counts(values: np.ndarray, allow_fractional: bool) -> np.ndarray:
+    bad = ~np.isfinite(values) | (values < 0)
+    return bad if bad.any() or allow_fractional else np.abs(values - np.rint(values)) > _ROUNDING
+
+
 def _first_fault(matrix: Matrix, allow_fractional: bool) -> tuple[int, int, float] | None:
     """Locate an entry that is not a count, as ``(row, column, value)``."""
     by_column = sparse.issparse(matrix) and matrix.format == "csc"
     for start, block in row_blocks(matrix.T if by_column else matrix):
         values = block.data
-        bad = ~np.isfinite(values) | (values < 0)
-        if not bad.any() and not allow_fractional:
-            bad = np.abs(values - np.rint(values)) > _ROUNDING
+        bad = _not_counts(values, allow_fractional)
         if bad.any():
             at = int(bad.argmax())
             major, minor = start + int(np.searchsorted(block.indptr, at, "right")) - 1, int(block.indices[at])

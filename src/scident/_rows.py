@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from itertools import pairwise
 from typing import Any
+from weakref import WeakKeyDictionary, finalize
 
+import h5py
 import numpy as np
-from anndata.abc import CSRDataset
+from anndata.abc import CSCDataset, CSRDataset
+from anndata.io import sparse_dataset, write_elem
 from scipy import sparse
 
-# A dense or sparse matrix, in memory or backed by a file.
+from scident._scratch import advising
+from scident._workers import runs
+
+# A dense or sparse matrix, in memory, backed by a file, or in Dask.
 Matrix = Any
 
 _BLOCK_ENTRIES = 2**23
 # A file is read in slices of up to this many rows. Asking it for single rows costs far more than the waste.
 _PAGE = 1024
+
+_by_row: WeakKeyDictionary[CSCDataset, CSRDataset] = WeakKeyDictionary()
 
 
 def on_disk(matrix: Matrix) -> bool:
@@ -22,16 +33,31 @@ def on_disk(matrix: Matrix) -> bool:
     return not (sparse.issparse(matrix) or isinstance(matrix, np.ndarray))
 
 
+def is_dask(matrix: Matrix) -> bool:
+    """Say whether a matrix is a Dask array."""
+    return hasattr(matrix, "dask")
+
+
+def n_entries(matrix: Matrix) -> int:
+    """Return how many values a matrix stores. A Dask array is judged by its first rows."""
+    if isinstance(matrix, CSRDataset | CSCDataset):
+        return matrix.group["data"].shape[0]
+    if is_dask(matrix):
+        return n_entries(matrix[:_PAGE].compute()) * matrix.shape[0] // min(_PAGE, matrix.shape[0])
+    return matrix.nnz if sparse.issparse(matrix) else matrix.shape[0] * matrix.shape[1]
+
+
 def row_slices(shape: tuple[int, int]) -> Iterator[slice]:
     """Cut a matrix into runs of rows of bounded size."""
-    step = max(1, _BLOCK_ENTRIES // shape[1])
-    return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
+    return iter(runs(shape[0], _BLOCK_ENTRIES // shape[1]))
 
 
-def row_blocks(matrix: Matrix) -> Iterator[tuple[int, sparse.csr_matrix]]:
+def row_blocks(matrix: Matrix, within: slice = slice(None)) -> Iterator[tuple[int, sparse.csr_matrix]]:
     """Yield ``(first row, rows as CSR)`` in blocks of bounded size."""
     read = _slicer(sliceable(matrix))
-    return ((rows.start, _as_csr(read(rows.start, rows.stop))) for rows in row_slices(matrix.shape))
+    first, last, _ = within.indices(matrix.shape[0])
+    for rows in row_slices((last - first, matrix.shape[1])):
+        yield first + rows.start, _as_csr(read(first + rows.start, first + rows.stop))
 
 
 def by_row(matrix: Matrix) -> Matrix:
@@ -43,8 +69,12 @@ def by_row(matrix: Matrix) -> Matrix:
 
 def sliceable(matrix: Matrix) -> Matrix:
     """Return the matrix in a form whose runs of rows are quick to cut. Dense values stay dense."""
+    if isinstance(matrix, CSCDataset):
+        if matrix not in _by_row:
+            _by_row[matrix] = _transposed(matrix)
+        return _by_row[matrix]
     if getattr(matrix, "format", None) == "csc":
-        return matrix[:].tocsr()
+        return matrix.tocsr()
     if (
         isinstance(matrix, sparse.csr_matrix | sparse.csr_array)
         and matrix.indices.dtype != matrix.indptr.dtype
@@ -54,13 +84,38 @@ def sliceable(matrix: Matrix) -> Matrix:
     return matrix
 
 
+def _transposed(matrix: CSCDataset) -> CSRDataset:
+    """Copy CSC on disk to CSR in a scratch file: first each run of columns, and then those side by side."""
+    ends = matrix.group["indptr"][:].astype(np.int64)
+    cuts = np.unique(np.r_[0, np.flatnonzero(np.diff(ends[1:] // _BLOCK_ENTRIES)) + 1, matrix.shape[1]])
+    options = {"indptr_dtype": "int64"}
+    with advising(), tempfile.TemporaryFile() as passing, h5py.File(passing, "w") as panels:
+        for start, stop in pairwise(cuts):
+            write_elem(panels, str(start), matrix[:, start:stop].tocsr(), dataset_kwargs=options)
+        readers = [_slicer(sparse_dataset(panels[str(start)])) for start in cuts[:-1]]
+        blocks = (
+            sparse.hstack([read(rows.start, rows.stop) for read in readers], "csr")
+            for rows in row_slices((matrix.shape[0], max(ends[-1] // matrix.shape[0], 1)))
+        )
+        files = ExitStack()  # they last as long as the dataset
+        file = files.enter_context(h5py.File(files.enter_context(tempfile.TemporaryFile()), "w"))  # noqa: SIM115
+        write_elem(file, "X", next(blocks), dataset_kwargs=options)
+        for block in blocks:
+            sparse_dataset(file["X"]).append(block)
+    dataset = sparse_dataset(file["X"])
+    finalize(dataset, files.close)
+    return dataset
+
+
 def read_rows(matrix: Matrix, rows: np.ndarray, columns: np.ndarray | None = None) -> sparse.csr_matrix:
     """Copy rows, in the order asked, as float32 CSR with sorted entries and no repeated or zero one."""
+    if hasattr(matrix, "read_rows"):
+        return matrix.read_rows(rows, columns)
     if on_disk(matrix):
         unique, inverse = np.unique(rows, return_inverse=True)
-        runs = np.split(unique, np.flatnonzero(np.diff((unique - unique[0]) // _PAGE)) + 1)
+        pages = np.split(unique, np.flatnonzero(np.diff((unique - unique[0]) // _PAGE)) + 1)
         read = _slicer(matrix)
-        parts = [_pick(read(int(run[0]), int(run[-1]) + 1), run - run[0], columns) for run in runs]
+        parts = [_pick(read(int(run[0]), int(run[-1]) + 1), run - run[0], columns) for run in pages]
         block = parts[0] if len(parts) == 1 else sparse.vstack(parts, "csr")
         block = block if np.array_equal(unique, rows) else block[inverse]
     else:
@@ -73,6 +128,8 @@ def read_rows(matrix: Matrix, rows: np.ndarray, columns: np.ndarray | None = Non
 
 def _slicer(matrix: Matrix) -> Callable[[int, int], Matrix]:
     """Return a reader of runs of rows. anndata's own takes milliseconds a call, and a buffer has hundreds."""
+    if is_dask(matrix):
+        return lambda start, stop: matrix[start:stop].compute()
     if not isinstance(matrix, CSRDataset):
         return lambda start, stop: matrix[start:stop]
     (values, genes, offsets), n_genes = (

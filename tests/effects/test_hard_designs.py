@@ -108,10 +108,9 @@ def test_a_high_moi_screen_needs_no_control_cell():
     assert results.hits.query("status == 'hit'").index.tolist() == ["t0"]
 
 
-def test_a_screen_too_large_for_all_genes_tests_the_commonest_and_the_listed(monkeypatch):
-    monkeypatch.setattr("scident._screen._limits._MAX_TABLE", 20)
-    adata = poisson_screen(np.repeat(["control", "A"], 100), -3.0 * (np.arange(40) >= 20))
-    with pytest.warns(UserWarning, match="only the 20 most often detected of 40"):
-        assert set(tl.genes(adata, DESIGN())["gene"]) == set(adata.var_names[:20])
-    with pytest.warns(UserWarning, match="most often detected"):
-        assert tl.genes(adata, DESIGN(), gene_list=["gene30"])["gene"].tolist() == ["gene30"]
+def test_no_gene_is_dropped_where_only_some_fit_in_the_distance_test(monkeypatch):
+    monkeypatch.setattr("scident._screen._limits._MAX_TABLE", 40)
+    labels = np.repeat(["A", "B", "control"], 100)
+    adata = poisson_screen(labels, np.outer(labels == "A", np.arange(40) == 39) - np.arange(40) / 20)
+    assert set(tl.genes(adata, DESIGN())["gene"]) == set(adata.var_names)
+    assert tl.hits(adata, DESIGN()).loc["A", "status"] == "hit"

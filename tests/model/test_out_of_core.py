@@ -17,7 +17,6 @@ from scident.model import Frame
 @pytest.fixture
 def small_buffers(monkeypatch):
     monkeypatch.setattr("scident._screen._cells.BUFFER_ENTRIES", 40_000)
-    monkeypatch.setattr("scident._screen._stream._COLUMN_ENTRIES", 50_000)
 
 
 def stored(adata, path, **options):
@@ -121,12 +120,6 @@ def test_rows_of_a_matrix_with_two_index_types_are_read_without_copying_it(stora
     assert (matrix.indptr.dtype, matrix.indices.dtype) == (np.int64, np.int32)
 
 
-def test_counts_in_dask_are_refused_with_the_way_out(screen):
-    screen.X = pytest.importorskip("dask.array").from_array(screen.X.toarray())
-    with pytest.raises(TypeError, match="read_backed"):
-        set_up(screen)
-
-
 def test_every_analysis_of_a_sorted_file_is_that_of_memory(fitted, tmp_path, request):
     adata, model = fitted
 
@@ -164,7 +157,6 @@ def test_training_through_small_buffers_on_a_sorted_file_finds_the_same_axes(fit
 def test_the_counts_are_never_all_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr("scident._rows._BLOCK_ENTRIES", 2**19)
     monkeypatch.setattr("scident._screen._cells.BUFFER_ENTRIES", 2**19)
-    monkeypatch.setattr("scident._screen._stream._COLUMN_ENTRIES", 2**19)
     monkeypatch.setattr("scident._frame._summary._SAMPLE_CELLS", 400)
     monkeypatch.setattr("scident._effects._space._SAMPLE_CELLS", 500)
     monkeypatch.setattr("scident._effects._distance._SAMPLE_CELLS", 500)
@@ -195,7 +187,7 @@ def test_the_counts_are_never_all_in_memory(tmp_path, monkeypatch):
     [
         ((40, 100_001), 1, "100,001 genes to model.*select_genes"),
         ((25_100, 2), 25_001, "25,001 perturbations"),
-        ((2100, 50_000), 2001, "100,050,000 pairs of a perturbation and a gene"),
+        ((5100, 50_000), 5001, "250,050,000 pairs of a perturbation and a gene"),
     ],
 )
 def test_a_screen_past_the_limits_is_refused_before_its_counts_are_read(shape, n_targets, message):

@@ -2,49 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from math import comb
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-import numba
 import numpy as np
 from scipy import sparse
 
-from scident._screen import Matching, Screen, combinations
+from scident._screen import EXPONENTS, Matching, Screen, Stream, arrays
+from scident._workers import runs
 
+from ._slots import N_SUMS, N_TERMS, S11, S22, TILE, Terms, Tiles, add_slots, by_tile, power_sums
 from ._tails import normal_score
 
-# A gene's cells are weighted by their size to one of these powers.
-_EXPONENTS = np.array([0.25, 0.5, 0.75, 1])
-_BLOCK_ENTRIES = 2**19
+# Groups are tested in blocks of about so many pairs with a gene, and finished in runs that fit in a cache.
+_BLOCK_PAIRS = 2**18
+_CACHED_PAIRS = 2**14
 # A group's own dispersion is averaged with the reference's, which counts as this many counts.
 _PRIOR_COUNTS = 30
 _MAX_DISPERSION = 1e3
 _MAX_OFFSET = 3
-# Where the sum of ``weight**k * rate**j`` is kept.
-_SUM = {
-    (k, j): place
-    for place, (k, j) in enumerate([(1, 1), *((k, j) for k in (2, 3, 4) for j in range(1, k + 1))])
-}
 
 
-class GeneBlock(NamedTuple):
-    """Some genes' rates, as cells by genes, with the weights that suit them.
+class GeneModel(NamedTuple):
+    r"""What the cells say about each gene, whichever groups are tested.
+
+    A negative binomial rate has the variance :math:`m / s + \kappa m^2` in a cell of size :math:`s`. Its
+    inverse is the best weight, and is close to :math:`s^{1 / (1 + \kappa m)}`. Unlike the inverse itself, a
+    power weights a shallow sample's cells just as it would the same cells sequenced deeply.
 
     Attributes
     ----------
+    exponents, level
+        The powers in use, and each gene's position among them.
     dispersion
         Between reference cells of one stratum, a rate's variance beyond counting, over its squared mean.
     slopes
         Covariates by genes: the change in the log rate for a standard deviation.
+    unexplained
+        The share of the variance between cells that the covariates leave.
+    strata, totals
+        The reference's sums, as ``power_sums`` gives them, and its totals as levels by strata by totals.
     """
 
-    genes: np.ndarray
-    rates: sparse.csr_matrix
-    exponent: float
-    mean: np.ndarray
+    columns: np.ndarray
+    exponents: np.ndarray
+    level: np.ndarray
     dispersion: np.ndarray
     slopes: np.ndarray
+    unexplained: np.ndarray
+    tiles: Tiles
+    strata: np.ndarray
+    totals: np.ndarray
 
 
 class Comparison(NamedTuple):
@@ -81,80 +89,82 @@ class Comparison(NamedTuple):
     unmixed: np.ndarray
 
 
-def gene_blocks(screen: Screen, columns: np.ndarray, n_sums: int) -> Iterator[GeneBlock]:
-    r"""Read the genes in blocks for which ``n_sums`` sums each fit in memory.
+_models: WeakKeyDictionary[Screen, GeneModel] = WeakKeyDictionary()
 
-    A negative binomial rate has the variance :math:`m / s + \kappa m^2` in a cell of size :math:`s`. Its
-    inverse is the best weight, and is close to :math:`s^{1 / (1 + \kappa m)}`. Unlike the inverse itself, a
-    power weights a shallow sample's cells just as it would the same cells sequenced deeply.
-    """
-    references = {exponent: screen.terms(screen.weights(exponent)) for exponent in _EXPONENTS}
-    plain = references[1]
-    strata = _Slots(plain.by_stratum.sign(), plain.weight, screen.inverse_size)
-    start = 0
-    for rates in screen.rates(columns).column_blocks(max(1, _BLOCK_ENTRIES // n_sums)):
-        mean = plain.weight @ rates / plain.weight.sum()
-        squares, products = (terms.sum(axis=0) for terms in strata.dispersion_terms(strata.sums(rates)))
-        dispersion = _dispersion(squares, products)
-        best = 1 / (1 + dispersion * mean)
-        choice = np.abs(best[:, None] - _EXPONENTS).argmin(axis=1) * (not screen.design.continuous)
-        for level in np.unique(choice):
-            some = np.flatnonzero(choice == level)
-            part = rates[:, some]
-            slopes = references[_EXPONENTS[level]].slopes @ part / np.maximum(mean[some], 1e-30)
-            yield GeneBlock(start + some, part, _EXPONENTS[level], mean[some], dispersion[some], slopes)
-        start += rates.shape[1]
+
+def gene_model(screen: Screen, columns: np.ndarray) -> GeneModel:
+    """Fit these genes, unless they were the last to be fitted in this screen."""
+    if screen not in _models or not np.array_equal(_models[screen].columns, columns):
+        _models[screen] = _fitted(screen, columns)
+    return _models[screen]
+
+
+def _fitted(screen: Screen, columns: np.ndarray) -> GeneModel:
+    rates = screen.rates(columns)
+    plain = Tiles.of(np.zeros(len(columns), int))
+    sums, totals = _reference_sums(screen, rates, plain, np.ones(1))
+    first, second = (plain.untiled(sums[:, :, k].swapaxes(0, 1)) for k in (S11, S22))
+    mass, squares, _, _, counting = totals[0].T[:, :, None]
+    mass = np.maximum(mass, 1e-30)
+    unevenness = squares / mass**2
+    # Two unbiased terms, whose ratio is one plus the dispersion.
+    dispersion = _dispersion(
+        ((1 - unevenness) * (second - first / mass * counting)).sum(axis=0),
+        (unevenness * (first**2 - second)).sum(axis=0),
+    )
+    del sums, first, second
+    mean = screen.mean_rates(columns)
+    best = 1 / (1 + dispersion * mean)
+    choice = np.abs(best[:, None] - EXPONENTS).argmin(axis=1) * (not screen.design.continuous)
+    used, level = np.unique(choice, return_inverse=True)
+    exponents = EXPONENTS[used]
+
+    n_covariates = screen.covariates.shape[1]
+    slopes = np.zeros((n_covariates, len(columns)))
+    unexplained = np.ones(len(columns))
+    if n_covariates:
+        slopes = screen.rate_sums.slopes[choice, :, columns].T / np.maximum(mean, 1e-30)
+        explained = np.einsum("ag,gab,bg->g", slopes, screen.rate_sums.covariance[choice], slopes)
+        counting = np.array([np.average(screen.inverse_size, weights=screen.weights(x)) for x in exponents])
+        total = dispersion + counting[level] / np.maximum(mean, 1e-30) + 1e-30
+        unexplained = np.maximum(1 - np.minimum(explained, dispersion) / total, 0.1)
+    tiles = Tiles.of(level)
+    sums, totals = _reference_sums(screen, rates, tiles, exponents)
+    return GeneModel(columns, exponents, level, dispersion, slopes, unexplained, tiles, sums, totals)
+
+
+def _totals(weight: np.ndarray, inverse_size: np.ndarray, slot: np.ndarray, n_slots: int) -> np.ndarray:
+    """Return levels by slots by totals, given the weights as levels by cells."""
+    powers = ((w, w * w, w * w * w, (w * w) ** 2, w * w * inverse_size) for w in weight)
+    return np.array([np.column_stack([np.bincount(slot, x, n_slots) for x in some]) for some in powers])
+
+
+def _reference_sums(
+    screen: Screen, rates: Stream, tiles: Tiles, exponents: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    size = screen.size
+    stratum = screen.stratum
+    n_strata = stratum.max() + 1
+    cells = np.flatnonzero(screen.reference & (size > 0))
+
+    def summed(part: np.ndarray, block: sparse.csr_matrix) -> tuple[np.ndarray, np.ndarray]:
+        present, slot = np.unique(stratum[part], return_inverse=True)
+        entries = by_tile(*arrays(block), tiles.place, len(tiles.level))
+        return present, power_sums(
+            *entries, tiles.level, size[part] ** exponents[:, None], slot, len(present)
+        )
+
+    sums = np.zeros((len(tiles.level), n_strata, N_SUMS, TILE))
+    by_stratum = cells[np.argsort(stratum[cells], kind="stable")]
+    for _, (present, found) in rates.each(summed, by_stratum, "Summing the reference"):
+        sums[:, present] += found
+    weight = size[cells] ** exponents[:, None]
+    return sums, _totals(weight, screen.inverse_size[cells], stratum[cells], n_strata)
 
 
 def _dispersion(squares: np.ndarray, products: np.ndarray) -> np.ndarray:
     ratio = np.divide(squares, products, out=np.ones_like(squares), where=products > 1e-12 * np.abs(squares))
     return np.clip(ratio - 1, 0, _MAX_DISPERSION)
-
-
-class _Slots:
-    """Sets of cells, given as slots by cells. ``totals`` sums four powers of the weights, and w**2 / size."""
-
-    def __init__(self, member: sparse.csr_matrix, weight: np.ndarray, inverse_size: np.ndarray):
-        self._by_cell = member.T.tocsr()
-        self._weight = weight
-        powers = np.column_stack([weight**k for k in range(1, 5)] + [weight**2 * inverse_size])
-        self.totals = (member @ powers).T[:, :, None]
-
-    def sums(self, rates: sparse.csr_matrix) -> np.ndarray:
-        """Return the sums of ``_SUM``, by slots by genes."""
-        sums = np.zeros((self._by_cell.shape[1], rates.shape[1], len(_SUM)))
-        links = self._by_cell.indptr, self._by_cell.indices
-        _add_powers(*links, self._weight, rates.indptr, rates.indices, rates.data, sums)
-        return np.ascontiguousarray(sums.transpose(2, 0, 1))
-
-    def dispersion_terms(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return two unbiased terms whose ratio, summed over slots, is one plus the dispersion."""
-        mass = np.maximum(self.totals[0], 1e-30)
-        unevenness = self.totals[1] / mass**2
-        first = sums[_SUM[1, 1]]
-        second = sums[_SUM[2, 2]]
-        return (1 - unevenness) * (second - first / mass * self.totals[4]), unevenness * (first**2 - second)
-
-
-@numba.njit(cache=True, nogil=True)
-def _add_powers(
-    starts: np.ndarray,
-    slots: np.ndarray,
-    weight: np.ndarray,
-    offsets: np.ndarray,
-    genes: np.ndarray,
-    rates: np.ndarray,
-    sums: np.ndarray,
-) -> None:
-    for cell in range(len(weight)):
-        w = weight[cell]
-        for link in range(starts[cell], starts[cell + 1]):
-            for entry in range(offsets[cell], offsets[cell + 1]):
-                x = w * rates[entry]
-                terms = (x, w * x, x * x, w * w * x, w * x * x, x**3, w**3 * x, (w * x) ** 2, w * x**3, x**4)
-                target = sums[slots[link], genes[entry]]
-                for place in range(10):
-                    target[place] += terms[place]
 
 
 class CellTest:
@@ -169,138 +179,181 @@ class CellTest:
     ----------
     member
         Groups by cells. A group is wholly inside the reference, or wholly outside.
+    columns
+        The genes.
     unmixing
         Groups by groups: what frees each of the others in its cells.
-    exponent
-        Cells are weighted by their size to this power.
     """
 
     def __init__(
-        self, screen: Screen, member: sparse.csr_matrix, unmixing: sparse.csr_matrix, exponent: float
+        self,
+        screen: Screen,
+        member: sparse.csr_matrix,
+        columns: np.ndarray,
+        unmixing: sparse.csr_matrix | None = None,
     ):
-        reference = screen.terms(screen.weights(exponent))
-        matching = Matching.of(member, reference)
-        self._unmixing = unmixing
-        self._borrowed = (unmixing - sparse.identity(unmixing.shape[0])).power(2)
-        self._imbalance = matching.imbalance
-        self._inflation = (matching.inflation * np.abs(unmixing.diagonal()))[:, None]
-        self._covariance = reference.gram / reference.weight.sum()
-        self._counting = np.average(reference.weight * screen.inverse_size) / np.average(reference.weight)
+        self.genes = gene_model(screen, columns)
+        self._rates = screen.rates(columns)
+        self._member = member
+        self._unmixing = sparse.identity(member.shape[0], format="csr") if unmixing is None else unmixing
+        self._size = screen.size
+        self._inverse_size = screen.inverse_size
+        self._stratum = screen.stratum
+        self._reference = screen.reference
+        imbalances = []
+        inflations = []
+        for exponent in self.genes.exponents if screen.covariates.size else self.genes.exponents[:1]:
+            matching = Matching.of(member, screen.terms(screen.weights(exponent)))
+            imbalances.append(matching.imbalance)
+            inflations.append(matching.inflation * np.abs(self._unmixing.diagonal()))
+        self._matched = matching.taken > 0
+        self._imbalance = np.stack(imbalances, axis=1)
+        self._inflation = np.column_stack(inflations)
 
-        group, cell = member.nonzero()
-        matched = (matching.taken[group, screen.stratum[cell]] > 0) & (reference.weight[cell] > 0)
-        group = group[matched]
-        cell = cell[matched]
-        slot = combinations(len(cell), group, screen.stratum[cell])
-        first = np.unique(slot, return_index=True)[1]
-        slots = sparse.csr_matrix((np.ones(len(cell)), (slot, cell)), (len(first), member.shape[1]))
-        self._own = _Slots(slots, reference.weight, screen.inverse_size)
-        self._strata = _Slots(reference.by_stratum.sign(), reference.weight, screen.inverse_size)
-        self._stratum = screen.stratum[cell[first]]
-        self._outside = ~reference.cells[cell[first], None]
-        self._by_group = sparse.csr_matrix(
-            (np.ones(len(first)), (group[first], np.arange(len(first)))), (member.shape[0], len(first))
+    @property
+    def groups_at_once(self) -> int:
+        """How many groups to :meth:`compare` in one call."""
+        return max(min(_BLOCK_PAIRS // len(self.genes.columns), self._rates.groups_at_once(self._member)), 1)
+
+    def compare(self, groups: np.ndarray) -> Comparison:
+        """Test every gene in these groups. Only their cells are read, and those of groups mixed with them."""
+        genes = self.genes
+        unmixing = self._unmixing[groups]
+        used = np.union1d(groups, unmixing.indices)
+        tiled, total, share = self._terms(used)
+        own = np.searchsorted(used, groups)
+        unmixing = unmixing[:, used]
+        others = unmixing - sparse.identity(len(used), format="csr")[own]
+        others.eliminate_zeros()
+
+        level = np.minimum(genes.level, self._inflation.shape[1] - 1)
+        slopes = genes.slopes * (level == np.arange(self._inflation.shape[1])[:, None, None])
+        offset = self._imbalance[used].reshape(len(used), -1) @ slopes.reshape(-1, len(level))
+        offset = np.clip(offset, -_MAX_OFFSET, _MAX_OFFSET)
+        taken = borrowed = np.zeros((len(groups), 1))
+        if others.nnz:
+            mean, baseline, _, variance = genes.tiles.untiled(tiled[:4])
+            taken = others @ ((mean - baseline * np.exp(offset)) / total[:, genes.level])
+            borrowed = others.power(2) @ (np.maximum(variance, 1e-30) / total[:, genes.level] ** 2)
+
+        found = np.empty((len(Comparison._fields), len(groups), len(level)), np.float32)
+        for run in runs(len(groups), _CACHED_PAIRS // len(level)):
+            rows = own[run]
+            part = _comparison(
+                Terms(*genes.tiles.untiled(tiled[:, rows])),
+                total=total[rows].take(genes.level, axis=1),
+                share=share[rows].take(genes.level, axis=1),
+                offset=offset[rows],
+                factor=self._inflation[groups[run]].take(level, axis=1) * genes.unexplained,
+                taken=taken[run],
+                borrowed=borrowed[run],
+                dispersion=genes.dispersion,
+            )
+            for array, values in zip(found, part, strict=True):
+                array[run] = values
+        return Comparison(*found)
+
+    def _terms(self, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the tiled terms and, as groups by levels, the summed precision and the group's share."""
+        genes = self.genes
+        tiles = genes.tiles
+        group, cell = self._member[groups].nonzero()
+        matched = self._matched[groups[group], self._stratum[cell]] & (self._size[cell] > 0)
+        code = group[matched].astype(int) * self._matched.shape[1] + self._stratum[cell[matched]]
+        order = np.lexsort([cell[matched], code])
+        cell = cell[matched][order]
+        codes, first, slot, n_cells = np.unique(code[order], True, True, True)
+        group, stratum = np.divmod(codes, self._matched.shape[1])
+        outside = ~self._reference[cell[first]]
+        slots = np.column_stack([first + n_cells, group, stratum, outside])
+        weight = self._size[cell] ** genes.exponents[:, None]
+        own = _totals(weight, self._inverse_size[cell], slot, len(slots))
+        pooled = genes.totals[:, stratum] + own * outside[:, None]
+
+        terms = np.zeros((N_TERMS, len(groups), len(tiles.level), TILE))
+        carried = np.zeros((len(tiles.level), N_SUMS, TILE))
+        dispersion = tiles.tiled(genes.dispersion)
+        for run in runs(len(cell), self._rates.block_cells):
+            ending = slice(*np.searchsorted(slots[:, 0], [run.start, run.stop], "right"))
+            add_slots(
+                *by_tile(*arrays(self._rates.read(cell[run])), tiles.place, len(tiles.level)),
+                tiles.level,
+                np.ascontiguousarray(weight[:, run]),
+                slots[ending] - [run.start, 0, 0, 0],
+                np.ascontiguousarray(own[:, ending]),
+                np.ascontiguousarray(pooled[:, ending]),
+                genes.strata,
+                dispersion,
+                carried,
+                terms,
+            )
+        share = own[..., 0] / pooled[..., 0]
+        precision = share * (pooled[..., 0] - own[..., 0])
+        total, shares = (
+            np.column_stack([np.bincount(group, row, len(groups)) for row in x])
+            for x in (precision, precision * share)
         )
-
-    def _pooled(self, own: np.ndarray, strata: np.ndarray) -> np.ndarray:
-        return strata[:, self._stratum] + own * self._outside
-
-    def compare(self, block: GeneBlock) -> Comparison:
-        """Test these genes in every group."""
-        own_sums = self._own.sums(block.rates)
-        sums = self._pooled(own_sums, self._strata.sums(block.rates))
-        own = self._own.totals
-        totals = self._pooled(own, self._strata.totals)
-        rest = totals - own
-        share = own[0] / totals[0]
-        precision = share * rest[0]
-        total = np.maximum(self._by_group @ precision, 1e-30)
-        rate = sums[_SUM[1, 1]] / totals[0]
-        mean = self._by_group @ (precision / own[0] * own_sums[_SUM[1, 1]]) / total
-        baseline = self._by_group @ (share * np.maximum(sums[_SUM[1, 1]] - own_sums[_SUM[1, 1]], 0)) / total
-        pooled = np.maximum(self._by_group @ (precision * rate) / total, 1e-30)
-
-        # Shallow cells are noisier, so the variance is divided between the sides as a count model has it.
-        second, third, fourth = _cumulants(sums, totals, rate)
-        of_own, of_rest = (side[4] + block.dispersion * rate * side[1] + 1e-30 for side in (own, rest))
-        split = ((1 - share) ** 2 * of_own + share**2 * of_rest) / (of_own + of_rest)
-        variance = np.maximum(self._by_group @ (second * split), 1e-30)
-        third = self._by_group @ (share * (1 - share) * third) / variance**1.5
-        fourth = self._by_group @ (share * (1 - share) * fourth) / variance**2
-        share = np.clip(self._by_group @ (precision * share) / total, 1e-9, 1 - 1e-9)
-
-        # The covariates scale the baseline. Their log-linear form is a guess, so its second order is doubt.
-        offset = np.clip(self._imbalance @ block.slopes, -_MAX_OFFSET, _MAX_OFFSET)
-        doubt = offset**4 / 4
-        mixed = baseline * np.exp(offset)
-        baseline = np.maximum(mean - self._unmixing @ (mean - mixed), 0)
-        factor = self._inflation * self._unexplained(block)
-        null_variance = variance / (total * pooled) ** 2 * factor + doubt
-        silent = (pooled <= 1e-30) | (null_variance < 1e-14)
-        z = (mean - baseline) * np.exp(-offset * (1 - share)) / (pooled * np.sqrt(null_variance))
-        score = normal_score(*(np.where(silent, 0, x) for x in (z, third, fourth)), share)
-
-        def side(totals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            """Return what one count adds to a side's mean, and the weight of its dispersion."""
-            weight = (precision / totals[0] / (self._by_group.T @ total)) ** 2
-            shape = (rate + 1e-12) / (self._by_group.T @ (pooled + 1e-12))
-            return tuple(self._by_group @ (weight * totals[i] * shape**k) for i, k in ((4, 1), (1, 2)))
-
-        step, spread = side(own)
-        reference_step, reference_spread = side(rest)
-        # Half a count is added to the lower side, and as much to the other, which keeps the sign.
-        floor = np.where(mean < baseline, step, reference_step) / 2 + 1e-12
-        # Taking out other targets leaves their noise in the baseline, which matters beside a large rise.
-        borrowed = self._borrowed @ (variance / total**2)
-        floor += np.where(baseline**2 < borrowed, np.sqrt(borrowed) - baseline, 0)
-        seen = mean / (mean + _PRIOR_COUNTS * step + 1e-30)
-        own_dispersion = _dispersion(*(self._by_group @ x for x in self._own.dispersion_terms(own_sums)))
-        of_cells = spread * (seen * own_dispersion + (1 - seen) * block.dispersion)
-        of_reference = reference_step / (baseline + floor) + reference_spread * block.dispersion
-        of_reference = np.maximum(of_reference, borrowed / (baseline + floor) ** 2 / factor)
-        return Comparison(
-            mean=mean,
-            baseline=baseline,
-            score=score,
-            null_variance=np.where(silent, 1e6, null_variance),
-            change=np.log((mean + floor) / (baseline + floor)),
-            variance=(step / (mean + floor) + of_cells + of_reference) * factor + doubt,
-            count_step=step,
-            cell_variance=of_cells * factor + doubt,
-            reference_variance=of_reference * factor,
-            unmixed=np.log((baseline + floor) / (mixed + floor)),
-        )
-
-    def _unexplained(self, block: GeneBlock) -> np.ndarray:
-        """Return the share of each gene's variance between cells that the covariates leave."""
-        explained = np.minimum(
-            (block.slopes * (self._covariance @ block.slopes)).sum(axis=0), block.dispersion
-        )
-        total = block.dispersion + self._counting / np.maximum(block.mean, 1e-30) + 1e-30
-        return np.maximum(1 - explained / total, 0.1)
+        total = np.maximum(total, 1e-30)
+        return terms, total, np.clip(shares / total, 1e-9, 1 - 1e-9)
 
 
-def _cumulants(sums: np.ndarray, totals: np.ndarray, rate: np.ndarray) -> list[np.ndarray]:
-    """Return the second to fourth cumulants of ``weight * (rate - its mean)``, summed over the cells."""
-    moments = []
-    for k in 2, 3, 4:
-        moment = totals[k - 1] * np.ones_like(rate)
-        for j in range(1, k + 1):
-            moment = comb(k, j) * sums[_SUM[k, j]] - rate * moment
-        moments.append(moment)
-    unevenness = totals[1] / totals[0] ** 2
-    second = np.maximum(moments[0], 0)
-    return [second / (1 - unevenness), moments[1], moments[2] - 3 * unevenness * second**2]
+def _comparison(
+    terms: Terms,
+    *,
+    total: np.ndarray,
+    share: np.ndarray,
+    offset: np.ndarray,
+    factor: np.ndarray,
+    taken: np.ndarray,
+    borrowed: np.ndarray,
+    dispersion: np.ndarray,
+) -> Comparison:
+    """Turn sums over slots into tests.
 
+    The covariates move the log baseline by ``offset``, and multiply variances by ``factor``. Other groups in
+    the same cells take ``taken`` from the baseline, and add the variance ``borrowed``.
+    """
+    mean = terms.mean / total
+    pooled = np.maximum(terms.pooled / total, 1e-30)
+    variance = np.maximum(terms.variance, 1e-30)
+    third = terms.third / (variance * np.sqrt(variance))
+    fourth = terms.fourth / variance**2
 
-def compare(
-    screen: Screen, member: sparse.csr_matrix, columns: np.ndarray, unmixing: sparse.csr_matrix | None = None
-) -> Iterator[tuple[GeneBlock, Comparison]]:
-    """Test these genes in each group, given as groups by cells, block by block."""
-    unmixing = sparse.identity(member.shape[0], format="csr") if unmixing is None else unmixing
-    tests: dict[float, CellTest] = {}
-    n_slots = (member @ screen.terms().strata).nnz + screen.stratum.max() + 1
-    for block in gene_blocks(screen, columns, n_slots):
-        if block.exponent not in tests:
-            tests[block.exponent] = CellTest(screen, member, unmixing, block.exponent)
-        yield block, tests[block.exponent].compare(block)
+    # The covariates' log-linear form is a guess, so its second order is doubt.
+    doubt = np.square(offset**2) / 4
+    mixed = terms.baseline / total * np.exp(offset)
+    baseline = np.maximum(mixed - taken, 0)
+    null_variance = variance / (total * pooled) ** 2 * factor + doubt
+    silent = (pooled <= 1e-30) | (null_variance < 1e-14)
+    z = (mean - baseline) * np.exp(-offset * (1 - share)) / (pooled * np.sqrt(null_variance))
+    z[silent] = 0
+    score = normal_score(z, third, fourth, share)
+
+    # For each side: what one count adds to its mean, and the weight of its dispersion.
+    per_count = 1 / (total**2 * (pooled + 1e-12))
+    per_square = per_count / (pooled + 1e-12)
+    step = terms.step * per_count
+    reference_step = terms.reference_step * per_count
+    # Half a count is added to the lower side, and as much to the other, which keeps the sign.
+    floor = np.where(mean < baseline, step, reference_step) / 2 + 1e-12
+    # Taking out other targets leaves their noise in the baseline, which matters beside a large rise.
+    floor += np.maximum(np.sqrt(borrowed) - baseline, 0)
+    raised = baseline + floor
+    seen = mean / (mean + _PRIOR_COUNTS * step + 1e-30)
+    own_dispersion = _dispersion(terms.squares, terms.products)
+    of_cells = terms.spread * per_square * (seen * own_dispersion + (1 - seen) * dispersion)
+    of_reference = reference_step / raised + terms.reference_spread * per_square * dispersion
+    of_reference = np.maximum(of_reference, borrowed / (raised**2 * factor))
+    null_variance[silent] = 1e6
+    return Comparison(
+        mean=mean,
+        baseline=baseline,
+        score=score,
+        null_variance=null_variance,
+        change=np.log((mean + floor) / raised),
+        variance=(step / (mean + floor) + of_cells + of_reference) * factor + doubt,
+        count_step=step,
+        cell_variance=of_cells * factor + doubt,
+        reference_variance=of_reference * factor,
+        unmixed=np.log(raised / (mixed + floor)),
+    )

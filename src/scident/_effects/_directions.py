@@ -5,9 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse.linalg import LinearOperator, eigsh
 
 _DENSE_LABELS = 500
+# The iteration follows this many directions more than are asked for, through so many steps.
+_SPARE = 4
+_STEPS = (6, 40)
+_TOLERANCE = 2e-3
 
 
 class Contrasts(NamedTuple):
@@ -25,15 +28,32 @@ class Contrasts(NamedTuple):
     own: np.ndarray
 
 
-def leading(contrasts: Contrasts, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the top eigenpairs of the labels' Gram matrix, counting only products of two different cells."""
+def leading(contrasts: Contrasts, k: int, floor: float = -np.inf) -> tuple[np.ndarray, np.ndarray]:
+    """Return the top eigenpairs of the labels' Gram matrix, counting only products of two different cells.
+
+    Those under the ``floor`` need not be exact.
+    """
     sums, own = contrasts
-    if len(sums) <= max(_DENSE_LABELS, 2 * k):
+    if len(sums) <= max(_DENSE_LABELS, 2 * _STEPS[0] * (k + _SPARE)):
         values, vectors = np.linalg.eigh(sums @ sums.T - np.diag(own))
-    else:
-        gram = LinearOperator((len(sums), len(sums)), lambda v: sums @ (v @ sums) - own * v, dtype=float)
-        values, vectors = eigsh(gram, max(k, 1), which="LA", v0=np.cos(np.arange(len(sums))), tol=1e-3)
-    return values[::-1][:k], vectors[:, ::-1][:, :k]
+        return values[::-1][:k], vectors[:, ::-1][:, :k]
+    # Block Lanczos reads the sums once for many directions (Golub and Underwood 1977).
+    basis = images = np.zeros((0, len(sums)))
+    block = np.random.default_rng(0).normal(size=(k + _SPARE, len(sums)))
+    for step in range(1, min(_STEPS[1], len(sums) // len(block)) + 1):
+        for _ in range(2):
+            block = np.linalg.qr((block - block @ basis.T @ basis).T)[0].T
+        basis = np.vstack([basis, block])
+        block = block.astype(sums.dtype) @ sums @ sums.T - block * own
+        images = np.vstack([images, block])
+        if step >= _STEPS[0]:
+            values, rotation = np.linalg.eigh(basis @ images.T)
+            values = values[::-1][:k]
+            rotation = rotation[:, ::-1][:, :k].T
+            residuals = np.linalg.norm(rotation @ images - values[:, None] * (rotation @ basis), axis=1)
+            if ((residuals <= _TOLERANCE * np.abs(values)) | (values + residuals < floor)).all():
+                break
+    return values, (rotation @ basis).T
 
 
 def read_out(sums: np.ndarray, patterns: np.ndarray) -> np.ndarray:
@@ -42,7 +62,7 @@ def read_out(sums: np.ndarray, patterns: np.ndarray) -> np.ndarray:
     A gene's scores are about standard normal if it does not respond, so they are shrunk as a group, by
     James and Stein's rule. That silences most such genes.
     """
-    scores = patterns.T @ sums
+    scores = (patterns.T.astype(sums.dtype) @ sums).astype(float)
     strength = np.square(scores).sum(axis=0)
     noise = len(scores) + np.sqrt(2 * len(scores))
     return scores * np.clip(1 - noise / np.maximum(strength, 1e-12), 0.02, None)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import pandas as pd
 from scipy import sparse, stats
 
-from scident._screen import Matching, Screen, combinations, dense
+from scident._screen import Matching, Screen, one_hot
 
 from ._null import Null, Resampling, ShiftVariance
+from ._sandwich import Sandwich, directions
 from ._space import Space
 
 _FOLDS = 10
@@ -16,7 +19,6 @@ _TAIL = 0.025
 # Cells are weighted by their size to this power, which suits rare and abundant genes alike.
 _EXPONENT = 0.5
 _SAMPLE_CELLS = 2000
-_MAX_LEVERAGE = 0.9
 
 
 class DistanceTest:
@@ -31,17 +33,45 @@ class DistanceTest:
         The cells.
     guides
         Control guides by cells, if there are enough of them to estimate how much guides differ.
+    along_axes
+        Whether to take the second view.
+    like
+        A test of the same cells in other strata, whose whitening and axes are used, and the only targets
+        that will be tested.
     """
 
-    def __init__(self, screen: Screen, guides: sparse.csr_matrix | None):
+    def __init__(
+        self,
+        screen: Screen,
+        guides: sparse.csr_matrix | None,
+        along_axes: bool = True,
+        like: tuple[DistanceTest, np.ndarray] | None = None,
+    ):
         self._screen = screen
         self.reference = screen.terms(screen.weights(_EXPONENT))
-        self._space = Space(screen.scaled_rates, screen.stratum, screen.reference)
         # One view leaves out each fold of the targets, and the last, for control guides, leaves out none.
         self._n_folds = min(_FOLDS, len(screen.targets))
-        axes = self._space.axes(screen.target, screen.target % self._n_folds, self._n_folds)
-        self._bases = list(axes) if screen.moi == "low" and screen.replicates is None else []
-        self._norms = np.column_stack([self._space.norms, self._space.norms_along(self._bases)])
+        self._space: Space
+        self._bases: list[np.ndarray]
+        if like is None:
+            wanted = np.ones(len(screen.rows), bool)
+            self._space = Space(screen.scaled_rates, screen.stratum, screen.reference)
+            axes = self._space.axes(screen.target, screen.target % self._n_folds, self._n_folds)
+            self._bases = (
+                list(axes) if along_axes and screen.moi == "low" and screen.replicates is None else []
+            )
+        else:
+            wanted = np.r_[like[1], True][screen.target]
+            self._space = Space(screen.scaled_rates, screen.stratum, screen.reference, like[0]._space, wanted)
+            self._bases = like[0]._bases
+        own_view = (screen.target % self._n_folds)[:, None] == np.arange(len(self._bases))
+        along = self._space.norms_along(
+            self._bases, own_view & wanted[:, None] | (screen.target < 0)[:, None]
+        )
+        self._norms = np.column_stack([self._space.norms, along])
+        self._of_reference = np.vstack(
+            [self.reference.by_stratum @ self._space.values, screen.scaled_slopes(_EXPONENT)]
+        )
         self._sampled = self.reference.cells & (np.cumsum(self.reference.cells) <= _SAMPLE_CELLS)
         # With one control in each stratum, only all cells together show what chance does.
         if np.bincount(screen.stratum[self._sampled]).max() < 2:
@@ -53,10 +83,14 @@ class DistanceTest:
             screen.stratum[self._sampled],
             self.reference.weight[self._sampled],
         )
+        self._sample, self._sample_df = _centred(self._sample, screen.stratum[self._sampled])
+        self._sandwich = None
+        if screen.replicates is not None:
+            self._sandwich = Sandwich(self._space, self.reference, screen.replicates)
         self._guides = None
         if guides is not None:
             matching = Matching.of(guides, self.reference)
-            statistic = self._measure(self._space.shift(matching), matching)[0]
+            statistic = self._squares(matching)[0] / np.maximum(matching.noise(self._norms), 1e-30)
             self._guides = statistic, self._resampling.null(matching.size), self._load(matching)
 
     def targets(self, tested: np.ndarray) -> pd.DataFrame:
@@ -74,13 +108,29 @@ class DistanceTest:
         view = np.full(len(place), self._n_folds + 1)
         return self._judge(matching, Null(*np.concatenate(widened, axis=1)), view)
 
-    def without_genes(self, matching: Matching, genes: sparse.csr_matrix) -> tuple[np.ndarray, np.ndarray]:
-        """Leave out some genes, given as groups by genes, and return p-values and whitened shifts."""
-        shift = matching.shift(self._space.values)
-        shift[genes[:, self._screen.common].nonzero()] = 0
-        shift = self._space.whiten(shift)
+    def without_genes(
+        self, matching: Matching, genes: sparse.csr_matrix, siblings: sparse.csr_matrix | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Leave out some genes, given as groups by genes, and return p-values and three rows of products.
+
+        With :math:`x` for the whitened shifts and :math:`y` for ``siblings @ x``, those are :math:`x^2`,
+        :math:`x y` and :math:`y^2`.
+        """
+        genes = genes[:, self._screen.common]
+        others = sparse.csr_matrix((genes.shape[0],) * 2) if siblings is None else siblings
+
+        def products(run: slice, shift: Callable[..., np.ndarray]) -> np.ndarray:
+            rows = np.arange(run.start, run.stop)
+            used = np.union1d(rows, others[run].indices)
+            shifts = shift(used, genes[used])
+            x = shifts[np.searchsorted(used, rows)]
+            y = others[run][:, used] @ shifts
+            return np.array([np.einsum("ij,ij->i", *pair) for pair in ((x, x), (x, y), (y, y))])
+
+        found = np.hstack(self._space.shifts(matching, self._of_reference, products))
         null = self._variance().widen(self._resampling.null(matching.size), self._load(matching))
-        return null.pvalue(self._measure(shift, matching)[0])[:, 0], shift
+        statistic = found[0] / np.maximum(matching.noise(self._space.norms), 1e-30)
+        return Null(*(part[:, 0] for part in null)).pvalue(statistic), found
 
     def noise(self, matching: Matching) -> tuple[np.ndarray, np.ndarray]:
         """Return what each group's own cells add to its squared shift, and what its reference adds."""
@@ -98,25 +148,43 @@ class DistanceTest:
         """Return the weight in each shift of the variance between guides, over that between cells."""
         return np.maximum(matching.concentration(self._screen.guide_assignment) * matching.size - 1, 0)
 
-    def _measure(self, shift: np.ndarray, matching: Matching) -> tuple[np.ndarray, np.ndarray]:
-        """Return the statistic and its denominator, as groups by views."""
-        noise = matching.noise(self._norms)
-        squares = [np.square(part).sum(axis=1) for part in (shift, *(shift @ b.T for b in self._bases))]
-        return np.column_stack(squares) / np.maximum(noise, 1e-30), noise
+    def _squares(self, matching: Matching) -> list[np.ndarray]:
+        """Return the shifts' squared lengths as groups by views, and the reference's spread along each.
+
+        With replicates, what :class:`Sandwich` gives follows.
+        """
+        bases = self._bases
+        sample = self._sample
+        df = self._sample_df
+        sandwich = self._sandwich
+
+        def measure(run: slice, shift_of: Callable[..., np.ndarray]) -> list[np.ndarray]:
+            shift = shift_of(run)
+            squares = [np.square(part).sum(axis=1) for part in (shift, *(shift @ b.T for b in bases))]
+            along = sample @ directions(shift).T.astype(np.float32)
+            # A gene that no control has would otherwise give an infinite effect.
+            spread = np.sqrt((np.square(along).sum(axis=0, dtype=float) + 0.01) / df)
+            between = [] if sandwich is None else [sandwich(matching.rows(run), shift)]
+            return [np.column_stack(squares), spread, *between]
+
+        found = self._space.shifts(matching, self._of_reference, measure)
+        return [np.concatenate(parts) for parts in zip(*found, strict=True)]
 
     def _judge(self, matching: Matching, null: Null, view: np.ndarray) -> pd.DataFrame:
-        shift = self._space.shift(matching)
-        statistic, noise = self._measure(shift, matching)
+        measured = self._squares(matching)
+        squares, spread = measured[:2]
+        noise = matching.noise(self._norms)
+        statistic = squares / np.maximum(noise, 1e-30)
         # A group with no axes to be seen along has the first view twice.
         has_axes = np.array([False, *(len(basis) > 0 for basis in self._bases)])
         second = view * has_axes[view] if self._bases else 0 * view
-        pair = np.arange(len(shift))[:, None], np.column_stack([0 * second, second])
+        pair = np.arange(len(view))[:, None], np.column_stack([0 * second, second])
         null = Null(*(part[pair] for part in null))
         statistic = statistic[pair]
         noise = noise[pair]
         along = null.mean / np.maximum(matching.size, 1)[:, None]
-        if self._screen.replicates is not None:
-            scatter, scatter_along, dimensions = self._between_replicates(matching, shift).T[:, :, None]
+        if self._sandwich is not None:
+            scatter, scatter_along, dimensions = measured[2].T[:, :, None]
             null = null.raised(scatter / np.maximum(noise, 1e-30), dimensions)
             along = np.maximum(along, scatter_along)
         pvalues = null.pvalue(statistic)
@@ -131,63 +199,15 @@ class DistanceTest:
 
         low = bound(-stats.pearson3.isf(np.where(second, _TAIL / 2, _TAIL)[:, None], null.skew))
         ends = {"effect": square, "effect_low": low, "effect_high": bound(stats.norm.isf(_TAIL))}
-        spread = self._control_spread(shift)
         # The shift within some axes is a lower limit for the whole shift.
         table = pd.DataFrame(
             {name: np.sqrt(np.maximum(x.max(axis=1), 0)) / spread for name, x in ends.items()}
         )
         return table.assign(all_genes=pvalues[:, 0], shared_axes=np.where(second, pvalues[:, 1], np.nan))
 
-    def _between_replicates(self, matching: Matching, shift: np.ndarray) -> np.ndarray:
-        """Return groups by three: the replicates' noise in a squared shift, along it, and its dimensions.
 
-        This is the cluster-robust (sandwich) variance, with Bell and McCaffrey's correction for leverage.
-        """
-        screen = self._screen
-        assert screen.replicates is not None
-        code = screen.replicates.code
-        strata = self.reference.strata
-        ones = np.ones(len(code))
-        rest = self.reference.by_stratum.tocoo()
-        slot = combinations(rest.nnz, rest.row, code[rest.col])
-        first = np.unique(slot, return_index=True)[1]
-        own = matching.own.tocoo()
-        sample = combinations(own.nnz, own.row, code[own.col])
-        start = np.unique(sample, return_index=True)[1]
-        weights = sparse.csr_matrix(
-            (np.r_[own.data, rest.data], (np.r_[sample, len(start) + slot], np.r_[own.col, rest.col])),
-            (len(start) + len(first), len(code)),
-        )
-        sums = dense(sparse.vstack([weights, self.reference.by_stratum], "csr") @ self._space.values)
-        means = sums[weights.shape[0] :] / np.maximum(self.reference.by_stratum @ ones, 1e-30)[:, None]
-        # Each row gets its summed weight beside its sums.
-        sums = np.c_[self._space.whiten(sums[: weights.shape[0]] - weights @ strata @ means), weights @ ones]
-        by_replicate = screen.replicates.cells.T.tocsc()
-        rows = []
-        for group, direction in enumerate(_directions(shift)):
-            mine = np.flatnonzero(own.row[start] == group)
-            added = by_replicate[:, own.col[start[mine]]] @ sums[mine]
-            taken = by_replicate[:, rest.col[first]].multiply(matching.taken[group, rest.row[first]])
-            taken = taken @ sums[len(start) :]
-            share = added[:, -1] / added[:, -1].sum()
-            leverage = np.clip(np.maximum(share, taken[:, -1]), 0, _MAX_LEVERAGE)
-            residuals = (added - taken - np.outer(share, added.sum(axis=0)))[:, :-1]
-            residuals /= np.sqrt(1 - leverage)[:, None]
-            gram = residuals @ residuals.T
-            # The noise is itself estimated, which counts like fewer directions.
-            overlap = np.square(np.triu(gram, 1)).sum() * 2 * (1 + 3 / np.count_nonzero(leverage))
-            dimensions = max(gram.trace() ** 2 / max(overlap, 1e-30), 0.5)
-            rows.append([gram.trace(), np.square(residuals @ direction).sum(), dimensions])
-        return np.array(rows)
-
-    def _control_spread(self, shift: np.ndarray) -> np.ndarray:
-        """Return the standard deviation of the reference cells along each whitened shift."""
-        along = pd.DataFrame(self._sample @ _directions(shift).T.astype(np.float32))
-        strata = along.groupby(self._screen.stratum[self._sampled])
-        squares = np.square(along - strata.transform("mean")).sum().to_numpy()
-        # A gene that no control has would otherwise give an infinite effect.
-        return np.sqrt((squares + 0.01) / max(len(along) - strata.ngroups, 1))
-
-
-def _directions(shift: np.ndarray) -> np.ndarray:
-    return shift / np.maximum(np.linalg.norm(shift, axis=1, keepdims=True), 1e-30)
+def _centred(cells: np.ndarray, stratum: np.ndarray) -> tuple[np.ndarray, int]:
+    """Return cells less their stratum's mean, and the degrees of freedom that are left."""
+    _, code, sizes = np.unique(stratum, return_inverse=True, return_counts=True)
+    means = one_hot(code, len(sizes)).T.astype(cells.dtype) @ cells / sizes[:, None].astype(cells.dtype)
+    return cells - means[code], max(len(cells) - len(sizes), 1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
+import weakref
 from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
@@ -13,11 +13,11 @@ from anndata import AnnData
 from scipy import sparse
 
 from scident._keys import CONTROL_GUIDE, MIN_TARGET_CELLS, OK
-from scident._screen import Matching, Screen, membership, require_within_limits, room_for_genes
+from scident._screen import Matching, Screen, membership
 
 from ._background import Background
 from ._distance import DistanceTest
-from ._genes import GeneTests, GuideNoise, compare_cells, gene_tests, variance_grid
+from ._genes import GeneTest, GeneTests, GuideNoise, compare_cells, variance_grid
 from ._guide_level import MIN_GUIDES, GuideVariance
 from ._kinds import Kinds
 from ._mixtures import any_gene_pvalue, averaged_pvalues
@@ -27,6 +27,8 @@ from ._tails import simes
 _OUTLIER_LEVEL = 0.01
 _MAX_OUTLIER_SHARE = 0.25
 _MAX_SPLITS = 20
+# In a screen of more cells, the tests within kinds measure only the cells that they compare.
+_MANY_CELLS = 30_000
 
 
 class Groups(NamedTuple):
@@ -54,6 +56,8 @@ class Engine:
         Targets to test although they have few cells.
     only
         Marks the only targets to test, in a screen whose strata already part the kinds of cell.
+    like
+        An engine of the same cells, whose whitening and shared axes are used.
 
     Attributes
     ----------
@@ -67,23 +71,16 @@ class Engine:
         genes: Iterable[int] = (),
         small: Iterable[str] = (),
         only: np.ndarray | None = None,
+        like: Engine | None = None,
     ):
         self._asked = np.fromiter(genes, int)
         self._only = only
+        # The other engine holds this one, and their scratch files should go as soon as it does.
+        self._like = None if like is None else weakref.proxy(like)
         self._parts: dict[str, dict[str, Engine]] = {}
         self.screen = screen
         self.design = screen.design
-        require_within_limits(len(screen.rows), 1, len(screen.targets))
-        ranked = screen.by_detection
-        usual = ranked[np.isin(ranked, np.r_[screen.expressed, screen.own_genes.indices])]
-        wanted = pd.unique(np.r_[self._asked, usual])
-        self.columns = np.sort(wanted[: room_for_genes(len(screen.targets))])
-        if len(self.columns) < len(wanted):
-            warnings.warn(
-                f"With {len(screen.targets):,} targets, only the {len(self.columns):,} most often detected "
-                f"of {len(wanted):,} genes fit in memory. To test all, take the targets in parts.",
-                stacklevel=2,
-            )
+        self.columns = np.unique(np.r_[self._asked, screen.expressed, screen.own_genes.indices])
         self.table = screen.target_table()
         self.tested = ((self.table["status"] == OK) | self.table.index.isin(small)).to_numpy()
         if only is not None:
@@ -114,10 +111,12 @@ class Engine:
         """Engines for the targets that changed the mix, which compare cells of one kind."""
         if self._only is not None:
             return []
-        engines = (
-            Engine(self.screen.regrouped(by=codes), self._asked, only=targets & self.tested)
-            for targets, codes in self.kinds.strata()
-        )
+        engines = []
+        for targets, codes in self.kinds.strata():
+            screen = self.screen.regrouped(by=codes)
+            like = self if len(screen.rows) > _MANY_CELLS and screen.moi == "low" else None
+            screen = screen if like is None else screen.sizing_only(targets, self.screen)
+            engines.append(Engine(screen, self._asked, only=targets & self.tested, like=like))
         return [engine for engine in engines if engine.tested.any()]
 
     @property
@@ -176,13 +175,14 @@ class Engine:
             loads = concentration[:, None] / guides.null_variance
             pvalues = [
                 any_gene_pvalue(averaged_pvalues(*inputs, grid), *inputs, grid, variance.df - 1)
-                for inputs in zip(guides.score.astype(float), loads, variance.held_out(), strict=True)
+                for inputs in zip(guides.score.astype(float), loads, variance.held_out, strict=True)
             ]
+            if min(pvalues) * len(kept) > _OUTLIER_LEVEL:
+                return screen, variance, kept
             worst = np.flatnonzero(kept)[np.argmin(pvalues)]
             # At high MOI a guide is in too few of the reference's cells to matter there.
             without = screen.without(member[worst].toarray()[0] > 0) if screen.moi == "low" else screen
-            harmless = without.target_table()["status"].equals(self.table["status"])
-            if min(pvalues) * len(kept) > _OUTLIER_LEVEL or not harmless:
+            if not without.target_table()["status"].equals(self.table["status"]):
                 return screen, variance, kept
             kept[worst] = False
             screen = without
@@ -202,14 +202,19 @@ class Engine:
         self, member: sparse.csr_matrix, unmixing: sparse.csr_matrix, rows: np.ndarray
     ) -> GeneTests:
         """Test every gene in these rows of ``member``, which is groups by cells. They must be testable."""
+        test, groups = self.gene_test(member, unmixing, rows)
+        return test.whole(groups)
+
+    def gene_test(
+        self, member: sparse.csr_matrix, unmixing: sparse.csr_matrix, rows: np.ndarray
+    ) -> tuple[GeneTest, np.ndarray]:
+        """Return what :meth:`test_genes` runs, and the numbers by which it knows these rows."""
         screen, variance, _ = self._guide_fit
         # A group that is not tested is still taken out of those that share its cells.
         used = np.union1d(rows, unmixing[rows].indices)
         noise = None if variance is None else GuideNoise([self._guide_posterior] * len(used), variance.df)
-        tests = gene_tests(
-            screen, member[used], self.columns, noise, self._background, unmixing[used][:, used]
-        )
-        return tests if np.array_equal(used, rows) else tests.rows(np.searchsorted(used, rows))
+        test = GeneTest(screen, member[used], self.columns, noise, self._background, unmixing[used][:, used])
+        return test, np.searchsorted(used, rows)
 
     @cached_property
     def genes(self) -> GeneTests:
@@ -225,8 +230,15 @@ class Engine:
     @cached_property
     def distances(self) -> DistanceTest:
         """The test of a shift in all genes together."""
+        return self.distance_test(along_axes=True)
+
+    def distance_test(self, *, along_axes: bool) -> DistanceTest:
+        """Make that test anew, with or without its view along the axes in which targets differ."""
         screen, variance, kept = self._guide_fit
-        return DistanceTest(screen, None if variance is None else self.control_guides.member[kept])
+        guides = None if variance is None else self.control_guides.member[kept]
+        return DistanceTest(
+            screen, guides, along_axes, None if self._like is None else (self._like.distances, self.tested)
+        )
 
     @cached_property
     def hits(self) -> pd.DataFrame:
@@ -293,8 +305,9 @@ class Engine:
             place = self.control_guides.table.index[kept].get_indexer(groups.table.index)
         noise = None
         if variance is not None:
-            posteriors = [*variance.held_out(), self._guide_posterior]
+            posteriors = [*variance.held_out, self._guide_posterior]
             noise = GuideNoise([posteriors[k] for k in place], variance.df - 1)
-        genes = gene_tests(screen, groups.member, self.columns, noise, self._background)
+        test = GeneTest(screen, groups.member, self.columns, noise, self._background)
+        genes = test.whole(np.arange(len(place)))
         table = self._join(self.distances.controls(groups.member, place), genes)
         return table.set_axis(groups.table.index), genes

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from scipy import sparse, special
 
+from scident._scratch import stacked, unload
 from scident._screen import CONTINUOUS_STEP, Matching, Screen
+from scident._workers import each, runs
 
 from ._background import Background
-from ._cell_level import Comparison, compare
+from ._cell_level import CellTest, Comparison
 from ._mixtures import VARIANCES, any_gene_pvalue, averaged_pvalues, fit_priors, posterior
 from ._replicate_level import SampleSums
 from ._tails import simes, two_sided
 
 # The prior of the variance between replicates is fitted to this many groups at most.
 _PRIOR_GROUPS = 20
+_BLOCK_PAIRS = 2**19
+
+Summary = TypeVar("Summary")
 
 
 class GeneTests(NamedTuple):
@@ -38,14 +43,26 @@ class GeneTests(NamedTuple):
     pvalue: np.ndarray
     any_gene: np.ndarray
 
-    def rows(self, rows: np.ndarray) -> GeneTests:
+    @property
+    def tables(self) -> tuple[np.ndarray, ...]:
+        """All the arrays, with those of ``cells`` first."""
+        return *self.cells, *self[1:]
+
+    def rows(self, rows: np.ndarray | slice) -> GeneTests:
         """Select groups."""
         return GeneTests(Comparison(*(part[rows] for part in self.cells)), *(part[rows] for part in self[1:]))
 
     def put(self, rows: np.ndarray, other: GeneTests) -> None:
         """Replace some groups."""
-        for part, values in zip((*self.cells, *self[1:]), (*other.cells, *other[1:]), strict=True):
+        for part, values in zip(self.tables, other.tables, strict=True):
             part[rows] = values
+            unload(part)
+
+    def in_runs(self) -> Iterator[tuple[slice, GeneTests]]:
+        """Yield runs of groups. Tables that are on disk then take no more memory than a run."""
+        for run in runs(len(self.any_gene), _BLOCK_PAIRS // self.change.shape[1]):
+            yield run, self.rows(run)
+            unload(*self.tables)
 
 
 class GuideNoise(NamedTuple):
@@ -68,68 +85,90 @@ def variance_grid(screen: Screen) -> np.ndarray:
     return VARIANCES * (CONTINUOUS_STEP**2 if screen.design.continuous else 1)
 
 
-def compare_cells(
-    screen: Screen,
-    member: sparse.csr_matrix,
-    columns: np.ndarray,
-    unmixing: sparse.csr_matrix | None = None,
-    also: Callable[..., None] | None = None,
-) -> Comparison:
-    """Compare groups in all these genes, in one pass. ``also`` is given each block of genes."""
-    whole = Comparison(*np.zeros((len(Comparison._fields), member.shape[0], len(columns)), np.float32))
-    for block, part in compare(screen, member, columns, unmixing):
-        for array, values in zip(whole, part, strict=True):
-            array[:, block.genes] = values
-        if also is not None:
-            also(block)
-    return whole
+def compare_cells(screen: Screen, member: sparse.csr_matrix, columns: np.ndarray) -> Comparison:
+    """Compare groups, given as groups by cells, in all these genes."""
+    test = CellTest(screen, member, columns)
+    groups = np.arange(member.shape[0])
+    blocks = [groups[run] for run in runs(len(groups), test.groups_at_once)]
+    return Comparison(*stacked(each(test.compare, blocks, "Testing control guides"), len(groups)))
 
 
-def gene_tests(
-    screen: Screen,
-    member: sparse.csr_matrix,
-    columns: np.ndarray,
-    guides: GuideNoise | None,
-    background: Background,
-    unmixing: sparse.csr_matrix | None = None,
-) -> GeneTests:
-    """Test groups that can be tested, given as groups by cells."""
-    n_groups = member.shape[0]
-    sums = None if screen.replicates is None else SampleSums(screen, screen.replicates, member, len(columns))
-    cells = compare_cells(screen, member, columns, unmixing, None if sums is None else sums.add)
-    left = background.adjust(cells)
-    grid = variance_grid(screen)
-    concentration = Matching.of(member, screen.terms()).concentration(screen.guide_assignment)
-    if sums is not None:
-        # Donors differ far more than their responses do, so paired groups have a prior of their own.
+class GeneTest:
+    """The test of groups that can be tested, given as groups by cells. Each block of them is tested whole."""
+
+    def __init__(
+        self,
+        screen: Screen,
+        member: sparse.csr_matrix,
+        columns: np.ndarray,
+        guides: GuideNoise | None,
+        background: Background,
+        unmixing: sparse.csr_matrix | None = None,
+    ):
+        self._cells = CellTest(screen, member, columns, unmixing)
+        self._guides = guides
+        self._background = background
+        self._grid = variance_grid(screen)
+        self._concentration = Matching.of(member, screen.terms()).concentration(screen.guide_assignment)
+        self._sums = None
+        if screen.replicates is not None:
+            self._sums = SampleSums(screen, screen.replicates, member, self._cells.genes)
+            self._priors = self._fit_priors(self._sums)
+
+    def _fit_priors(self, sums: SampleSums) -> dict[bool, tuple[np.ndarray, int]]:
+        """Donors differ far more than their responses do, so paired groups have a prior of their own."""
         priors = {}
         for paired in np.unique(sums.samples.paired[sums.samples.df > 0]):
             alike = np.flatnonzero((sums.samples.df > 0) & (sums.samples.paired == paired))
             some = alike[:: -(-len(alike) // _PRIOR_GROUPS)]
-            likelihood = np.stack([sums.regression(group).likelihood(grid) for group in some])
-            priors[paired] = (
-                fit_priors(likelihood, cells.baseline[some].mean(axis=0)),
-                sums.samples.df[some].sum(),
-            )
+            likelihoods = each(lambda k: sums.regression(k).likelihood(self._grid), [*some], "", here=True)
+            abundance = self._cells.compare(some).baseline.mean(axis=0)
+            priors[paired] = fit_priors(np.stack([*likelihoods]), abundance), sums.samples.df[some].sum()
+        return priors
 
-    arrays = np.full((4, n_groups, len(columns)), np.nan)
-    any_gene = np.full(n_groups, np.nan)
-    for group in range(n_groups):
-        own = Comparison(*(array[group].astype(float) for array in cells))
-        pvalue = two_sided(own.score)
-        row = _Row(own.change, own.variance, own.score, pvalue, float(simes(pvalue)))
-        if guides is not None:
-            weights = guides.posteriors[group]
-            variance = own.variance + concentration[group] * weights @ grid
-            load = concentration[group] / own.null_variance
-            row = _widen(own.change, variance, own.score, load, weights, grid, guides.df)
-        if sums is not None and sums.samples.df[group] > 0:
-            prior = priors[sums.samples.paired[group]]
-            row = _by_replicate(row, own.unmixed, left[group], sums, group, grid, *prior)
-        arrays[:, group] = row[:4]
-        any_gene[group] = row.any_gene
-    change, variance, score, pvalue = arrays
-    return GeneTests(cells, change, variance, score, pvalue, any_gene)
+    def whole(self, groups: np.ndarray) -> GeneTests:
+        """Return all the results of these groups."""
+        blocks = self.summaries(groups, lambda _, tests: tests.tables)
+        tables = stacked(blocks, len(groups))
+        n_fields = len(Comparison._fields)
+        return GeneTests(Comparison(*tables[:n_fields]), *tables[n_fields:])
+
+    def summaries(
+        self, groups: np.ndarray, summarise: Callable[[slice, GeneTests], Summary]
+    ) -> Iterator[Summary]:
+        """Keep of each run of these groups only what ``summarise`` makes of its results."""
+        parts = runs(len(groups), self._cells.groups_at_once) or [slice(0, 0)]
+        return each(lambda run: summarise(run, self._test(groups[run])), parts, "Testing genes")
+
+    def _test(self, groups: np.ndarray) -> GeneTests:
+        cells = self._cells.compare(groups)
+        left = self._background.adjust(cells)
+        grid = self._grid
+        sums = self._sums
+        arrays = np.empty((4, *cells.score.shape))
+        any_gene = np.empty(len(groups))
+        for place, group in enumerate(groups):
+            change, variance, score, null_variance, unmixed = (
+                array[place].astype(float)
+                for array in (cells.change, cells.variance, cells.score, cells.null_variance, cells.unmixed)
+            )
+            if self._guides is None:
+                pvalue = two_sided(score)
+                row = _Row(change, variance, score, pvalue, float(simes(pvalue)))
+            else:
+                weights = self._guides.posteriors[group]
+                concentration = self._concentration[group]
+                variance += concentration * (weights @ grid)
+                load = concentration / null_variance
+                row = _widen(change, variance, score, load, weights, grid, self._guides.df)
+            if sums is not None and sums.samples.df[group] > 0:
+                prior = self._priors[sums.samples.paired[group]]
+                row = _by_replicate(row, unmixed, left[place], sums, group, grid, *prior)
+            for array, values in zip(arrays, row[:4], strict=True):
+                array[place] = values
+            any_gene[place] = row.any_gene
+        change, variance, score, pvalue = arrays
+        return GeneTests(cells, change, variance, score, pvalue, any_gene)
 
 
 def _widen(

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
+
+from scident._workers import each
 
 from ._cell_level import Comparison
 from ._mixtures import fit_priors, likelihoods, posterior
@@ -34,24 +38,28 @@ class GuideVariance:
         self._deviation = guides.score * np.sqrt(guides.null_variance) * rest
         self._noise = guides.null_variance * rest
         self._fold = np.arange(len(share)) % _FOLDS
-        self._sums = np.stack([self._fold_sums(fold) for fold in np.unique(self._fold)])
+        self._sums = np.stack([*each(self._fold_sums, range(self._fold.max() + 1), "Guides", here=True)])
         self.df = len(share) - 1
 
     def _fold_sums(self, fold: int) -> np.ndarray:
-        sums = np.zeros((4, self._noise.shape[1], len(self._grid)))
+        sums = np.zeros((4, len(self._grid), self._noise.shape[1]))
         for guide in np.flatnonzero(self._fold == fold):
-            weight = 1 / (self._noise[guide, :, None] + self._grid)
-            deviation = self._deviation[guide, :, None]
-            sums += weight, weight * deviation, weight * deviation**2, np.log(weight)
-        return sums
+            term = 1 / (self._noise[guide] + self._grid[:, None])
+            sums[3] += np.log(term)
+            for total in sums[:3]:
+                total += term
+                term *= self._deviation[guide]
+        return sums.swapaxes(1, 2)
 
     def posterior(self, without_fold: int | None = None) -> np.ndarray:
         """Return genes by grid, from all the guides or from those outside one fold."""
         weight, first, second, logs = self._sums[np.arange(len(self._sums)) != without_fold].sum(axis=0)
         likelihood = likelihoods((logs - np.log(weight) - second + first**2 / weight) / 2)
-        return posterior(likelihood, fit_priors(likelihood, self._abundance))
+        # The tests read it by points of the grid.
+        return np.asfortranarray(posterior(likelihood, fit_priors(likelihood, self._abundance)))
 
+    @cached_property
     def held_out(self) -> list[np.ndarray]:
-        """Return for each guide a posterior that did not see it."""
-        by_fold = [self.posterior(fold) for fold in range(len(self._sums))]
+        """For each guide, a posterior that did not see it."""
+        by_fold = [*each(self.posterior, range(len(self._sums)), "Guides", here=True)]
         return [by_fold[fold] for fold in self._fold]

@@ -13,7 +13,6 @@ from ._engine import Engine
 from ._genes import GeneTests
 from ._tails import simes
 
-_GUIDES_AT_ONCE = 2000
 # Siblings set a direction to agree with if their squared shift is this many times its noise.
 _CLEAR_SHIFT = 1.5
 _EVIDENCE = ["own_gene", "own_log2_fold_change", "own_standard_error", "own_pvalue", "pvalue"]
@@ -30,7 +29,9 @@ def target_evidence(engine: Engine) -> pd.DataFrame:
     targets = np.flatnonzero(engine.tested)
     matching = engine.cleaned.match_targets(engine.distances.reference).rows(targets)
     distances = engine.distances.without_genes(matching, engine.screen.own_genes[targets])[0]
-    return table.join(_evidence(engine, engine.genes, targets, distances).set_axis(table.index[targets]))
+    own = engine.screen.own_genes[targets][:, engine.columns]
+    found = np.vstack([_gene_evidence(own[run], tests) for run, tests in engine.genes.in_runs()])
+    return table.join(_evidence(engine, found, distances).set_axis(table.index[targets]))
 
 
 def guide_evidence(engine: Engine) -> pd.DataFrame:
@@ -93,7 +94,8 @@ def _part_evidence(
 ) -> pd.DataFrame:
     """Test the ``wanted`` rows of ``parts``, which divides every target's cells, each free of the others."""
     unmixing = engine.screen.unmixing_of(parts, target)
-    if engine.design.guide_key is not None:
+    resized = engine.design.guide_key is not None
+    if resized:
         engine = Engine(engine.screen.sized_by(parts, unmixing), engine.columns)
     screen = engine.cleaned
     table = screen.compare(parts, unmixing.diagonal())[["n_cells", "status"]]
@@ -101,47 +103,66 @@ def _part_evidence(
     table["status"] = table["status"].where(engine.tested[target], engine.table["status"].to_numpy()[target])
     table = table.loc[wanted]
     tested = wanted[table["status"] == OK]
-    matchings = Matching.of(parts, engine.distances.reference).combine(unmixing)
-    # Siblings stay in one block.
-    n_before = np.cumsum(np.bincount(target[tested], minlength=len(screen.targets)))
-    block = n_before[target[tested]] // _GUIDES_AT_ONCE
-    found = []
-    for some in (tested[block == k] for k in np.unique(block)):
-        matching = matchings.rows(some)
-        distances, shifts = engine.distances.without_genes(matching, screen.own_genes[target[some]])
-        evidence = _evidence(engine, engine.test_genes(parts, unmixing, some), target[some], distances)
-        agreement = _agreement(shifts, *engine.distances.noise(matching), matching.size, target[some])
-        found.append(evidence.join(agreement).set_axis(some))
-    return table.join(pd.concat(found or [pd.DataFrame(columns=[*_EVIDENCE, *_AGREEMENT], dtype=float)]))
-
-
-def _evidence(engine: Engine, tests: GeneTests, targets: np.ndarray, distances: np.ndarray) -> pd.DataFrame:
-    rows = []
-    for group, own in enumerate(engine.screen.own_genes[targets][:, engine.columns]):
-        pvalues = tests.pvalue[group].copy()
-        pvalues[own.indices] = 1
-        others = max(float(simes(pvalues)), tests.any_gene[group])
-        row = {
-            "pvalue": simes(np.array([others, distances[group] if engine.unit != "replicate" else np.nan]))
-        }
-        # A gene that neither side has is not measured. Of a combination's genes, the least changed counts.
-        seen = [j for j in own.indices if tests.cells.mean[group, j] + tests.cells.baseline[group, j] > 0]
-        if seen:
-            gene = max(seen, key=tests.pvalue[group].item)
-            row |= {
-                "own_gene": engine.screen.genes[engine.columns[gene]],
-                "own_log2_fold_change": tests.change[group, gene] / np.log(2),
-                "own_standard_error": np.sqrt(tests.variance[group, gene]) / np.log(2),
-                "own_pvalue": tests.pvalue[group, gene],
-            }
-        rows.append(row)
-    return pd.DataFrame(rows, columns=_EVIDENCE).astype(
-        dict.fromkeys(_EVIDENCE[1:], float) | {"own_gene": object}
+    if not len(tested):
+        return table.join(pd.DataFrame(columns=[*_EVIDENCE, *_AGREEMENT], dtype=float))
+    own = screen.own_genes[target[tested]]
+    own_tested = own[:, engine.columns]
+    test, groups = engine.gene_test(parts, unmixing, tested)
+    found = np.vstack([*test.summaries(groups, lambda run, tests: _gene_evidence(own_tested[run], tests))])
+    distances = engine.distance_test(along_axes=False) if resized else engine.distances
+    matching = Matching.of(parts, distances.reference).combine(unmixing).rows(tested)
+    siblings, total = _siblings(target[tested], matching.size)
+    pvalues, products = distances.without_genes(matching, own, siblings)
+    agreement = _agreement(
+        products, len(screen.common), *distances.noise(matching), matching.size, siblings, total
     )
+    return table.join(_evidence(engine, found, pvalues).join(agreement).set_axis(tested))
+
+
+def _gene_evidence(own_genes: sparse.csr_matrix, tests: GeneTests) -> np.ndarray:
+    """Return groups by five: the own gene or -1, its change, variance and p-value, and the rest's p-value."""
+    pvalues = np.array(tests.pvalue)
+    pvalues[own_genes.nonzero()] = 1
+    found = np.full((len(pvalues), 5), np.nan)
+    found[:, 0] = -1
+    found[:, 4] = np.maximum(simes(pvalues), tests.any_gene)
+    for group, own in enumerate(np.split(own_genes.indices, own_genes.indptr[1:-1])):
+        # A gene that neither side has is not measured. Of a combination's genes, the least changed counts.
+        if seen := [j for j in own if tests.cells.mean[group, j] + tests.cells.baseline[group, j] > 0]:
+            gene = max(seen, key=tests.pvalue[group].item)
+            found[group, :4] = gene, *(x[group, gene] for x in (tests.change, tests.variance, tests.pvalue))
+    return found
+
+
+def _evidence(engine: Engine, of_genes: np.ndarray, distances: np.ndarray) -> pd.DataFrame:
+    gene, change, variance, own_pvalue, others = of_genes.T
+    names = np.append(engine.screen.genes[engine.columns].to_numpy(object), np.nan)
+    values = [
+        pd.Series(names[gene.astype(int)], dtype=object),
+        change / np.log(2),
+        np.sqrt(variance) / np.log(2),
+        own_pvalue,
+        others if engine.unit == "replicate" else simes(np.c_[others, distances]),
+    ]
+    return pd.DataFrame(dict(zip(_EVIDENCE, values, strict=True)))
+
+
+def _siblings(target: np.ndarray, size: np.ndarray) -> tuple[sparse.csr_matrix, np.ndarray]:
+    """Return guides by guides: the weights of the mean of each one's siblings, and their summed size."""
+    family = membership(target, target.max() + 1)
+    siblings = (family.T @ family - sparse.identity(len(target))) @ sparse.diags(size)
+    total = siblings @ np.ones(len(target))
+    return sparse.csr_matrix(sparse.diags(1 / np.maximum(total, 1e-30)) @ siblings), total
 
 
 def _agreement(
-    shifts: np.ndarray, own_noise: np.ndarray, shared_noise: np.ndarray, size: np.ndarray, target: np.ndarray
+    products: np.ndarray,
+    n_genes: int,
+    own_noise: np.ndarray,
+    shared_noise: np.ndarray,
+    size: np.ndarray,
+    siblings: sparse.csr_matrix,
+    total: np.ndarray,
 ) -> pd.DataFrame:
     """Regress each guide's whitened shift on its siblings' mean, with the noise taken out of both products.
 
@@ -149,20 +170,14 @@ def _agreement(
     ``own_noise`` is what a guide's cells add to its squared shift. The reference, which siblings share,
     adds ``shared_noise``.
     """
-    family = membership(target, target.max() + 1)
-    siblings = (family.T @ family - sparse.identity(len(target))) @ sparse.diags(size)
-    total = siblings @ np.ones(len(target))
-    siblings = sparse.diags(1 / np.maximum(total, 1e-30)) @ siblings
-    mean = siblings @ shifts
-    # Each side: its shifts, the noise in their squared length, and its cells.
-    own = shifts, own_noise + shared_noise, size
-    others = mean, siblings.power(2) @ own_noise + shared_noise, np.maximum(total, 1e-30)
+    # Each side: its squared shift, the noise in that, and its cells.
+    own = products[0], own_noise + shared_noise, size
+    others = products[2], siblings.power(2) @ own_noise + shared_noise, np.maximum(total, 1e-30)
     columns = {}
-    for name, (x, noise, n_x), (y, _, n_y) in ("agreement", others, own), ("echo", own, others):
-        square = np.square(x).sum(axis=1)
+    for name, (square, noise, n_x), (_, _, n_y) in ("agreement", others, own), ("echo", own, others):
         # In many dimensions the noise is large, and well known.
-        clear = (total > 0) & (square - noise > noise * min(_CLEAR_SHIFT, 20 / np.sqrt(x.shape[1])))
+        clear = (total > 0) & (square - noise > noise * min(_CLEAR_SHIFT, 20 / np.sqrt(n_genes)))
         signal = np.where(clear, square - noise, np.nan)
-        columns[name] = ((x * y).sum(axis=1) - shared_noise) / signal
+        columns[name] = (products[1] - shared_noise) / signal
         columns[f"{name}_error"] = np.sqrt(square * (1 / n_y + columns[name] ** 2 / n_x)) / signal
     return pd.DataFrame(columns)

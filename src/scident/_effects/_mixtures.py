@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 
 import numba
 import numpy as np
@@ -22,6 +23,16 @@ _MAX_BINS = 10
 _INDEPENDENT_GENES = 3
 _FACTORS = np.geomspace(1, 4096, 13)
 _LEADING_GENES = 300
+# Chebyshev's fit for erfc, whose relative error is under 1.2e-7 everywhere (Press et al. 1992).
+_ERFC = (
+    0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807,
+    -0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223,
+)  # fmt: skip
+
+# These loops take several genes at once, which needs the order of a sum to be free.
+_loop = numba.njit(
+    cache=True, nogil=True, error_model="numpy", fastmath={"arcp", "contract", "reassoc", "nsz"}
+)
 
 
 def likelihoods(log_likelihoods: np.ndarray) -> np.ndarray:
@@ -31,10 +42,35 @@ def likelihoods(log_likelihoods: np.ndarray) -> np.ndarray:
 
 def fit_prior(likelihood: np.ndarray, n_steps: int = 200) -> np.ndarray:
     """Return the mixing weights of greatest likelihood, by EM, given genes by points of a grid."""
-    prior = np.full(likelihood.shape[1], 1 / likelihood.shape[1])
+    return _fit_prior(np.ascontiguousarray(likelihood.T), n_steps)
+
+
+@_loop
+def _fit_prior(likelihood: np.ndarray, n_steps: int) -> np.ndarray:
+    n_points, n_genes = likelihood.shape
+    prior = np.ones(n_points, likelihood.dtype)
+    counts = np.zeros(n_points, likelihood.dtype)
+    inverse = np.zeros(n_genes, likelihood.dtype)
+    one = prior[0]
+    zero = counts[0]
     for _ in range(n_steps):
-        counts = prior * (1 / (likelihood @ prior) @ likelihood) + _PSEUDO_GENES / len(prior)
-        prior = counts / counts.sum()
+        for gene in range(n_genes):
+            inverse[gene] = zero
+        for k in range(n_points):
+            weight = prior[k]
+            for gene in range(n_genes):
+                inverse[gene] += weight * likelihood[k, gene]
+        for gene in range(n_genes):
+            inverse[gene] = one / inverse[gene]
+        everything = 0.0
+        for k in range(n_points):
+            total = zero
+            for gene in range(n_genes):
+                total += inverse[gene] * likelihood[k, gene]
+            counts[k] = prior[k] * total + _PSEUDO_GENES / n_points
+            everything += counts[k]
+        for k in range(n_points):
+            prior[k] = counts[k] / everything
     return prior
 
 
@@ -53,7 +89,6 @@ def posterior(likelihood: np.ndarray, prior: np.ndarray) -> np.ndarray:
     return joint / joint.sum(axis=-1, keepdims=True)
 
 
-@numba.njit(cache=True, nogil=True)
 def averaged_pvalues(
     score: np.ndarray, load: np.ndarray, weights: np.ndarray, grid: np.ndarray
 ) -> np.ndarray:
@@ -63,13 +98,34 @@ def averaged_pvalues(
     and :math:`w` the posterior of that variance on the ``grid`` :math:`\alpha`. With an inverse chi-squared
     prior this would be limma's moderated t test (Smyth 2004).
     """
+    pvalues = _averaged_tails(score, load, np.ascontiguousarray(weights.T), grid)
+    return np.clip(pvalues, MIN_PVALUE, 1, out=pvalues)
+
+
+@_loop
+def _averaged_tails(score: np.ndarray, load: np.ndarray, weights: np.ndarray, grid: np.ndarray) -> np.ndarray:
     pvalues = np.zeros(len(score))
-    for gene in range(len(score)):
-        for k in range(len(grid)):
-            if weights[gene, k] > 1e-5 * pvalues[gene]:
-                deviate = abs(score[gene]) / math.sqrt(2 + 2 * grid[k] * load[gene])
-                pvalues[gene] += weights[gene, k] * math.erfc(deviate)
-    return np.minimum(np.maximum(pvalues, MIN_PVALUE), 1)
+    for k in range(len(grid)):
+        variance = grid[k]
+        for gene in range(len(score)):
+            x = abs(score[gene]) / math.sqrt(2 + 2 * variance * load[gene])
+            t = 1 / (1 + x / 2)
+            series = 0.0
+            for coefficient in _ERFC:
+                series = series * t + coefficient
+            pvalues[gene] += weights[k, gene] * t * _exp(series - x * x)
+    return pvalues
+
+
+@numba.njit(inline="always")
+def _exp(x: float) -> float:
+    """Return the exponential of a negative number to nine digits, by a polynomial."""
+    x = -700.0 if x < -700.0 else x
+    n = np.floor(x * (1 / math.log(2)) + 0.5)
+    r = x - n * math.log(2)
+    series = 1 / 120 + r * (1 / 720 + r * (1 / 5040 + r * (1 / 40320)))
+    series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * series))))
+    return series * np.int64((np.int64(np.int32(n)) + 1023) << 52).view(np.float64)
 
 
 def any_gene_pvalue(
@@ -81,12 +137,22 @@ def any_gene_pvalue(
     look small. So Simes' rule is averaged over a common factor on those variances, which is inverse
     chi-squared, with three times the units' degrees of freedom.
     """
-    leading = np.argsort(pvalues)[:_LEADING_GENES]
-    inputs = score[leading], load[leading], weights[leading]
-    results = [simes(averaged_pvalues(*inputs, factor * grid), len(pvalues)) for factor in _FACTORS]
+    leading = np.argpartition(pvalues, min(_LEADING_GENES, len(pvalues)) - 1)[:_LEADING_GENES]
+    # A factor on the variances is a factor on their load.
+    widened = averaged_pvalues(
+        np.tile(score[leading], len(_FACTORS)),
+        np.outer(_FACTORS, load[leading]).ravel(),
+        np.tile(weights.T[:, leading], len(_FACTORS)).T,
+        grid,
+    )
+    return float(simes(widened.reshape(len(_FACTORS), -1), len(pvalues)) @ _chances_of_factors(df))
+
+
+@cache
+def _chances_of_factors(df: float) -> np.ndarray:
     total = _INDEPENDENT_GENES * df
     above = stats.chi2.cdf(total / np.sqrt(_FACTORS[:-1] * _FACTORS[1:]), total)
-    return float(results @ -np.diff(np.r_[1, above, 0]))
+    return -np.diff(np.r_[1, above, 0])
 
 
 def shrunken(change: np.ndarray, error: np.ndarray) -> np.ndarray:
@@ -94,7 +160,12 @@ def shrunken(change: np.ndarray, error: np.ndarray) -> np.ndarray:
 
     The prior is a mixture of normals about zero, fitted to these genes.
     """
-    total = error[:, None] ** 2 + _EFFECT_VARIANCES
-    likelihood = likelihoods(-(np.log(total) + change[:, None] ** 2 / total) / 2)
-    weights = posterior(likelihood, fit_prior(likelihood, n_steps=40))
-    return change * (weights * _EFFECT_VARIANCES / total).sum(axis=1)
+    # Single precision is twice as fast, and its six digits are more than a fold change has.
+    variances = _EFFECT_VARIANCES.astype(np.float32)
+    precision = 1 / (np.clip(error**2, 1e-20, 1e20).astype(np.float32) + variances[:, None])
+    logs = np.log(precision)
+    logs -= np.square(change).astype(np.float32) * precision
+    logs -= logs.max(axis=0)
+    likelihood = np.exp(np.maximum(logs / 2, -40, out=logs), out=logs)
+    prior = _fit_prior(likelihood, 40)
+    return change * ((prior * variances) @ (likelihood * precision)) / (prior @ likelihood)

@@ -93,9 +93,9 @@ class Resampling:
 
 def _narrowed(view: np.ndarray) -> np.ndarray:
     """Return rows with the same inner products, and no more columns than there are rows."""
-    view = view.astype(np.float32)
     if view.shape[1] <= len(view):
-        return view
+        return view.astype(np.float32)
+    view = view.astype(np.float32, copy=False)
     gram = (view @ view.T).astype(float)
     return np.linalg.cholesky(gram + (1e-4 * gram.diagonal().mean() + 1e-30) * np.eye(len(view))).astype(
         np.float32

@@ -7,26 +7,32 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from scident._screen import Replicates, Screen, combinations, dense, membership
+from scident._screen import Replicates, Screen, combinations, membership
+from scident._workers import runs
 
-from ._cell_level import GeneBlock
+from ._cell_level import GeneModel
 from ._mixtures import likelihoods
 
 _SCALING_STEPS = 20
 _FITTING_STEPS = 6
 _MAX_STEP = 2
+_BLOCK_ENTRIES = 2**24
 
 
 class SampleSums:
-    """The pseudobulk of each group, and of the reference, in each replicate. Blocks of genes are added.
+    """The pseudobulk of each group, and of the reference, in each replicate. A group's is summed on need.
 
-    For each sample it keeps what is ``observed``, what its strata and covariates make ``expected``, and the
-    two parts of the observed sum's variance: from ``counting``, and from its cells' ``spread``.
+    A sample has what is ``observed``, what its strata and covariates make ``expected``, the two parts of the
+    observed sum's variance, from ``counting`` and from its cells' ``spread``, and its weights' ``mass``.
     """
 
-    def __init__(self, screen: Screen, replicates: Replicates, member: sparse.csr_matrix, n_genes: int):
-        self._screen = screen
+    def __init__(self, screen: Screen, replicates: Replicates, member: sparse.csr_matrix, genes: GeneModel):
         self._replicates = replicates
+        self._genes = genes
+        self._rates = screen.rates(genes.columns)
+        self._size = screen.size
+        self._per_cell = np.c_[screen.inverse_size, screen.covariates]
+        self._strata = screen.terms().strata
         self.samples = replicates.samples(member, screen.reference)
         matched = np.isin(screen.stratum, screen.stratum[screen.reference])
         everyone = sparse.vstack([member, sparse.csr_matrix(screen.reference * 1.0)], "csr")
@@ -35,54 +41,53 @@ class SampleSums:
         self._member = sparse.csr_matrix(
             (np.ones(len(cell)), (sample, cell)), (sample.max() + 1, len(matched))
         )
-        # The last row of the sums stays zero, for a group that a replicate does not hold.
         self._place = np.full((everyone.shape[0], len(replicates.block)), -1)
         self._place[group, replicates.code[cell]] = sample
         self._inside = member @ screen.reference > 0
-        self._sums = np.zeros((4, sample.max() + 2, n_genes))
-        self._mass = np.zeros((sample.max() + 2, n_genes))
+        self._profile = np.zeros((self._strata.shape[1], len(genes.columns)))
+        for level, exponent in enumerate(genes.exponents):
+            some = genes.level == level
+            self._profile[:, some] = _stratum_rates(screen, replicates, genes.columns[some], exponent)
+        self._of_reference = self._sums(-1)
 
-    def add(self, block: GeneBlock) -> None:
-        """Sum these genes."""
-        screen = self._screen
-        weight = screen.weights(block.exponent)
-        member = sparse.csr_matrix(self._member.multiply(weight))
-        mass = np.maximum(member @ np.ones((len(weight), 1)), 1e-30)
-        exposure = member @ membership(screen.stratum, screen.stratum.max() + 1).T
-        offset = np.clip(member @ screen.covariates / mass @ block.slopes, -_MAX_STEP, _MAX_STEP)
-        parts = [
-            dense(member @ block.rates),
-            exposure @ self._stratum_rates(block.rates, weight) * np.exp(offset),
-            (member @ (weight * screen.inverse_size))[:, None],
-            (member @ weight)[:, None] * block.dispersion,
+    def _sums(self, group: int) -> np.ndarray:
+        """Return the five sums by replicates by genes, with zeros where a replicate lacks the group."""
+        genes = self._genes
+        held = np.flatnonzero(self._place[group] >= 0)
+        cells = self._member[self._place[group, held]]
+        size = self._size[cells.indices]
+        weighted = [
+            sparse.csr_matrix((size**exponent, cells.indices, cells.indptr), cells.shape)
+            for exponent in genes.exponents
         ]
-        for sums, part in zip(self._sums, parts, strict=True):
-            sums[:-1, block.genes] = part
-        self._mass[:-1, block.genes] = mass
-
-    def _stratum_rates(self, rates: sparse.csr_matrix, weight: np.ndarray) -> np.ndarray:
-        """Fit strata beside samples by iterative proportional fitting, so neither takes up the other."""
-        screen = self._screen
-        label = screen.target if screen.moi == "low" else 0 * screen.stratum
-        codes = combinations(len(weight), label, self._replicates.code), screen.stratum
-        samples, strata = (sparse.csr_matrix(membership(x, x.max() + 1).multiply(weight)) for x in codes)
-        table = samples @ strata.sign().T
-        by_sample, by_stratum = (dense(x @ rates) + 1e-9 for x in (samples, strata))
-        profile = np.ones(by_stratum.shape)
-        for _ in range(_SCALING_STEPS):
-            level = by_sample / np.maximum(table @ profile, 1e-30)
-            profile = by_stratum / np.maximum(table.T @ level, 1e-30)
-        return profile
+        observed = np.split(sparse.vstack(weighted, "csr") @ self._rates, len(weighted))
+        sums = np.zeros((5, self._place.shape[1], len(genes.columns)))
+        for level, member in enumerate(weighted):
+            some = np.flatnonzero(genes.level == level)
+            mass = np.maximum(member.sum(axis=1).A, 1e-30)
+            offset = (member @ self._per_cell)[:, 1:] / mass @ genes.slopes[:, some]
+            squares = member.power(2)
+            parts = [
+                observed[level][:, some],
+                member
+                @ self._strata
+                @ self._profile[:, some]
+                * np.exp(np.clip(offset, -_MAX_STEP, _MAX_STEP)),
+                (squares @ self._per_cell)[:, :1],
+                squares.sum(axis=1).A * genes.dispersion[some],
+                mass,
+            ]
+            for total, part in zip(sums, parts, strict=True):
+                total[held[:, None], some] = part
+        return sums
 
     def regression(self, group: int) -> SampleRegression:
         """Return the samples that compare one group with its reference."""
         own, rest = (np.flatnonzero(side[group]) for side in self.samples[:2])
-        places = np.r_[self._place[group, own], self._place[-1, rest]]
-        shared = np.r_[
-            np.full(len(own), -1), self._place[group, rest] if self._inside[group] else -1 + 0 * rest
-        ]
-        observed, expected, counting, spread = np.maximum(self._sums[:, places] - self._sums[:, shared], 0)
-        mass = np.maximum(self._mass[places] - self._mass[shared], 1e-30)
+        of_group = self._sums(group)
+        of_rest = self._of_reference[:, rest] - of_group[:, rest] * self._inside[group]
+        observed, expected, counting, spread, mass = np.maximum(np.hstack([of_group[:, own], of_rest]), 0)
+        mass = np.maximum(mass, 1e-30)
         replicate = np.r_[own, rest]
         paired = self.samples.paired[group]
         block = replicate if paired else self._replicates.block[replicate]
@@ -95,6 +100,27 @@ class SampleSums:
             block=np.unique(block, return_inverse=True)[1],
             columns=np.c_[covariates, np.arange(len(replicate)) < len(own)],
         )
+
+
+def _stratum_rates(
+    screen: Screen, replicates: Replicates, columns: np.ndarray, exponent: float
+) -> np.ndarray:
+    """Fit strata beside samples by iterative proportional fitting, so neither takes up the other."""
+    weight = screen.weights(exponent)
+    label = screen.target if screen.moi == "low" else 0 * screen.stratum
+    codes = combinations(len(weight), label, replicates.code), screen.stratum
+    samples, strata = (sparse.csr_matrix(membership(x, x.max() + 1).multiply(weight)) for x in codes)
+    table = samples @ strata.sign().T
+    profiles = []
+    for run in runs(len(columns), _BLOCK_ENTRIES // samples.shape[0]):
+        sums = sparse.vstack([samples, strata], "csr") @ screen.rates(columns[run]) + 1e-9
+        by_sample, by_stratum = np.split(sums, [samples.shape[0]])
+        profile = np.ones(by_stratum.shape)
+        for _ in range(_SCALING_STEPS):
+            level = by_sample / np.maximum(table @ profile, 1e-30)
+            profile = by_stratum / np.maximum(table.T @ level, 1e-30)
+        profiles.append(profile)
+    return np.hstack(profiles)
 
 
 class Estimate(NamedTuple):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from itertools import islice
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice, starmap
 
 import numpy as np
 from scipy import sparse, special, stats
 
-from scident._screen import Matching, Reference, Screen, combinations, membership
+from scident._screen import Matching, Reference, Screen, Stream, Whitening, combinations, membership
 
 from ._directions import read_out
 from ._space import Space
@@ -33,7 +35,8 @@ def held_out_scores(screen: Screen, group: np.ndarray, control: np.ndarray) -> t
     controls = np.flatnonzero(sampled)
     sample = space.values.take(sampled)
     bases = list(islice(space.axes(screen.target, fold, _FOLDS), _FOLDS))
-    outside = space.norms[:, None] - space.norms_along(bases)
+    fitted = ((group >= 0) | control)[:, None] & (fold[:, None] != np.arange(_FOLDS))
+    outside = space.norms[:, None] - space.norms_along(bases, fitted)
 
     # The mean of log1p rises with depth, so depth is a covariate here.
     covariates = np.c_[screen.covariates, np.log(np.maximum(screen.cell_size, _MIN_SIZE))]
@@ -47,33 +50,71 @@ def held_out_scores(screen: Screen, group: np.ndarray, control: np.ndarray) -> t
     reference = np.zeros((len(controls), n_groups))
     for k, basis in enumerate(bases):
         held_out = fold == k
-        member = membership(np.where(held_out, -1, group), n_groups)
-        matching = Matching.of(member, Reference(control & ~held_out, *terms))
-        weights = space.whiten.weights(_directions(space, matching, basis, outside[:, k]))
-        origins = centres @ weights
-        gradients = slopes @ weights
-        for cells, block in space.values.blocks(held_out & scored):
-            products = block.data * weights[block.indices, np.repeat(group[cells], np.diff(block.indptr))]
-            own[cells] = (
-                sparse.csr_matrix((products, block.indices, block.indptr), block.shape).sum(axis=1).A1
-            )
-            own[cells] -= origins[screen.stratum[cells], group[cells]]
-            own[cells] -= (covariates[cells] * gradients.T[group[cells]]).sum(axis=1)
-        some = controls[held_out[controls]]
-        expected = origins[screen.stratum[some]] + covariates[some] @ gradients
-        reference[held_out[controls]] = sample[held_out[controls]] @ weights - expected
+        fitting = Reference(control & ~held_out, *terms)
+        matching = Matching.of(membership(np.where(held_out, -1, group), n_groups), fitting)
+        some = held_out[controls]
+        scorer = _Scorer(
+            space.values,
+            space.whiten,
+            basis,
+            size=matching.size,
+            noise=matching.noise(outside[:, k]),
+            member=membership(np.where(held_out & scored, group, -1), n_groups),
+            controls=controls[some],
+            sample=sample[some],
+            stratum=screen.stratum,
+            covariates=covariates,
+            centres=centres,
+            slopes=slopes,
+        )
+        found = space.shifts(matching, np.vstack([fitting.by_stratum @ space.values, slopes]), scorer)
+        own[scorer.member.indices] = np.concatenate([scores for scores, _ in found])
+        reference[some] = np.hstack([scores for _, scores in found])
     return own, reference
 
 
-def _directions(space: Space, matching: Matching, basis: np.ndarray, outside: np.ndarray) -> np.ndarray:
+@dataclass(frozen=True)
+class _Scorer:
+    """Scores one fold: the cells of ``member``, which is groups by cells, and the ``sample`` of controls."""
+
+    values: Stream
+    whiten: Whitening
+    basis: np.ndarray
+    size: np.ndarray
+    noise: np.ndarray
+    member: sparse.csr_matrix
+    controls: np.ndarray
+    sample: sparse.csr_matrix
+    stratum: np.ndarray
+    covariates: np.ndarray
+    centres: np.ndarray
+    slopes: np.ndarray
+
+    def __call__(self, run: slice, shift: Callable[..., np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        weights = self.whiten.weights(_directions(shift(run), self.size[run], self.noise[run], self.basis))
+        weights = np.ascontiguousarray(weights)
+        origins = self.centres @ weights
+        gradients = self.slopes @ weights
+
+        def scores(cells: np.ndarray, block: sparse.csr_matrix) -> np.ndarray:
+            return block @ weights - origins[self.stratum[cells]] - self.covariates[cells] @ gradients
+
+        member = self.member[run]
+        along = np.vstack(
+            [np.zeros((0, len(origins.T))), *starmap(scores, self.values.blocks(member.indices))]
+        )
+        own = along[np.arange(member.nnz), np.repeat(np.arange(member.shape[0]), np.diff(member.indptr))]
+        return own, scores(self.controls, self.sample)
+
+
+def _directions(shift: np.ndarray, size: np.ndarray, noise: np.ndarray, basis: np.ndarray) -> np.ndarray:
     """Return unit rows: each shift within the shared axes, plus as much of the rest as is not noise.
 
-    ``outside`` is each cell's squared length outside those axes.
+    ``noise`` is what the cells add to each squared shift outside those axes.
     """
-    shift, root = space.shift(matching), np.sqrt(np.maximum(matching.size, 1e-12))[:, None]
+    root = np.sqrt(np.maximum(size, 1e-12))[:, None]
     shared = shift @ basis.T @ basis
     rest = shift - shared
-    noise = matching.noise(outside)
     kept = np.clip(1 - noise / np.maximum(np.square(rest).sum(axis=1), 1e-30), 0.01, None)[:, None]
     thinned = np.vstack([read_out(row[None], np.ones((1, 1))) for row in rest * root]) / root
     # Thinning drops most of the noise, so what it leaves is scaled to carry the signal that there is.

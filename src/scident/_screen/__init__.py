@@ -5,27 +5,31 @@ from ._design import Design, control_labels
 from ._fitted import FittedDesign
 from ._indicators import combinations, dense, membership, one_hot
 from ._layout import Layout, group_labels, labelled_rows, warn_if_confounded
-from ._limits import require_within_limits, room_for_genes
+from ._limits import Need, require_within_limits, room_for_genes
+from ._loops import arrays
 from ._matching import Matching, Reference
 from ._replicates import Replicates
-from ._screen import CONTINUOUS_STEP, Screen
+from ._screen import CONTINUOUS_STEP, EXPONENTS, Screen
 from ._states import States
 from ._stream import Stream, expression
 from ._whitening import Whitening
 
 __all__ = [
     "CONTINUOUS_STEP",
+    "EXPONENTS",
     "CellTable",
     "Design",
     "FittedDesign",
     "Layout",
     "Matching",
+    "Need",
     "Reference",
     "Replicates",
     "Screen",
     "States",
     "Stream",
     "Whitening",
+    "arrays",
     "combinations",
     "control_labels",
     "dense",

@@ -12,10 +12,22 @@ from scipy import sparse
 
 from scident._rows import Matrix, read_rows
 
-_BLOCK_CELLS = 1024
+from ._loops import arrays, row_sums
+
+BLOCK_CELLS = 1024
 # A buffer holds about this many stored entries, of eight bytes each.
 BUFFER_ENTRIES = 2**25
 _SAMPLED_CELLS = 64
+
+
+def fingerprint_keys(n_genes: int) -> np.ndarray:
+    """Return what each gene's count is multiplied by, in the sum that a cell's fingerprint hashes."""
+    return (pd.util.hash_array(np.arange(n_genes, dtype=np.int64)) % 2**30).astype(float)
+
+
+def hashed(sums: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """Return the fingerprints of cells with these sums and sizes."""
+    return pd.util.hash_array(pd.util.hash_array(sums) ^ size.view(np.uint32))
 
 
 @dataclass
@@ -102,19 +114,17 @@ class CellTable:
         return self.blocks(np.argsort(rows))
 
     @staticmethod
-    def blocks(rows: np.ndarray, size: int = _BLOCK_CELLS) -> Iterator[np.ndarray]:
+    def blocks(rows: np.ndarray, size: int = BLOCK_CELLS) -> Iterator[np.ndarray]:
         """Cut rows into runs that are small enough to read at once."""
         return (rows[start : start + size] for start in range(0, len(rows), size))
 
     def fingerprints(self, rows: np.ndarray) -> np.ndarray:
         """Hash each cell's counts and size. Saved models hold these, so the formula must not change."""
-        keys = (pd.util.hash_array(np.arange(self.n_genes, dtype=np.int64)) % 2**30).astype(float)
+        keys = fingerprint_keys(self.n_genes)
         sums = np.zeros(len(rows))
         for part in self.in_file_order(rows):
-            block = self.counts(rows[part])
-            block.data[np.isnan(block.data)] = 0
-            sums[part] = block @ keys
-        return pd.util.hash_array(pd.util.hash_array(sums) ^ self.size[rows].view(np.uint32))
+            sums[part] = row_sums(*arrays(self.counts(rows[part])), keys)
+        return hashed(sums, self.size[rows])
 
     def shuffled(self, rows: np.ndarray) -> np.ndarray:
         """Order rows by a hash of their counts, so that no split or sample depends on a seed or the file."""

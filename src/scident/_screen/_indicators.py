@@ -32,5 +32,9 @@ def combinations(n_cells: int, *columns: np.ndarray) -> np.ndarray:
     """
     codes = np.zeros(n_cells, np.int64)
     for column in columns:
-        codes = np.unique(codes * (int(column.max()) + 2) + column, return_inverse=True)[1]
+        codes = codes * (int(column.max()) + 2) + column
+        if (codes := codes - codes.min()).max() < 4 * n_cells:  # counting is then quicker than sorting
+            codes = (np.cumsum(np.bincount(codes) > 0) - 1)[codes]
+        else:
+            codes = np.unique(codes, return_inverse=True)[1]
     return codes

@@ -13,6 +13,7 @@ from anndata import AnnData
 from scipy import sparse, special, stats
 
 from scident._arguments import listing
+from scident._counts import load_annotations
 from scident._keys import FEW_CELLS, FEW_REPLICATES, MIN_TARGET_CELLS, NOT_ESTIMABLE, OK
 from scident._labels import as_list, clean_labels, complete_labels, numeric_column, obs_column
 from scident._selection import Cells, cell_positions
@@ -134,7 +135,9 @@ class Layout:
     ):
         if not isinstance(adata, AnnData):
             raise TypeError(f"adata is a {type(adata).__name__}; pass an AnnData.")
+        load_annotations(adata)
         self.design = design
+        self.cell_names = adata.obs_names
         self.labels = design.read_labels(adata)
         rows = labelled_rows(adata, self.labels, indices)
         self.moi = design.moi or choose_moi(self.labels[rows].remove_unused_categories(), design)

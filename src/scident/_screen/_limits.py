@@ -1,21 +1,52 @@
-"""The largest screen that scident takes on."""
+"""The largest screen that scident takes on, and whether this machine has room for it."""
 
 from __future__ import annotations
 
-_MAX_CELLS = 10_000_000
+import shutil
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+
+from scident import _scratch
+from scident._rows import Matrix, n_entries, read_rows, sliceable
+from scident._workers import n_threads
+
+from . import _cells
+
+_MAX_CELLS = 100_000_000
 _MAX_GENES = 100_000
 _MAX_TARGETS = 25_000
-# The frame and the tests hold several dense tables of targets by genes.
-_MAX_TABLE = 100_000_000
+# The frame and the search for shared axes hold dense tables of targets by genes.
+_MAX_TABLE = 250_000_000
+
+# What the tests allocate, in bytes: for a cell, for a stored count of the cells that are sampled, for a
+# target or a stratum in one gene, and on each core for a count of the run of cells that it reads.
+_PER_CELL = 900
+_SAMPLED_CELLS = 30_000
+_PER_SAMPLED_COUNT = 12
+_PER_TARGET = 12
+_PER_STRATUM = 250
+_PER_COUNT_READ = 12
+# The gene test's tables, for a target in one gene. Large ones are on disk, as is the copy of the counts.
+_PER_TEST = 72
+_PER_COUNT = 4
+_PROBED_CELLS = 500
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def room_for_genes(n_targets: int) -> int:
-    """Return how many genes can be tested in so many targets."""
+    """Return how many genes a dense table of so many targets may have."""
     return min(_MAX_GENES, _MAX_TABLE // max(n_targets, 1))
 
 
 def require_within_limits(n_cells: int, n_genes: int, n_targets: int) -> None:
-    """Refuse a screen that would run out of memory after a long wait."""
+    """Refuse a screen that is too large for any machine."""
     fewer_genes = "Model fewer genes, with scident.pp.select_genes or --n-top-genes."
     for size, limit, what, fix in [
         (n_cells, _MAX_CELLS, "cells", "Fit a part, and map the rest onto it with load_query_data."),
@@ -25,3 +56,79 @@ def require_within_limits(n_cells: int, n_genes: int, n_targets: int) -> None:
     ]:
         if size > limit:
             raise ValueError(f"The screen has {size:,} {what}, and the limit is {limit:,}. {fix}")
+
+
+class Need(NamedTuple):
+    """Bytes of ``memory`` and of ``scratch`` disk, and how many of the latter are ``mapped`` as arrays."""
+
+    memory: float
+    scratch: float = 0
+    mapped: float = 0
+
+    @classmethod
+    def of_tests(cls, matrix: Matrix, n_cells: int, n_targets: int, n_strata: int) -> Need:
+        """Estimate what testing a screen takes. Its first cells say how many genes are expressed."""
+        matrix = sliceable(matrix)
+        probe = read_rows(matrix, np.arange(min(_PROBED_CELLS, matrix.shape[0])))
+        n_genes = int(np.count_nonzero(probe.getnnz(axis=0)))
+        per_cell = probe.nnz / probe.shape[0]
+        n_counts = per_cell * n_cells
+        tests = _PER_TEST * n_targets * n_genes
+        mapped = tests * (tests > _scratch.TABLE_BYTES)
+        stored = _PER_COUNT * n_counts * (n_counts > _cells.BUFFER_ENTRIES)
+        reading = _PER_COUNT_READ * min(n_entries(matrix), n_threads() * _cells.BUFFER_ENTRIES / 2)
+        testing = _PER_SAMPLED_COUNT * per_cell * min(n_cells, _SAMPLED_CELLS) + tests - mapped
+        testing += (_PER_TARGET * n_targets + _PER_STRATUM * n_strata) * n_genes
+        held = _PER_CELL * n_cells + _PER_COUNT * n_counts - stored
+        return cls(held + max(reading, testing), stored + mapped, mapped)
+
+    def require(self, task: str, fix: str) -> None:
+        """Refuse at once what would run out of memory or of disk after a long wait."""
+        for cap, (needed, left) in {
+            "this machine has free": (self.memory, _free_memory()),
+            "the memory limit of this job or container leaves": (self.memory, _left_in_cgroups()),
+            "the limit on address space (ulimit -v) leaves": (self.memory + self.mapped, _left_to_address()),
+        }.items():
+            if needed > left:
+                raise ValueError(
+                    f"{task} needs about {needed / 1e9:.2f} GB more memory, and {cap} "
+                    f"{max(left, 0) / 1e9:.2f} GB. Give the run more, or {fix}."
+                )
+        folder = tempfile.gettempdir()
+        if self.scratch > (left := shutil.disk_usage(folder).free):
+            raise ValueError(
+                f"{task} needs about {self.scratch / 1e9:.2f} GB of scratch files, and {folder} has "
+                f"{left / 1e9:.2f} GB free. Set the environment variable TMPDIR to a folder with more room."
+            )
+
+
+def _free_memory() -> float:
+    # macOS compresses and swaps out other programs as far as need be.
+    memory = psutil.virtual_memory()
+    return memory.total if sys.platform == "darwin" else memory.available
+
+
+def _left_to_address() -> float:
+    process = psutil.Process()
+    if not hasattr(psutil, "RLIMIT_AS") or (cap := process.rlimit(psutil.RLIMIT_AS)[0]) < 0:
+        return np.inf
+    return cap - process.memory_info().vms
+
+
+def _left_in_cgroups() -> float:
+    """Return what the tightest control group leaves. SLURM and Docker set their limits in those."""
+    caps = [np.inf]
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if controllers in ("", "memory"):
+            own = Path(name.lstrip("/"))
+            for group in (own, *own.parents):
+                file = (
+                    _CGROUPS
+                    / controllers
+                    / group
+                    / ("memory.limit_in_bytes" if controllers else "memory.max")
+                )
+                with suppress(OSError, ValueError):  # the group is hidden, or its limit is "max"
+                    caps.append(int(file.read_text()))
+    return min(caps) - psutil.Process().memory_info().rss

@@ -59,7 +59,11 @@ class Reference:
 
     def weighted(self, member: sparse.csr_matrix) -> sparse.csr_matrix:
         """Give each cell of some groups, as groups by cells, its weight."""
-        return sparse.csr_matrix(member.multiply(self.weight))
+        member = sparse.csr_matrix(member)
+        weights = member.data * self.weight[member.indices]
+        weighted = sparse.csr_matrix((weights, member.indices.copy(), member.indptr.copy()), member.shape)
+        weighted.eliminate_zeros()
+        return weighted
 
 
 @dataclass(frozen=True)
@@ -96,20 +100,22 @@ class Matching:
     @classmethod
     def of(cls, member: sparse.csr_matrix, reference: Reference) -> Matching:
         """Match groups, given as groups by cells. A group of reference cells is compared with the others."""
-        counted = sparse.csr_matrix(member.multiply(reference.weight > 0))
-        inside = sparse.csr_matrix(counted.multiply(reference.cells))
-        n_own = dense(counted @ reference.strata)
-        n_rest = reference.cells @ reference.strata - dense(inside @ reference.strata)
-        mass = dense(reference.weighted(member) @ reference.strata)
-        rest = (reference.cells * reference.weight) @ reference.strata
-        rest = (rest - dense(reference.weighted(inside) @ reference.strata)) * (n_rest > 0)
+        group, cell = reference.weighted(member).nonzero()
+        place = group, reference.stratum[cell]
+        shape = member.shape[0], reference.strata.shape[1]
+        slot = np.ravel_multi_index(place, shape)
+        inside = reference.cells[cell]
+        n_own, n_inside, mass, of_inside = (
+            np.bincount(slot, terms, shape[0] * shape[1]).reshape(shape).astype(float)
+            for terms in (None, inside, reference.weight[cell], inside * reference.weight[cell])
+        )
+        n_rest = reference.by_stratum.getnnz(axis=1) - n_inside
+        rest = (reference.by_stratum @ np.ones(member.shape[1]) - of_inside) * (n_rest > 0)
         precision = mass * rest / np.maximum(mass + rest, 1e-30)
         share = precision / np.maximum(precision.sum(axis=1, keepdims=True), 1e-30)
         taken = share / np.maximum(rest, 1e-30)
 
-        group, cell = counted.nonzero()
-        place = group, reference.stratum[cell]
-        given_back = taken[place] * reference.cells[cell]
+        given_back = taken[place] * inside
         weights = (share[place] / mass[place] + given_back) * reference.weight[cell]
         own = sparse.csr_matrix((weights, (group, cell)), member.shape)
         return cls(
@@ -130,17 +136,22 @@ class Matching:
             imbalance=coefficients @ self.imbalance,
         )
 
-    def rows(self, rows: np.ndarray) -> Matching:
+    def rows(self, rows: np.ndarray | slice) -> Matching:
         """Select groups."""
         parts = self.own, self.taken, self.imbalance, self.n_cells, self.n_controls
         return Matching(self.reference, *(part[rows] for part in parts))
 
-    def shift(self, values: Any) -> np.ndarray:
-        """Return each group's difference from its reference in each column."""
-        reference = self.reference
-        parts = [self.own, reference.by_stratum, sparse.csr_matrix(reference.slopes)]
-        sums = dense(sparse.vstack(parts, "csr") @ values)
-        return sums[: len(self.taken)] - np.hstack([self.taken, self.imbalance]) @ sums[len(self.taken) :]
+    def shift(self, values: Any, of_reference: np.ndarray | None = None) -> np.ndarray:
+        """Return each group's difference from its reference in each column.
+
+        Given the reference's sums by stratum, with the slopes below them, it reads only the groups' cells.
+        """
+        if of_reference is None:
+            parts = [self.reference.by_stratum, sparse.csr_matrix(self.reference.slopes)]
+            of_reference = dense(sparse.vstack(parts, "csr") @ values)
+        shift = dense(self.own @ values)
+        shift -= np.hstack([self.taken, self.imbalance]) @ of_reference
+        return shift
 
     @cached_property
     def _own_squares(self) -> sparse.csr_matrix:
@@ -156,7 +167,8 @@ class Matching:
         """Return the variance of that difference, given each cell's, in one column or several."""
         reference = self.reference
         of_means = self._own_squares @ variances + self.taken**2 @ (reference.by_stratum.power(2) @ variances)
-        of_slopes = np.einsum("ai,bi,i...->ab...", reference.slopes, reference.slopes, variances)
+        of_slopes = np.array([row * reference.slopes @ variances for row in reference.slopes])
+        of_slopes = of_slopes.reshape(len(of_slopes), len(of_slopes), *variances.shape[1:])
         return of_means + np.einsum("ga,gb,ab...->g...", self.imbalance, self.imbalance, of_slopes)
 
     @cached_property
@@ -169,6 +181,8 @@ class Matching:
     def inflation(self) -> np.ndarray:
         """The factor by which adjusting for the covariates raises the variance of each group's shift."""
         reference = self.reference
+        if not self.imbalance.size:
+            return np.ones(len(self.imbalance))
         per_weight = np.divide(1, reference.weight, out=0 * reference.weight, where=reference.weight > 0)
         plain = replace(self, imbalance=0 * self.imbalance).noise(per_weight)
         added = (self.imbalance * np.linalg.solve(reference.gram, self.imbalance.T).T).sum(axis=1)

@@ -6,33 +6,57 @@ import re
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
+from scident._counts import count_matrix
 from scident._features import are_proteins, find_genes, gene_mask, gene_symbols
 from scident._keys import MIN_TARGET_CELLS, TARGET_IDS
-from scident._rows import by_row
+from scident._rows import sliceable
 from scident._selection import Cells
+from scident._workers import each, runs
 
 from ._cells import CellTable
 from ._design import Design
 from ._indicators import combinations, membership
-from ._layout import MAX_INFLATION, Layout, flexible, group_labels
-from ._limits import room_for_genes
+from ._layout import MAX_INFLATION, Layout, factor, flexible, group_labels
+from ._limits import Need, require_within_limits, room_for_genes
+from ._loops import arrays, column_moments, rescale, row_sums
 from ._sizes import gene_weights, sample_factor
+from ._store import FaultyValueError, Store
 from ._stream import Stream
 from ._values import checked_matrix, feature_moments, given_sizes
 
 # A continuous value x, in standard deviations, is tested as the rate 1 + x / 100. So near 1, ratios of means
 # are differences, and the tests of counts serve unchanged.
 CONTINUOUS_STEP = 0.01
+# Cells are weighted by their size to one of these powers.
+EXPONENTS = np.array([0.25, 0.5, 0.75, 1])
 # The axes in which targets differ are sought among the genes that this share of the cells has.
 _COMMON_SHARE = 0.01
-_SAMPLES_AT_ONCE = 1000
+# Samples are sized in blocks of so many pairs with a gene.
+_BLOCK_PAIRS = 2**19
 _MIN_LACKING = 0.1
+
+
+class RateSums(NamedTuple):
+    """What one pass over all cells gives for every gene's rate.
+
+    Attributes
+    ----------
+    variance
+        Between all cells; 0 for continuous values.
+    slopes, covariance
+        For the weights of each of ``EXPONENTS``: its slopes as covariates by genes, and their covariance.
+    """
+
+    variance: np.ndarray
+    slopes: np.ndarray
+    covariance: np.ndarray
 
 
 class Screen(Layout):
@@ -69,14 +93,18 @@ class Screen(Layout):
         self.genes = gene_symbols(self.var)
         listed = zip(adata.uns.get("guide_targets", ()), adata.uns.get(TARGET_IDS, ()), strict=False)
         self._target_ids = {target: str(gene) for target, gene in listed if gene}
-        roles = membership(np.where(self.control, 0, 1), 2)
         self._counts = Stream(self._cells, self.rows, CellTable.counts)
         n_detected = np.full(len(self.genes), len(self.rows))
         size = np.ones(len(self.rows))
         if not design.continuous:
-            n_detected = np.sum([block.getnnz(axis=0) for _, block in self._counts.blocks()], axis=0)
-            self._gene_weights = gene_weights(*(roles @ self._counts), are_proteins=are_proteins(adata))
-            size = self._counts.map(lambda _, block: block @ self._gene_weights)
+            sides = np.zeros((2, 3, len(self.genes)))
+            for side, cells in zip(sides, (self.control, ~self.control), strict=True):
+                side += self._counts.sum(lambda _, block: column_moments(block), cells, "Counting the genes")
+            n_detected, self._totals, _ = sides.sum(axis=0)
+            weights = self._gene_weights = gene_weights(*sides[:, 1], are_proteins=are_proteins(adata))
+            size = self._counts.map(
+                lambda _, block: row_sums(*arrays(block), weights), task="Measuring depth"
+            )
         if design.size_factor_key is not None:
             size = given_sizes(adata, design.size_factor_key, self.rows, size > 0)
         self._has_counts = size > 0
@@ -95,11 +123,36 @@ class Screen(Layout):
             self.covariates = np.c_[self._given_covariates, flexible(depth[:, None])]
 
     def _order(self, adata: AnnData, rows: np.ndarray) -> np.ndarray:
-        self._cells: CellTable = _checked(adata, self.design) if self._whole is None else self._whole._cells
-        fingerprints = self._cells.fingerprints(rows)
+        self._cells: CellTable = self._read(adata, rows) if self._whole is None else self._whole._cells
+        fingerprints = self._cells.matrix.fingerprints[rows]
         labels = pd.util.hash_array(np.asarray(self.labels.categories, object))[self.labels.codes[rows]]
         self.checksum = f"{pd.util.hash_array(fingerprints ^ labels).sum():x}"
         return rows[np.argsort(fingerprints, kind="stable")]
+
+    def _read(self, adata: AnnData, rows: np.ndarray) -> CellTable:
+        design = self.design
+        labels = self.labels[rows].remove_unused_categories().categories.difference(design.control)
+        n_targets = len(labels if self.moi == "low" else set().union(*map(design.parts, labels)))
+        require_within_limits(len(rows), 1, n_targets)
+        codes = (factor(adata, design, key, rows).codes[rows] for key in design.factor_keys)
+        n_strata = combinations(len(rows), *codes).max() + 1
+        matrix = sliceable(count_matrix(adata, design.layer))
+        Need.of_tests(matrix, len(rows), n_targets, n_strata).require(
+            f"Testing {len(rows):,} cells", "take the targets in parts, each with the controls"
+        )
+        genes = gene_mask(adata)
+        columns = None if genes.all() else np.flatnonzero(genes)
+        label = np.full(adata.n_obs, -1)
+        label[rows] = self.labels.codes[rows]
+        try:
+            store = Store(matrix, columns, label, design)
+        except FaultyValueError:
+            store = None
+        if store is None:
+            checked_matrix(adata, design)  # says where the value is, and what to do
+            raise OSError("The counts changed while they were read.")
+        moments = np.array(feature_moments(matrix, columns), np.float32) if design.continuous else None
+        return CellTable.of_counts(store, None, moments)
 
     @cached_property
     def own_genes(self) -> sparse.csr_matrix:
@@ -138,9 +191,16 @@ class Screen(Layout):
         controls = self.guide_assignment[:, self.guides["is_control"].to_numpy()].T
         screen._samples = sparse.vstack([parts, controls], "csr") if self.moi == "low" else parts
         screen._sample_unmixing = unmixing
-        for name in "size", "inverse_size", "scaled_rates":
+        for name in "size", "inverse_size", "rate_sums", "scaled_rates":
             vars(screen).pop(name, None)
         screen._adjust_for_depth()
+        return screen
+
+    def sizing_only(self, targets: np.ndarray, others: Screen) -> Screen:
+        """Return the screen with these targets and the controls sized anew, and the rest as in another."""
+        screen = copy(self)
+        screen._samples = self._samples[np.r_[targets, True]]
+        screen.size = np.where(screen._samples.getnnz(axis=0) > 0, screen.size, others.size)
         return screen
 
     @cached_property
@@ -177,19 +237,19 @@ class Screen(Layout):
             first = np.unique(codes, return_index=True)[1]
             joint = self._joint_excess(group[first], replicate[cell[first]], exposure, depth)
             n_cells /= np.maximum(np.abs(self._sample_unmixing.diagonal()), 1)[group[first]]
-        factors: list[float] = []
-        for part in CellTable.blocks(np.arange(samples.shape[0]), _SAMPLES_AT_ONCE):
-            used = np.union1d(part, joint[part].indices)
-            counts = samples[used] @ self._counts
-            observed = counts[np.searchsorted(used, part)]
-            expected = observed - joint[part][:, used] @ (counts - exposure[used] @ rates)
-            factors += map(
-                partial(sample_factor, weights=self._gene_weights),
-                observed,
-                np.maximum(expected, 0),
-                n_cells[part],
-            )
-        return self.cell_size * np.exp(samples.T @ np.log(factors))
+        counts = self._counts
+        weights = self._gene_weights
+
+        def factors(part: slice) -> list[float]:
+            own = np.arange(part.start, part.stop)
+            used = np.union1d(own, joint[part].indices)
+            sums = samples[used] @ counts
+            observed = sums[np.searchsorted(used, own)]
+            expected = np.maximum(observed - joint[part][:, used] @ (sums - exposure[used] @ rates), 0)
+            return list(map(partial(sample_factor, weights=weights), observed, expected, n_cells[part]))
+
+        parts = runs(len(n_own), min(_BLOCK_PAIRS // len(weights), counts.groups_at_once(samples)))
+        return self.cell_size * np.exp(samples.T @ np.log(np.concatenate([*each(factors, parts, "Sizing")])))
 
     def _joint_excess(
         self, group: np.ndarray, replicate: np.ndarray, exposure: sparse.csr_matrix, depth: np.ndarray
@@ -223,24 +283,19 @@ class Screen(Layout):
 
         A missing continuous value reads as its stratum's reference does, so that it is no sign of an effect.
         """
-        place = np.zeros(len(self._cells.size), int)
-        place[self.rows] = np.arange(len(self.rows))
+        table = self._table(columns, self.size)
+        if table.moments is None:
+            return Stream(table, self.rows, partial(_count_rates, scale))
+        stratum = np.zeros(len(table.size), int)
+        stratum[self.rows] = self.stratum
+        read = partial(_continuous_rates, scale, self._reference_means[:, columns], stratum)
+        return Stream(table, self.rows, read)
 
-        def read(cells: CellTable, rows: np.ndarray) -> sparse.csr_matrix:
-            if cells.moments is not None:
-                counts = cells.read(rows)[0]
-                mean, spread = cells.moments
-                values = counts.toarray() - mean / spread
-                fill = self._reference_means[:, columns][self.stratum[place[rows]]]
-                rates = sparse.csr_matrix(1 + CONTINUOUS_STEP * np.where(np.isnan(values), fill, values))
-            else:
-                rates = cells.counts(rows)
-                rates.data /= np.repeat(cells.size[rows], np.diff(rates.indptr))
-            if scale is not None:
-                rates.data *= scale[rates.indices]
-            return rates
-
-        return Stream(self._table(columns, self.size), self.rows, read)
+    def mean_rates(self, columns: np.ndarray) -> np.ndarray:
+        """Return these genes' mean :meth:`rates`, with cells weighted by their size."""
+        if self.design.continuous:
+            return (sparse.csr_matrix(self.size) @ self.rates(columns))[0] / self.size.sum()
+        return self._totals[columns] / self.size.sum()
 
     @cached_property
     def _reference_means(self) -> np.ndarray:
@@ -255,13 +310,40 @@ class Screen(Layout):
         return sums[0] / np.maximum(sums[1], 1)
 
     @cached_property
+    def rate_sums(self) -> RateSums:
+        """These do not depend on the reference."""
+        n_genes = len(self.genes)
+        n_covariates = self.covariates.shape[1]
+        covariance = np.zeros((len(EXPONENTS), n_covariates, n_covariates))
+        dtype = float if self.design.continuous else np.float32
+        weights = np.zeros((len(self.rows), len(EXPONENTS), n_covariates), dtype)
+        for k, exponent in enumerate(EXPONENTS if n_covariates else ()):
+            reference = self.terms(self.weights(exponent))
+            weights[:, k] = reference.slopes.T
+            covariance[k] = reference.gram / reference.weight.sum()
+
+        def summed(part: np.ndarray, block: sparse.csr_matrix) -> np.ndarray:
+            slopes = (
+                block.T @ weights[part].reshape(len(part), -1) if n_covariates else np.zeros((n_genes, 0))
+            )
+            return np.vstack([column_moments(block), slopes.T])
+
+        sums = self.rates(np.arange(n_genes)).sum(summed, task="Fitting the genes")
+        _, mean, square = sums[:3] / len(self.rows) * (not self.design.continuous)
+        return RateSums(square - mean**2, sums[3:].reshape(len(EXPONENTS), n_covariates, n_genes), covariance)
+
+    @property
+    def _scale(self) -> np.ndarray:
+        return (1 + self.rate_sums.variance[self.common]) ** -0.5
+
+    @cached_property
     def scaled_rates(self) -> Stream:
         """The common genes' rates over the root of one plus their variance, so that none dominates."""
-        sums = np.zeros((2, len(self.genes)))
-        for part, block in self._counts.blocks() if not self.design.continuous else ():
-            sums += self.inverse_size[part] @ block, self.inverse_size[part] ** 2 @ block.power(2, float)
-        mean, square = sums[:, self.common] / len(self.rows)
-        return self.rates(self.common, (1 + square - mean**2) ** -0.5)
+        return self.rates(self.common, self._scale)
+
+    def scaled_slopes(self, exponent: float) -> np.ndarray:
+        """Return the slopes of :attr:`scaled_rates`, with the weights of one of ``EXPONENTS``."""
+        return self.rate_sums.slopes[EXPONENTS.searchsorted(exponent)][:, self.common] * self._scale
 
     def expression(self, columns: np.ndarray) -> Stream:
         """Return ``log1p(count / size)`` for these genes, with size factors that know no label."""
@@ -275,16 +357,23 @@ class Screen(Layout):
         sizes = np.ones(len(self._cells.size), np.float32)
         sizes[self.rows] = np.where(size > 0, size, 1)
         moments = None if self._cells.moments is None else self._cells.moments[:, columns]
-        columns = columns if self._cells.columns is None else self._cells.columns[columns]
         return replace(self._cells, columns=columns, size=sizes, moments=moments)
 
 
-def _checked(adata: AnnData, design: Design) -> CellTable:
-    matrix = by_row(checked_matrix(adata, design))
-    genes = gene_mask(adata)
-    columns = None if genes.all() else np.flatnonzero(genes)
-    moments = np.array(feature_moments(matrix, columns), np.float32) if design.continuous else None
-    return CellTable.of_counts(matrix, columns, moments)
+def _count_rates(scale: np.ndarray | None, cells: CellTable, rows: np.ndarray) -> sparse.csr_matrix:
+    rates = cells.counts(rows)
+    rescale(rates, cells.size[rows], scale)
+    return rates
+
+
+def _continuous_rates(
+    scale: np.ndarray | None, fill: np.ndarray, stratum: np.ndarray, cells: CellTable, rows: np.ndarray
+) -> sparse.csr_matrix:
+    assert cells.moments is not None
+    mean, spread = cells.moments
+    values = cells.read(rows)[0].toarray() - mean / spread
+    rates = 1 + CONTINUOUS_STEP * np.where(np.isnan(values), fill[stratum[rows]], values)
+    return sparse.csr_matrix(rates if scale is None else rates * scale)
 
 
 def _at_least(n_detected: np.ndarray, minimum: float) -> np.ndarray:

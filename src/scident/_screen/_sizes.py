@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy import stats
 
 # No gene counts for more than the one at this rank: 2% of the genes, or up to ten in a panel.
 _CAPPED_SHARE = 0.02
@@ -19,6 +18,7 @@ _SIGNIFICANT = 2.5
 # A gene has clearly changed at this many standard errors, at a dispersion that is typical of single cells.
 _CHANGED = 3.5
 _DISPERSION = 1.0
+_NORMAL_QUARTILE = 0.6744897501960817
 
 
 def gene_weights(control: np.ndarray, perturbed: np.ndarray, *, are_proteins: bool) -> np.ndarray:
@@ -59,12 +59,14 @@ def sample_factor(observed: np.ndarray, expected: np.ndarray, n_cells: float, we
         return 1.0
     ratios = np.log((observed + 0.5) / (expected + 0.5))
     noise = np.sqrt(1 / (expected + 0.5) + _DISPERSION / n_cells)
-    unchanged = np.abs(ratios - np.median(ratios[measured])) < _CHANGED * noise
+    median = np.median(ratios[measured])
+    unchanged = np.abs(ratios - median) < _CHANGED * noise
     total = np.log(((weights * unchanged) @ observed + 0.5) / ((weights * unchanged) @ expected + 0.5))
 
     ratios = ratios[measured]
-    spread = stats.median_abs_deviation(ratios, scale="normal")
-    typical = ratios[np.abs(ratios - np.median(ratios)) <= _SIGNIFICANT * spread]
+    deviations = np.abs(ratios - median)
+    spread = np.median(deviations) / _NORMAL_QUARTILE
+    typical = ratios[deviations <= _SIGNIFICANT * spread]
     rest = np.median(typical) - total
     variance = np.pi / 2 * spread**2 / len(typical) + _SHARED_SPREAD**2 / n_cells
     kept = 1 - (_SIGNIFICANT**2 * variance / max(rest**2, 1e-30)) ** 2

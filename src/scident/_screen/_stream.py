@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeVar
 
-import h5py
-import numba
 import numpy as np
 from scipy import sparse
 
+from scident._rows import on_disk
+from scident._workers import each, runs
+
+from . import _cells
 from ._cells import CellTable
+from ._loops import add_rows, arrays
+from ._store import Store
 
 Reader = Callable[[CellTable, np.ndarray], sparse.csr_matrix]
+Result = TypeVar("Result")
 
-# What is done with a run of columns takes several copies of it.
-_COLUMN_ENTRIES = 2**24
+# A block of a store is this share of a buffer, within these numbers of cells.
+_BLOCK_SHARE = 1 / 16
+_BLOCK_CELLS = (256, 8192)
+_TASK = "Reading the cells"
 
 
 def expression(cells: CellTable, rows: np.ndarray) -> sparse.csr_matrix:
@@ -27,100 +32,125 @@ def expression(cells: CellTable, rows: np.ndarray) -> sparse.csr_matrix:
 
 
 class Stream:
-    """What ``read`` gives for these rows. Each product with it is one pass, in the order of the file.
+    """What ``read`` gives for these rows. Each product with it is one pass, which all cores share.
 
-    If the rows fit in a buffer, they are read only once.
+    Rows that are not in a screen's store are read only once if they fit in a buffer.
+
+    Attributes
+    ----------
+    block_cells
+        How many cells to read at once.
     """
 
     def __init__(self, cells: CellTable, rows: np.ndarray, read: Reader = expression):
-        self._cells, self._rows, self._read = cells, rows, read
+        self._cells = cells
+        self._rows = rows
+        self._read = read
         self.shape = len(rows), cells.n_genes
+        self._stored = isinstance(cells.matrix, Store)
         self._kept = None
+        if self._stored:
+            fitting = _BLOCK_SHARE * _cells.BUFFER_ENTRIES / cells.matrix.entries_per_row
+            self.block_cells = int(np.clip(fitting, *_BLOCK_CELLS))
+            return
+        self.block_cells = _cells.BLOCK_CELLS
         if len(rows) <= cells.capacity:
-            self._kept = list(self.blocks())
+            self._kept = self.take_as_read(np.ones(len(rows), bool))
+
+    def read(self, positions: np.ndarray) -> sparse.csr_matrix:
+        """Return these rows."""
+        return self._read(self._cells, self._rows[positions]) if self._kept is None else self._kept[positions]
+
+    def factor(self, matrix: np.ndarray) -> np.ndarray:
+        """Return genes by anything in the form by which a block is quickest to multiply."""
+        return np.ascontiguousarray(matrix, self.read(np.zeros(1, int)).dtype)
+
+    def groups_at_once(self, member: sparse.csr_matrix) -> int:
+        """Return how many of these groups, given as groups by cells, have about two blocks of cells."""
+        return max(2 * self.block_cells * member.shape[0] // max(member.nnz, 1), 1)
+
+    def _parts(self, wanted: np.ndarray | None) -> list[np.ndarray]:
+        """Cut into blocks all cells or those of a mask, in the quickest order, or positions as given."""
+        if wanted is None or wanted.dtype == bool:
+            wanted = self._quickest(np.arange(len(self._rows)) if wanted is None else np.flatnonzero(wanted))
+        return [wanted[run] for run in runs(len(wanted), self.block_cells)]
+
+    def _quickest(self, positions: np.ndarray) -> np.ndarray:
+        rows = self._rows[positions]
+        return positions[np.argsort(self._cells.matrix.rank[rows] if self._stored else rows)]
 
     def blocks(self, wanted: np.ndarray | None = None) -> Iterator[tuple[np.ndarray, sparse.csr_matrix]]:
         """Yield positions and their rows: all of them, or those that a mask marks."""
-        if self._kept is None:
-            positions = np.arange(len(self._rows)) if wanted is None else np.flatnonzero(wanted)
-            for part in self._cells.in_file_order(self._rows[positions]):
-                yield positions[part], self._read(self._cells, self._rows[positions[part]])
-            return
-        for part, block in self._kept:
-            marked = None if wanted is None else wanted[part]
-            if marked is None or marked.all():
-                yield part, block
-            elif marked.any():
-                yield part[marked], block[marked]
+        return ((part, self.read(part)) for part in self._parts(wanted))
+
+    def each(
+        self,
+        compute: Callable[[np.ndarray, sparse.csr_matrix], Result],
+        wanted: np.ndarray | None = None,
+        task: str = _TASK,
+    ) -> Iterator[tuple[np.ndarray, Result]]:
+        """Yield positions and ``compute(positions, block)``, which is run as ``_workers.each`` says."""
+        parts = self._parts(wanted)
+        results = each(lambda part: compute(part, self.read(part)), parts, task, here=not self._stored)
+        for result, part in zip(results, parts, strict=True):
+            yield part, result
+
+    def take_as_read(self, wanted: np.ndarray) -> sparse.csr_matrix:
+        """Return the rows that a mask marks, in the precision in which they are read."""
+        if self._stored or self._kept is not None or not on_disk(self._cells.matrix):
+            return self.read(np.flatnonzero(wanted))
+        parts, blocks = zip(*self.blocks(wanted), strict=True)
+        return sparse.vstack(blocks, "csr")[np.argsort(np.concatenate(parts))]
 
     def take(self, wanted: np.ndarray) -> sparse.csr_matrix:
         """Return the rows that a mask marks, in double precision."""
-        parts, blocks = zip(*self.blocks(wanted), strict=True)
-        return sparse.vstack(blocks, "csr")[np.argsort(np.concatenate(parts))].astype(float)
+        rows = self.take_as_read(wanted)
+        return sparse.csr_matrix((rows.data.astype(float), rows.indices, rows.indptr), rows.shape)
 
-    def map(self, compute: Callable[[np.ndarray, sparse.csr_matrix], np.ndarray]) -> np.ndarray:
-        """Return ``compute(positions, block)``, which gives a row for each cell, for all the cells."""
+    def map(
+        self,
+        compute: Callable[[np.ndarray, sparse.csr_matrix], np.ndarray],
+        wanted: np.ndarray | None = None,
+        task: str = _TASK,
+    ) -> np.ndarray:
+        """Return ``compute(positions, block)``, which gives a row for each cell, with zeros if not wanted."""
         result = np.zeros(0)
-        for part, block in self.blocks():
-            values = compute(part, block)
+        for part, values in self.each(compute, wanted, task):
             if not len(result):
-                result = np.empty((len(self._rows), *values.shape[1:]))
+                result = np.zeros((len(self._rows), *values.shape[1:]))
             result[part] = values
         return result
 
+    def sum(
+        self,
+        compute: Callable[[np.ndarray, sparse.csr_matrix], np.ndarray],
+        wanted: np.ndarray | None = None,
+        task: str = _TASK,
+    ) -> Any:
+        """Return the sum of ``compute(positions, block)`` over the blocks."""
+        return sum(values for _, values in self.each(compute, wanted, task))
+
     def __rmatmul__(self, weights: sparse.spmatrix) -> np.ndarray:
-        by_cell = sparse.csr_matrix(weights.T, dtype=float)
         sums = np.zeros((weights.shape[0], self.shape[1]))
-        for part, block in self.blocks(np.diff(by_cell.indptr) > 0):
-            rows = block.indptr, block.indices, block.data
-            _add_cells(part, by_cell.indptr, by_cell.indices, by_cell.data, *rows, sums)
+        # Only the cells with a weight are indexed, so a few groups cost little in a screen of any size.
+        weights = sparse.csr_matrix(weights, dtype=float)
+        cells, column = np.unique(weights.indices, return_inverse=True)
+        by_cell = sparse.csr_matrix((weights.data, column, weights.indptr), (len(sums), len(cells))).T.tocsr()
+
+        def summed(part: np.ndarray, block: sparse.csr_matrix) -> tuple[np.ndarray, Any]:
+            links = by_cell[np.searchsorted(cells, part)]
+            groups, place = np.unique(links.indices, return_inverse=True)
+            if len(groups) * block.shape[1] > block.nnz:  # the sums would be larger than the block
+                return groups, (links, block)
+            found = np.zeros((len(groups), block.shape[1]))
+            add_rows(*arrays(block), links.indptr.astype(np.int64), place, links.data, found)
+            return groups, found
+
+        for _, (groups, found) in self.each(summed, self._quickest(cells)):
+            if isinstance(found, np.ndarray):
+                sums[groups] += found
+            else:
+                links, block = found
+                places = links.indptr.astype(np.int64), links.indices.astype(np.int64)
+                add_rows(*arrays(block), *places, links.data, sums)
         return sums
-
-    def column_blocks(self, most: int) -> Iterator[sparse.csr_matrix]:
-        """Yield runs of at most this many columns. Rows that fit in no buffer go through a scratch file."""
-        with ExitStack() as stack:
-            if self._kept is None:
-                file = stack.enter_context(h5py.File(stack.enter_context(tempfile.TemporaryFile()), "w"))
-            parts: list[np.ndarray] = []
-            pieces: list[Any] = []
-            ends = np.zeros(self.shape[1] + 1, np.int64)
-            for part, block in self.blocks():
-                piece = block.tocsc()
-                arrays, ends = [piece.data, piece.indices], ends + piece.indptr
-                if self._kept is None:
-                    arrays = [file.create_dataset(None, data=array) for array in arrays]
-                parts.append(part)
-                pieces.append((*arrays, piece.indptr, len(part)))
-            order, start = np.argsort(np.concatenate(parts)), 0
-            while start < self.shape[1]:
-                fitting = int(np.searchsorted(ends, ends[start] + _COLUMN_ENTRIES, "right")) - 1
-                stop = min(max(fitting, start + 1), start + most)
-                yield sparse.vstack([_columns(start, stop, *x) for x in pieces], "csr")[order].astype(float)
-                start = stop
-
-
-def _columns(
-    start: int, stop: int, values: Any, cells: Any, ends: np.ndarray, n_cells: int
-) -> sparse.csr_matrix:
-    """Cut a run out of the three arrays of CSC, which may be on disk."""
-    entries, offsets = slice(int(ends[start]), int(ends[stop])), ends[start : stop + 1] - ends[start]
-    return sparse.csc_matrix((values[entries], cells[entries], offsets), (n_cells, stop - start)).tocsr()
-
-
-@numba.njit(cache=True, nogil=True)
-def _add_cells(
-    cells: np.ndarray,
-    starts: np.ndarray,
-    groups: np.ndarray,
-    weights: np.ndarray,
-    offsets: np.ndarray,
-    genes: np.ndarray,
-    values: np.ndarray,
-    sums: np.ndarray,
-) -> None:
-    """Add each row to its cell's groups. SciPy would build a sparse product, which is ten times slower."""
-    for row, cell in enumerate(cells):
-        for link in range(starts[cell], starts[cell + 1]):
-            target, weight = sums[groups[link]], weights[link]
-            for entry in range(offsets[row], offsets[row + 1]):
-                target[genes[entry]] += weight * values[entry]

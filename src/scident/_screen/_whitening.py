@@ -5,9 +5,13 @@ from __future__ import annotations
 import numpy as np
 from scipy import sparse
 
+from scident._workers import each, runs
+
+from ._loops import arrays, column_moments, quadratic
 from ._stream import Stream
 
 _RANK = 50
+_BLOCK_ENTRIES = 2**21
 # This share of the mean variance is added to each gene's, so that no single count can make an axis.
 _VARIANCE_FLOOR = 0.05
 
@@ -18,7 +22,7 @@ class Whitening:
     Parameters
     ----------
     sample
-        Cells by genes.
+        Cells by genes. Products are taken in its precision.
     member, centres
         Cells by batches, one-hot, and each batch's mean. Variance is measured within batch.
     n_steps
@@ -37,15 +41,23 @@ class Whitening:
         to_edge: bool = False,
     ):
         n_cells, n_genes = sample.shape
-        squares = np.bincount(sample.indices, sample.data.astype(float) ** 2, n_genes)
+        squares = column_moments(sample)[2]
         variance = np.maximum(squares - member.getnnz(axis=0) @ centres**2, 0) / n_cells
         self.scale = (variance + _VARIANCE_FLOOR * variance.mean() + 1e-12) ** -0.5
 
+        parts = runs(n_cells, _BLOCK_ENTRIES * n_cells // max(sample.nnz, 1))
+
         def covariance_times(block: np.ndarray) -> np.ndarray:
             scaled = self.scale[:, None] * block
-            return (
-                self.scale[:, None] * (sample.T @ (sample @ scaled - member @ (centres @ scaled))) / n_cells
-            )
+            origins = centres @ scaled
+            scaled = np.ascontiguousarray(scaled, sample.dtype)
+
+            def of_cells(part: slice) -> np.ndarray:
+                rows = _run_of(sample, part)
+                return rows.T @ (rows @ scaled - member[part] @ origins).astype(sample.dtype)
+
+            total = sum(each(of_cells, parts, "Whitening", here=True), np.zeros(scaled.shape))
+            return self.scale[:, None] * total / n_cells
 
         # With few cells, the leading components are those cells and not a property of the genes.
         rank = max(1, min(_RANK, n_genes, n_cells // 20))
@@ -75,17 +87,29 @@ class Whitening:
         """Turn rows in the whitened space into the gene weights, as columns, that project on them."""
         return (self._shrink(directions) * self.scale).T
 
-    def squared_norms(self, values: Stream, centres: np.ndarray, batch: np.ndarray) -> np.ndarray:
-        """Return the squared length of each whitened row of ``values - centres[batch]``, sparsely."""
-        precision, directions = self.scale**2, self.scale[:, None] * self.components
-        pulls, offsets, origins = 2 * centres * precision, centres**2 @ precision, centres @ directions
+    def squared_norms(
+        self, values: Stream, centres: np.ndarray, batch: np.ndarray, wanted: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Return the squared length of each whitened row of ``values - centres[batch]``; 0 if not wanted."""
+        precision = self.scale**2
+        directions = self.scale[:, None] * self.components
+        pulls = -2 * centres * precision
+        offsets = centres**2 @ precision
+        origins = centres @ directions
+        factor = values.factor(directions)
+        removed = 1 - (1 - self.shrinkage) ** 2
 
         def compute(part: np.ndarray, block: sparse.csr_matrix) -> np.ndarray:
-            entries = np.repeat(batch[part] * len(precision), np.diff(block.indptr)) + block.indices
-            terms = block.data * (block.data * precision.take(block.indices) - pulls.take(entries))
-            own = sparse.csr_matrix((terms, block.indices, block.indptr), block.shape)
-            along = block @ directions - origins[batch[part]]
-            plain = own @ np.ones(len(precision)) + offsets[batch[part]]
-            return plain - along**2 @ (1 - (1 - self.shrinkage) ** 2)
+            along = block @ factor - origins[batch[part]]
+            plain = quadratic(*arrays(block), precision, pulls, batch[part]) + offsets[batch[part]]
+            return plain - along**2 @ removed
 
-        return values.map(compute)
+        return values.map(compute, wanted, "Measuring the cells")
+
+
+def _run_of(matrix: sparse.csr_matrix, rows: slice) -> sparse.csr_matrix:
+    """Return ``matrix[rows]``, which SciPy takes ten times as long for."""
+    ends = matrix.indptr[rows.start : rows.stop + 1]
+    entries = slice(ends[0], ends[-1])
+    shape = len(ends) - 1, matrix.shape[1]
+    return sparse.csr_matrix((matrix.data[entries], matrix.indices[entries], ends - ends[0]), shape)

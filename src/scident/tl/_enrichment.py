@@ -13,6 +13,7 @@ from scident._arguments import listing, require_rate, require_whole
 from scident._effects import qvalues
 from scident.io._gene_sets import GeneSets, read_gene_sets
 
+from ._gene_table import SHORTENED
 from ._programme_result import Programmes
 
 # A set is tested if this many of its genes were.
@@ -132,6 +133,11 @@ def _listed(result: Programmes | pd.DataFrame, fdr: float) -> pd.DataFrame:
         return result.genes[["programme", "gene", "list"]]
     if not isinstance(result, pd.DataFrame) or not {"perturbation", "gene", "score", "qvalue"} <= set(result):
         raise TypeError("result must be what scident.tl.programmes or scident.tl.genes returned.")
+    if result.attrs.get(SHORTENED):
+        raise ValueError(
+            "This table holds only the leading genes of a large screen, and enrichment needs all that were "
+            "tested. Read the targets that you want from its Parquet file, with pd.read_parquet."
+        )
     tested = result[["perturbation", "gene", "score", "qvalue"]].dropna()
     sides = np.where(tested["qvalue"] <= fdr, tested["score"] < 0, -1)
     return tested[["perturbation", "gene"]].assign(list=pd.Categorical.from_codes(sides, ["up", "down"]))

@@ -2,37 +2,32 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from scident._effects import Engine, qvalues, shrunken
-from scident._features import symbol_column
+from scident._effects import Engine, qvalues
+from scident._files import new_file
 from scident._gene_names import listed_pairs, named_genes
 from scident._keys import OK
-from scident._screen import Screen
+from scident._screen import Need, Screen
 from scident._selection import Cells
 
+from ._gene_table import GeneTable
 from ._groups import Groups
-from ._inputs import DesignOrModel, given_design
+from ._inputs import DesignOrModel, engine_of, given_design
 from ._scanpy_slot import write_scanpy_slot
 
 # The labels of some targets, and the position of a gene for each.
 Pairs = tuple[pd.Index, np.ndarray]
 
-_VALUES = [
-    "log2_fold_change",
-    "standard_error",
-    "log2_fold_change_shrunk",
-    "mean_control",
-    "score",
-    "pvalue",
-    "qvalue",
-    "qvalue_screen",
-]
+_KEPT_FDR = 0.1
+_BYTES_PER_ROW = 95
 
 
 def genes(
@@ -45,6 +40,7 @@ def genes(
     pairs: pd.DataFrame | None = None,
     indices: Cells = None,
     key_added: str | None = "scident_genes",
+    out: str | os.PathLike[str] | None = None,
 ) -> pd.DataFrame:
     """Test every expressed gene in every perturbation, and estimate its fold change, from the counts.
 
@@ -77,6 +73,10 @@ def genes(
         Where in ``adata.uns`` to put the results of the strongest targets (up to 200, or 100 with 20,000
         genes), for ``sc.pl.rank_genes_groups_dotplot(adata, key=...)`` and its kin. Their cells are labelled
         in ``obs[f"{key_added}_group"]``. ``None`` writes nothing, nor do ``pairs`` or ``groupby``.
+    out
+        For a screen whose table is too large for memory: a new Parquet file, to write all rows to. Returned
+        are then only those with a ``qvalue`` up to 0.1, each target's first 100, and all rows of the 50
+        strongest targets. ``pd.read_parquet(out, filters=[("perturbation", "==", "STAT1")])`` reads a target.
 
     Returns
     -------
@@ -108,26 +108,49 @@ def genes(
     design.require_counts("tl.genes")
     if gene_list is not None and pairs is not None:
         raise ValueError("gene_list and pairs both restrict the tests. Pass one of them.")
-    engine = model
-    if not isinstance(engine, Engine):
+    if out is not None and groupby is not None:
+        raise ValueError("out writes the table of all cells together. Leave out either it or groupby.")
+    if out is not None and Path(out).expanduser().exists():
+        raise FileExistsError(f"{out} exists. Name a new file.")
+    if not isinstance(model, Engine):
         design = design if replicate_key is None else replace(design, replicate_key=replicate_key)
         screen = Screen(adata, design, indices)
-        asked = () if gene_list is None else named_genes(screen.var, gene_list)
-        engine = Engine(
-            screen, asked if pairs is None else listed_pairs(screen.var, screen.targets, pairs)[1]
+    elif replicate_key in (None, design.replicate_key):
+        screen = engine_of(adata, model, indices).screen
+    else:
+        raise ValueError(
+            "A prepared screen keeps its design. Name replicate_key there, and prepare it again."
         )
 
-    listed = None if gene_list is None else named_genes(engine.screen.var, gene_list)
+    listed = None if gene_list is None else named_genes(screen.var, gene_list)
+    asked = np.zeros(0, int) if listed is None else listed
     paired = None
     if pairs is not None:
-        targets, columns = listed_pairs(engine.screen.var, engine.table.index, pairs)
-        paired = engine.table.index[targets], columns
+        targets, asked = listed_pairs(screen.var, screen.targets, pairs)
+        paired = screen.targets[targets], asked
+    ready = isinstance(model, Engine) and np.isin(asked, model.columns).all()
+    engine = engine_of(adata, model) if ready else Engine(screen, asked)
     if groupby is not None:
         return _by_group(engine, Groups(adata, engine, groupby), listed, paired)
-    table = _table(engine, _wanted(engine, listed, paired))
+    wanted = _wanted(engine, listed, paired)
+    if out is None:
+        n_rows = int(np.count_nonzero(wanted))
+        Need(_BYTES_PER_ROW * n_rows).require(f"A table of {n_rows:,} rows", "write it to a file, with out")
+        table = GeneTable(engine, wanted).whole()
+    else:
+        with new_file(out, False) as scratch:
+            table = GeneTable(engine, wanted).shortened(_KEPT_FDR, scratch)
     if key_added is not None:
         write_scanpy_slot(adata, key_added, table if pairs is None else None, engine.screen)
     return table
+
+
+def gene_table(engine: Engine, pairs: pd.DataFrame | None) -> GeneTable:
+    """Return the rows of :func:`genes`, for an engine that was made with the genes of these pairs."""
+    if pairs is None:
+        return GeneTable(engine, _wanted(engine, None, None))
+    targets, columns = listed_pairs(engine.screen.var, engine.table.index, pairs)
+    return GeneTable(engine, _wanted(engine, None, (engine.table.index[targets], columns)))
 
 
 def _wanted(engine: Engine, listed: np.ndarray | None, pairs: Pairs | None) -> np.ndarray:
@@ -142,7 +165,10 @@ def _wanted(engine: Engine, listed: np.ndarray | None, pairs: Pairs | None) -> n
 
 
 def _by_group(whole: Engine, groups: Groups, listed: np.ndarray | None, pairs: Pairs | None) -> pd.DataFrame:
-    tables = {name: _table(engine, _wanted(engine, listed, pairs)) for name, engine in groups.engines.items()}
+    tables = {
+        name: GeneTable(engine, _wanted(engine, listed, pairs)).whole()
+        for name, engine in groups.engines.items()
+    }
     status = groups.targets()["status"]
     asked = status.index.isin(whole.table.index if pairs is None else pairs[0], level="perturbation")
     as_text = {
@@ -168,43 +194,3 @@ def _by_group(whole: Engine, groups: Groups, listed: np.ndarray | None, pairs: P
     if "log2_fold_change_mix" in table:
         table["log2_fold_change_mix"] = table["log2_fold_change_mix"].fillna(0).where(gene >= 0)
     return table.astype(dict.fromkeys(table.select_dtypes(object), "category"))
-
-
-def _table(engine: Engine, wanted: np.ndarray) -> pd.DataFrame:
-    """Return the rows that a mask of targets by genes marks."""
-    sizes = np.where(engine.tested, wanted.sum(axis=1), wanted.any(axis=1))
-    target = np.repeat(np.arange(len(sizes)), sizes)
-    gene = np.full(len(target), -1)
-    values = np.full((len(_VALUES), len(target)), np.nan)
-    starts = np.cumsum(sizes) - sizes
-    for row, position in enumerate(np.flatnonzero(engine.tested)):
-        tests = engine.genes
-        some = np.flatnonzero(wanted[position])
-        some = some[np.lexsort([-np.abs(tests.cells.score[row, some]), tests.pvalue[row, some]])]
-        error = np.sqrt(tests.variance[row])
-        place = slice(starts[position], starts[position] + len(some))
-        gene[place] = some
-        values[:-1, place] = [
-            tests.change[row, some] / np.log(2),
-            error[some] / np.log(2),
-            shrunken(tests.change[row], error)[some] / np.log(2),
-            tests.cells.baseline[row, some],
-            tests.score[row, some],
-            tests.pvalue[row, some],
-            qvalues(tests.pvalue[row, some]),
-        ]
-    values[-1] = qvalues(values[_VALUES.index("pvalue")])
-    table = pd.DataFrame(values.T, columns=_VALUES, copy=False)
-    names = engine.screen.genes[engine.columns].tolist()
-    table.insert(0, "perturbation", pd.Categorical.from_codes(target, engine.table.index.rename(None)))
-    table.insert(1, "gene", pd.Categorical.from_codes(gene, names).remove_unused_categories())
-    if symbol_column(engine.screen.var) is not None:
-        identifiers = dict(zip(engine.screen.genes, engine.screen.var.index, strict=True))
-        table.insert(2, "gene_id", table["gene"].map(identifiers))
-    if (mixed := engine.within_kinds).any():
-        due = engine.kinds.due_to_kinds(mixed, engine.columns) / np.log(2)
-        of_mix = np.where(mixed[target], due[(np.cumsum(mixed) - 1)[target], gene], 0)
-        table["log2_fold_change_mix"] = np.where(gene >= 0, of_mix, np.nan)
-    table["unit"] = pd.Categorical.from_codes(np.minimum(gene, 0), [engine.unit])
-    table["status"] = pd.Categorical(engine.table["status"])[target]
-    return table

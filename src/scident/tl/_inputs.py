@@ -16,7 +16,7 @@ from scident._selection import Cells
 if TYPE_CHECKING:
     from scident.model import MOCOcVAE
 
-# A whole run passes its one engine, so that the counts are checked once and each test is made once.
+# An engine is what ``prepare`` returns. With it, the counts are read once and each test is made once.
 DesignOrModel: TypeAlias = "Design | MOCOcVAE | Engine"
 
 
@@ -42,9 +42,38 @@ def given_design(model: DesignOrModel) -> Design:
     return model.design
 
 
+def prepare(adata: AnnData, model: DesignOrModel, *, indices: Cells = None) -> Engine:
+    """Read a screen once, for several analyses to share. That halves the time of hits and genes together.
+
+    Pass the result in place of the design to :func:`hits`, :func:`genes`, :func:`guides`, :func:`responders`
+    and the other tests. It holds the counts and the design's columns as they are now, so prepare the screen
+    again after you change those.
+
+    Parameters
+    ----------
+    adata, model, indices
+        As in :func:`hits`.
+
+    Examples
+    --------
+    >>> import scident
+    >>> adata = scident.datasets.demo_screen(n_cells=1000)
+    >>> screen = prepare(adata, scident.Design(perturbation_key="perturbation", control="control"))
+    >>> scident.tl.hits(adata, screen).loc["P1T1", "status"]
+    'hit'
+    """
+    return Engine(Screen(adata, given_design(model), indices))
+
+
 def engine_of(adata: AnnData, model: DesignOrModel, indices: Cells = None) -> Engine:
     """Bind a design, or a model's, to the cells."""
-    return model if isinstance(model, Engine) else Engine(Screen(adata, given_design(model), indices))
+    if not isinstance(model, Engine):
+        return prepare(adata, model, indices=indices)
+    if indices is not None:
+        raise ValueError("A prepared screen keeps its cells. Pass indices to scident.tl.prepare.")
+    if not adata.obs_names.equals(model.screen.cell_names):
+        raise ValueError("The screen was prepared from other cells than these. Run scident.tl.prepare again.")
+    return model
 
 
 def read_roles(

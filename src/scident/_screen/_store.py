@@ -1,0 +1,254 @@
+"""The one reading of a screen's file, and the compact copy of the counts from which all tests then read."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+from secrets import token_hex
+from typing import NamedTuple
+
+import numba
+import numpy as np
+from scipy import sparse
+
+from scident._counts import is_faulty
+from scident._rows import Matrix, is_dask, n_entries, row_blocks, sliceable
+from scident._scratch import Folder, advising
+from scident._workers import cluster, each, runs
+
+from . import _cells
+from ._design import Design
+from ._loops import arrays, row_sums
+
+# A whole count and its gene share a word if both are under this. Other entries take two words.
+_HALF_WORD = 2**16
+
+
+class FaultyValueError(ValueError):
+    """The matrix has a value that its design does not allow."""
+
+
+class _Piece(NamedTuple):
+    """A run of the file's rows: its words or their file, and for each kept row where it is among those."""
+
+    words: np.ndarray | Path
+    wide: bool
+    starts: np.ndarray
+    lengths: np.ndarray
+    fingerprints: np.ndarray
+
+
+class Store:
+    """Some rows of a matrix, at four bytes a count. They are in memory if they fit in a buffer, else on disk.
+
+    Each run of the file is sorted by label, so the cells of a few labels are quick to read in any file.
+
+    Parameters
+    ----------
+    matrix, columns
+        The counts, of which every entry is checked, and the columns to keep; ``None`` for all.
+    label
+        For each row of the matrix, a code for its label, or -1 to leave it out.
+
+    Attributes
+    ----------
+    fingerprints
+        For each row, what ``CellTable.fingerprints`` gives at a size of 1.
+    rank
+        Each row's place in the order that is quickest to read, which is by label and fingerprint.
+    """
+
+    def __init__(self, matrix: Matrix, columns: np.ndarray | None, label: np.ndarray, design: Design):
+        self.shape = matrix.shape[0], matrix.shape[1] if columns is None else len(columns)
+        matrix = sliceable(matrix)
+        per_row = max(n_entries(matrix) / self.shape[0], 1)
+        kept = label >= 0
+        fits = per_row * kept.sum() <= _cells.BUFFER_ENTRIES and cluster() is None
+        self._folder = None if fits else Folder()
+        parts = runs(self.shape[0], int(_cells.BUFFER_ENTRIES / 2 / per_row))
+        self._run_length = parts[0].stop
+        # Only a Dask array can be sent to another process, and it is sent in parts.
+        sources = [
+            (matrix[part], slice(0, None), label[part]) if is_dask(matrix) else (matrix, part, label[part])
+            for part in parts
+        ]
+        pack = partial(_pack_run, columns, design, self._folder)
+
+        self._pieces: list[tuple[np.ndarray | Path, bool]] = []
+        self._starts = np.zeros(len(label), np.int64)
+        self._lengths = np.zeros(len(label), np.int32)
+        self.fingerprints = np.zeros(len(label), np.uint64)
+        pieces = each(pack, sources, "Reading the counts", here=not is_dask(matrix))
+        for piece, part in zip(pieces, parts, strict=True):
+            self._pieces.append((piece.words, piece.wide))
+            self._starts[part][kept[part]] = piece.starts
+            self._lengths[part][kept[part]] = piece.lengths
+            self.fingerprints[part][kept[part]] = piece.fingerprints
+        self._wide = np.array([wide for _, wide in self._pieces])
+        self.rank = np.empty(len(label), np.int64)
+        self.rank[np.lexsort([self.fingerprints, label])] = np.arange(len(label))
+        self.entries_per_row = max(self._lengths.sum() / kept.sum(), 1)
+
+    def read_rows(self, rows: np.ndarray, columns: np.ndarray | None) -> sparse.csr_matrix:
+        """Copy rows, in the order asked, as float32 CSR. ``columns`` has no repeats."""
+        piece = rows // self._run_length
+        wide = self._wide[piece]
+        lengths = self._lengths[rows]
+        order = np.lexsort([self._starts[rows], piece])
+        piece = piece[order]
+        starts = self._starts[rows[order]]
+        sizes = (lengths << wide)[order]
+        ends = np.r_[0, np.cumsum(sizes)]
+        words = np.empty(ends[-1], np.uint32)
+        # Rows that follow each other are read together.
+        apart = np.diff(starts - ends[:-1], prepend=-1) | np.diff(piece, prepend=-1)
+        first = np.flatnonzero(apart)
+        spans = np.column_stack([starts[first], ends[first], ends[np.r_[first, len(rows)][1:]]])
+        numbers, cuts = np.unique(piece[first], return_index=True)
+        for number, some in zip(numbers, np.split(spans, cuts)[1:], strict=True):
+            _copy_spans(self._pieces[number][0], some.tolist(), words)
+        offsets = np.empty(len(rows), np.int64)
+        offsets[order] = ends[:-1]
+
+        n_columns = self.shape[1] if columns is None else len(columns)
+        place = np.full(self.shape[1], -1, np.int32)
+        place[slice(None) if columns is None else columns] = np.arange(n_columns)
+        values = np.empty(lengths.sum() + 1, np.float32)
+        genes = np.empty(len(values), np.int32)
+        as_stored = n_columns == self.shape[1] and (np.diff(place) > 0).all()
+        bounds = _unpack(words, offsets, lengths, wide, place, as_stored, values, genes)
+        block = sparse.csr_matrix((values[: bounds[-1]], genes[: bounds[-1]], bounds), (len(rows), n_columns))
+        if columns is not None and (np.diff(columns) < 0).any():
+            block.sort_indices()
+        block.has_canonical_format = True
+        return block
+
+
+def _copy_spans(source: np.ndarray | Path, spans: list[list[int]], words: np.ndarray) -> None:
+    if isinstance(source, np.ndarray):
+        for start, first, last in spans:
+            words[first:last] = source[start : start + last - first]
+        return
+    with source.open("rb", buffering=0) as file:
+        for start, first, last in spans:
+            file.seek(start * words.itemsize)
+            if file.readinto(words[first:last].data) != (last - first) * words.itemsize:
+                raise OSError(f"The scratch file {source} was cut short while it was in use.")
+
+
+def _pack_run(
+    columns: np.ndarray | None,
+    design: Design,
+    folder: Folder | None,
+    source: tuple[Matrix, slice, np.ndarray],
+) -> _Piece:
+    matrix, within, label = source
+    n_genes = matrix.shape[1] if columns is None else len(columns)
+    keys = _cells.fingerprint_keys(n_genes)
+    sums = np.zeros(len(label))
+    blocks = []
+    wide = n_genes > _HALF_WORD
+    for start, block in row_blocks(matrix, within):
+        small = _are_small_counts(block.data)
+        if not small and is_faulty(block.data, design.continuous, design.allow_fractional_counts):
+            raise FaultyValueError
+        block = block if columns is None else block[:, columns]
+        if not (small and block.has_canonical_format):
+            block = block.copy()
+            block.sum_duplicates()
+            block.eliminate_zeros()
+            wide |= not _are_small_counts(block.data)
+        rows = slice(start - within.start, start - within.start + block.shape[0])
+        sums[rows] = row_sums(*arrays(block), keys)
+        blocks.append((rows, block))
+
+    fingerprints = _cells.hashed(sums, np.ones(len(sums), np.float32))
+    lengths = np.concatenate([np.diff(block.indptr) for _, block in blocks], dtype=np.int64) * (label >= 0)
+    order = np.lexsort([fingerprints, label])
+    starts = np.empty(len(label), np.int64)
+    starts[order] = (np.cumsum(lengths[order]) - lengths[order]) << wide
+    words = np.empty(lengths.sum() << wide, np.uint32)
+    for rows, block in blocks:
+        _pack(*arrays(block), starts[rows], lengths[rows], wide, words)
+    kept = label >= 0
+    piece = _Piece(words, wide, starts[kept], lengths[kept], fingerprints[kept])
+    if folder is None:
+        return piece
+    # A task that runs twice writes two files, so none is changed while it is read.
+    path = folder.path / token_hex(8)
+    with advising():
+        path.write_bytes(words.data)
+    return piece._replace(words=path)
+
+
+@numba.njit(cache=True, nogil=True)
+def _are_small_counts(values: np.ndarray) -> bool:
+    """Say whether all are whole, above zero, and fit in half a word."""
+    n_good = 0
+    for entry in range(len(values)):
+        value = values[entry]
+        n_good += (value >= 1) & (value < _HALF_WORD) & (value == np.floor(value))
+    return n_good == len(values)
+
+
+@numba.njit(cache=True, nogil=True)
+def _pack(
+    offsets: np.ndarray,
+    genes: np.ndarray,
+    values: np.ndarray,
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    wide: bool,
+    words: np.ndarray,
+) -> None:
+    for row in range(len(starts)):
+        n = lengths[row]
+        own_genes = genes[offsets[row] :]
+        own_values = values[offsets[row] :]
+        out = words[starts[row] :]
+        if wide:
+            bits = own_values.view(np.uint32)
+            for k in range(n):
+                out[2 * k] = own_genes[k]
+                out[2 * k + 1] = bits[k]
+        else:
+            for k in range(n):
+                out[k] = own_genes[k] << 16 | np.int32(own_values[k])
+
+
+@numba.njit(cache=True, nogil=True)
+def _unpack(
+    words: np.ndarray,
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    wide: np.ndarray,
+    place: np.ndarray,
+    as_stored: bool,
+    values: np.ndarray,
+    genes: np.ndarray,
+) -> np.ndarray:
+    """Fill two of the arrays of CSR, and return the third. A gene whose ``place`` is -1 is left out."""
+    bounds = np.zeros(len(starts) + 1, np.int64)
+    for row in range(len(starts)):
+        n = lengths[row]
+        own = words[starts[row] :]
+        own_genes = genes[bounds[row] :]
+        own_values = values[bounds[row] :]
+        if wide[row]:
+            bits = own_values.view(np.uint32)
+            for k in range(n):
+                own_genes[k] = own[2 * k]
+                bits[k] = own[2 * k + 1]
+        else:
+            for k in range(n):
+                own_genes[k] = own[k] >> 16
+                own_values[k] = np.int32(own[k] & 0xFFFF)
+        if not as_stored:
+            n = 0
+            for k in range(lengths[row]):
+                gene = place[np.uint32(own_genes[k])]
+                own_genes[np.uint64(n)] = gene
+                own_values[np.uint64(n)] = own_values[k]
+                n += gene >= 0
+        bounds[row + 1] = bounds[row] + n
+    return bounds

@@ -1,0 +1,152 @@
+"""Sharing out work: among this machine's cores or, while a Dask client is open, among its workers."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, lru_cache, partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+from threadpoolctl import ThreadpoolController
+from tqdm import tqdm
+
+from scident._scratch import Folder, advising
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# A bar appears after so many seconds, if there are so many parts.
+_BAR_DELAY = 2
+_BAR_PARTS = 32
+_BAR = "{desc}: {percentage:3.0f}%|{bar:20}| {remaining} left"
+# A cluster takes milliseconds to start a task, so each holds up to this many parts.
+_PARTS_PER_TASK = 4
+_TASKS_PER_THREAD = 3
+
+_in_task = ContextVar("in_task", default=False)
+_shown = ContextVar("shown", default=True)
+
+
+def n_threads() -> int:
+    """Return the number of cores that this process may use, or ``NUMBA_NUM_THREADS``."""
+    return numba.config.NUMBA_NUM_THREADS
+
+
+def cluster() -> Any:
+    """Return the open Dask client, or ``None``."""
+    if (distributed := sys.modules.get("distributed")) is None or _in_task.get():
+        return None
+    try:
+        return distributed.default_client()
+    except ValueError:
+        return None
+
+
+@contextmanager
+def showing_progress(shown: bool) -> Iterator[None]:
+    """Turn the progress bars on or off."""
+    token = _shown.set(shown)
+    try:
+        yield
+    finally:
+        _shown.reset(token)
+
+
+def runs(n_items: int, length: int) -> list[slice]:
+    """Cut so many items into runs.
+
+    >>> runs(5, 3)
+    [slice(0, 3, None), slice(3, 5, None)]
+    """
+    length = max(length, 1)
+    return [slice(start, min(start + length, n_items)) for start in range(0, n_items, length)]
+
+
+def each(
+    function: Callable[[Item], Result], items: Sequence[Item], task: str, *, here: bool = False
+) -> Iterator[Result]:
+    """Yield ``function(item)`` in the order of the items, so that no sum depends on the number of workers.
+
+    The function may run twice if a worker dies, and in another process, so it must change nothing that it
+    did not make. With ``here`` it stays in this process. ``task`` is the label of the progress bar.
+    """
+    if _in_task.get():
+        yield from map(function, items)
+        return
+    if len(items) > 1 and not here and (client := cluster()) is not None:
+        results = _on_cluster(client, function, items)
+    elif len(items) > 1 and n_threads() > 1:
+        results = _in_threads(function, items)
+    else:
+        results = map(partial(_as_task, function), items)
+    if len(items) >= _BAR_PARTS and _shown.get():
+        results = iter(
+            tqdm(results, task, len(items), leave=False, delay=_BAR_DELAY, mininterval=1, bar_format=_BAR)
+        )
+    yield from results
+
+
+def _as_task(function: Callable[[Item], Result], item: Item) -> Result:
+    token = _in_task.set(True)
+    try:
+        return function(item)
+    finally:
+        _in_task.reset(token)
+
+
+def _in_order(futures: Iterable[Any], ahead: int) -> Iterator[Any]:
+    """Yield results, with a bounded number of tasks begun and not yet collected."""
+    waiting: deque[Any] = deque()
+    for future in futures:
+        waiting.append(future)
+        if len(waiting) > ahead:
+            yield waiting.popleft().result()
+    while waiting:
+        yield waiting.popleft().result()
+
+
+@cache
+def _libraries() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def _in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    with _libraries().limit(limits=1, user_api="blas"), ThreadPoolExecutor(n_threads()) as pool:
+        yield from _in_order((pool.submit(_as_task, function, item) for item in items), n_threads() + 1)
+
+
+def _on_cluster(client: Any, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    """The function, with all that it refers to, goes through a file. So no worker holds the only copy."""
+    import cloudpickle
+    import dask
+
+    folder = Folder()
+    path = folder.path / "function"
+    with advising(), path.open("wb") as file:
+        cloudpickle.dump(function, file)
+    ahead = _TASKS_PER_THREAD * max(sum(client.nthreads().values()), 1)
+    parts = runs(len(items), min(_PARTS_PER_TASK, len(items) // ahead))
+    tasks = (dask.delayed(_from_file, name=None)(path, list(items[part])) for part in parts)
+    for results in _in_order(map(client.compute, tasks), ahead):
+        yield from results
+
+
+def _from_file(path: Path, items: list[Any]) -> list[Any]:
+    return [_as_task(_loaded(path), item) for item in items]
+
+
+@lru_cache(maxsize=1)
+def _loaded(path: Path) -> Callable[[Any], Any]:
+    if not path.exists():
+        raise FileNotFoundError(
+            f"A Dask worker cannot see {path.parent}. Set the environment variable TMPDIR, where scident is "
+            "started, to a folder that every worker sees under the same name."
+        )
+    return pickle.loads(path.read_bytes())

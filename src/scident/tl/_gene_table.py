@@ -1,0 +1,226 @@
+"""The table of ``tl.genes``, made in runs of targets, so that it need never be in memory whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from anndata.io import write_elem
+
+from scident._effects import Engine, shrunken
+from scident._features import symbol_column
+from scident._scratch import unload
+from scident._workers import each, runs
+from scident.io import write_h5ad
+
+# Marks, in ``attrs``, a table that lacks the rows of unchanged genes.
+SHORTENED = "scident_shortened"
+
+_VALUES = [
+    "log2_fold_change",
+    "standard_error",
+    "log2_fold_change_shrunk",
+    "mean_control",
+    "score",
+    "pvalue",
+    "qvalue",
+    "qvalue_screen",
+]
+_MIX = "log2_fold_change_mix"
+_BLOCK_PAIRS = 2**18
+# A shortened table keeps so many genes of each target, and all genes of so many targets.
+_LEADING_GENES = 100
+_LEADING_TARGETS = 50
+
+
+class GeneTable:
+    """The rows that a mask of an engine's targets by its genes marks."""
+
+    def __init__(self, engine: Engine, wanted: np.ndarray):
+        self._engine = engine
+        self._wanted = wanted
+        self._sizes = np.where(engine.tested, wanted.sum(axis=1), wanted.any(axis=1))
+        self._row = np.cumsum(engine.tested) - 1
+        self._runs = runs(len(wanted), _BLOCK_PAIRS // wanted.shape[1])
+        self._shown = wanted.any(axis=0, where=engine.tested[:, None])
+        self._screen_qvalue = _adjustment(self._pvalues())
+        self._mix = None
+        if engine.within_kinds.any():
+            self._mix = engine.kinds.due_to_kinds(engine.within_kinds, engine.columns) / np.log(2)
+
+    def __len__(self) -> int:
+        return int(self._sizes.sum())
+
+    def _pvalues(self) -> np.ndarray:
+        tested = np.flatnonzero(self._engine.tested)
+        ends = np.r_[0, np.cumsum(self._sizes[tested])]
+        pvalues = np.empty(ends[-1])
+        for run, tests in self._engine.genes.in_runs() if len(tested) else ():
+            pvalues[ends[run.start] : ends[run.stop]] = tests.pvalue[self._wanted[tested[run]]]
+        return pvalues
+
+    def _rows(self, run: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the target, the gene and the values of these targets' rows."""
+        engine = self._engine
+        target = np.repeat(np.arange(run.start, run.stop, dtype=np.int32), self._sizes[run])
+        gene = np.full(len(target), -1, np.int32)
+        values = np.full((len(_VALUES), len(target)), np.nan)
+        starts = np.cumsum(self._sizes[run]) - self._sizes[run]
+        for position in run.start + np.flatnonzero(engine.tested[run] & (self._sizes[run] > 0)):
+            tests = engine.genes.rows(self._row[position])
+            some = np.flatnonzero(self._wanted[position])
+            some = some[_best_first(tests.pvalue[some], tests.cells.score[some])]
+            error = np.sqrt(tests.variance)
+            pvalue = tests.pvalue[some]
+            place = slice(starts[position - run.start], starts[position - run.start] + len(some))
+            gene[place] = some
+            columns = [
+                tests.change[some] / np.log(2),
+                error[some] / np.log(2),
+                shrunken(tests.change, error)[some] / np.log(2),
+                tests.cells.baseline[some],
+                tests.score[some],
+                pvalue,
+                np.minimum.accumulate(pvalue[::-1] * len(some) / np.arange(len(some), 0, -1))[::-1],
+                self._screen_qvalue(pvalue),
+            ]
+            for row, column in zip(values, columns, strict=True):
+                row[place] = column
+        return target, gene, values
+
+    def _all_rows(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        for rows in each(self._rows, self._runs, "Ranking genes", here=True):
+            if self._engine.tested.any():
+                unload(*self._engine.genes.tables)
+            yield rows
+
+    def _frame(self, target: np.ndarray, gene: np.ndarray, values: np.ndarray) -> pd.DataFrame:
+        engine = self._engine
+        table = pd.DataFrame(values.T, columns=_VALUES, copy=False)
+        columns = engine.columns[self._shown]
+        codes = np.r_[np.cumsum(self._shown) - 1, -1].astype(np.int32)[gene]
+        table.insert(0, "perturbation", pd.Categorical.from_codes(target, engine.table.index.rename(None)))
+        table.insert(1, "gene", pd.Categorical.from_codes(codes, engine.screen.genes[columns].tolist()))
+        if symbol_column(engine.screen.var) is not None:
+            identifiers = pd.Categorical(engine.screen.var.index[columns].tolist())
+            table.insert(2, "gene_id", identifiers.take(codes, allow_fill=True))
+        if self._mix is not None:
+            table[_MIX] = np.where(gene >= 0, 0.0, np.nan)
+            mixed = np.flatnonzero(engine.within_kinds[target])
+            row = (np.cumsum(engine.within_kinds) - 1)[target[mixed]]
+            table.loc[mixed, _MIX] = self._mix[row, gene[mixed]]
+        table["unit"] = pd.Categorical.from_codes(np.minimum(gene, 0), [engine.unit])
+        table["status"] = pd.Categorical(engine.table["status"])[target]
+        return table
+
+    def blocks(self) -> Iterator[pd.DataFrame]:
+        """Yield the table in runs of whole targets."""
+        return (self._frame(*rows) for rows in self._all_rows() if len(rows[0]))
+
+    def whole(self) -> pd.DataFrame:
+        """Return every row."""
+        columns = (*np.empty((2, len(self)), np.int32), np.empty((len(_VALUES), len(self))))
+        start = 0
+        for rows in self._all_rows():
+            for column, part in zip(columns, rows, strict=True):
+                column[..., start : start + len(rows[0])] = part
+            start += len(rows[0])
+        return self._frame(*columns)
+
+    def shortened(self, fdr: float, path: Path | None = None) -> pd.DataFrame:
+        """Return the rows within ``fdr``, each target's first, and all rows of the strongest targets.
+
+        With a ``path``, every row is written there, as :meth:`write_parquet` does.
+        """
+        engine = self._engine
+        strength = np.zeros(len(self._sizes))
+        if engine.tested.any():
+            squares = [np.square(tests.score).sum(axis=1) for _, tests in engine.genes.in_runs()]
+            strength[engine.tested] = np.concatenate(squares)
+        room = np.full(len(strength), _LEADING_GENES)
+        room[np.argsort(-strength, kind="stable")[:_LEADING_TARGETS]] = self._wanted.shape[1]
+        parts = []
+        for target, gene, values in self._all_rows() if path is None else self._written(path):
+            rank = (
+                np.arange(len(target)) - np.searchsorted(target, np.arange(len(room), dtype=np.int32))[target]
+            )
+            kept = (values[_VALUES.index("qvalue")] <= fdr) | (rank < room[target])
+            parts.append((target[kept], gene[kept], values[:, kept]))
+        table = self._frame(*map(np.hstack, zip(*parts, strict=True)))
+        if len(table) < len(self):
+            table.attrs[SHORTENED] = True
+        return table
+
+    def write_parquet(self, path: Path) -> None:
+        """Write every row, with a row group for each run of targets."""
+        for _ in self._written(path):
+            pass
+
+    def _written(self, path: Path) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        import pyarrow
+        from pyarrow import parquet
+
+        def converted(*rows: np.ndarray) -> pyarrow.Table:
+            table = self._frame(*rows)
+            # A row group is skipped by its least and greatest label, which it has only as text.
+            table["perturbation"] = table["perturbation"].cat.remove_unused_categories()
+            # Only p-values need the range of double precision.
+            single = [name for name in table.select_dtypes(float) if "value" not in name]
+            table = table.astype(dict.fromkeys(single, np.float32), copy=False)
+            return pyarrow.Table.from_pandas(table, preserve_index=False, nthreads=1)
+
+        none = np.zeros(0, np.int32)
+        fields = converted(none, none, np.zeros((len(_VALUES), 0))).schema
+        labels = [field.name for field in fields if pyarrow.types.is_dictionary(field.type)]
+        text = pyarrow.dictionary(pyarrow.int32(), pyarrow.string())
+        schema = pyarrow.schema([(x.name, text if x.name in labels else x.type) for x in fields])
+        options = {"use_dictionary": labels, "write_statistics": ["perturbation"], "compression": "none"}
+        with parquet.ParquetWriter(path, schema, **options) as writer:
+            for rows in self._all_rows():
+                if len(rows[0]):
+                    writer.write_table(converted(*rows).cast(schema))
+                yield rows
+
+    def write_matrix(self, path: Path) -> None:
+        """Write an h5ad file of the tested targets by genes, whose ``X`` is ``log2_fold_change``."""
+        engine = self._engine
+        var = engine.screen.var.iloc[engine.columns]
+        write_h5ad(AnnData(obs=engine.table[engine.tested], var=var.copy()), path, overwrite=True)
+        with h5py.File(path, "r+") as file:
+            write_elem(file, "X", np.zeros((0, len(var)), np.float32))
+            encoding = dict(file.pop("X").attrs)
+            matrix = file.create_dataset("X", (engine.tested.sum(), len(var)), np.float32)
+            matrix.attrs.update(encoding)
+            for run, tests in engine.genes.in_runs():
+                matrix[run] = (tests.change / np.log(2)).astype(np.float32)
+
+
+def _best_first(pvalue: np.ndarray, score: np.ndarray) -> np.ndarray:
+    """Return the order by p-value, and then by score. One sort is ten times as fast as ``np.lexsort``."""
+    order = np.argsort(pvalue)
+    equal = np.diff(pvalue[order]) == 0
+    tied = np.flatnonzero(np.r_[equal, False] | np.r_[False, equal])
+    genes = order[tied]
+    order[tied] = genes[np.lexsort([genes, -np.abs(score[genes]), pvalue[genes]])]
+    return order
+
+
+def _adjustment(pvalues: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """Return Benjamini and Hochberg's q-value as a function of any of these p-values, which it sorts.
+
+    That is a step function, and only its steps are kept.
+    """
+    pvalues.sort()
+    steps = [np.array([[np.inf], [1.0]])]
+    for run in reversed(runs(len(pvalues), _BLOCK_PAIRS)):
+        own = pvalues[run][::-1]
+        ratios = own * len(pvalues) / np.arange(run.stop, run.start, -1)
+        lower = ratios < np.minimum.accumulate(np.r_[steps[-1][1, -1], ratios[:-1]])
+        if lower.any():
+            steps.append(np.array([own[lower], ratios[lower]]))
+    ends, qvalues = np.hstack(steps)[:, ::-1].copy()
+    return lambda pvalue: qvalues[np.searchsorted(ends, pvalue)]
