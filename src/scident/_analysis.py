@@ -21,18 +21,23 @@ from scident._keys import BLOCKS, obsm_key
 from scident._labels import Labels, as_list, obs_column
 from scident._notes import add_notes
 from scident._screen import Design, Screen
+from scident._workers import with_progress_option
 from scident.io._gene_sets import GeneSets, read_gene_sets
 from scident.report import Results
 from scident.tl._activities import activities_by_group
 from scident.tl._comparison import FrameSource, read_frame, shared_genes
 from scident.tl._enrichment import over_representation, require_matches
+from scident.tl._genes import KEPT_FDR, gene_table
 from scident.tl._groups import Groups
 from scident.tl._proteins import protein_fault
+from scident.tl._scanpy_slot import add_slot
 
 if TYPE_CHECKING:
     from scident.model import MOCOcVAE
 
 _MIN_TRAINING_CONTROLS = 100
+# A table of genes with more rows stays on disk, and only its leading rows are in the results.
+_MAX_GENE_ROWS = 20_000_000
 # With these priors, a model fits no frame to its own screen.
 _FRAMELESS = ("standard", "learned", "supplied")
 _KIND = "scident_kind"
@@ -45,6 +50,7 @@ _SLOTS = {
 }
 
 
+@with_progress_option
 def analyse(
     adata: AnnData,
     design: Design,
@@ -102,7 +108,7 @@ def analyse(
     seed
         Seeds the model and its training.
     progress
-        Print the audit and each stage.
+        Print the audit, each stage and, in a large screen, the time that is left of it.
     **model_options
         Arguments of :class:`~scident.model.MOCOcVAE`, such as ``n_salient_latent``.
 
@@ -179,11 +185,17 @@ def analyse(
 
     say("Testing targets and genes")
     hits = tl.hits(adata, engine, fdr=fdr, control_guides=True)
+    table = gene_table(engine, pairs)
+    is_long = len(table) > _MAX_GENE_ROWS
+    genes = table.shortened(max(fdr, KEPT_FDR)) if is_long else table.whole()
+    add_slot(adata, "scident_genes", genes if pairs is None else None, design)
+    say("Checking responders and guides")
     results = Results(
         model=None,
         audit=audit,
         hits=hits,
-        genes=tl.genes(adata, engine, pairs=pairs),
+        genes=genes,
+        all_genes=table if is_long else None,
         responders=tl.responders(adata, engine, hits=hits),
         programmes=None,
         interactions=tl.interactions(adata, engine, fdr=fdr),
@@ -282,10 +294,14 @@ def _interpreted(results: Results, sets: dict[str, list[str]] | None, other: Fra
     """Add the pathways, and the comparison with another screen."""
     found = results.programmes
     if sets is not None:
+        parts = [results.genes] if results.all_genes is None else results.all_genes.blocks()
+        pathways = [over_representation(part, sets, results.fdr) for part in parts]
         results = replace(
             results,
             programme_pathways=None if found is None else over_representation(found, sets, results.fdr),
-            target_pathways=over_representation(results.genes, sets, results.fdr),
+            target_pathways=pd.concat(
+                [part for part in pathways if len(part)] or pathways, ignore_index=True
+            ),
         )
     if other is None:
         return results

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache, partial, wraps
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numba
 from threadpoolctl import ThreadpoolController
@@ -19,6 +19,7 @@ from tqdm import tqdm
 
 from scident._scratch import Folder, advising
 
+Arguments = ParamSpec("Arguments")
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -29,6 +30,7 @@ _BAR = "{desc}: {percentage:3.0f}%|{bar:20}| {remaining} left"
 # A cluster takes milliseconds to start a task, so each holds up to this many parts.
 _PARTS_PER_TASK = 4
 _TASKS_PER_THREAD = 3
+_CONNECTION_SECONDS = 10
 
 _in_task = ContextVar("in_task", default=False)
 _shown = ContextVar("shown", default=True)
@@ -49,14 +51,39 @@ def cluster() -> Any:
         return None
 
 
+def with_progress_option(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Draw no progress bars within a call that has ``progress=False``."""
+
+    @wraps(function)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        token = _shown.set(bool(keywords.get("progress", True)))
+        try:
+            return function(*arguments, **keywords)
+        finally:
+            _shown.reset(token)
+
+    return call
+
+
 @contextmanager
-def showing_progress(shown: bool) -> Iterator[None]:
-    """Turn the progress bars on or off."""
-    token = _shown.set(shown)
-    try:
+def connected(address: str | None) -> Iterator[None]:
+    """Send the work of a block to the workers of this Dask scheduler, if one is named."""
+    if address is None:
         yield
-    finally:
-        _shown.reset(token)
+        return
+    try:
+        from distributed import Client
+    except ImportError:
+        raise ValueError("--scheduler needs Dask. Install it with: pip install 'scident[dask]'") from None
+    try:
+        client = Client(address, timeout=_CONNECTION_SECONDS)
+    except (OSError, ValueError) as error:
+        raise OSError(f"No Dask scheduler answers at {address!r}. Give one as tcp://HOST:PORT.") from error
+    with client:
+        if not client.nthreads():
+            print(f"Waiting for a worker to join {address}", file=sys.stderr)
+            client.wait_for_workers(1)
+        yield
 
 
 def runs(n_items: int, length: int) -> list[slice]:

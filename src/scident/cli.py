@@ -131,6 +131,7 @@ def run(
     max_steps: int | None = None,
     seed: int = 0,
     accelerator: _Accelerator = "auto",
+    scheduler: str | None = None,
     overwrite: bool = False,
     traceback: bool = False,
 ) -> None:
@@ -227,6 +228,9 @@ def run(
         Seeds the training.
     accelerator
         Where to train. With auto, a CUDA GPU is used if there is one.
+    scheduler
+        The address of a Dask scheduler, such as tcp://node1:8786, whose workers then make the tests. They
+        must see the folder that the environment variable TMPDIR names.
     overwrite
         Replace earlier results in the folder. Inputs, your own files and edited results are never replaced.
     traceback
@@ -236,6 +240,7 @@ def run(
         from scident._arguments import require_rate
         from scident._command_design import Request
         from scident._frame import Frame
+        from scident._workers import connected
         from scident.io import read_gene_sets
         from scident.io._label_table import read_pairs
         from scident.io._screen_files import ScreenFiles
@@ -275,7 +280,10 @@ def run(
         named = (*data, *labels, *map(Path, calls), *gene_sets, guides, frame, pairs, compare)
         inputs = [path for path in named if path]
         supplied = {FRAME: frame} if frame else {}
-        with claim(out, OUTPUTS, overwrite=overwrite, inputs=inputs, supplied=supplied) as folder:
+        with (
+            claim(out, OUTPUTS, overwrite=overwrite, inputs=inputs, supplied=supplied) as folder,
+            connected(scheduler),
+        ):
             files = ScreenFiles(
                 data,
                 guides=guides,

@@ -15,11 +15,12 @@ from hypothesis import strategies as st
 from scipy import sparse, special, stats
 from support import DESIGN, poisson_screen
 
-from scident import _scratch, _workers, io, tl
+from scident import _scratch, _workers, analyse, io, tl
 from scident._effects import Contrasts, leading
 from scident._effects._mixtures import averaged_pvalues
 from scident._screen import _limits
 from scident._screen._store import Store
+from scident.report._outputs import writers
 from scident.tl._gene_table import _adjustment
 
 FULL = DESIGN(batch_key="lane", guide_key="guide", continuous_covariate_keys=["stress"])
@@ -245,3 +246,40 @@ prepare(adata, scident.Design(perturbation_key="target", control="0"))
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert "the limit on address space (ulimit -v) leaves" in run.stderr
+
+
+def test_a_run_with_a_long_table_writes_every_gene_and_finds_the_same_pathways(cells, scratch, monkeypatch):
+    monkeypatch.setattr("scident._analysis._programmes_without_model", lambda *_: None)
+    monkeypatch.setattr("scident.tl._gene_table._LEADING_GENES", 100)
+    monkeypatch.setattr("scident.tl._gene_table._LEADING_TARGETS", 0)
+    monkeypatch.setattr("scident._analysis._MAX_GENE_ROWS", 500)
+    sets = {"tenths": list(cells.var_names[::10]), "others": list(cells.var_names[1::10])}
+    results = analyse(cells, DESIGN(), train=False, progress=False, gene_sets=sets)
+    whole = tl.genes(cells, DESIGN(), key_added=None)
+    assert len(results.genes) < len(whole)
+    pd.testing.assert_frame_equal(results.target_pathways, tl.enrichment(whole, sets))
+    files = writers(results, "a screen")
+    for name in "genes.parquet", "fold_changes.h5ad":
+        files[name](scratch.parent / name)
+    np.testing.assert_array_equal(
+        pd.read_parquet(scratch.parent / "genes.parquet")["pvalue"], whole["pvalue"]
+    )
+    changes = anndata.read_h5ad(scratch.parent / "fold_changes.h5ad", backed="r")["B"].to_df().loc["B"]
+    expected = whole.query("perturbation == 'B'")
+    np.testing.assert_allclose(changes[expected["gene"].astype(str)], expected["log2_fold_change"], rtol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+def test_the_command_sends_its_tests_to_a_scheduler(cells, scident, monkeypatch):
+    distributed = pytest.importorskip("distributed")
+    monkeypatch.setattr("scident._analysis._programmes_without_model", lambda *_: None)
+    monkeypatch.setattr("scident.report._outputs._page.render", lambda *_, **__: "")
+    cells.write_h5ad("screen.h5ad")
+    line = "run screen.h5ad --perturbation-key perturbation --control control --no-model --out out"
+    options = {"n_workers": 1, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with distributed.LocalCluster(processes=False, protocol="tcp", **options) as cluster:
+        assert not scident(f"{line} --scheduler {cluster.scheduler_address}")
+        assert cluster.workers[0].state.executed_count > 0
+    expected = tl.hits(cells, DESIGN())["pvalue"]
+    np.testing.assert_allclose(pd.read_csv("out/hits.csv", index_col=0)["pvalue"], expected, rtol=1e-5)

@@ -23,6 +23,8 @@ _WORKBOOK = "tables.xlsx"
 _GENE_SETS = "programmes.gmt"
 _MODEL = "model/model.pt"
 _CELLS = "annotated.h5ad"
+_ALL_GENES = "genes.parquet"
+_FOLD_CHANGES = "fold_changes.h5ad"
 
 # Everything that a run may write.
 OUTPUTS = (
@@ -34,6 +36,8 @@ OUTPUTS = (
     _GENE_SETS,
     _MODEL,
     _CELLS,
+    _ALL_GENES,
+    _FOLD_CHANGES,
     *(f"{name}.csv" for name in TABLES),
 )
 
@@ -54,6 +58,11 @@ def writers(results: Results, title: str) -> dict[str, Writer]:
         files[FRAME] = frame.save
     if (model := results.model) is not None:
         files[_MODEL] = lambda path: model.save(path.parent)
+    if results.all_genes is not None:
+        files[_FOLD_CHANGES] = results.all_genes.write_matrix
+        files[_ALL_GENES] = results.all_genes.write_parquet
+    elif len(found["genes"]) < len(results.genes):
+        files[_ALL_GENES] = partial(results.genes.to_parquet, index=False)
     if results.adata is not None:
         files[_CELLS] = partial(io.write_h5ad, results.adata)
     return files

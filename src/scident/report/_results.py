@@ -23,6 +23,7 @@ from ._verdict import Verdict, cautions, verdict
 
 if TYPE_CHECKING:
     from scident.model import MOCOcVAE
+    from scident.tl._gene_table import GeneTable
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,6 +56,9 @@ class Results:
         What ``tl.abundance`` returns: whether a perturbation changes the share of each kind of cell.
     doses
         What ``tl.dose_response`` returns, if the design has doses.
+    all_genes
+        With over 20 million pairs of a target and a gene, ``genes`` has only the rows that ``tl.genes``
+        returns with ``out``. This then stands for all rows, which :meth:`write` puts in ``genes.parquet``.
     assignment
         What :func:`scident.pp.assign_guides` found, if the guides were called.
     adata
@@ -87,6 +91,7 @@ class Results:
     activities_by_group: pd.DataFrame | None = None
     abundance: pd.DataFrame | None = None
     doses: DoseResponse | None = None
+    all_genes: GeneTable | None = None
     assignment: GuideAssignment | None = None
     adata: AnnData | None = None
     settings: Mapping[str, object] = field(default_factory=dict)

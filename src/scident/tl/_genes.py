@@ -26,7 +26,7 @@ from ._scanpy_slot import write_scanpy_slot
 # The labels of some targets, and the position of a gene for each.
 Pairs = tuple[pd.Index, np.ndarray]
 
-_KEPT_FDR = 0.1
+KEPT_FDR = 0.1
 _BYTES_PER_ROW = 95
 
 
@@ -139,7 +139,7 @@ def genes(
         table = GeneTable(engine, wanted).whole()
     else:
         with new_file(out, False) as scratch:
-            table = GeneTable(engine, wanted).shortened(_KEPT_FDR, scratch)
+            table = GeneTable(engine, wanted).shortened(KEPT_FDR, scratch)
     if key_added is not None:
         write_scanpy_slot(adata, key_added, table if pairs is None else None, engine.screen)
     return table
