@@ -30,7 +30,7 @@ MEDIUM = 108_000, 8000, 1000
 DEEP = 432_000, 8000, 1000
 BASE = 50_000, 1000, 200
 DESIGN = Design(**large_screen.DESIGN)
-PAPALEXI = Path(__file__).resolve().parents[2] / "shared" / "data" / "papalexi2021_guides.h5ad"
+DATA = Path(os.environ.get("SCIDENT_BENCHMARK_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
 
 
 def screen(size):
@@ -81,7 +81,7 @@ def warm_up():
     tl.genes(adata, prepared)
 
 
-def tests(path, *, backed=True, shared=True, hits=True):
+def analyses(path, *, backed=True, shared=True, hits=True):
     """Hits and genes. From disk, the table of genes goes to a file."""
     warm_up()
     adata = io.read_backed(path) if backed else anndata.read_h5ad(path)
@@ -105,10 +105,10 @@ def plain_pass(path):
 def on_cluster(path, n_workers):
     from distributed import Client, LocalCluster
 
-    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(n_workers=n_workers, **options) as cluster, Client(cluster) as client:
         client.run(warm_up_worker)
-        return tests(path)
+        return analyses(path)
 
 
 def warm_up_worker():
@@ -164,33 +164,33 @@ def run_no_model():
 def passes():
     path = screen(GENOME)
     alone(plain_pass, path)  # so that both find the file in the system's cache
-    return {"one plain pass": alone(plain_pass, path), "hits and genes": alone(tests, path)}
+    return {"one plain pass": alone(plain_pass, path), "hits and genes": alone(analyses, path)}
 
 
 def illico():
     path = screen(MEDIUM)
     return {
         "illico": peer("illico", path),
-        "hits and genes, after tl.prepare": alone(tests, path, backed=False),
-        "hits and genes, each from the design": alone(tests, path, backed=False, shared=False),
+        "hits and genes, after tl.prepare": alone(analyses, path, backed=False),
+        "hits and genes, each from the design": alone(analyses, path, backed=False, shared=False),
     }
 
 
 def sceptre():
     path = screen(MEDIUM)
-    rows = {"pysceptre": peer("pysceptre", path), "genes": alone(tests, path, backed=False, hits=False)}
+    rows = {"pysceptre": peer("pysceptre", path), "genes": alone(analyses, path, backed=False, hits=False)}
     return {name: row | {"pairs a second": row["pairs"] / row["seconds"]} for name, row in rows.items()}
 
 
 def memory():
-    return {name: alone(tests, screen(size)) for name, size in [("base", MEDIUM), ("4 x cells", DEEP)]}
+    return {name: alone(analyses, screen(size)) for name, size in [("base", MEDIUM), ("4 x cells", DEEP)]}
 
 
 def growth():
     sizes = {"base": BASE}
     for axis, name in enumerate(["cells", "genes", "targets"]):
         sizes[f"10 x {name}"] = tuple(n * (10 if k == axis else 1) for k, n in enumerate(BASE))
-    return {name: alone(tests, screen(size)) for name, size in sizes.items()}
+    return {name: alone(analyses, screen(size)) for name, size in sizes.items()}
 
 
 def dask():
@@ -201,7 +201,9 @@ def dask():
 def papalexi():
     flags = "--batch-key replicate --guide-key guide"
     return {
-        f"{name}, {'compiling' if cold else 'compiled'}": command(PAPALEXI, f"{flags} {extra}", cold=cold)
+        f"{name}, {'compiling' if cold else 'compiled'}": command(
+            DATA / "papalexi2021_sceptre.h5ad", f"{flags} {extra}", cold=cold
+        )
         for cold in (True, False)
         for name, extra in [("full run", ""), ("--no-model", "--no-model")]
     }

@@ -8,6 +8,7 @@ import os
 import resource
 import sys
 import time
+from functools import partial
 
 import anndata
 import gene_peers
@@ -30,6 +31,10 @@ def illico(adata):
 
 
 def pysceptre(adata):
+    """Its discovery analysis with the same covariates, on all cores."""
+    import pysceptre
+
+    pysceptre.run_discovery_analysis = partial(pysceptre.run_discovery_analysis, n_jobs=os.cpu_count())
     labels = adata.obs["perturbation"]
     adata.obs["depth"] = np.ravel(adata.X.sum(axis=1))
     part = adata[labels.isin([*labels.cat.categories[:N_TARGETS], "control"]), ::GENE_STEP].copy()

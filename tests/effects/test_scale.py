@@ -110,7 +110,12 @@ def test_a_cluster_that_loses_a_worker_gives_the_results_of_one_process(cells, s
     cells.write_h5ad(scratch.parent / "screen.h5ad")
     lazy = anndata.experimental.read_lazy(scratch.parent / "screen.h5ad")
     assert_same(analyses(lazy)[:1], alone[:1], rtol=1e-9)
-    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    options = {
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+    }
     with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
         victim = next(iter(client.run(os.getpid).values()))
         compute = client.compute
@@ -271,13 +276,18 @@ def test_a_run_with_a_long_table_writes_every_gene_and_finds_the_same_pathways(c
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
-def test_the_command_sends_its_tests_to_a_scheduler(cells, scident, monkeypatch):
+def test_the_command_sends_its_tests_to_a_scheduler(cells, scident, scratch, monkeypatch):
     distributed = pytest.importorskip("distributed")
     monkeypatch.setattr("scident._analysis._programmes_without_model", lambda *_: None)
     monkeypatch.setattr("scident.report._outputs._page.render", lambda *_, **__: "")
     cells.write_h5ad("screen.h5ad")
     line = "run screen.h5ad --perturbation-key perturbation --control control --no-model --out out"
-    options = {"n_workers": 1, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    options = {
+        "n_workers": 1,
+        "threads_per_worker": 1,
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+    }
     with distributed.LocalCluster(processes=False, protocol="tcp", **options) as cluster:
         assert not scident(f"{line} --scheduler {cluster.scheduler_address}")
         assert cluster.workers[0].state.executed_count > 0

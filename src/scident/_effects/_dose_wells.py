@@ -8,9 +8,10 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from scident._screen import Screen, combinations, dense, membership, one_hot
+from scident._screen import Screen, Stream, combinations, membership, one_hot
+from scident._workers import runs
 
-_GENES_AT_ONCE = 2000
+_BLOCK_PAIRS = 2**22
 _SCALING_STEPS = 20
 _MAX_OFFSET = 2
 # A cell's weight is its size to this power, which suits both rare and abundant genes.
@@ -151,39 +152,42 @@ class Wells:
         self._imbalance = self._means @ screen.covariates[:, varying]
 
         sample = np.flatnonzero(screen.reference & (weight > 0))[:_SAMPLE_CELLS]
-        rates = screen.rates(columns).column_blocks(_GENES_AT_ONCE)
-        parts = [(*self._sums(block, weight), block[sample]) for block in rates]
+        streams = (screen.rates(columns[run]) for run in runs(len(columns), _BLOCK_PAIRS // len(first)))
+        parts = [(*self._sums(rates, weight), rates.read(sample).astype(float)) for rates in streams]
         *arrays, samples = zip(*parts, strict=True)
         self._rate, self._count_step, self._spread, self._own_noise, mean = map(np.hstack, arrays)
         self.abundance = mean[0]
         self._sample = sparse.hstack(samples, "csr") @ sparse.diags(1 / (self.abundance + TINY))
         self._sample_strata = one_hot(combinations(len(sample), screen.stratum[sample]), len(sample))
 
-    def _sums(self, rates: sparse.csr_matrix, weight: np.ndarray) -> tuple[np.ndarray, ...]:
+    def _sums(self, rates: Stream, weight: np.ndarray) -> tuple[np.ndarray, ...]:
         means = self._means
         squared = means.power(2)
         unevenness = (squared @ np.ones(len(weight)))[:, None]
         step = (squared @ self._screen.inverse_size)[:, None]
-        mean = dense(means @ rates)
-        second = dense(squared @ rates.power(2))
-        own_noise = np.maximum(second - 2 * mean * dense(squared @ rates) + mean**2 * unevenness, 0)
+        sides = [means, squared, self._strata, sparse.csr_matrix(self._slopes), sparse.csr_matrix(weight)]
+        ends = np.cumsum([side.shape[0] for side in sides])
+        mean, crossed, by_stratum, slopes, total = np.split(sparse.vstack(sides, "csr") @ rates, ends[:-1])
+        second = squared @ rates.squared()
+        own_noise = np.maximum(second - 2 * mean * crossed + mean**2 * unevenness, 0)
         own_noise /= np.maximum(1 - unevenness, 0.5)
         # Over the control wells, the ratio of these two unbiased terms is one plus the cells' dispersion.
         mass = (self.target < 0) * self.n_cells**2.0
         squares = mass @ ((1 - unevenness) * (second - mean * step))
         products = mass @ (unevenness * (mean**2 - second))
         ratio = np.divide(squares, products, out=np.ones_like(squares), where=products > 1e-9 * abs(squares))
-        overall = weight @ rates / weight.sum()
-        offset = self._imbalance @ (self._slopes @ rates) / (overall + TINY)
-        expected = self._expected(rates, mean) * np.exp(np.clip(offset, -_MAX_OFFSET, _MAX_OFFSET))
+        overall = total[0] / weight.sum()
+        offset = self._imbalance @ slopes / (overall + TINY)
+        expected = self._expected(by_stratum + 1e-9, mean) * np.exp(
+            np.clip(offset, -_MAX_OFFSET, _MAX_OFFSET)
+        )
         spread = unevenness * np.clip(ratio - 1, 0, 1e3)
         return mean / expected, step / expected, spread, own_noise / expected**2, overall[None]
 
-    def _expected(self, rates: sparse.csr_matrix, mean: np.ndarray) -> np.ndarray:
+    def _expected(self, by_stratum: np.ndarray, mean: np.ndarray) -> np.ndarray:
         """Fit strata beside wells by iterative proportional fitting, so that neither takes up the other."""
         exposure = self._exposure
         mass = np.asarray(exposure.sum(axis=1))
-        by_stratum = dense(self._strata @ rates) + 1e-9
         profile = np.ones(by_stratum.shape)
         for _ in range(_SCALING_STEPS if exposure.getnnz(axis=1).max() > 1 else 0):
             level = (mean * mass + 1e-9) / (exposure @ profile)
