@@ -30,7 +30,7 @@ from scident.tl._enrichment import over_representation, require_matches
 from scident.tl._genes import KEPT_FDR, gene_table
 from scident.tl._groups import Groups
 from scident.tl._proteins import protein_fault
-from scident.tl._scanpy_slot import add_slot
+from scident.tl._scanpy_slot import write_scanpy_slot
 
 if TYPE_CHECKING:
     from scident.model import MOCOcVAE
@@ -188,7 +188,7 @@ def analyse(
     table = gene_table(engine, pairs)
     is_long = len(table) > _MAX_GENE_ROWS
     genes = table.shortened(max(fdr, KEPT_FDR)) if is_long else table.whole()
-    add_slot(adata, "scident_genes", genes if pairs is None else None, design)
+    write_scanpy_slot(adata, "scident_genes", genes if pairs is None else None, screen)
     say("Checking responders and guides")
     results = Results(
         model=None,

@@ -34,7 +34,7 @@ _MIX = "log2_fold_change_mix"
 _BLOCK_PAIRS = 2**18
 # A shortened table keeps so many genes of each target, and all genes of so many targets.
 _LEADING_GENES = 100
-_LEADING_TARGETS = 50
+_LEADING_TARGETS = 200
 
 
 class GeneTable:

@@ -75,7 +75,7 @@ def genes(
         in ``obs[f"{key_added}_group"]``. ``None`` writes nothing, nor do ``pairs`` or ``groupby``.
     out
         For a screen whose table is too large for memory: a new Parquet file, to write all rows to. Returned
-        are then only those with a ``qvalue`` up to 0.1, each target's first 100, and all rows of the 50
+        are then only those with a ``qvalue`` up to 0.1, each target's first 100, and all rows of the 200
         strongest targets. ``pd.read_parquet(out, filters=[("perturbation", "==", "STAT1")])`` reads a target.
 
     Returns
