@@ -214,6 +214,10 @@ def sciplex():
     print(result.drugs.T, result.genes.head(), f"{len(result.genes)} genes tested", sep="\n")
     doses = adata.obs.groupby("well", observed=True)["dose"].first()
     plates = adata.obs.groupby("well", observed=True)["culture_plate"].first()
+    leading = result.genes["gene"][0]
+    wells = adata.obs.assign(count=adata.obs_vector(leading)).groupby("well", observed=True)
+    rates = wells["count"].sum() / wells["total_counts"].sum()
+    print(f"{leading} by Spearman's test of the wells: p = {stats.spearmanr(doses, rates).pvalue:.2g}")
     drugs = []
     genes = []
     for seed in range(100):

@@ -185,7 +185,8 @@ class DoseStudy:
         series = relative(Series(*genes[:4], rate, 0 * noise, noise, noise))
 
         grid = VARIANCES * _SCORE_STEP**2
-        prior = np.full((patterns.shape[1], len(grid)), 1 / len(grid))
+        # Flat in the log of a well's whole variance, as in a t test, but never under the cells' part of it.
+        prior = np.gradient(np.log(np.median(noise, axis=0)[:, None] + grid), axis=1) + TINY
         trend = trend_test(series, grid, prior, series.df - 1)
         curves, alpha = fit_curves(series, grid, prior, typical(trend.weights, grid))
         effect, error = (values / _SCORE_STEP for values in dose_means(series, alpha).log_ratios())

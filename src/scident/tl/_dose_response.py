@@ -82,22 +82,26 @@ def dose_response(
     points = [_points(results, part, table, fdr) for part, table in tables.items()]
     together, genes, by_programme = (_judged(table, fdr) for table in tables.values())
 
-    drugs = study.table.drop(columns="status").join(together.set_index("perturbation").iloc[:, 1:-2])
-    drugs["n_genes"] = (genes["qvalue"] <= fdr).groupby(genes["perturbation"].astype(object)).sum()
-    drugs["status"] = study.table["status"].where(
-        study.table["status"] != OK, together.set_index("perturbation")["status"].astype(object)
-    )
-    drugs = drugs.astype({"n_genes": "Int64"}).sort_values("pvalue", kind="stable").reset_index()
     genes.insert(genes.columns.get_loc("qvalue") + 1, "qvalue_screen", qvalues(genes["pvalue"].to_numpy()))
     genes = genes.rename(columns={"feature": "gene"})
     if symbol_column(screen.var) is not None:
         genes.insert(2, "gene_id", genes["gene"].map(dict(zip(screen.genes, screen.var.index, strict=True))))
     return DoseResponse(
-        drugs=drugs,
+        drugs=_drug_table(study.table, together, genes, fdr),
         genes=genes.sort_values(["perturbation", "pvalue"], kind="stable", ignore_index=True),
         programmes=by_programme.rename(columns={"feature": "programme"}) if weights.shape[1] else None,
         points=_joined(points),
     )
+
+
+def _drug_table(drugs: pd.DataFrame, tested: pd.DataFrame, genes: pd.DataFrame, fdr: float) -> pd.DataFrame:
+    """Join the layout of every drug with the results of those that were tested."""
+    tested = tested.astype({"perturbation": object, "status": object}).set_index("perturbation")
+    table = drugs.drop(columns="status").join(tested[["pvalue", "qvalue", *CURVE_COLUMNS]])
+    n_genes = (genes["qvalue"] <= fdr).groupby(genes["perturbation"].astype(object)).sum()
+    table["n_genes"] = n_genes.astype("Int64")
+    table["status"] = drugs["status"].where(drugs["status"] != OK, tested["status"])
+    return table.sort_values("pvalue", kind="stable").reset_index()
 
 
 def _weights(adata: AnnData, model: DesignOrModel, engine: Engine, given: Programmes | bool) -> pd.DataFrame:
