@@ -234,3 +234,13 @@ def test_a_run_writes_the_tables_by_group(scident, contexts, tmp_path):
         assert set(pd.read_csv(tmp_path / "out" / f"{name}_by_group.csv")["group"]) == set(TYPES)
     cells = anndata.read_h5ad(tmp_path / "out" / "annotated.h5ad").obs
     assert adjusted_rand_score(cells["scident_kind"], cells["cell_type"]) == 1
+
+
+@pytest.mark.parametrize("n_controls", [300, 2000])
+def test_a_cycle_is_one_kind_so_an_arrest_keeps_its_genes(n_controls):
+    rng = np.random.default_rng(0)
+    phase = np.r_[rng.uniform(0, 2 * np.pi, n_controls), rng.vonmises(0, 2, 200)]
+    log_fold = np.c_[np.cos(phase), np.sin(phase)] @ PROFILES[:2] / 5
+    adata = poisson_screen(np.repeat(["control", "A"], [n_controls, 200]), log_fold, N_GENES)
+    assert tl.hits(adata, DESIGN()).loc["A", "status"] == "hit"
+    assert len(called(tl.genes(adata, DESIGN()), "A")) > 30

@@ -25,7 +25,9 @@ _CELLS_PER_STATE = 50
 # Two sets of cells are apart if the density between them is under this share of that at either centre.
 _VALLEY = 0.6
 _WINDOW = 0.17
+# A line that is fitted to few cells finds a gap that is not there, so it is held near that between centres.
 _RIDGE = 0.1
+_RIDGE_CELLS = 150
 # The mean of a few cells is drawn toward that of all, which counts as this many.
 _PRIOR_CELLS = 10
 _FOLLOWING_STEPS = 12
@@ -121,12 +123,15 @@ def _bridge(first: np.ndarray, second: np.ndarray) -> float:
     """Return the lowest density between two sets of cells, over the lower one at their centres."""
     means = first.mean(axis=0), second.mean(axis=0)
     scatter = np.cov(first.T, ddof=0) + np.cov(second.T, ddof=0)
-    scatter += (_RIDGE * scatter.trace() / len(scatter) + 1e-12) * np.eye(len(scatter))
+    ridge = _RIDGE + _RIDGE_CELLS / (len(first) + len(second))
+    scatter += (ridge * scatter.trace() / len(scatter) + 1e-12) * np.eye(len(scatter))
     line = np.linalg.solve(scatter, means[1] - means[0])
     along = (np.vstack([first, second]) - means[0]) @ line / max((means[1] - means[0]) @ line, 1e-30)
     counts = (np.abs(along[:, None] - np.linspace(0, 1, 7)) < _WINDOW).sum(axis=0)
     lowest = counts[2:-2].min()
-    return float((lowest + np.sqrt(lowest + 1)) / max(min(counts[0], counts[-1]), 1))
+    ends = min(counts[0], counts[-1])
+    # The count is raised by two standard errors, so that chance alone makes no gap.
+    return float((lowest + 2 * np.sqrt(lowest + 1)) / max(ends, 1))
 
 
 def _join(scores: np.ndarray, state: np.ndarray) -> np.ndarray:
