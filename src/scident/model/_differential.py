@@ -89,7 +89,7 @@ def _comparisons(
 ) -> dict[tuple[str, str], tuple[np.ndarray, np.ndarray]]:
     """Return the two masks of each comparison."""
     key = groupby or design.perturbation_key
-    labels = clean_labels(obs_column(adata, "groupby", key))
+    labels = clean_labels(obs_column(adata, "groupby", key)) if groupby else design.typed_labels(adata)
     sides = []
     for number, names, indices in zip((1, 2), groups, cells, strict=True):
         if names is not None and indices is not None:
