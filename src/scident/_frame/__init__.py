@@ -3,7 +3,7 @@
 from ._axes import map_to_means
 from ._dose_means import means_on_curves
 from ._factors import MIN_ERRORS, SURE, Factors, regress
-from ._fitting import fit_principal_axes, fit_to_labels, fit_to_states
+from ._fitting import fit_frame, fit_principal_axes, fit_to_labels, fit_to_states
 from ._frame import MAX_AXES, Frame, by_label
 from ._kinds import Kinds
 from ._summary import Summary
@@ -17,6 +17,7 @@ __all__ = [
     "Kinds",
     "Summary",
     "by_label",
+    "fit_frame",
     "fit_principal_axes",
     "fit_to_labels",
     "fit_to_states",

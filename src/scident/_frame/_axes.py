@@ -42,7 +42,7 @@ def find_axes(summary: Summary, max_axes: int) -> tuple[Axes, int]:
     for _ in range(_PERMUTATIONS):
         if not (values > threshold).any():
             break
-        threshold = max(threshold, leading(summary.permuted(rng), 1)[0][0] * (1 + 1e-6))
+        threshold = max(threshold, leading(summary.permuted(rng), 1, threshold)[0][0] * (1 + 1e-6))
     n_found = int((values > threshold).sum())
     if not n_found:
         return Axes(np.zeros((summary.n_groups - 1, 0)), np.zeros((sums.shape[1], 0)), np.zeros(0)), 0
@@ -95,5 +95,5 @@ def _sparse_read_out(sums: np.ndarray, patterns: np.ndarray) -> np.ndarray:
     Less of one sample's noise is left than by :func:`read_out`, so two labs' maps agree better.
     """
     rotation = varimax(read_out(sums, patterns).T)
-    scores = (patterns @ rotation).T @ sums
+    scores = ((patterns @ rotation).T.astype(sums.dtype) @ sums).astype(float)
     return scores * np.clip(1 - _ENTRY_NOISE / np.maximum(scores**2, 1e-12), 0.02, None)

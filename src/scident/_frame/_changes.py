@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from scident._effects import Comparison, Engine
-from scident._screen import Screen, Whitening, combinations
+from scident._effects import Engine
+from scident._scratch import unload
+from scident._screen import Screen, Stream, Whitening, combinations, one_hot
 
 BACKGROUND_AXES = 15
 GENES_PER_AXIS = 10
@@ -17,6 +19,11 @@ _UNKNOWN = 1e6
 _RARE_GENE_LEVEL = 0.05
 # The background is never taken to explain more of a gene's variance between cells than this.
 _MAX_EXPLAINED = 0.9
+# The background is learned from so many cells, which are drawn in parts of a label and stratum.
+_BACKGROUND_CELLS = 50_000
+_PART_CELLS = 100
+# The controls' variance is the median over this many targets' tests.
+_REFERENCE_LABELS = 500
 
 
 class Changes(NamedTuple):
@@ -51,62 +58,88 @@ class Changes(NamedTuple):
     n_cells: np.ndarray
     relative: bool
 
-    def rows(self, labels: np.ndarray) -> Changes:
-        """Keep the marked labels, and the controls."""
-        kept = np.append(labels, True)
-        return self._replace(
-            **{
-                name: part[kept]
-                for name, part in self._asdict().items()
-                if name not in ("slopes", "relative")
-            }
-        )
 
-    @classmethod
-    def of(cls, engine: Engine, whiten: Whitening) -> tuple[np.ndarray, Changes]:
-        """Return the common genes and any that clearly changed, with the table of the tested targets."""
-        tests = engine.genes
-        changed = tests.pvalue.min(axis=0) < _RARE_GENE_LEVEL / tests.pvalue.size
-        kept = changed | np.isin(engine.columns, engine.screen.common)
-        columns = engine.columns[kept]
-        change = tests.change[:, kept]
-        cells = Comparison(*(part[:, kept] for part in tests.cells))
-        n_controls = engine.cleaned.reference.sum()
-        n_cells = np.append(engine.table["n_matched"][engine.tested], n_controls).astype(float)
+class ChangeTable:
+    """The changes of an engine's tested targets. Only the rows that are asked for are ever in memory.
+
+    Attributes
+    ----------
+    columns
+        The positions of the common genes, and of any that clearly changed.
+    n_cells
+        For each target.
+    """
+
+    def __init__(self, engine: Engine, whiten: Whitening):
+        self._tests = tests = engine.genes
+        least = reduce(np.minimum, (run.pvalue.min(axis=0) for _, run in tests.in_runs()))
+        changed = least < _RARE_GENE_LEVEL / tests.pvalue.size
+        self._kept = np.flatnonzero(changed | np.isin(engine.columns, engine.screen.common))
+        self.columns = engine.columns[self._kept]
+        self.n_cells = engine.table["n_matched"][engine.tested].to_numpy(float)
+        self._n_controls = engine.cleaned.reference.sum()
+        self._slopes = _background_slopes(engine.screen, self.columns, whiten)
+        some = np.arange(len(self.n_cells))[:: -(-len(self.n_cells) // _REFERENCE_LABELS)]
+        self._of_controls = np.median(self._take(tests.cells.reference_variance, some), axis=0)
+        self._own_genes = engine.screen.own_genes[engine.tested][:, self.columns]
+        self._relative = engine.design.size_factor_key is None
+
+    def _take(self, table: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        values = table[rows][:, self._kept]
+        unload(table)
+        return values
+
+    def rows(self, rows: np.ndarray) -> Changes:
+        """Return the targets at these positions, and the controls."""
+        take = partial(self._take, rows=rows)
+        cells = self._tests.cells
+        change = take(self._tests.change)
+        count_step = take(cells.count_step)
+        n_cells = np.append(self.n_cells[rows], self._n_controls)
         # A gene that no control has is given half a count.
-        baseline = np.maximum(cells.baseline, cells.count_step * n_cells[:-1, None] / n_controls / 2) + 1e-30
-        slopes = _background_slopes(engine.screen, columns, whiten)
-        of_cells = np.vstack([cells.cell_variance, np.median(cells.reference_variance, axis=0)])
-        explained = np.square(slopes).sum(axis=1) / n_cells[:, None]
-
+        least = count_step * n_cells[:-1, None] / self._n_controls / 2
+        baseline = np.maximum(take(cells.baseline), least) + 1e-30
+        of_cells = np.vstack([take(cells.cell_variance), self._of_controls])
+        explained = np.square(self._slopes).sum(axis=1) / n_cells[:, None]
         # What a guide does to its own gene is the perturbation, and no part of the response to it.
-        own = np.pad(engine.screen.own_genes[engine.tested][:, columns].toarray(), ((0, 1), (0, 0)))
+        own = np.pad(self._own_genes[rows].toarray(), ((0, 1), (0, 0)))
 
         def with_controls(values: np.ndarray, value: float) -> np.ndarray:
             return np.vstack([values, np.full(values.shape[1], value)], dtype=np.float32)
 
-        return columns, cls(
+        return Changes(
             change=with_controls(change, 0),
-            ratio=with_controls(cells.mean / baseline * np.exp(change - cells.change), 1),
-            counting=with_controls(cells.count_step / baseline, 0),
+            ratio=with_controls(take(cells.mean) / baseline * np.exp(change - take(cells.change)), 1),
+            counting=with_controls(count_step / baseline, 0),
             cells=np.maximum(of_cells - explained, (1 - _MAX_EXPLAINED) * of_cells)
             + np.where(own, _UNKNOWN, 1e-12).astype(np.float32),
-            between=with_controls(np.maximum(tests.variance[:, kept] - cells.variance, 0), 0),
-            slopes=slopes,
+            between=with_controls(np.maximum(take(self._tests.variance) - take(cells.variance), 0), 0),
+            slopes=self._slopes,
             n_cells=n_cells,
-            relative=engine.design.size_factor_key is None,
+            relative=self._relative,
         )
 
 
 def _background_slopes(screen: Screen, columns: np.ndarray, whiten: Whitening) -> np.ndarray:
     """Return genes by the leading axes in which cells of one label and stratum differ."""
     groups = combinations(len(screen.rows), screen.target, screen.stratum)
+    sample = _whole_groups(groups)
     directions = whiten.scale[:, None] * whiten.components
-    scores = screen.expression(screen.common).map(lambda _, block: block @ directions)
-    scores -= pd.DataFrame(scores).groupby(groups).transform("mean").to_numpy()
+    expression = Stream(screen.cells(screen.common), screen.rows[sample])
+    scores = expression.map(lambda _, block: block @ directions)
+    scores -= pd.DataFrame(scores).groupby(groups[sample]).transform("mean").to_numpy()
     variances, rotation = np.linalg.eigh(scores.T @ scores / len(scores))
     n_axes = min(BACKGROUND_AXES, len(screen.common) // GENES_PER_AXIS)
     scores = scores @ (rotation / np.sqrt(np.maximum(variances, 1e-12)))[:, ::-1][:, :n_axes]
-    weight = screen.weights(0.5)
-    sums = sparse.csr_matrix(np.c_[weight, scores * weight[:, None]].T) @ screen.rates(columns)
+    weight = screen.weights(0.5)[sample]
+    weights = sparse.csr_matrix(np.c_[weight, scores * weight[:, None]].T)
+    sums = weights @ one_hot(sample, len(groups)) @ screen.rates(columns)
     return (sums[1:] / np.maximum(sums[0], 1e-30)).T
+
+
+def _whole_groups(groups: np.ndarray) -> np.ndarray:
+    """Return the positions of a sample of shuffled cells, which keeps those of a small group together."""
+    rank = pd.Series(groups).groupby(groups).cumcount().to_numpy()
+    parts = pd.factorize(combinations(len(groups), groups, rank // _PART_CELLS))[0]
+    turn = np.random.default_rng(0).permutation(parts.max() + 1)[parts]
+    return np.sort(np.argsort(turn, kind="stable")[:_BACKGROUND_CELLS])

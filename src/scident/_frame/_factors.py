@@ -12,12 +12,13 @@ from scident._effects import Engine
 from scident._keys import axis_names
 from scident._screen import CellTable, Whitening, one_hot
 
-from ._changes import Changes
+from ._changes import ChangeTable
 from ._search import factorise
 from ._sparse import Estimates, Factorisation
 
 # The weights are fitted to this many labels at most: those with the most evidence.
-_MAX_LABELS = 500
+MAX_LABELS = 500
+_LABELS_AT_ONCE = 200
 _SAMPLE_CELLS = 10_000
 # A target switches a programme if its activity is this many standard errors from zero.
 MIN_ERRORS = 3
@@ -40,7 +41,8 @@ class Factors:
     probabilities
         Genes by programmes: the probability that the gene moves with the programme, and in that direction.
     activities, standard_errors
-        Labels by programmes, for the labels that could be tested.
+        Labels by programmes, for the labels that could be tested. A model of over 500 labels tests only those
+        that shifted expression.
     """
 
     weights: pd.DataFrame
@@ -86,7 +88,7 @@ def find_factors(engine: Engine, axes: pd.DataFrame, whiten: Whitening) -> tuple
     ``whiten`` is that of the common genes.
     """
     labels = engine.table.index[engine.tested]
-    columns, table = Changes.of(engine, whiten)
+    table = ChangeTable(engine, whiten)
     start = axes.reindex(labels, fill_value=0.0).to_numpy()
     used = _most_evident(table, start)
     fit = factorise(table.rows(used), start[used])
@@ -97,7 +99,7 @@ def find_factors(engine: Engine, axes: pd.DataFrame, whiten: Whitening) -> tuple
     )
     sure[used] = fit.activities.mean * (fit.activities.probability >= SURE)
 
-    genes = engine.screen.var.index[columns].astype(str)
+    genes = engine.screen.var.index[table.columns].astype(str)
     return _factors(fit, Estimates(activities, errors), genes, labels), pd.DataFrame(sure + 0.0, labels)
 
 
@@ -109,32 +111,27 @@ def regress(engine: Engine, weights: pd.DataFrame) -> list[pd.DataFrame]:
     screen = engine.screen
     sample = screen.expression(screen.common).take(np.arange(len(screen.rows)) < _SAMPLE_CELLS)
     whiten = Whitening(sample, one_hot(np.zeros(sample.shape[0], int), 1), np.asarray(sample.mean(axis=0)), 3)
-    columns, table = Changes.of(engine, whiten)
-    given = weights.reindex(screen.var.index[columns].astype(str), fill_value=0.0).to_numpy() * np.log(2)
-    fit = Factorisation(table, np.ones((len(targets), given.shape[1])))
-    fit.weights.mean = given
-    estimates = _estimates(fit, table)
+    table = ChangeTable(engine, whiten)
+    genes = screen.var.index[table.columns].astype(str)
+    given = weights.reindex(genes, fill_value=0.0).to_numpy() * np.log(2)
+    nobody = table.rows(np.zeros(0, int))
+    estimates = _estimates(Factorisation(nobody, np.zeros((0, given.shape[1])), weights=given), table)
     # The targets that respond show how far genes stray from the programmes, which widens the errors.
     sure = np.where(np.abs(estimates.mean) > MIN_ERRORS * estimates.error, estimates.mean, 0)
-    if (used := _most_evident(table, sure)).any():
-        fit = Factorisation(table.rows(used), sure[used], fixed=True).run()
-        fit.weights.mean = given
-        estimates = _estimates(fit, table)
+    if len(used := _most_evident(table, sure)):
+        estimates = _estimates(Factorisation(table.rows(used), sure[used], weights=given).run(), table)
     return [pd.DataFrame(values, targets, weights.columns) for values in estimates]
 
 
-def _most_evident(table: Changes, places: np.ndarray) -> np.ndarray:
-    """Mark the labels to fit the weights to."""
-    evidence = pd.Series(table.n_cells[:-1] * np.square(places).sum(axis=1))
-    return ((evidence > 0) & (evidence.rank(ascending=False, method="first") <= _MAX_LABELS)).to_numpy()
+def _most_evident(table: ChangeTable, places: np.ndarray) -> np.ndarray:
+    """Return the positions of the labels to fit the weights to."""
+    evidence = pd.Series(table.n_cells * np.square(places).sum(axis=1))
+    return np.flatnonzero((evidence > 0) & (evidence.rank(ascending=False, method="first") <= MAX_LABELS))
 
 
-def _estimates(fit: Factorisation, table: Changes) -> Estimates:
-    positions = np.arange(len(table.change) - 1)
-    parts = [
-        fit.estimate(table.rows(np.isin(positions, part)))
-        for part in CellTable.blocks(positions, _MAX_LABELS)
-    ]
+def _estimates(fit: Factorisation, table: ChangeTable) -> Estimates:
+    blocks = CellTable.blocks(np.arange(len(table.n_cells)), _LABELS_AT_ONCE)
+    parts = [fit.estimate(table.rows(block)) for block in blocks]
     return Estimates(*map(np.vstack, zip(*parts, strict=True)))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,13 +11,14 @@ from anndata import AnnData
 
 from scident._effects import Engine
 from scident._keys import FEW_CELLS, axis_names
-from scident._screen import CellTable, FittedDesign, Layout, Screen, Stream
+from scident._screen import CellTable, Design, FittedDesign, Layout, Screen, Stream, warn_if_confounded
+from scident._selection import Cells
 
 from ._axes import Axes, find_axes, map_to_means
-from ._factors import Factors, distinct, find_factors, state_factors
-from ._frame import Frame, by_label
+from ._factors import MAX_LABELS, Factors, distinct, find_factors, state_factors
+from ._frame import MAX_AXES, Frame, by_label
 from ._kinds import Kinds
-from ._nuisance import explained_labels
+from ._nuisance import explained_labels, suspects
 from ._states import Background, find_states
 from ._summary import Summary
 
@@ -28,33 +30,72 @@ _STATE_GENES = 1000
 _STATE_STRATA = 20
 
 
+def fit_frame(
+    adata: AnnData,
+    design: Design,
+    indices: Cells = None,
+    max_axes: int = MAX_AXES,
+    *,
+    use_labels: bool = True,
+    engine: Engine | None = None,
+) -> Frame:
+    """Do the work of :meth:`Frame.fit`. An ``engine`` of the same cells spares it their tests."""
+    layout = by_label(adata, design, indices)
+    warn_if_confounded(design, layout.not_estimable())
+    fitted = FittedDesign.learn(adata, design)
+    cells = fitted.read(adata, layout.rows)
+    rows = cells.shuffled(layout.rows)
+    inputs = adata, fitted, cells, rows, Kinds(cells, rows), max_axes
+    return fit_to_labels(*inputs, engine=engine, every_label=True) if use_labels else fit_to_states(*inputs)
+
+
 def fit_to_labels(
     adata: AnnData,
     design: FittedDesign,
     cells: CellTable,
     rows: np.ndarray,
+    kinds: Kinds,
     max_axes: int,
+    *,
     add_genes: bool = True,
+    engine: Engine | None = None,
+    every_label: bool = False,
 ) -> Frame:
-    """Fit a frame to shuffled rows. Its linear map takes the design's genes, and the programmes'."""
-    kinds = Kinds(cells, rows)
-    screen = Screen(adata, replace(design, moi="low"), rows, kinds.codes(rows))
-    frame = _fit_to_screen(adata, design, screen, cells, rows, max_axes, _MAX_ADDED_GENES * add_genes)
+    """Fit a frame to shuffled rows. Its linear map takes the design's genes, and the programmes'.
+
+    An ``engine`` of the same cells is used if it compares them as the frame does. Unless ``every_label`` is to
+    have activities, a large screen's genes are tested only in the labels that the frame may place.
+    """
+    if engine is None or kinds.differ or engine.screen.moi != "low":
+        engine = Engine(Screen(adata, replace(design, moi="low"), rows, kinds.codes(rows)))
+    n_added = _MAX_ADDED_GENES * add_genes
+    frame = _fit_to_screen(adata, design, engine, cells, rows, max_axes, n_added, every_label)
     return replace(frame, within_kinds=kinds.differ)
 
 
 def _fit_to_screen(
     adata: AnnData,
     design: FittedDesign,
-    screen: Screen,
+    engine: Engine,
     cells: CellTable,
     rows: np.ndarray,
     max_axes: int,
     n_added: int,
+    every_label: bool,
 ) -> Frame:
-    engine = Engine(screen)
+    screen = engine.screen
+    every_label |= engine.tested.sum() <= MAX_LABELS
+
+    def testing(needed: np.ndarray, small: Sequence[str] = ()) -> Engine:
+        if every_label and not len(small):
+            return engine
+        other = Engine(screen, small=small)
+        other.tested = other.tested & (needed | every_label)
+        return other
+
     labels = pd.Index(design.labels)
-    rows = rows[~labels.isin(explained_labels(engine))[cells.labels[rows]]]
+    suspect = suspects(screen)
+    rows = rows[~labels.isin(explained_labels(testing(suspect), suspect))[cells.labels[rows]]]
     if design.continuous:
         return fit_principal_axes(screen, design, cells, rows, max_axes)
 
@@ -63,30 +104,31 @@ def _fit_to_screen(
     summary = Summary(screen, common, rows, len(labels))
     principal, n_found = find_axes(summary, max_axes)
     start = pd.DataFrame(principal.means, labels).loc[screen.targets]
+    placed = start.any(axis=1).to_numpy()
     # A label of a few cells says little alone, but many of them may show a programme together.
-    if (small := start.any(axis=1) & (engine.table["status"] == FEW_CELLS)).any():
-        engine = Engine(screen, small=start.index[small])
-    start = start[engine.tested]
-    if not start.any(axis=None):
+    engine = testing(placed, start.index[placed & (engine.table["status"] == FEW_CELLS)])
+    if not (placed & engine.tested).any():
         return _empty(design, n_cells)
-    factors, activities = find_factors(engine, start, summary.whiten)
+    factors, activities = find_factors(engine, start[engine.tested], summary.whiten)
     if not activities.any(axis=None):
         return _empty(design, n_cells)
     design = design.with_genes(adata, factors.genes[:n_added])
     if design.genes != screen.var.index[screen.common].tolist():
-        del summary, engine  # each holds a buffer of cells
-        summary = Summary(screen, design.read(adata, rows), rows, len(labels))
+        del summary, engine  # each holds tables of labels by genes
+        modelled = screen.cells(screen.var.index.astype(str).get_indexer(design.genes))
+        modelled = replace(modelled, size=cells.size, labels=cells.labels, control=cells.control)
+        summary = Summary(screen, modelled, rows, len(labels))
     activities = activities.reindex(labels, fill_value=0.0)
     frame = _of_programmes(design, n_cells, summary, factors, activities.to_numpy())
     return replace(frame, truncated=n_found > max_axes)
 
 
 def fit_to_states(
-    adata: AnnData, design: FittedDesign, cells: CellTable, rows: np.ndarray, max_axes: int
+    adata: AnnData, design: FittedDesign, cells: CellTable, rows: np.ndarray, kinds: Kinds, max_axes: int
 ) -> Frame:
     """Fit a frame to shuffled rows, of which only control or perturbed is known."""
     design.require_counts("A frame without labels")
-    rows = rows[~np.isin(rows, Kinds(cells, rows).surplus(rows))]
+    rows = rows[~np.isin(rows, kinds.surplus(rows))]
     rows = np.concatenate([group[: _STATE_CELLS // 2] for group in cells.groups(rows)])
     layout = by_label(adata, design, rows)
     place = pd.Index(layout.rows).get_indexer(rows)

@@ -15,7 +15,7 @@ from anndata import AnnData
 from scident._arguments import require_whole
 from scident._files import new_file
 from scident._keys import axis_names
-from scident._screen import Design, FittedDesign, Layout, expression, warn_if_confounded
+from scident._screen import Design, FittedDesign, Layout, expression
 from scident._selection import Cells, cell_positions
 
 from ._factors import Factors, rows_of, table_of
@@ -95,16 +95,10 @@ class Frame:
         stratum, free of the continuous covariates. Without ``use_labels``, only control or perturbed is read,
         and the frame's rows are states that are found among the perturbed cells.
         """
-        from ._fitting import fit_to_labels, fit_to_states
+        from ._fitting import fit_frame
 
         require_whole(1, max_axes=max_axes)
-        design = Design.of(design, keywords)
-        layout = by_label(adata, design, indices)
-        warn_if_confounded(design, layout.not_estimable())
-        fitted = FittedDesign.learn(adata, design)
-        cells = fitted.read(adata, layout.rows)
-        rows = cells.shuffled(layout.rows)
-        return (fit_to_labels if use_labels else fit_to_states)(adata, fitted, cells, rows, max_axes)
+        return fit_frame(adata, Design.of(design, keywords), indices, max_axes, use_labels=use_labels)
 
     @property
     def n_axes(self) -> int:

@@ -95,19 +95,27 @@ class Factorisation:
         Labels by programmes.
     fixed
         Keep the activities at their start.
+    weights
+        Genes by programmes. If given, both factors are kept, and only the noise and the offsets are fitted.
 
     Attributes
     ----------
     activities, weights
-        The two factors. A programme's strongest activity is 1.
+        The two factors. Unless the weights are given, a programme's strongest activity is 1.
     """
 
-    def __init__(self, table: Changes, start: np.ndarray, *, fixed: bool = False):
+    def __init__(
+        self, table: Changes, start: np.ndarray, *, fixed: bool = False, weights: np.ndarray | None = None
+    ):
         self._table = table
-        self._fixed = fixed
+        self._given = weights is not None
+        self._fixed = fixed or self._given
         n_genes = table.change.shape[1]
-        self.activities = Side(start / _strongest(start), _ACTIVITIES, _ACTIVITY_ZEROS)
-        self.weights = Side(np.zeros((n_genes, start.shape[1])), _WEIGHTS, _WEIGHT_ZEROS)
+        if weights is None:
+            start = start / _strongest(start)
+            weights = np.zeros((n_genes, start.shape[1]))
+        self.activities = Side(start, _ACTIVITIES, _ACTIVITY_ZEROS)
+        self.weights = Side(weights, _WEIGHTS, _WEIGHT_ZEROS)
         self._background = np.zeros((len(table.change), table.slopes.shape[1]))
         self._intercept = np.zeros(n_genes)
         # What each programme does to all genes alike, by way of the size factors.
@@ -203,7 +211,8 @@ class Factorisation:
         products = (precision * (response - level)).T @ activities
         if self._table.relative and len(gram) >= _MIN_OFFSET_GENES:
             self._update_offset(gram, products)
-        self.weights.update(gram, products - gram @ self._offset)
+        if not self._given:
+            self.weights.update(gram, products - gram @ self._offset)
         self._intercept = level - (centre * (self.weights.mean + self._offset)).sum(axis=1)
 
     def _update_offset(self, gram: np.ndarray, products: np.ndarray) -> None:
@@ -211,11 +220,11 @@ class Factorisation:
         precision = np.einsum("gkk->gk", gram).clip(1e-12)
         left = (products - np.einsum("gkl,gl->gk", gram, self.weights.mean + self._offset)) / precision
         trust = np.sqrt(precision) * (1.01 - self.weights.probability)
-        if self._n_rounds:
-            self._offset += np.array(list(map(weighted_median, (left + self.weights.mean).T, trust.T)))
-        else:
-            alone = np.linalg.solve(gram + 1e-6 * np.eye(gram.shape[1]), products[..., None])[..., 0]
-            self._offset += np.array(list(map(weighted_median, alone.T, trust.T)))
+        if not self._n_rounds:
+            left = np.linalg.solve(gram + 1e-6 * np.eye(gram.shape[1]), products[..., None])[..., 0]
+        elif not self._given:
+            left += self.weights.mean
+        self._offset += np.array(list(map(weighted_median, left.T, trust.T)))
 
     def _update_labels(self, response: np.ndarray, precision: np.ndarray) -> None:
         table, k = self._table, self.weights.mean.shape[1]

@@ -1,6 +1,8 @@
-"""One pass over the cells, reduced to a sum for each label."""
+"""The cells, reduced to a sum for each label."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
@@ -8,10 +10,13 @@ from scipy import sparse
 
 from scident._effects import Contrasts
 from scident._screen import CellTable, Layout, Reference, Stream, Whitening, combinations, one_hot
+from scident._workers import runs
 
 _QUICK_STEPS = 3
 _SAMPLE_CELLS = 30_000
 _SAMPLE_CELLS_PER_LABEL = 5
+# A table of labels by genes is built in runs of this many entries. One of several runs is in single precision.
+_RUN_ENTRIES = 2**22
 
 
 class Summary:
@@ -49,41 +54,64 @@ class Summary:
         terms = Reference(
             self.group == n_labels, self.batch, np.ones(len(samples)), self._covariates, samples
         )
-        self._slopes = sparse.csr_matrix(terms.slopes) @ self.values
+        batches = one_hot(self.batch, self.n_batches).T
+        totals = sparse.vstack([batches, sparse.csr_matrix(terms.slopes)]) @ self.values
+        centres = totals[: self.n_batches] / np.bincount(self.batch)[:, None]
+        self._slopes = totals[self.n_batches :]
+        self._runs = runs(self.n_groups, _RUN_ENTRIES // cells.n_genes)
+        precision = np.float64 if len(self._runs) == 1 else np.float32
 
         # Large labels are capped, and small ones, whose sums are furthest from Gaussian, keep their size.
         rank = pd.Series(self.group).groupby(self.group).cumcount().to_numpy()
         limit = max(_SAMPLE_CELLS, _SAMPLE_CELLS_PER_LABEL * n_labels)
         self._picked = np.sort(np.argsort(rank, kind="stable")[:limit])
-        self._sample = self.values.take(np.isin(np.arange(len(rank)), self._picked))
+        picked = np.isin(np.arange(len(rank)), self._picked)
+        self._sample = self.values.take_as_read(picked).astype(precision, copy=False)
         member = one_hot(self.batch[self._picked], self.n_batches)
-        self._centres = (member.T @ self._sample).toarray() / np.maximum(member.getnnz(axis=0), 1)[:, None]
+        sums = (member.T.astype(precision) @ self._sample).toarray()
+        self._centres = sums / np.maximum(member.getnnz(axis=0), 1)[:, None]
         options = () if exact else (_QUICK_STEPS, True)
         self.whiten = Whitening(self._sample, member, self._centres, *options)
 
-        both = sparse.hstack([one_hot(self.group, self.n_groups), one_hot(self.batch, self.n_batches)])
-        sums = both.T @ self.values
         norms = self.whiten.squared_norms(self.values, self._centres, self.batch)
         self._norms = norms[self._picked]
-        centres = sums[self.n_groups :] / np.bincount(self.batch)[:, None]
-        adjusted = (
-            sums[: self.n_groups] - one_hot(self.group, self.n_groups).T @ self._covariates @ self._slopes
-        )
+        groups = one_hot(self.group, self.n_groups).T.tocsr()
+        imbalance = groups @ self._covariates
+
+        def adjusted(run: slice) -> np.ndarray:
+            return groups[run] @ self.values - imbalance[run] @ self._slopes
+
         self.contrasts = self._contrasts(adjusted, centres, self.group, self.batch, norms)
 
     def _contrasts(
-        self, sums: np.ndarray, centres: np.ndarray, group: np.ndarray, batch: np.ndarray, norms: np.ndarray
+        self,
+        sums_of: Callable[[slice], np.ndarray],
+        centres: np.ndarray,
+        group: np.ndarray,
+        batch: np.ndarray,
+        norms: np.ndarray,
     ) -> Contrasts:
-        table = one_hot(group, self.n_groups).T @ one_hot(batch, self.n_batches)
+        table = (one_hot(group, self.n_groups).T @ one_hot(batch, self.n_batches)).tocsr()
         sizes = np.maximum(np.bincount(group, minlength=self.n_groups), 1)
-        whitened = self.whiten(sums - table @ centres) / np.sqrt(sizes)[:, None]
+        whitened = np.empty((self.n_groups, centres.shape[1]), self._sample.dtype)
+        for run in self._runs:
+            whitened[run] = self.whiten(sums_of(run) - table[run] @ centres) / np.sqrt(sizes[run, None])
         return Contrasts(whitened, np.bincount(group, norms, self.n_groups) / sizes)
 
     def permuted(self, rng: np.random.Generator) -> Contrasts:
         """Return the contrasts of the sample with its labels shuffled within batch."""
-        batch, group = self.batch[self._picked], self.group[self._picked]
+        batch = self.batch[self._picked]
+        group = self.group[self._picked]
         group[np.lexsort([rng.random(len(batch)), batch])] = group[np.argsort(batch, kind="stable")]
-        sums = (one_hot(group, self.n_groups).T.tocsr() @ self._sample).toarray()
+        groups = one_hot(group, self.n_groups).T.tocsr()
+
+        def sums(run: slice) -> np.ndarray:
+            # A label's cells are joined into one row, whose repeated entries add up as it is made dense.
+            own = groups[run]
+            cells = self._sample[own.indices]
+            shape = own.shape[0], cells.shape[1]
+            return sparse.csr_matrix((cells.data, cells.indices, cells.indptr[own.indptr]), shape).toarray()
+
         return self._contrasts(sums, self._centres, group, batch, self._norms)
 
     def project(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from scvi.data import AnnDataManager
 from scvi.model.base import BaseModelClass
 
 from scident._counts import count_matrix
+from scident._frame import Kinds
 from scident._keys import BLOCKS
 from scident._labels import Labels
 from scident._screen import CellTable, FittedDesign
@@ -26,6 +28,7 @@ from . import _hub, _outputs, _saving, _splits, _training
 from ._fields import DESIGN_KEY, CountsField, DesignField
 from ._identity import TRAINING, UNUSED, VALIDATION
 from ._outputs import BATCH_SIZE, Decode
+from ._reading import Reading
 
 
 class ScreenModel(BaseModelClass):
@@ -49,6 +52,7 @@ class ScreenModel(BaseModelClass):
     splits_: Sequence[dict[str, Any]] = ()
     blocks: ClassVar[tuple[str, str]] = BLOCKS
     _seed_was_drawn: bool
+    _held: Reading | None = None
 
     @classmethod
     def _enrol(
@@ -111,14 +115,15 @@ class ScreenModel(BaseModelClass):
     ) -> None:
         """Train until the validation loss stalls with the constraints met. A second call trains on.
 
+        It stops before it has seen every cell of a large screen if more cells no longer improve the fit.
         Afterwards ``history`` has a table for each recorded value, by step.
         A constraint that held-out cells do not meet, and a lack of salient signal, are warnings.
 
         Parameters
         ----------
         max_epochs, max_steps
-            An upper limit, in passes over the largest group or in steps. By default 20,000 steps, or two
-            passes if that is more.
+            An upper limit, in passes over the largest group or in steps. By default 20,000 steps; with
+            learned prior means, two passes if that is more.
         early_stopping
             If false, train up to the limit.
         indices
@@ -417,6 +422,21 @@ class ScreenModel(BaseModelClass):
         count_matrix(adata, self.design.layer)
         return adata
 
+    def _reading(self, adata: AnnData) -> Reading:
+        """Return the reading that :meth:`_holding` keeps of these cells, or a new one."""
+        if self._held is not None and self._held.adata is adata:
+            return self._held
+        return Reading(self, self._data(adata))
+
+    @contextmanager
+    def _holding(self, adata: AnnData) -> Iterator[None]:
+        """Read and embed these cells only once in the block, in which neither they nor the model may change."""
+        self._held = Reading(self, adata)
+        try:
+            yield
+        finally:
+            self._held = None
+
     def _outcome(self) -> dict[str, Any]:
         if self.outcome_ is None:
             raise RuntimeError("The model is not trained. Call model.train() first.")
@@ -434,13 +454,15 @@ class ScreenModel(BaseModelClass):
         if before is not None:
             self.register_manager(before)
 
-    def _plan(self, cells: CellTable, training: np.ndarray, of_format_1: bool) -> None:
+    def _plan(
+        self, cells: CellTable, training: np.ndarray, kinds: Callable[[], Kinds], of_format_1: bool
+    ) -> None:
         """Settle what the training cells decide: the model's genes, and the sizes of its blocks."""
 
     def _start(self, cells: CellTable, training: np.ndarray) -> None:
         """Prepare for the first step."""
 
-    def _unaligned(self, cells: CellTable, training: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    def _unaligned(self, kinds: Callable[[], Kinds], rows: np.ndarray) -> np.ndarray:
         """Return the controls among the rows that alignment is to leave out."""
         return rows[:0]
 

@@ -13,14 +13,16 @@ from scident._screen import CellTable
 from scident.nn import LabelPrior
 
 from ._identifiability import Identifiability, assess
-from ._outputs import salient_means
-from ._priors import FITTED
+from ._outputs import posterior_means
 from ._probe import probe
 from ._report import FitReport, count_active_axes
 from ._setup import label_table
 
 if TYPE_CHECKING:
     from ._mococvae import MOCOcVAE
+
+# Active axes are proposed by so many training cells of each group, and tested in as many held-out ones.
+_MAX_CELLS = 25_000
 
 
 def fit_report(model: MOCOcVAE) -> FitReport:
@@ -75,11 +77,12 @@ def measure_fit(
     """Return, as plain data, what the reports need of the cells."""
 
     def salient(rows: np.ndarray) -> list[np.ndarray]:
-        means = salient_means(model.module, cells, rows)
-        return [means[cells.control[rows]], means[~cells.control[rows]]]
+        controls, perturbed = (group[:_MAX_CELLS] for group in cells.groups(rows))
+        means = posterior_means(model.module, cells, np.r_[controls, perturbed])[1]
+        return np.split(means, [len(controls)])
 
-    n_active = count_active_axes(salient(training[:50_000]), salient(validation))
-    if model.frame is not None and model.salient_prior in FITTED:
+    n_active = count_active_axes(salient(training), salient(validation))
+    if model.frame is not None and model.fits_frame:
         n_active = max(n_active, model.frame.n_axes)  # these passed a test of their own, on more cells
     perturbed = training[~cells.control[training]]
     return {

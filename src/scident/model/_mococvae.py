@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Literal, Self
 
@@ -239,6 +239,11 @@ class MOCOcVAE(ScreenModel):
         """The frame that was supplied, or fitted in training; ``None`` if there is none."""
         return None if self.frame_ is None else Frame.from_dict(self.frame_)
 
+    @property
+    def fits_frame(self) -> bool:
+        """Whether training fits a frame to the model's own screen."""
+        return self.salient_prior in FITTED
+
     def report(self) -> FitReport:
         """Return the outcome of training: convergence, constraints, active axes and each label's status."""
         return _diagnostics.fit_report(self)
@@ -317,9 +322,11 @@ class MOCOcVAE(ScreenModel):
             seed=seed,
         )
 
-    def _plan(self, cells: CellTable, training: np.ndarray, of_format_1: bool) -> None:
+    def _plan(
+        self, cells: CellTable, training: np.ndarray, kinds: Callable[[], Kinds], of_format_1: bool
+    ) -> None:
         """Fit the frame, and make room for its axes and its genes."""
-        if self.salient_prior not in FITTED:
+        if not self.fits_frame:
             return
         adata = self._data(None)
         design = self.design
@@ -332,21 +339,22 @@ class MOCOcVAE(ScreenModel):
         room = min(settings["n_hidden"], len(design.genes)) - settings["n_background_latent"]
         max_axes = min(MAX_AXES, room) if self._size_is_open else size
         if self.salient_prior == "mixture":
-            frame = fit_to_states(adata, design, cells, training, max_axes)
+            frame = fit_to_states(adata, design, cells, training, kinds(), max_axes)
         else:
             # Shapes that were given for the model's genes leave it no room for others.
-            frame = fit_to_labels(adata, design, cells, training, max_axes, settings["nb_shape"] is None)
+            add_genes = settings["nb_shape"] is None
+            frame = fit_to_labels(adata, design, cells, training, kinds(), max_axes, add_genes=add_genes)
         if self._size_is_open and frame.n_axes:
             size = min(frame.n_axes + _SPARE_AXES, room)
         self._rebuild(replace(design, genes=frame.weights.index.tolist()), n_salient_latent=size)
         self.frame_ = frame.to_dict()
 
     def _start(self, cells: CellTable, training: np.ndarray) -> None:
-        frame = self.frame if self.salient_prior in FITTED else None
+        frame = self.frame if self.fits_frame else None
         self._prior.start(self.module, frame, self.adata, cells, training, self._linear_start)
 
-    def _unaligned(self, cells: CellTable, training: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return rows[:0] if self.module.reader is None else Kinds(cells, training).surplus(rows)
+    def _unaligned(self, kinds: Callable[[], Kinds], rows: np.ndarray) -> np.ndarray:
+        return rows[:0] if self.module.reader is None else kinds().surplus(rows)
 
     def _needs_prior_at_once(self) -> bool:
         # Random weights would settle on axes of their own during a warm-up, and no step undoes a reflection.

@@ -167,11 +167,15 @@ def cell_losses(
     ).astype(float)
 
 
-def salient_means(module: ContrastiveModule, cells: CellTable, rows: np.ndarray) -> np.ndarray:
-    """Return the posterior means of the salient block."""
+def posterior_means(module: ContrastiveModule, cells: CellTable, rows: np.ndarray) -> list[np.ndarray]:
+    """Return the posterior means of the two blocks, from one pass over the cells."""
+
+    def compute(batch: Batch) -> Tensor:
+        return torch.cat([posterior.mean for posterior in module.inference(batch)], dim=1)
+
     ordered, back = np.unique(rows, return_inverse=True)  # a file is quick to read in order
-    parts = map_batches(module, lambda batch: module.inference(batch)[1].mean, cells, ordered)
-    return np.concatenate(parts)[back]
+    means = np.concatenate(map_batches(module, compute, cells, ordered))
+    return [block[back] for block in np.split(means, [module.background_encoder.sizes[1]], axis=1)]
 
 
 def select_cells(

@@ -23,7 +23,7 @@ from scident._labels import clean_labels, obs_column
 from scident._screen import CellTable, Design, FittedDesign, one_hot
 from scident.train import seeded
 
-from ._outputs import salient_means
+from ._outputs import posterior_means
 from ._panel import Panel
 from ._setup import fit_design, label_table, training_cells
 
@@ -87,7 +87,7 @@ def map_query(
 def _centre(model: MOCOcVAE, cells: CellTable, rows: np.ndarray, n_old_labels: int) -> None:
     """Put the controls of each new level at zero, and each new label's prior at its cells."""
     module = model.module
-    salient = salient_means(model.module, cells, rows)
+    salient = posterior_means(model.module, cells, rows)[1]
     control = cells.control[rows]
     new = ~module.decoder.fixed_levels.numpy()
     if new.any():

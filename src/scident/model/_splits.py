@@ -28,7 +28,7 @@ def with_split(
     is_query = model.design.reference_width is not None
     split = Identities.of(model.adata, model.design, cells).record(training, validation) | {"query": is_query}
     earlier = [old for old in model.splits_ if not _same(old, split)]
-    if earlier and not is_query and (n_seen := _trained_on(model, model.adata, cells)[validation].sum()):
+    if earlier and not is_query and (n_seen := trained_on(model, model.adata, cells)[validation].sum()):
         logger.warning(
             "The model has already trained on %d of the %d cells that are now held out, so its validation "
             "scores are too good. Train a new model for these cells.",
@@ -41,7 +41,7 @@ def with_split(
 def was_trained_on(model: ScreenModel, adata: AnnData | None, indices: Cells) -> np.ndarray:
     """Mark the chosen cells that the encoders were fitted to."""
     cells, rows = select_cells(model, adata, indices, labelled=False)
-    return _trained_on(model, model._data(adata), cells)[rows]
+    return trained_on(model, model._data(adata), cells)[rows]
 
 
 def positions(model: ScreenModel, role: int, recorded: np.ndarray | None) -> np.ndarray | None:
@@ -60,7 +60,8 @@ def _same(first: dict[str, Any], second: dict[str, Any]) -> bool:
     return first.keys() == second.keys() and all(np.array_equal(first[key], second[key]) for key in first)
 
 
-def _trained_on(model: ScreenModel, adata: AnnData, cells: CellTable) -> np.ndarray:
+def trained_on(model: ScreenModel, adata: AnnData, cells: CellTable) -> np.ndarray:
+    """Mark all cells that the encoders were fitted to."""
     identities = Identities.of(adata, model.design, cells)
     trained = np.zeros(adata.n_obs, bool)
     for split in model.splits_:

@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from scident._arguments import (
     require_positive,
     require_whole,
 )
+from scident._frame import Kinds
 from scident._screen import CellTable
 from scident._selection import Cells
 from scident.nn import MIN_CELLS
@@ -45,6 +47,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _MAX_STEPS = 20_000
+# Training may stop once it has seen this many cells of the largest group, and genes start from as many.
+_ENOUGH_CELLS = 100_000
 
 
 def train(
@@ -88,9 +92,10 @@ def train(
     cells, rows = training_cells(model._data(None), model.design, indices)
     training, validation = stratified_split(cells, rows, validation_size)
     done = model.outcome_["n_steps"] if model.outcome_ else 0
+    kinds = cache(partial(Kinds, cells, training))
     if not done:
         genes = model.design.genes
-        model._plan(cells, training, of_format_1)
+        model._plan(cells, training, kinds, of_format_1)
         if model.design.genes != genes:
             cells = model.design.read(model._data(None), rows)
     if file:
@@ -100,19 +105,22 @@ def train(
         done = _claim(model, file, options, cells, training, done)
     splits = with_split(model, cells, training, validation)
     if not done:
-        model.module.start_from(*map(torch.from_numpy, cells.gene_moments(training)))
+        model.module.start_from(*map(torch.from_numpy, cells.gene_moments(training[:_ENOUGH_CELLS])))
         model._start(cells, training)
     rng = np.random.default_rng([model.seed, 1, done])
     aligned = np.ones(len(cells.size), bool)
-    aligned[model._unaligned(cells, training, rows)] = False
+    aligned[model._unaligned(kinds, rows)] = False
+    del kinds  # it may hold another copy of the counts
     batches = TrainingBatches(cells, training, batch_size, ROUND, rng, hardware.n_processes, aligned)
     per_unit = {"max_epochs": batches.steps_per_pass, "max_steps": 1}
-    limit = min(
-        (n * per_unit[k] for k, n in limits.items()), default=max(_MAX_STEPS, 2 * batches.steps_per_pass)
-    )
+    # A learned mean moves only when its label's cells are seen.
+    needed = batches.steps_per_pass
+    if not model.module.prior.is_learned.any():
+        needed = min(needed, -(-_ENOUGH_CELLS // (batch_size * hardware.n_processes)))
+    limit = min((n * per_unit[k] for k, n in limits.items()), default=max(_MAX_STEPS, 2 * needed))
     schedule = Schedule(
         int(limit),
-        batches.steps_per_pass,
+        needed,
         bool(early_stopping),
         warm=done > 0 or model._needs_prior_at_once(),
     )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from anndata import AnnData
 
-from scident._keys import Block
+from scident._keys import BLOCKS, Block
 from scident._screen import Screen
 
 if TYPE_CHECKING:
@@ -25,8 +25,7 @@ def decoded_axes(model: MOCOcVAE) -> np.ndarray:
 
 def latent(adata: AnnData, model: MOCOcVAE, screen: Screen, block: Block) -> np.ndarray:
     """Return a block of the screen's cells, in the screen's order."""
-    rows, back = np.unique(screen.rows, return_inverse=True)  # a file is quick to read in order
-    return np.asarray(model.get_latent_representation(adata, rows, representation_kind=block))[back]
+    return model._reading(adata).means(screen.rows)[BLOCKS.index(block)]
 
 
 def decoded_slopes(
@@ -38,7 +37,7 @@ def decoded_slopes(
     """
     cells = np.flatnonzero(~screen.control)[:_SAMPLE_CELLS]
     decode = model.get_decoder(adata, screen.rows)
-    z = latent(adata, model, screen, "background")[cells]
+    z = model._reading(adata).means(screen.rows[cells])[0]
     s = salient[cells]
     whole = decode(z, s, cells)
     slopes = np.zeros((2, len(model.design.genes), len(used)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
 from anndata import AnnData
 
 from scident._keys import obsm_key
@@ -20,7 +21,6 @@ def embed(adata: AnnData, model: MOCOcVAE | MultiGroupVAE, *, key_added: str = "
     Nothing. Sets ``adata.obsm["X_scident_background"]`` and ``adata.obsm["X_scident_salient"]``, with
     ``key_added`` in place of ``scident``. For a model of groups, the blocks are ``shared`` and ``private``.
     """
-    latents = {
-        block: model.get_latent_representation(adata, representation_kind=block) for block in model.blocks
-    }
-    adata.obsm = {**adata.obsm, **{obsm_key(key_added, block): values for block, values in latents.items()}}
+    latents = model._reading(adata).means(np.arange(adata.n_obs))
+    keys = [obsm_key(key_added, block) for block in model.blocks]
+    adata.obsm = {**adata.obsm, **dict(zip(keys, latents, strict=True))}

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from numpy.typing import ArrayLike
+from sklearn import config_context
 
 from scident import metrics
 from scident._arguments import require_whole
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from scident.model import MOCOcVAE
 
 _METHODS: dict[str, Literal["pearson", "spearman"]] = {"cMCC-P": "pearson", "cMCC-S": "spearman"}
+_MAX_LABELS = 200
+# Megabytes of distances that the silhouette takes at once.
+_WORKING_MEMORY = 128
 
 
 def evaluate(
@@ -49,6 +53,7 @@ def evaluate(
     cluster_key
         The ``obs`` column that the salient block of perturbed cells should cluster by; by default the
         perturbation. A column with one value among those cells, or under two cells a value, gives no rows.
+        Past 200 values, the cells of a random 200 are scored.
     label_keys
         Further ``obs`` columns to look for in each block, such as cell type or lane.
     perturbation_key, control
@@ -60,7 +65,7 @@ def evaluate(
     max_cells
         Past this many cells, a random sample of them is scored.
     seed
-        Seeds that sample, k-means and the classifier's folds.
+        Seeds those samples, k-means and the classifier's folds.
 
     Returns
     -------
@@ -76,8 +81,9 @@ def evaluate(
 
     rows = np.unique(cell_positions(adata.obs_names, indices))
     rows = rows[labels.codes[rows] >= 0]
-    if held_out and is_model(model):
-        rows = rows[~model.was_trained_on(adata, rows)]
+    reading = model._reading(adata) if is_model(model) else None
+    if held_out and reading is not None:
+        rows = rows[~reading.trained_on(rows)]
     if len(rows) > max_cells:
         rows = np.sort(np.random.default_rng(seed).choice(rows, max_cells, replace=False))
     perturbed = ~is_control[rows]
@@ -86,18 +92,22 @@ def evaluate(
             f"Scoring needs {metrics.N_FOLDS} or more controls, and as many perturbed cells. Check indices; "
             "cells that a model trained on count only with held_out=False."
         )
-    latents = {block: _latent(adata, model, block, rows) for block in BLOCKS}
+    blocks = _given(adata, model, rows) if reading is None else reading.means(rows)
+    latents = dict(zip(BLOCKS, blocks, strict=True))
     background, salient = (values[perturbed] for values in latents.values())
 
     scores: list[tuple[str, str, str, float, int, float]] = []
     groups = clusters[rows][perturbed]
     # Labels that most cells have to themselves, as at high MOI, would score well by chance.
-    if 1 < len(groups.dropna().unique()) <= (n := groups.notna().sum()) / 2:
-        scores += [
-            ("ARI", "salient", cluster_key, metrics.ari(salient, groups, seed=seed), n, 0.0),
-            ("NMI", "salient", cluster_key, metrics.nmi(salient, groups, seed=seed), n, np.nan),
-            ("ASW", "salient", cluster_key, metrics.asw(salient, groups), n, np.nan),
-        ]
+    if 1 < len(groups.dropna().unique()) <= groups.notna().sum() / 2:
+        groups = _some_labels(groups, seed)
+        n = groups.notna().sum()
+        with config_context(working_memory=_WORKING_MEMORY):
+            scores += [
+                ("ARI", "salient", cluster_key, metrics.ari(salient, groups, seed=seed), n, 0.0),
+                ("NMI", "salient", cluster_key, metrics.nmi(salient, groups, seed=seed), n, np.nan),
+                ("ASW", "salient", cluster_key, metrics.asw(salient, groups), n, np.nan),
+            ]
     for name, method in _METHODS.items():
         scores.append(
             (name, "both", "", metrics.cmcc(background, salient, method=method), len(salient), np.nan)
@@ -118,11 +128,15 @@ def evaluate(
     return pd.DataFrame(scores, columns=["metric", "block", "label", "value", "n_cells", "chance"])
 
 
-def _latent(
-    adata: AnnData, model: MOCOcVAE | Mapping[Block, ArrayLike | str], block: Block, rows: np.ndarray
-) -> np.ndarray:
-    if is_model(model):
-        return np.asarray(model.get_latent_representation(adata, rows, representation_kind=block))
-    if block not in model:
-        raise ValueError(f"model has no embedding under {block!r}. Pass one for each of {BLOCKS}.")
-    return embedding(adata, model[block])[rows]
+def _some_labels(labels: pd.Categorical, seed: int) -> pd.Categorical:
+    """Leave the cells of all but some labels with none. k-means with thousands of clusters is too slow."""
+    present = labels.remove_unused_categories().categories
+    kept = np.sort(np.random.default_rng(seed).permutation(len(present))[:_MAX_LABELS])
+    return labels.set_categories(present[kept])
+
+
+def _given(adata: AnnData, embeddings: Any, rows: np.ndarray) -> list[np.ndarray]:
+    for block in BLOCKS:
+        if block not in embeddings:
+            raise ValueError(f"model has no embedding under {block!r}. Pass one for each of {BLOCKS}.")
+    return [embedding(adata, embeddings[block])[rows] for block in BLOCKS]

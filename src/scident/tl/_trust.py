@@ -62,7 +62,8 @@ def trust(adata: AnnData, model: MOCOcVAE, *, keys: Labels | None = None, seed: 
     named = dict.fromkeys([*design.levels, *design.scales, *as_list(keys)])
     others = {key: obs_column(adata, "keys", key) for key in named if key != design.perturbation_key}
     rows = np.flatnonzero(labels.notna())
-    rows = rows[~model.was_trained_on(adata, rows)]
+    reading = model._reading(adata)
+    rows = rows[~reading.trained_on(rows)]
     if not len(rows):
         raise ValueError("The model trained on all of these cells. Pass the whole screen, or new cells.")
     rows = np.random.default_rng(seed).permutation(rows)[:_MAX_CELLS]
@@ -70,12 +71,10 @@ def trust(adata: AnnData, model: MOCOcVAE, *, keys: Labels | None = None, seed: 
     columns = [
         ("is perturbed", "salient", pd.Series(perturbed)),
         (design.perturbation_key, "salient", pd.Series(labels).where(perturbed)),
-        ("depth", "background", pd.Series(design.read(adata, rows).size)),
+        ("depth", "background", pd.Series(reading.cells(rows).size)),
         *((key, "background", values) for key, values in others.items()),
     ]
-    latents = {
-        b: np.asarray(model.get_latent_representation(adata, rows, representation_kind=b)) for b in BLOCKS
-    }
+    latents = dict(zip(BLOCKS, reading.means(rows), strict=True))
     table = []
     for name, home, values in columns:
         levels = clean_labels(values.iloc[rows]) if home == "salient" else _levels(values.iloc[rows])

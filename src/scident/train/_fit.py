@@ -81,6 +81,7 @@ def fit(plan: TrainingPlan, hardware: Hardware, progress: bool, callbacks: Seque
             plan.module.load_state_dict(plan.last_finite)
             raise
         finally:
+            plan.batches.close()
             plan.module.zero_grad()
             plan.module.eval().to(trainer.strategy.root_device)
 

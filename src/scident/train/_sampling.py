@@ -49,6 +49,7 @@ class TrainingBatches:
         self.n_steps = n_steps
         self._batch_size = batch_size
         self._rng = rng
+        self._buffers: dict[int, tuple[np.ndarray, sparse.csr_matrix]] = {}
         self._n_shards = n_shards
         self._groups = cells.groups(rows)
         if min(map(len, self._groups)) < MIN_CELLS * n_shards:
@@ -78,7 +79,11 @@ class TrainingBatches:
             for rows in groups
         ]
         self._steps = islice(zip(*streams, strict=True), step, None)
-        self._buffers: dict[int, tuple[np.ndarray, sparse.csr_matrix]] = {}
+
+    def close(self) -> None:
+        """Let go of the cells that were read. Lightning keeps this object until Python next collects cycles."""
+        self._buffers = {}
+        self._resident = None
 
     def __len__(self) -> int:
         return self.n_steps
