@@ -14,6 +14,10 @@ from ._summary import Summary
 
 # An axis must beat them all, so null data give one in 2.5% of screens.
 _PERMUTATIONS = 39
+# In a table of this many labels by genes each is slow, and they differ little. An axis must then beat a few
+# by their range. Null data do so in 1 of 90 screens if the tail is exponential; Tracy and Widom's is lighter.
+_LARGE_TABLE = 2**23
+_FEW_PERMUTATIONS = 9
 # A label whose shift is not significant at this level gets a mean of zero, and so nothing to memorise.
 _LABEL_LEVEL = 1e-3
 # In a map to given means, a squared score of a gene on a programme is shrunk by this much.
@@ -35,15 +39,10 @@ def find_axes(summary: Summary, max_axes: int) -> tuple[Axes, int]:
     their sizes, and signed so that the label with the most evidence on an axis is positive. The number
     found is counted up to one more than ``max_axes``, to show whether some were cut.
     """
-    sums, rng = summary.contrasts.sums, np.random.default_rng(0)
+    sums = summary.contrasts.sums
     n_possible = min(int(np.count_nonzero(summary.sizes)) - 1, sums.shape[1])
     values, patterns = leading(summary.contrasts, min(max_axes + 1, n_possible))
-    threshold = 0.0
-    for _ in range(_PERMUTATIONS):
-        if not (values > threshold).any():
-            break
-        threshold = max(threshold, leading(summary.permuted(rng), 1, threshold)[0][0] * (1 + 1e-6))
-    n_found = int((values > threshold).sum())
+    n_found = int((values > _threshold(summary, values.max(initial=0))).sum())
     if not n_found:
         return Axes(np.zeros((summary.n_groups - 1, 0)), np.zeros((sums.shape[1], 0)), np.zeros(0)), 0
 
@@ -59,6 +58,18 @@ def find_axes(summary: Summary, max_axes: int) -> tuple[Axes, int]:
     kept = statistic > stats.chi2.isf(_LABEL_LEVEL, len(within))
     means *= (kept * (1 - len(within) / np.maximum(statistic, 1e-9)))[:, None]
     return Axes(means + 0.0, weights @ rotation, origin @ rotation), n_found
+
+
+def _threshold(summary: Summary, largest: float) -> float:
+    """Return the eigenvalue that an axis must beat, or one that shows the ``largest`` to be chance."""
+    rng = np.random.default_rng(0)
+    is_large = summary.contrasts.sums.size > _LARGE_TABLE
+    draws = [0.0]
+    for _ in range(_FEW_PERMUTATIONS if is_large else _PERMUTATIONS):
+        if largest <= max(draws):
+            break
+        draws.append(leading(summary.permuted(rng), 1)[0][0] * (1 + 1e-6))
+    return max(draws) + (np.ptp(draws[1:] or draws) if is_large else 0)
 
 
 def map_to_means(summary: Summary, means: np.ndarray, *, rescale: bool = False) -> Axes:

@@ -63,8 +63,8 @@ def fit_to_labels(
 ) -> Frame:
     """Fit a frame to shuffled rows. Its linear map takes the design's genes, and the programmes'.
 
-    An ``engine`` of the same cells is used if it compares them as the frame does. Unless ``every_label`` is to
-    have activities, a large screen's genes are tested only in the labels that the frame may place.
+    An ``engine`` of the same cells is used if it compares them as the frame does. Without ``every_label``,
+    a large screen's genes are tested only in the labels that the frame may place.
     """
     if engine is None or kinds.differ or engine.screen.moi != "low":
         engine = Engine(Screen(adata, replace(design, moi="low"), rows, kinds.codes(rows)))
@@ -101,19 +101,23 @@ def _fit_to_screen(
 
     n_cells = _matched_cells(engine.table, design)
     common = replace(screen.cells(screen.common), labels=cells.labels, control=cells.control)
+    summary: Summary | None
     summary = Summary(screen, common, rows, len(labels))
     principal, n_found = find_axes(summary, max_axes)
+    whiten = summary.whiten
+    if design.genes != screen.var.index[screen.common].tolist():
+        summary = None  # it is large, and the map needs one of other genes
     start = pd.DataFrame(principal.means, labels).loc[screen.targets]
     placed = start.any(axis=1).to_numpy()
     # A label of a few cells says little alone, but many of them may show a programme together.
     engine = testing(placed, start.index[placed & (engine.table["status"] == FEW_CELLS)])
     if not (placed & engine.tested).any():
         return _empty(design, n_cells)
-    factors, activities = find_factors(engine, start[engine.tested], summary.whiten)
+    factors, activities = find_factors(engine, start[engine.tested], whiten)
     if not activities.any(axis=None):
         return _empty(design, n_cells)
     design = design.with_genes(adata, factors.genes[:n_added])
-    if design.genes != screen.var.index[screen.common].tolist():
+    if summary is None or len(design.genes) > common.n_genes:
         del summary, engine  # each holds tables of labels by genes
         modelled = screen.cells(screen.var.index.astype(str).get_indexer(design.genes))
         modelled = replace(modelled, size=cells.size, labels=cells.labels, control=cells.control)

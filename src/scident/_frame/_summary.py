@@ -15,7 +15,7 @@ from scident._workers import runs
 _QUICK_STEPS = 3
 _SAMPLE_CELLS = 30_000
 _SAMPLE_CELLS_PER_LABEL = 5
-# A table of labels by genes is built in runs of this many entries. One of several runs is in single precision.
+# A table of labels by genes is built in runs of this many entries. A longer one is in single precision.
 _RUN_ENTRIES = 2**22
 
 

@@ -430,7 +430,7 @@ class ScreenModel(BaseModelClass):
 
     @contextmanager
     def _holding(self, adata: AnnData) -> Iterator[None]:
-        """Read and embed these cells only once in the block, in which neither they nor the model may change."""
+        """Read and embed these cells only once in the block. Neither they nor the model may change."""
         self._held = Reading(self, adata)
         try:
             yield

@@ -81,7 +81,7 @@ class TrainingBatches:
         self._steps = islice(zip(*streams, strict=True), step, None)
 
     def close(self) -> None:
-        """Let go of the cells that were read. Lightning keeps this object until Python next collects cycles."""
+        """Let go of the cells that were read. Lightning keeps this object for some time yet."""
         self._buffers = {}
         self._resident = None
 
