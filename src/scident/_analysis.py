@@ -38,8 +38,6 @@ if TYPE_CHECKING:
 _MIN_TRAINING_CONTROLS = 100
 # A table of genes with more rows stays on disk, and only its leading rows are in the results.
 _MAX_GENE_ROWS = 20_000_000
-# With these priors, a model fits no frame to its own screen.
-_FRAMELESS = ("standard", "learned", "supplied")
 _KIND = "scident_kind"
 # What a run leaves in the cells. An earlier run's would pass for this one's.
 _SLOTS = {
@@ -177,7 +175,7 @@ def analyse(
         audit.notes.append(fault)
     say(audit)
     model = _untrained_model(adata, design, seed=seed, **model_options) if train else None
-    if other is not None and model is not None and model.salient_prior in _FRAMELESS:
+    if other is not None and model is not None and not model.fits_frame:
         raise ValueError(
             f"compare= needs this screen's own frame, and a model with a {model.salient_prior} prior fits "
             "none. Use the default prior, or train=False."
@@ -227,15 +225,16 @@ def analyse(
             enable_progress_bar=progress,
         )
     say("Finding programmes")
-    tl.embed(adata, model)
-    results = replace(
-        results,
-        model=model,
-        programmes=tl.programmes(adata, model, hits=hits),
-        trust=tl.trust(adata, model, keys=[*as_list(label_keys), *as_list(design.replicate_key)]),
-        scores=tl.evaluate(adata, model, cluster_key=cluster_key, label_keys=label_keys),
-        settings={**results.settings, "n_top_genes": n_top_genes, "max_steps": max_steps},
-    )
+    with model._holding(adata, engine):
+        tl.embed(adata, model)
+        results = replace(
+            results,
+            model=model,
+            programmes=tl.programmes(adata, model, hits=hits),
+            trust=tl.trust(adata, model, keys=[*as_list(label_keys), *as_list(design.replicate_key)]),
+            scores=tl.evaluate(adata, model, cluster_key=cluster_key, label_keys=label_keys),
+            settings={**results.settings, "n_top_genes": n_top_genes, "max_steps": max_steps},
+        )
     return _interpreted(_with_activities(results, adata, engine, groups), sets, other)
 
 

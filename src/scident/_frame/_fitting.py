@@ -84,7 +84,8 @@ def _fit_to_screen(
     every_label: bool,
 ) -> Frame:
     screen = engine.screen
-    every_label |= engine.tested.sum() <= MAX_LABELS
+    # A dose curve also goes through the doses that do nothing.
+    every_label |= engine.tested.sum() <= MAX_LABELS or design.dose_key is not None
 
     def testing(needed: np.ndarray, small: Sequence[str] = ()) -> Engine:
         if every_label and not len(small):

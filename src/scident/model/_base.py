@@ -16,6 +16,7 @@ from scvi.data import AnnDataManager
 from scvi.model.base import BaseModelClass
 
 from scident._counts import count_matrix
+from scident._effects import Engine
 from scident._frame import Kinds
 from scident._keys import BLOCKS
 from scident._labels import Labels
@@ -429,9 +430,9 @@ class ScreenModel(BaseModelClass):
         return Reading(self, self._data(adata))
 
     @contextmanager
-    def _holding(self, adata: AnnData) -> Iterator[None]:
-        """Read and embed these cells only once in the block. Neither they nor the model may change."""
-        self._held = Reading(self, adata)
+    def _holding(self, adata: AnnData, engine: Engine) -> Iterator[None]:
+        """Read, test and embed these cells only once in the block. Neither they nor the model may change."""
+        self._held = Reading(self, adata, engine)
         try:
             yield
         finally:

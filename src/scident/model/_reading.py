@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from anndata import AnnData
 
+from scident._effects import Engine
 from scident._screen import CellTable
 
 from ._outputs import posterior_means, select_cells
@@ -17,10 +18,17 @@ if TYPE_CHECKING:
 
 
 class Reading:
-    """Each result takes passes over all the counts, so it is computed on first need, and kept."""
+    """Each result takes passes over all the counts, so it is computed on first need, and kept.
 
-    def __init__(self, model: ScreenModel, adata: AnnData):
+    Attributes
+    ----------
+    engine
+        The tests of these cells, if the caller has made them.
+    """
+
+    def __init__(self, model: ScreenModel, adata: AnnData, engine: Engine | None = None):
         self.adata = adata
+        self.engine = engine
         self._model = model
         self._checked = np.zeros(adata.n_obs, bool)
         self._cells: CellTable | None = None

@@ -12,7 +12,7 @@ from scipy.cluster import hierarchy
 
 from scident._arguments import require_positive, require_whole
 from scident._features import symbol_column
-from scident._frame import SURE, Factors, Frame
+from scident._frame import SURE, Factors, Frame, fit_frame
 from scident._keys import axis_names
 from scident._screen import Design, Screen
 
@@ -34,6 +34,9 @@ _MIN_SHARED = 0.1
 _MIN_SIGNAL = 10
 # This share of the mean variance is added to each gene's, so that rare genes do not lead every list.
 _VARIANCE_FLOOR = 0.05
+_SAMPLE_CELLS = 50_000
+# The tree takes memory for every pair, so it is of this many hits at most: the strongest.
+_MAX_LINKED = 4000
 
 
 def programmes(
@@ -76,7 +79,8 @@ def programmes(
     design.require_counts("tl.programmes")
     require_whole(1, n_genes=n_genes)
     require_positive(max_distance=max_distance)
-    engine = engine_of(adata, model)
+    held = model._reading(adata).engine if is_model(model) else None
+    engine = held or engine_of(adata, model)
     screen = engine.screen
     groups = None if groupby is None else Groups(adata, engine, groupby)
     chosen = chosen_hits(adata, engine, hits)
@@ -86,7 +90,7 @@ def programmes(
         used = decoded_axes(model) if frame is None else np.arange(frame.n_axes)
         salient = latent(adata, model, screen, "salient")
     else:
-        frame = Frame.fit(adata, Design(**design.keywords))
+        frame = fit_frame(adata, Design(**design.keywords), engine=engine)
         used = np.arange(frame.n_axes)
         salient = frame.transform(
             adata,
@@ -136,10 +140,10 @@ def _frame_genes(screen: Screen, factors: Factors, units: pd.Series | None) -> d
         return dict.fromkeys(["log2_fold_change", "score", "weight", "probability"], weights)
     cells = screen.cells(columns)
     # The level of a typical reference cell: the mean count would put first the genes of a few odd cells.
-    reference = screen.rows[screen.reference]
+    reference = screen.rows[screen.reference][:_SAMPLE_CELLS]
     level = np.expm1(cells.gene_moments(reference)[1])[:, None] + 0.5 / len(reference)
     change = np.log1p(2**weights * level) - np.log1p(level)
-    variance = cells.gene_moments(screen.rows)[2]
+    variance = cells.gene_moments(screen.rows[:_SAMPLE_CELLS])[2]
     return {
         "log2_fold_change": weights / units,
         "score": change / units / _spread(variance),
@@ -155,7 +159,7 @@ def _decoded_genes(
     names = pd.Index(axis_names(salient.shape[1]))[used]
     slopes = decoded_slopes(adata, model, screen, salient, used)
     log2, change = (pd.DataFrame(values, model.design.genes, names) for values in slopes)
-    variance = model.design.read(adata, screen.rows).gene_moments(screen.rows)[2]
+    variance = model._reading(adata).cells(screen.rows).gene_moments(screen.rows[:_SAMPLE_CELLS])[2]
     return {"log2_fold_change": log2, "score": change / _spread(variance)}
 
 
@@ -191,8 +195,25 @@ def _with_lists(genes: pd.DataFrame, n_genes: int) -> pd.DataFrame:
 def _clusters(shifts: pd.DataFrame, max_distance: float) -> pd.Series:
     if len(shifts) < 2:
         return pd.Series(1, shifts.index, int, "cluster")
-    tree = hierarchy.linkage(shifts, "average", "cosine")
+    lengths = np.linalg.norm(shifts, axis=1)
+    is_linked = pd.Series(lengths).rank(ascending=False, method="first").to_numpy() <= _MAX_LINKED
+    directions = shifts / lengths[:, None]
+    tree = hierarchy.linkage(shifts[is_linked], "average", "cosine")
     tree[:, 2] = tree[:, 2].clip(0)  # rounding can put parallel shifts under zero
-    found = pd.Series(hierarchy.fcluster(tree, max_distance, "distance"), shifts.index, name="cluster")
+    found = pd.Series(hierarchy.fcluster(tree, max_distance, "distance"), shifts.index[is_linked])
+    if not is_linked.all():
+        found = pd.concat(
+            [found, _joined(directions[~is_linked], directions[is_linked], found, max_distance)]
+        )
     by_size = found.value_counts().rank(method="first", ascending=False).astype(int)
-    return found.map(by_size).iloc[hierarchy.leaves_list(tree)].sort_values(kind="stable")
+    order = np.r_[hierarchy.leaves_list(tree), np.arange(is_linked.sum(), len(found))]
+    return found.map(by_size).iloc[order].sort_values(kind="stable").rename("cluster")
+
+
+def _joined(
+    others: pd.DataFrame, linked: pd.DataFrame, clusters: pd.Series, max_distance: float
+) -> pd.Series:
+    """Put each of the other directions in the cluster at the least mean cosine distance, or in its own."""
+    distances = 1 - others @ linked.groupby(clusters).mean().T
+    own = clusters.max() + 1 + np.arange(len(others))
+    return distances.idxmin(axis=1).where(distances.min(axis=1) <= max_distance, own)
