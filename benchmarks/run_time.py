@@ -1,8 +1,10 @@
-"""The whole command on Papalexi, beside a program that only trains. Run it on a quiet machine.
+"""The whole command on Papalexi, with and without a model, beside a program that only trains.
 
-Each is timed as a process, from its start, and the call of train() is timed too. The two take turns.
+Each is timed as a process, from its start, and the call of train() is timed too. A first run is one after
+installing, in which numba compiles its loops. All take turns. Use a quiet machine.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -31,23 +33,43 @@ print(time.perf_counter() - start)
 """
 
 
-def clock(code, *arguments):
+def clock(cache, code, *arguments):
     start = time.perf_counter()
     done = subprocess.run(
-        [sys.executable, "-c", code, *arguments], check=True, capture_output=True, text=True
+        [sys.executable, "-c", code, *arguments],
+        check=True,
+        capture_output=True,
+        text=True,
+        env=os.environ | {"NUMBA_CACHE_DIR": cache},
     )
     return time.perf_counter() - start, done.stdout
 
 
+def command(cache, *flags):
+    options = [f"--{name.replace('_', '-')}={value}" for name, value in SETUP.items()]
+    with tempfile.TemporaryDirectory() as out:
+        return clock(
+            cache, "from scident.cli import main; main()", "run", FILE, "--out", out, *options, *flags
+        )[0]
+
+
+def one_turn():
+    seconds = {}
+    for name, flags in ("--no-model", ["--no-model"]), ("scident run", []):
+        with tempfile.TemporaryDirectory() as cache:
+            seconds[f"{name}, first run"] = command(cache, *flags)
+            seconds[name] = command(cache, *flags)
+            if not flags:
+                seconds["a program that trains"], call = clock(cache, TRAIN)
+    return seconds | {"its train() call": float(call)}
+
+
 if __name__ == "__main__":
-    options, runs = [f"--{name.replace('_', '-')}={value}" for name, value in SETUP.items()], []
-    for _ in range(3):
-        alone, call = clock(TRAIN)
-        with tempfile.TemporaryDirectory() as out:
-            whole = clock("from scident.cli import main; main()", "run", FILE, "--out", out, *options)[0]
-        runs.append({"scident run": whole, "a program that trains": alone, "its train() call": float(call)})
-    seconds = pd.DataFrame(runs)
-    columns = {"seconds": seconds, "scident run over it": seconds.rdiv(seconds["scident run"], axis=0)}
+    seconds = pd.DataFrame([one_turn() for _ in range(3)])
+    first = seconds.columns.str.endswith("first run")
+    shares = seconds.div(seconds["scident run"], axis=0)
+    shares.loc[:, first] = seconds.loc[:, first].div(seconds["scident run, first run"], axis=0)
+    columns = {"seconds": seconds, "share of the like full run": shares}
     store.report(
-        "run-time", pd.DataFrame({k: v.apply(store.mean_and_spread, digits=1) for k, v in columns.items()})
+        "run-time", pd.DataFrame({k: v.apply(store.mean_and_spread, digits=2) for k, v in columns.items()})
     )

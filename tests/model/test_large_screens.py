@@ -66,10 +66,13 @@ def test_the_sample_keeps_small_groups_whole_and_large_ones_to_their_share(monke
 
 
 def test_a_model_of_many_labels_tests_only_those_that_it_places(demo, monkeypatch):
-    every = quick_model(demo[0].copy()).frame
+    adata = demo[0].copy()
+    labels = adata.obs["perturbation"].astype(str)
+    adata.obs["perturbation"] = labels.mask((labels == "control") & (np.arange(len(labels)) % 5 == 0), "idle")
+    every = quick_model(adata).frame
     monkeypatch.setattr("scident._frame._fitting.MAX_LABELS", 3)
-    few = quick_model(demo[0].copy()).frame
-    assert len(few.programmes.activities) < len(every.programmes.activities)
+    few = quick_model(adata).frame
+    assert every.programmes.activities.index.difference(few.programmes.activities.index).tolist() == ["idle"]
     pd.testing.assert_frame_equal(few.means, every.means, atol=0.05)
 
 

@@ -90,7 +90,7 @@ def programmes(
         used = decoded_axes(model) if frame is None else np.arange(frame.n_axes)
         salient = latent(adata, model, screen, "salient")
     else:
-        frame = fit_frame(adata, Design(**design.keywords), engine=engine)
+        frame = fit_frame(adata, Design(**design.keywords), screen.rows, engine=engine)
         used = np.arange(frame.n_axes)
         salient = frame.transform(
             adata,
