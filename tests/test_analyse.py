@@ -23,7 +23,7 @@ def test_the_tests_are_those_of_tl_on_one_screen_and_the_input_is_not_changed(sc
     build = Screen.__init__
     monkeypatch.setattr(Screen, "__init__", lambda *args: built.append(build(*args)))
     results = analyse(screen, DESIGN, train=False)
-    assert len(built) == 2  # the tests' screen, and the frame's
+    assert len(built) == 1  # the frame takes the tests' screen
     assert repr(screen) == before
     assert results.adata.X is screen.X
     assert results.adata.raw.shape == screen.shape

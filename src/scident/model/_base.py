@@ -163,7 +163,7 @@ class ScreenModel(BaseModelClass):
             devices=devices,
             num_nodes=num_nodes,
             mixed_precision=mixed_precision,
-            enable_progress_bar=enable_progress_bar,
+            progress=enable_progress_bar,
             callbacks=callbacks,
         )
 

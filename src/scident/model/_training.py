@@ -23,6 +23,7 @@ from scident._arguments import (
 from scident._frame import Kinds
 from scident._screen import CellTable
 from scident._selection import Cells
+from scident._workers import with_progress_option
 from scident.nn import MIN_CELLS
 from scident.train import (
     ROUND,
@@ -51,6 +52,7 @@ _MAX_STEPS = 20_000
 _ENOUGH_CELLS = 100_000
 
 
+@with_progress_option
 def train(
     model: ScreenModel,
     max_epochs: int | None,
@@ -67,7 +69,7 @@ def train(
     devices: int | Sequence[int],
     num_nodes: int,
     mixed_precision: bool,
-    enable_progress_bar: bool,
+    progress: bool,
     callbacks: Sequence[Callback],
 ) -> None:
     """Check the options, split the cells, fit the module and record the outcome."""
@@ -139,13 +141,13 @@ def train(
     if plan.step:
         logger.warning("Going on from step %d, which %s holds.", plan.step, checkpoint)
     try:
-        fit(plan, hardware, enable_progress_bar, callbacks)
+        fit(plan, hardware, progress, callbacks)
     finally:
         if plan.rounds:
             model.splits_ = splits
             _record(model, plan, cells, training, validation, done)
     for concern in model._concerns():
-        warnings.warn(concern, stacklevel=3)
+        warnings.warn(concern, stacklevel=4)
 
 
 def _claim(
