@@ -53,3 +53,11 @@ def test_a_change_of_mix_is_a_finding_and_never_no_effect(results):
     hits.loc["=1*1", "status"] = "change of mix"
     [line] = [line for line in replace(results, hits=hits).findings() if "=1*1" in line]
     assert line.startswith("1 perturbation changed the mix of cell types or states")
+
+
+def test_a_hit_that_moved_only_its_own_gene_is_named_as_such(results):
+    targets = results.guides.targets.copy()
+    assert "only in the targeted gene" not in results.findings()[0]
+    targets.loc["gene1", "verdict"] = "knocked down, no other effect"
+    quiet = replace(results, guides=replace(results.guides, targets=targets))
+    assert quiet.findings()[0].endswith("Of these, 1 showed only in the targeted gene: gene1.")

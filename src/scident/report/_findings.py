@@ -42,7 +42,15 @@ def _hits(results: Results) -> str:
     return (
         f"{len(hits):,} of {table['pvalue'].count():,} tested perturbations changed expression, at a false "
         f"discovery rate of {100 * results.fdr:g}%{order}{named(hits, _NAMED_HITS)}."
-    )
+    ) + _own_gene_only(results, hits)
+
+
+def _own_gene_only(results: Results, hits: pd.Index) -> str:
+    if results.guides is None:
+        return ""
+    verdicts = results.guides.targets["verdict"].reindex(hits).astype(str)
+    quiet = hits[verdicts.str.endswith("no other effect").to_numpy(bool)]
+    return f" Of these, {len(quiet):,} showed only in the targeted gene{named(quiet)}." if len(quiet) else ""
 
 
 def _other_targets(results: Results) -> str:

@@ -50,7 +50,7 @@ def listings(results: Results) -> dict[str, Listing]:
     }
     tests = {
         "genes": results.genes,
-        "proteins": results.proteins,
+        "proteins": None if results.proteins is None else results.proteins.sort_values("pvalue"),
         "abundance": flat(results.abundance),
         "dose_genes": results.doses and flat(results.doses.genes),
         "dose_programmes": results.doses and flat(results.doses.programmes),
@@ -102,6 +102,8 @@ def _targets(results: Results) -> pd.DataFrame:
     table = results.targets()
     counts = ["n_tested", "n_up", "n_down"]
     table[counts] = table[counts].where(table["n_tested"] > 0)
+    if "change" in table and not table["change"].isin(["mix", "both", "cannot tell"]).any():
+        table = table.drop(columns=["change", "mix_share"])
     if results.guides is not None:
         own = results.guides.targets[
             ["own_gene", "own_log2_fold_change", "own_low", "own_high", "own_qvalue"]

@@ -102,6 +102,7 @@ function tableView(table, rows, { without = null, subject = "" } = {}) {
     const range = `Rows ${integer(state.start + 1)} to ${integer(state.start + page.length)} of ${integer(shown.length)}`;
     const amount = page.length < shown.length ? range : counted(shown.length, "row");
     status.textContent = state.text.trim() ? `${amount} with “${state.text.trim()}”` : amount;
+    if (!shown.length && state.text.trim()) status.append(". ", html("a", { href: address({ find: state.text }) }, "Look it up"));
     previous.disabled = state.start === 0;
     next.disabled = state.start + state.size >= shown.length;
     previous.hidden = next.hidden = page.length === shown.length;
@@ -123,7 +124,7 @@ function tableView(table, rows, { without = null, subject = "" } = {}) {
     previous,
     next,
     html("button", { onclick: download, title: "All pages of these rows, rounded as here" }, "Download CSV"),
-    table.file && html("a", { href: table.file, title: "The file beside this report, with every digit" }, table.file),
+    table.file && html("a", { href: table.file, title: "The file beside this report, with more columns and digits" }, table.file),
   );
   draw({});
   return html(
