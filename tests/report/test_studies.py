@@ -1,13 +1,11 @@
 """The page of a study with doses, and of one with groups of cells."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from browsing import assert_fits, cells, drawings, look_up, table, written
 from support import DESIGN, poisson_screen
 
-from scident import analyse, tl
+from scident import analyse
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +18,6 @@ def test_a_drug_has_its_curve_though_no_single_dose_can_be_tested(visit, tmp_pat
     adata = poisson_screen(drug, effect, dose=[f"{value} nM" for value in dose], well=well)
     design = DESIGN(dose_key="dose", replicate_key="well", size_factor_key="size")
     found = analyse(adata, design, train=False, progress=False)
-    found = replace(found, doses=tl.dose_response(adata, design))
     ec50 = found.doses.drugs.set_index("perturbation")["ec50"]["<Dex>"]
     assert f"1 of 2 tested drugs: <Dex> (EC50 {ec50:.2g} nM" in found.findings()[0]
     assert found.verdict().level == "care"
@@ -44,7 +41,6 @@ def test_groups_and_a_change_of_mix_are_found_and_can_be_looked_up(visit, tmp_pa
     adata = poisson_screen(labels, effect, 60, kind=np.where(is_t, "<T>", "B"))
     design = DESIGN(size_factor_key="size")
     found = analyse(adata, design, groupby="kind", train=False, progress=False)
-    found = replace(found, abundance=tl.abundance(adata, design, groupby="kind"))
     summary = found.summary()
     assert "with no change found within them: more T." in summary
     assert "<T>↑ with more T" in summary
