@@ -10,6 +10,7 @@ import pandas as pd
 from scipy import stats
 
 from scident._features import _ID_COLUMN, gene_mask, gene_symbols
+from scident._frame import SURE
 from scident._keys import MIN_SEPARATION
 
 from ._tables import TABLES, flat
@@ -42,7 +43,7 @@ def listings(results: Results) -> dict[str, Listing]:
         "guides": _guides(results),
         "clusters": _clusters(results),
         "programmes": TABLES["programmes"](results),
-        "programme_genes": TABLES["programme_genes"](results),
+        "programme_genes": _programme_genes(results),
         "programme_pathways": _enriched(results.programme_pathways, fdr),
         "dose_points": _dose_points(results, "drug"),
         "hits_by_group": _hits_by_group(results),
@@ -177,6 +178,15 @@ def _clusters(results: Results) -> pd.DataFrame | None:
         ],
     }
     return pd.DataFrame(table).rename_axis("cluster_name").reset_index()
+
+
+def _programme_genes(results: Results) -> pd.DataFrame | None:
+    """Return every gene that a programme's count includes, and not only the leading ones."""
+    if results.programmes is None:
+        return None
+    genes = results.programmes.genes
+    members = genes[genes["list"].notna() | (genes.get("probability", 0) >= SURE)]
+    return members.assign(list=np.where(members["score"] > 0, "up", "down"))
 
 
 def _hits_by_group(results: Results) -> pd.DataFrame | None:
