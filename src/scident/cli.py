@@ -353,10 +353,9 @@ def _advising_in_flags(results: Results) -> Results:
         def cautions(self) -> list[str]:
             return [as_flags(line, _options()) for line in super().cautions()]
 
-        def summary(self) -> str:
-            findings = self.findings()  # they hold no advice, and labels such as moi=2 without quotes
-            lines = super().summary().split("\n")
-            return "\n".join(line if line in findings else as_flags(line, _options()) for line in lines)
+        def diagnostics(self) -> str | None:
+            text = super().diagnostics()
+            return text and as_flags(text, _options())
 
     return Advising(**vars(results))
 
