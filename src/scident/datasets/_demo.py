@@ -15,7 +15,10 @@ _CELL_TYPES = ("A", "B", "C", "D")
 
 
 def demo_screen(*, n_cells: int = 4000, seed: int = 0) -> AnnData:
-    """Simulate four cell types with a cell cycle on 300 genes, and spike in four programmes of two targets.
+    """Simulate a small screen with a known answer, to try the analyses on.
+
+    It has 300 genes, and four cell types with a cell cycle. Eight targets switch four gene programmes:
+    ``P1T1`` and ``P1T2`` switch the first, and so on. The other cells have the label ``control``.
 
     Returns
     -------

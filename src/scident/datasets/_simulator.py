@@ -31,11 +31,12 @@ def simulate(
     background_shift: ArrayLike | None = None,
     seed: int = 0,
 ) -> AnnData:
-    """Draw cells from a random four-layer LeakyReLU network of Gaussian latents.
+    """Simulate cells with known background and salient latents, to see whether a model recovers them.
 
-    The hidden layers are 40 wide and all weights are orthonormal, so the network is injective. Its
-    outputs are centred per gene and scaled to unit overall variance; the mean count is 20 times their
-    softplus. Controls have a salient latent of zero.
+    The latents are Gaussian, and controls have a salient latent of zero. A random four-layer LeakyReLU
+    network turns them into genes. Its hidden layers are 40 wide and all its weights are orthonormal, so
+    different latents always give different outputs. The outputs are centred for each gene and scaled to an
+    overall variance of 1, and the mean count is 20 times their softplus.
 
     Parameters
     ----------
@@ -113,7 +114,10 @@ def simulate_groups(
     noise: Literal["poisson", "nb", "gaussian"] = "poisson",
     seed: int = 0,
 ) -> AnnData:
-    """Draw ``n_cells`` of each group from the network of :func:`simulate`, with a private block for each.
+    """Simulate groups of cells with no control, for :class:`~scident.model.MultiGroupVAE`.
+
+    Each group has ``n_cells`` cells, from the network of :func:`simulate`. Some latents are shared by all
+    groups, and each group has private ones too.
 
     Returns
     -------

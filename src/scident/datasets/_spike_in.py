@@ -31,11 +31,15 @@ def spike_in_screen(
     n_lanes: int = 1,
     seed: int = 0,
 ) -> AnnData:
-    """Assign cells to targets at random and write each target's programme into their counts.
+    """Plant known effects in real cells, to see whether an analysis finds them.
 
-    A programme moves some of the 500 most often detected genes up or down. A target scales its
-    programme by U(0.7, 1.3) and a cell by N(1, 0.2). Thinning can only lower a count, so a gene that
-    may rise is first thinned in every cell by ``2 ** (-1.3 * log2_fold_change)``.
+    Cells are assigned to targets at random. Each target switches a programme, which moves some of the 500
+    most often detected genes up or down. A target's strength is drawn uniformly from 0.7 to 1.3, and each
+    cell's from a normal distribution with mean 1 and standard deviation 0.2.
+
+    Effects are planted by binomial thinning, which drops molecules at random and so keeps the noise of real
+    counts. It can only lower a count. So a gene that may rise is first thinned in every cell, by the factor
+    ``2 ** (-1.3 * log2_fold_change)``.
 
     Parameters
     ----------

@@ -20,7 +20,7 @@ from ._triangular import TriangularFlow
 
 @dataclass(frozen=True)
 class Carrier:
-    """Two fitted flows. Call it on controls' rows to get the perturbed rows with the same latents."""
+    """The map that :func:`carry` fitted. Call it on rows of controls to get those rows as if perturbed."""
 
     source: Flow
     target: Flow

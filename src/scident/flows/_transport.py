@@ -16,11 +16,14 @@ _HALVINGS = 30
 
 
 class TransportMap(Flow):
-    r"""The gradient of one convex potential: a quadratic plus a sum of log-sum-exp terms.
+    """The normalising flow that moves the cells least: the optimal transport to a standard normal.
 
-    By Brenier's theorem, only one such map takes the data to a standard normal, and it moves them least. It
-    does not depend on the order of the axes, but does on their relative scale. Stacking two would lose the
-    guarantee. For :math:`N(m, S)` it is :math:`S^{-1/2} (x - m)`.
+    Use it for an embedding whose axes share a scale. It does not depend on the order of the axes, but does on
+    their relative scale. For :math:`N(m, S)` it is :math:`S^{-1/2} (x - m)`.
+
+    The map is the gradient of one convex potential, a quadratic plus a sum of log-sum-exp terms. By Brenier's
+    theorem, only one such map takes the data to a standard normal, so fits agree. Stacking two would lose
+    that guarantee.
 
     Parameters
     ----------

@@ -18,10 +18,10 @@ _BISECTIONS = 60
 
 
 class TriangularFlow(Flow):
-    """Latent ``j`` rises with axis ``j``, and depends on no later axis.
+    """A normalising flow that takes the axes in turn, for an embedding whose axes have an order, as in PCA.
 
-    Only one such map takes the data to a fixed prior (Xi 2022, theorem 5.12). It depends on the order of the
-    axes.
+    Latent ``j`` rises with axis ``j``, and depends on no later axis. Only one such map takes the data to a
+    fixed prior (Xi 2022, theorem 5.12), so fits agree. It depends on the order of the axes.
 
     Parameters
     ----------

@@ -27,10 +27,11 @@ _MATRICES = re.compile(r"/?(X|raw/X|layers/[^/]+)")
 
 
 def read_backed(path: str | os.PathLike[str], *, load_up_to: int = 0) -> AnnData:
-    """Open an h5ad file or a zarr store, and leave ``X``, the layers and ``raw.X`` on disk.
+    """Open a screen that is too large for memory, and leave its counts on disk.
 
-    scident reads such cells block by block. anndata's own ``backed="r"`` works too, but loads the layers.
-    A file from before anndata 0.7 is loaded whole.
+    ``X``, the layers and ``raw.X`` stay in the h5ad file or zarr store, and scident reads them block by
+    block. anndata's own ``backed="r"`` works too, but loads the layers. A file from before anndata 0.7 is
+    loaded whole.
 
     Parameters
     ----------
@@ -84,7 +85,7 @@ def _read_before_0_7(file: h5py.File) -> AnnData:
 
 
 def backing_files(adata: AnnData) -> list[Path]:
-    """Return the h5ad files from which the cells' matrices are read."""
+    """Return the h5ad files that hold the matrices of cells on disk. Do not replace these while in use."""
     matrices = [adata.X, *adata.layers.values(), None if adata.raw is None else adata.raw.X]
     elements = (getattr(matrix, "group", matrix) for matrix in matrices)
     return [Path(element.file.filename) for element in elements if isinstance(element, h5py.HLObject)]
@@ -98,11 +99,11 @@ def write_h5ad(
     compression: Literal["gzip", "lzf"] | None = None,
     compression_opts: int | None = None,
 ) -> None:
-    """Write cells to a new file, and copy the matrices that are on disk block by block.
+    """Save cells as an h5ad file, without loading the matrices that are on disk.
 
-    If that fails, whatever was there stays whole. What the format cannot hold is changed in the file, and
-    not in ``adata``: a slash in a name becomes ``_``, a reserved or repeated name gets a number, and a column
-    of mixed values becomes text.
+    If the writing fails, an earlier file of that name stays whole. What the format cannot hold is changed in
+    the file, and not in ``adata``: a slash in a name becomes ``_``, a reserved or repeated name gets a
+    number, and a column of mixed values becomes text.
 
     Parameters
     ----------

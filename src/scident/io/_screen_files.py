@@ -44,7 +44,7 @@ def read_screen(
 ) -> AnnData:
     """Read a screen as the sequencing pipeline left it, with one input for each lane.
 
-    :doc:`input` lists the formats, and how tables are matched to cells. A single large h5ad file or zarr
+    :doc:`/input` lists the formats, and how tables are matched to cells. A single large h5ad file or zarr
     store stays on disk.
 
     Parameters

@@ -104,8 +104,8 @@ class TargetAndBackground(Linear):
     ) -> Self:
         """Fit perturbed cells against controls, on the selected genes, and :meth:`embed` all cells.
 
-        ``normalize=True`` takes ``log1p`` of counts per 10,000 over those genes. Raw counts are refused
-        unless it is set, either way.
+        With ``normalize=True``, counts are scaled to 10,000 over those genes, and ``log1p`` is taken. If the
+        values are raw counts, ``normalize`` must be set: pass ``False`` to use them as they are.
         """
         labels, controls = control_labels(adata, perturbation_key, control)
         is_control = np.asarray(labels.isin(controls))
@@ -134,8 +134,8 @@ class Grouped(Linear):
     ) -> Self:
         """Fit the cells that have a group, on the selected genes, and :meth:`embed` all cells.
 
-        ``normalize=True`` takes ``log1p`` of counts per 10,000 over those genes. Raw counts are refused
-        unless it is set, either way.
+        With ``normalize=True``, counts are scaled to 10,000 over those genes, and ``log1p`` is taken. If the
+        values are raw counts, ``normalize`` must be set: pass ``False`` to use them as they are.
         """
         labels = clean_labels(obs_column(adata, "group_key", group_key))
         return self._fit_cells(adata, layer, normalize, lambda x: self.fit(x, labels))

@@ -24,7 +24,12 @@ _CLUSTERS = (2, 3, 5, 8)
 
 
 class ContrastivePCA(TargetAndBackground):
-    r"""The leading eigenvectors of :math:`C_\text{target} - \alpha\, C_\text{background}` (Abid et al. 2018).
+    r"""Find the axes along which perturbed cells (the target) vary, and controls (the background) do not.
+
+    This is contrastive PCA (Abid et al. 2018). With :math:`C` for a covariance matrix, the axes are the
+    leading eigenvectors of
+
+    .. math:: C_\text{target} - \alpha\, C_\text{background}.
 
     Parameters
     ----------

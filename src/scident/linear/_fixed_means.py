@@ -22,10 +22,12 @@ _NOISE_FLOOR = 1e-4
 
 
 class FixedMeansFactorAnalysis(Grouped):
-    r"""Environment :math:`e` has :math:`x = \alpha + F z + \epsilon`, with :math:`z \sim N(\mu_e, I)`.
+    r"""Factor analysis whose axes cannot rotate, because each condition's mean on them is given.
 
-    The means are given, which identifies :math:`F` on the span of their differences (Xi 2022, appendix
-    A.1.1). One environment more than there are factors can identify all of it.
+    A condition, such as a perturbation, is called an environment. A cell of environment :math:`e` has
+    :math:`x = \alpha + F z + \epsilon`, with :math:`z \sim N(\mu_e, I)`. Given the means, the loadings
+    :math:`F` are identified on the span of the means' differences (Xi 2022, appendix A.1.1). One environment
+    more than there are factors can identify all of them.
 
     Parameters
     ----------

@@ -19,9 +19,11 @@ _NOISE_FLOOR = 1e-4
 
 
 class MultiStudyFactorAnalysis(Grouped):
-    r"""Each group has :math:`x = \mu_g + \Phi z + \Lambda_g s + \epsilon_g`, with its own diagonal noise.
+    r"""Find the factors that several groups of cells share, and those that are private to each.
 
-    This is the model of De Vito et al. 2019. Each block is identified up to a rotation.
+    This is multi-study factor analysis (De Vito et al. 2019). A cell of group :math:`g` has
+    :math:`x = \mu_g + \Phi z + \Lambda_g s + \epsilon_g`, with shared factors :math:`z`, private factors
+    :math:`s`, and noise that is independent between features. Each block is identified up to a rotation.
 
     Parameters
     ----------

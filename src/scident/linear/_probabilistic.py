@@ -15,9 +15,10 @@ from ._moments import log_likelihood, moments, posterior, top_axes
 
 
 class ProbabilisticContrastivePCA(TargetAndBackground):
-    r"""The model :math:`x = \mu + W z + \sigma \epsilon` that fits the target and not the background.
+    r"""Contrastive PCA as a probability model, which can also score cells and simulate new ones.
 
-    It maximises the target's mean log likelihood less :math:`\gamma` times the background's (Li et al. 2020).
+    The model :math:`x = \mu + W z + \sigma \epsilon` is made to fit the target and not the background. It
+    maximises the target's mean log likelihood minus :math:`\gamma` times the background's (Li et al. 2020).
     That is probabilistic PCA of :math:`(C_\text{target} - \gamma\, C_\text{background}) / (1 - \gamma)`.
 
     Parameters

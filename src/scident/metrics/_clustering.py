@@ -17,7 +17,10 @@ def _kmeans(latent: ArrayLike, labels: ArrayLike, seed: int) -> tuple[np.ndarray
 
 
 def ari(latent: ArrayLike, labels: ArrayLike, *, seed: int = 0) -> float:
-    """Return the adjusted Rand index of k-means on the unscaled latent, with one cluster per label.
+    """Score how well an embedding's clusters match the labels, by the adjusted Rand index (ARI).
+
+    1 is a perfect match, and 0 is chance. The clusters are those of k-means on the unscaled embedding, with
+    as many clusters as there are labels.
 
     >>> ari([[0.0], [0.1], [5.0], [5.1]], ["a", "a", "b", "b"])
     1.0
@@ -26,10 +29,16 @@ def ari(latent: ArrayLike, labels: ArrayLike, *, seed: int = 0) -> float:
 
 
 def nmi(latent: ArrayLike, labels: ArrayLike, *, seed: int = 0) -> float:
-    """Return the normalised mutual information of the clustering of :func:`ari`."""
+    """Score how well an embedding's clusters match the labels, by normalised mutual information (NMI).
+
+    It runs from 0 to 1, for a perfect match. The clusters are those of :func:`ari`.
+    """
     return float(normalized_mutual_info_score(*_kmeans(latent, labels, seed)))
 
 
 def asw(latent: ArrayLike, labels: ArrayLike) -> float:
-    """Return the average silhouette width of the labels, from -1 to 1. Unlike scib's, it is not rescaled."""
+    """Score how far apart the labels lie in an embedding, by the average silhouette width (ASW).
+
+    It runs from -1 to 1, and is near 0 if the labels overlap. Unlike scib's, it is not rescaled.
+    """
     return float(silhouette_score(*labelled(latent, labels)))

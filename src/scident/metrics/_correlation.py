@@ -31,7 +31,10 @@ def correlations(a: ArrayLike, b: ArrayLike, *, method: Method = "pearson") -> n
 
 
 def mcc(a: ArrayLike, b: ArrayLike, *, method: Method = "pearson") -> float:
-    """Return the mean absolute correlation of the axes, matched one to one so that it is largest.
+    """Score whether two embeddings have the same axes, by the mean correlation coefficient (MCC).
+
+    Axes are matched one to one so that their mean absolute correlation is largest. 1 means the same axes, in
+    any order and with any signs.
 
     >>> x = np.random.default_rng(0).normal(size=(50, 3))
     >>> round(mcc(x, -x[:, ::-1]), 6)
@@ -51,7 +54,9 @@ def linear_correlations(source: ArrayLike, target: ArrayLike, *, method: Method 
 
 
 def linear_mcc(source: ArrayLike, target: ArrayLike, *, method: Method = "pearson") -> float:
-    """Return the mean correlation of each axis of ``target`` with its least-squares prediction.
+    """Score how much of one embedding a linear map of another can reproduce, from 0 to 1.
+
+    It is the mean correlation of each axis of ``target`` with its least-squares prediction.
 
     Constant axes of ``target`` are left out, so padding an embedding with them gains nothing. If all are
     constant, the result is NaN. The regression is scored in sample, where ``p`` unrelated axes on ``n``
@@ -62,7 +67,11 @@ def linear_mcc(source: ArrayLike, target: ArrayLike, *, method: Method = "pearso
 
 
 def cmcc(background: ArrayLike, salient: ArrayLike, *, method: Method = "pearson") -> float:
-    """Return cMCC-P or cMCC-S: :func:`linear_mcc` from background to salient. Pass perturbed cells only."""
+    """Score how much of the salient block can be predicted from the background. Lower is cleaner.
+
+    It is :func:`linear_mcc` from background to salient, called cMCC-P with Pearson's correlation and cMCC-S
+    with Spearman's. Pass perturbed cells only.
+    """
     return linear_mcc(background, salient, method=method)
 
 
@@ -74,9 +83,10 @@ def delta_mcc(
     *,
     method: Method = "pearson",
 ) -> float:
-    """Return the mean :func:`linear_mcc` from fitted to true blocks, matching pairs less crossed pairs.
+    """Score how well the true blocks of simulated cells were recovered. 1 is a full recovery with no leak.
 
-    Pass perturbed cells only. 1 is a full recovery with no leak.
+    It is the mean :func:`linear_mcc` from each fitted block to its true one, minus the mean from each fitted
+    block to the other true one. Pass perturbed cells only.
     """
     scores = [
         [linear_mcc(fitted, true, method=method) for true in (true_background, true_salient)]

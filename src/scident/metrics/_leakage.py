@@ -17,7 +17,9 @@ N_FOLDS = 3
 
 
 def label_leakage(latent: ArrayLike, labels: ArrayLike, *, n_neighbors: int = 15, seed: int = 0) -> float:
-    """Return the balanced accuracy of a nearest-neighbour classifier, over three stratified folds.
+    """Score how well a label, such as the lane, can be read from an embedding.
+
+    The score is the balanced accuracy of a nearest-neighbour classifier, over three stratified folds.
 
     Chance is one over the number of labels, however uneven they are. So that a common label cannot outvote a
     rare one, the classifier undersamples labels to the median size, and weights each vote by the inverse size

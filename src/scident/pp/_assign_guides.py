@@ -83,11 +83,12 @@ def assign_guides(
     qc: bool = True,
     layer: str | None = None,
 ) -> GuideAssignment:
-    """Call each cell's guides from their UMIs, and label the cell with their targets.
+    """Decide which guides each cell carries, and label the cell with their targets.
 
-    Each count is ambient, or debris of another cell, or from a guide that the cell carries.
-    The parts depend on the guide, the lane and the cell. A guide is called if its posterior probability is
-    over one half. :doc:`/guide-calling` gives the model.
+    Most cells have a few UMIs of guides that they never got. A mixture model tells these ambient counts, and
+    debris of other cells, from the counts of a guide that the cell carries. A guide is called if the
+    probability that the cell carries it is over one half. :doc:`/guide-calling` says which cells are kept,
+    and :doc:`/methods/guide-calling` gives the model.
 
     Parameters
     ----------

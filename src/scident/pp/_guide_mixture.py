@@ -1,7 +1,7 @@
 """The probability that a cell carries a guide, from a mixture of ambient, debris and expressed UMIs.
 
-``docs/guide-calling.md`` gives the model. A count is judged against the *other* counts of its cell and of its
-guide, so that it never supports its own explanation.
+``docs/methods/guide-calling.md`` gives the model. A count is judged against the *other* counts of its cell
+and of its guide, so that it never supports its own explanation.
 """
 
 from __future__ import annotations

@@ -26,10 +26,10 @@ def select_genes(
     keep: str | Sequence[str] = (),
     allow_fractional_counts: bool = False,
 ) -> None:
-    """Mark the most variable genes, by ``seurat_v3`` on raw counts. ``setup_anndata`` then models only those.
+    """Choose the genes that the model will use: the most variable ones, by Seurat v3's method on raw counts.
 
-    No gene is removed. If there are ``n_top_genes`` or fewer, all are marked.
-    Guides and antibodies never are.
+    The genes are marked, and none is removed, so the tests and the size factors still see them all. If there
+    are ``n_top_genes`` or fewer, all are marked. Guides and antibodies never are.
 
     Parameters
     ----------

@@ -41,7 +41,8 @@ class Comparison:
         ``closest``
             For a programme with no partner, the other screen's most similar one. The numbers are that pair's.
         ``correlation``
-            Of the weights. If it is negative, the two screens move the same genes in opposite directions.
+            The correlation of the genes' weights. If it is negative, the two screens move the same genes in
+            opposite directions.
         ``n_genes_a``, ``n_genes_b``, ``n_overlap``
             The sure genes of each, and those of both whose directions agree with the correlation's sign.
         ``pvalue``
@@ -50,7 +51,7 @@ class Comparison:
         ``genes``
             The leading genes of the overlap, with their directions in ``a``, or of a lone programme.
     correlations
-        The programmes of ``a`` by those of ``b``.
+        The correlation of each programme of ``a`` (rows) with each of ``b`` (columns).
     n_genes
         How many genes both screens looked at. Only these count.
     """
@@ -63,11 +64,12 @@ class Comparison:
 def compare_programmes(
     a: FrameSource, b: FrameSource, *, min_correlation: float = 0.5, max_pvalue: float = 0.05
 ) -> Comparison:
-    """Match the programmes of two screens by their genes' weights, and say which are shared.
+    """Say which gene programmes two screens share. The screens need no target in common.
 
-    A pair can be shared if its weights correlate, in either direction, and its sure genes overlap more than
-    by chance. Among such pairs, the one-to-one matching with the largest sum of absolute correlations is
-    taken. The screens need no target in common. Genes are matched by their ``var_names``, in any case.
+    Two programmes can be shared if their genes' weights correlate, in either direction, and their sure genes
+    overlap more than by chance. A gene is sure if it moves with the programme with a probability of 0.9 or
+    more. Among such pairs, the one-to-one matching with the largest sum of absolute correlations is taken.
+    Genes are matched by their ``var_names``, in upper or lower case.
 
     Parameters
     ----------
@@ -76,7 +78,7 @@ def compare_programmes(
     min_correlation
         The least absolute correlation of a shared pair.
     max_pvalue
-        The largest ``pvalue`` of its overlap.
+        The largest p-value that the overlap of a shared pair may have.
     """
     require_rate(min_correlation=min_correlation, max_pvalue=max_pvalue)
     weights_a, sure_a = _tables(a)

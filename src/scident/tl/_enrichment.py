@@ -39,10 +39,11 @@ _COLUMNS = {
 def enrichment(
     result: Programmes | pd.DataFrame, gene_sets: GeneSets, *, fdr: float = 0.05, n_best: int = 5
 ) -> pd.DataFrame:
-    r"""Test the up and the down genes of each programme, or of each target, for over-representation.
+    r"""Find the pathways among the up and the down genes of each programme, or of each target.
 
-    If :math:`N` genes were tested, :math:`K` of them are in a set and :math:`n` in a list, the p-value of an
-    overlap of :math:`k` is the hypergeometric tail, as in a one-sided Fisher's exact test:
+    This is an over-representation analysis. If :math:`N` genes were tested, :math:`K` of them are in a set
+    and :math:`n` in a list, the p-value of an overlap of :math:`k` is the hypergeometric tail, as in a
+    one-sided Fisher's exact test:
 
     .. math:: p = \sum_{j \ge k} \binom{K}{j} \binom{N - K}{n - j} \Big/ \binom{N}{n}.
 
@@ -57,7 +58,8 @@ def enrichment(
     fdr
         A target's lists hold its genes with a ``qvalue`` up to this. Every set that reaches it gets a row.
     n_best
-        So many of a list's best sets get a row even if they do not, provided that they have a gene of it.
+        The number of each list's best sets that get a row even if they are not significant. They must share
+        a gene with the list.
 
     Returns
     -------
@@ -66,13 +68,13 @@ def enrichment(
     ``gene_set``, ``pathway``
         The set's name as it was given, and for reading: MSigDB's lose their prefix and their capitals.
     ``n_overlap``, ``n_list``, ``n_set``, ``n_tested``
-        :math:`k`, :math:`n`, :math:`K` and :math:`N`.
+        The numbers of genes in both, in the list, in the set, and tested.
     ``fold_enrichment``
-        The overlap, over what chance gives.
+        The overlap, as a multiple of what chance gives.
     ``pvalue``, ``qvalue``
         The second is Benjamini and Hochberg's adjustment over all sets that the list was tested against.
     ``genes``
-        The overlap, the strongest first.
+        The genes that are in both the list and the set, the strongest first.
     """
     require_rate(fdr=fdr)
     require_whole(0, n_best=n_best)

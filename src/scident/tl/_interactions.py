@@ -16,11 +16,16 @@ from ._inputs import DesignOrModel, engine_of
 def interactions(
     adata: AnnData, model: DesignOrModel, *, fdr: float = 0.05, indices: Cells = None
 ) -> pd.DataFrame:
-    """Test each label such as ``A+B`` for a departure from the summed log fold changes of ``A`` and ``B``.
+    r"""Find genetic interactions: combinations such as ``A+B`` that do not act as their singles predict.
 
-    So two halvings of a gene are expected to leave a quarter. A single may also be spelled ``A+ctrl`` or
-    ``ctrl+A``, and its spellings are pooled. At high MOI there are no such labels, and the table is empty.
-    The arguments are those of :func:`hits`.
+    The prediction is that log fold changes add, so two halvings of a gene should leave a quarter. Each gene's
+    departure from it is
+
+    .. math:: \log_2 \text{FC}_{A+B} - \log_2 \text{FC}_A - \log_2 \text{FC}_B.
+
+    A single may also be spelled ``A+ctrl`` or ``ctrl+A``, and its spellings are pooled. At high MOI,
+    combinations are split into their targets, and the table is empty. The arguments are those of
+    :func:`hits`. :doc:`/methods/pairs` has the test.
 
     Returns
     -------
@@ -30,8 +35,8 @@ def interactions(
         The typical difference from the sum, in log2, among the genes that respond, and its 95% interval. For
         continuous values it is in standard deviations.
     ``magnitude``
-        The combination's change along the sum, over the sum: above 1 is synergy, and below 1 buffering. NaN
-        if no gene responds.
+        The combination's response as a multiple of the predicted one: above 1 is synergy, and below 1 is
+        buffering. NaN if no gene responds.
     ``pvalue``, ``qvalue``, ``n_cells``, ``status``
         The status is ``interaction``, ``no departure found``, ``single missing``, or a reason of :func:`hits`
         for not testing the combination or one of its singles.

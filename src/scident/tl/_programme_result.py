@@ -19,26 +19,36 @@ _MIN_SHARE = 0.25
 
 @dataclass(frozen=True)
 class Programmes:
-    """The salient axes, read as gene programmes.
+    """A screen's gene programmes: sets of genes that perturbations move together.
+
+    Start with :meth:`overview`. A gene's *weight* times a target's *activity* is that target's log2 fold
+    change in the gene. A *step* is one standard deviation of the noise between cells along a programme.
 
     Attributes
     ----------
     genes
-        For each ``programme`` and ``gene``, the strongest first: the ``log2_fold_change`` for one step along
-        the axis; the ``score``, which is that step in the gene's standard deviations; and the ``list`` that
-        the gene is in, ``up``, ``down`` or none. With a ``frame``, also the ``weight``, which is the log2
-        fold change at an activity of 1, and the ``probability`` that the gene moves in that direction.
+        A row for each ``programme`` and ``gene``, the strongest first.
+
+        ``weight``, ``probability``
+            The gene's log2 fold change at an activity of 1, and the probability that it moves in that
+            direction. From 0.9, the gene is called sure. Both need a ``frame``.
+        ``log2_fold_change``, ``score``
+            The gene's change for one step, in log2 and in the gene's standard deviations.
+        ``list``
+            ``up`` or ``down`` for the leading genes, and NaN for the others.
     targets
-        Targets by programmes: the mean shift from matched controls in steps, or NaN if there are none.
+        Each target's mean shift from its controls along each programme, in steps. It is NaN for a target with
+        no controls in its stratum.
     clusters
-        For each hit whose direction is clear, a number from 1, for the largest cluster. Similar targets are
-        next to each other.
+        A number that hits with a similar response share, from 1 for the largest cluster. Similar hits are
+        next to each other. A hit with no clear direction is left out.
     activities
-        For each ``perturbation`` and ``programme``: the ``activity``, its ``standard_error``, and its 95%
-        interval from ``activity_low`` to ``activity_high``. They are NaN for a target that was not tested.
+        For each ``perturbation`` and ``programme``: the ``activity``, which is about 1 for the strongest
+        target, its ``standard_error``, and its 95% interval from ``activity_low`` to ``activity_high``. They
+        are NaN for a target that was not tested.
     frame
-        The frame that the programmes are from. If they were decoded from a model, this and ``activities``
-        are ``None``.
+        The programmes as a set of axes, to save, to compare or to train a model on. If the programmes were
+        read from a model that has no frame, this and ``activities`` are ``None``.
     """
 
     genes: pd.DataFrame
@@ -48,16 +58,17 @@ class Programmes:
     frame: Frame | None = None
 
     def gene_sets(self, *, symbols: bool = False) -> dict[str, list[str]]:
-        """Return the lists, with names such as ``salient_1_up``.
+        """Return each programme's up and down genes, as lists with names such as ``salient_1_up``.
 
-        Genes are named as in ``var_names``, which suits ``sc.tl.score_genes``, or by their ``symbols``.
+        Genes are named as in ``var_names``, which suits ``sc.tl.score_genes``. With ``symbols``, they are
+        named by their symbols.
         """
         column = "gene" if symbols or "gene_id" not in self.genes else "gene_id"
         groups = self.genes.groupby(["programme", "list"], sort=False, observed=True)[column]
         return {f"{programme}_{side}": names.tolist() for (programme, side), names in groups}
 
     def write_gmt(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the lists in the GMT format of enrichment tools."""
+        """Write each programme's up and down genes as a GMT file, for enrichment tools."""
         rows = ([name, "scident", *genes] for name, genes in self.gene_sets(symbols=True).items())
         text = "".join("\t".join(" ".join(field.split()) for field in row) + "\n" for row in rows)
         with new_file(path, overwrite) as file:

@@ -45,12 +45,14 @@ def protein_fault(adata: AnnData, design: Design) -> str | None:
 
 
 def proteins(adata: AnnData, model: DesignOrModel, *, indices: Cells = None) -> pd.DataFrame:
-    """Test each protein that was measured beside the RNA, as :func:`genes` tests each gene.
+    """Find the proteins that each perturbation changed, from antibody counts beside the RNA (CITE-seq).
 
-    The antibody counts are in ``obsm["protein_counts"]``, with ``uns["protein_names"]``, or among the
-    features with the type ``Antibody Capture``. Antibodies have a library of their own, so their size factor
-    is their own too: no protein counts for more than the median one, and those that change in a sample are
-    taken out of it. With under ten proteins, the RNA's size factor is used.
+    The test is that of :func:`genes`. The counts are in ``obsm["protein_counts"]``, with
+    ``uns["protein_names"]``, or among the features of the type ``Antibody Capture``.
+
+    Antibodies are sequenced as a library of their own, so they get their own size factor. In it, no protein
+    weighs more than the median one, and proteins that changed in a sample are left out. With under ten
+    proteins that is not reliable, and the RNA's size factor is used.
 
     Returns
     -------
