@@ -7,6 +7,7 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist
 from sklearn.cluster import KMeans
 from sklearn.metrics import pairwise_distances_argmin_min
@@ -24,6 +25,8 @@ _STATES = 20
 _CELLS_PER_STATE = 50
 # Two sets of cells are apart if the density between them is under this share of that at either centre.
 _VALLEY = 0.6
+# A state links others if it has this share of the mean state's cells.
+_LINK_SHARE = 0.6
 _WINDOW = 0.17
 # A line that is fitted to few cells finds a gap that is not there, so it is held near that between centres.
 _RIDGE = 0.1
@@ -72,7 +75,8 @@ class States:
         clusters = KMeans(n_states, n_init=1, random_state=0).fit(scores)
         self._centres = clusters.cluster_centers_
         self.sampled = clusters.labels_
-        self.kind = _join(scores, self.sampled)
+        chain = _chains(scores, self.sampled)
+        self.kind = _join(scores, chain[self.sampled])[chain]
 
     @staticmethod
     def can_fit(n_cells: int, n_genes: int) -> bool:
@@ -132,6 +136,17 @@ def _bridge(first: np.ndarray, second: np.ndarray) -> float:
     ends = min(counts[0], counts[-1])
     # The count is raised by two standard errors, so that chance alone makes no gap.
     return float((lowest + 2 * np.sqrt(lowest + 1)) / max(ends, 1))
+
+
+def _chains(scores: np.ndarray, state: np.ndarray) -> np.ndarray:
+    """Number the chains of bridged states. A curve, such as the cell cycle, shows gaps to a straight line."""
+    cells = [scores[state == k] for k in range(state.max() + 1)]
+    bridged = np.zeros((len(cells), len(cells)), bool)
+    # A small state may be the doublets between two kinds.
+    large = [k for k, own in enumerate(cells) if len(own) >= _LINK_SHARE * len(state) / len(cells)]
+    for a, b in combinations(large, 2):
+        bridged[a, b] = _bridge(cells[a], cells[b]) >= _VALLEY
+    return connected_components(bridged, directed=False)[1]
 
 
 def _join(scores: np.ndarray, state: np.ndarray) -> np.ndarray:
