@@ -156,6 +156,7 @@ def test_a_store_gives_back_any_rows_and_columns(seed, unit, n_genes):
     label = rng.integers(-1, 3, 30)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("scident._screen._cells.BUFFER_ENTRIES", [40, 10**6][seed % 2])
+        patch.setattr("scident._screen._store.MAX_SCATTERED", [1, 100][seed % 3 > 0])
         store = Store(matrix, None, label, DESIGN(allow_fractional_counts=True))
     rows = rng.choice(np.flatnonzero(label >= 0), 20)
     for columns in None, rng.permutation([0, 2, 3, n_genes - 1]):

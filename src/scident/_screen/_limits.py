@@ -17,6 +17,7 @@ from scident._rows import Matrix, n_entries, read_rows, sliceable
 from scident._workers import n_threads
 
 from . import _cells
+from ._store import MAX_SCATTERED
 
 _MAX_CELLS = 100_000_000
 _MAX_GENES = 100_000
@@ -80,7 +81,8 @@ class Need(NamedTuple):
         testing = _PER_SAMPLED_COUNT * per_cell * min(n_cells, _SAMPLED_CELLS) + tests - mapped
         testing += (_PER_TARGET * n_targets + _PER_STRATUM * n_strata) * n_genes
         held = _PER_CELL * n_cells + _PER_COUNT * n_counts - stored
-        return cls(held + max(reading, testing), stored + mapped, mapped)
+        sorting = stored * (n_counts > MAX_SCATTERED * _cells.BUFFER_ENTRIES / 2)
+        return cls(held + max(reading, testing), stored + max(mapped, sorting), mapped)
 
     def require(self, task: str, fix: str) -> None:
         """Refuse at once what would run out of memory or of disk after a long wait."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from secrets import token_hex
@@ -22,6 +23,8 @@ from ._loops import arrays, row_sums
 
 # A whole count and its gene share a word if both are under this. Other entries take two words.
 _HALF_WORD = 2**16
+# A label's cells are read from every piece that has some. With more pieces, they are brought together.
+MAX_SCATTERED = 128
 
 
 class FaultyValueError(ValueError):
@@ -29,13 +32,12 @@ class FaultyValueError(ValueError):
 
 
 class _Piece(NamedTuple):
-    """A run of the file's rows: its words or their file, and for each kept row where it is among those."""
+    """Some rows: their words or the file of those, and where each row is among them."""
 
     words: np.ndarray | Path
     wide: bool
     starts: np.ndarray
     lengths: np.ndarray
-    fingerprints: np.ndarray
 
 
 class Store:
@@ -66,7 +68,6 @@ class Store:
         fits = per_row * kept.sum() <= _cells.BUFFER_ENTRIES and cluster() is None
         self._folder = None if fits else Folder()
         parts = runs(self.shape[0], int(_cells.BUFFER_ENTRIES / 2 / per_row))
-        self._run_length = parts[0].stop
         # Only a Dask array can be sent to another process, and it is sent in parts.
         sources = [
             (matrix[part], slice(0, None), label[part]) if is_dask(matrix) else (matrix, part, label[part])
@@ -74,24 +75,43 @@ class Store:
         ]
         pack = partial(_pack_run, columns, design, self._folder)
 
-        self._pieces: list[tuple[np.ndarray | Path, bool]] = []
-        self._starts = np.zeros(len(label), np.int64)
         self._lengths = np.zeros(len(label), np.int32)
         self.fingerprints = np.zeros(len(label), np.uint64)
-        pieces = each(pack, sources, "Reading the counts", here=not is_dask(matrix))
-        for piece, part in zip(pieces, parts, strict=True):
-            self._pieces.append((piece.words, piece.wide))
-            self._starts[part][kept[part]] = piece.starts
-            self._lengths[part][kept[part]] = piece.lengths
-            self.fingerprints[part][kept[part]] = piece.fingerprints
-        self._wide = np.array([wide for _, wide in self._pieces])
+        pieces = []
+        packed = each(pack, sources, "Reading the counts", here=not is_dask(matrix))
+        for (piece, found), part in zip(packed, parts, strict=True):
+            pieces.append(piece)
+            self._lengths[part] = piece.lengths
+            self.fingerprints[part] = found
+        self._index(pieces, parts)
+        order = np.lexsort([self.fingerprints, label])
         self.rank = np.empty(len(label), np.int64)
-        self.rank[np.lexsort([self.fingerprints, label])] = np.arange(len(label))
+        self.rank[order] = np.arange(len(label))
         self.entries_per_row = max(self._lengths.sum() / kept.sum(), 1)
+        if len(parts) > MAX_SCATTERED and self._folder is not None:
+            order = order[kept[order]]
+            regrouped = [order[run] for run in runs(len(order), parts[0].stop)]
+            # The scattered pieces go with their folder.
+            folder = Folder()
+            self._index([*each(partial(self._repacked, folder), regrouped, "Sorting the cells")], regrouped)
+            self._folder = folder
+
+    def _index(self, pieces: list[_Piece], rows: Sequence[slice | np.ndarray]) -> None:
+        self._sources = [piece.words for piece in pieces]
+        self._wide = np.array([piece.wide for piece in pieces])
+        self._piece = np.zeros(self.shape[0], np.int32)
+        self._starts = np.zeros(self.shape[0], np.int64)
+        for number, (piece, own) in enumerate(zip(pieces, rows, strict=True)):
+            self._piece[own] = number
+            self._starts[own] = piece.starts
+
+    def _repacked(self, folder: Folder, rows: np.ndarray) -> _Piece:
+        block = self.read_rows(rows, None)
+        return _packed([block], np.arange(len(rows)), self._wide.any(), folder)
 
     def read_rows(self, rows: np.ndarray, columns: np.ndarray | None) -> sparse.csr_matrix:
         """Copy rows, in the order asked, as float32 CSR. ``columns`` has no repeats."""
-        piece = rows // self._run_length
+        piece = self._piece[rows]
         wide = self._wide[piece]
         lengths = self._lengths[rows]
         order = np.lexsort([self._starts[rows], piece])
@@ -106,7 +126,7 @@ class Store:
         spans = np.column_stack([starts[first], ends[first], ends[np.r_[first, len(rows)][1:]]])
         numbers, cuts = np.unique(piece[first], return_index=True)
         for number, some in zip(numbers, np.split(spans, cuts)[1:], strict=True):
-            _copy_spans(self._pieces[number][0], some.tolist(), words)
+            _copy_spans(self._sources[number], some.tolist(), words)
         offsets = np.empty(len(rows), np.int64)
         offsets[order] = ends[:-1]
 
@@ -141,14 +161,14 @@ def _pack_run(
     design: Design,
     folder: Folder | None,
     source: tuple[Matrix, slice, np.ndarray],
-) -> _Piece:
+) -> tuple[_Piece, np.ndarray]:
     matrix, within, label = source
     n_genes = matrix.shape[1] if columns is None else len(columns)
     keys = _cells.fingerprint_keys(n_genes)
-    sums = np.zeros(len(label))
+    sums = []
     blocks = []
     wide = n_genes > _HALF_WORD
-    for start, block in row_blocks(matrix, within):
+    for _, block in row_blocks(matrix, within):
         small = _are_small_counts(block.data)
         if not small and is_faulty(block.data, design.continuous, design.allow_fractional_counts):
             raise FaultyValueError
@@ -158,20 +178,27 @@ def _pack_run(
             block.sum_duplicates()
             block.eliminate_zeros()
             wide |= not _are_small_counts(block.data)
-        rows = slice(start - within.start, start - within.start + block.shape[0])
-        sums[rows] = row_sums(*arrays(block), keys)
-        blocks.append((rows, block))
-
-    fingerprints = _cells.hashed(sums, np.ones(len(sums), np.float32))
-    lengths = np.concatenate([np.diff(block.indptr) for _, block in blocks], dtype=np.int64) * (label >= 0)
+        sums.append(row_sums(*arrays(block), keys))
+        blocks.append(block)
+    fingerprints = _cells.hashed(np.concatenate(sums), np.ones(len(label), np.float32))
     order = np.lexsort([fingerprints, label])
-    starts = np.empty(len(label), np.int64)
+    return _packed(blocks, order[label[order] >= 0], wide, folder), fingerprints
+
+
+def _packed(blocks: list[sparse.csr_matrix], order: np.ndarray, wide: bool, folder: Folder | None) -> _Piece:
+    """Pack some of these blocks' rows in this order. The others get a length of 0."""
+    stored = np.concatenate([np.diff(block.indptr) for block in blocks])
+    lengths = np.zeros(len(stored), np.int64)
+    lengths[order] = stored[order]
+    starts = np.zeros(len(stored), np.int64)
     starts[order] = (np.cumsum(lengths[order]) - lengths[order]) << wide
     words = np.empty(lengths.sum() << wide, np.uint32)
-    for rows, block in blocks:
-        _pack(*arrays(block), starts[rows], lengths[rows], wide, words)
-    kept = label >= 0
-    piece = _Piece(words, wide, starts[kept], lengths[kept], fingerprints[kept])
+    first = 0
+    for block in blocks:
+        rows = slice(first, first + block.shape[0])
+        _pack(*arrays(block), starts[rows], lengths[rows], bool(wide), words)
+        first = rows.stop
+    piece = _Piece(words, wide, starts, lengths)
     if folder is None:
         return piece
     # A task that runs twice writes two files, so none is changed while it is read.
