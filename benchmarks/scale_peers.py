@@ -20,6 +20,11 @@ N_TARGETS = 100
 GENE_STEP = 40
 
 
+def subset(adata, n_targets, genes):
+    labels = adata.obs["perturbation"]
+    return adata[labels.isin([*labels.cat.categories[:n_targets], "control"])].copy()[:, genes].copy()
+
+
 def illico(adata):
     """Wilcoxon's test of normalised counts against the controls, on all cores. It takes no covariates."""
     from illico import asymptotic_wilcoxon
@@ -35,17 +40,15 @@ def pysceptre(adata):
     import pysceptre
 
     pysceptre.run_discovery_analysis = partial(pysceptre.run_discovery_analysis, n_jobs=os.cpu_count())
-    labels = adata.obs["perturbation"]
     adata.obs["depth"] = np.ravel(adata.X.sum(axis=1))
-    part = adata[labels.isin([*labels.cat.categories[:N_TARGETS], "control"]), ::GENE_STEP].copy()
+    part = subset(adata, N_TARGETS, np.arange(0, adata.n_vars, GENE_STEP))
     design = {"size_factor_key": "depth", "batch_key": "lane", "continuous_covariate_keys": ["stress"]}
     return part, lambda cells: next(gene_peers.sceptre(cells, design | {"moi": "low"}))
 
 
 if __name__ == "__main__":
     adata, test = {"illico": illico, "pysceptre": pysceptre}[sys.argv[1]](anndata.read_h5ad(sys.argv[2]))
-    labels = adata.obs["perturbation"]
-    test(adata[labels.isin([labels.cat.categories[0], "control"]), :20].copy())
+    test(subset(adata, 1, np.arange(20)))
     wall = time.perf_counter()
     cpu = sum(os.times()[:4])
     figures = {"pairs": len(test(adata))}

@@ -10,6 +10,8 @@ _DENSE_LABELS = 500
 # The iteration follows this many directions more than are asked for, through so many steps.
 _SPARE = 4
 _STEPS = (6, 40)
+# Directions that are not settled after so many steps are at the edge of the noise, where any will serve.
+_STEPS_WITH_FLOOR = 10
 _TOLERANCE = 2e-3
 
 
@@ -40,7 +42,8 @@ def leading(contrasts: Contrasts, k: int, floor: float = -np.inf) -> tuple[np.nd
     # Block Lanczos reads the sums once for many directions (Golub and Underwood 1977).
     basis = images = np.zeros((0, len(sums)))
     block = np.random.default_rng(0).normal(size=(k + _SPARE, len(sums)))
-    for step in range(1, min(_STEPS[1], len(sums) // len(block)) + 1):
+    most = _STEPS_WITH_FLOOR if np.isfinite(floor) else _STEPS[1]
+    for step in range(1, min(most, len(sums) // len(block)) + 1):
         for _ in range(2):
             block = np.linalg.qr((block - block @ basis.T @ basis).T)[0].T
         basis = np.vstack([basis, block])

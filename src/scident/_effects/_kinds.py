@@ -62,7 +62,10 @@ class Kinds:
             codes = combinations(len(screen.rows), screen.batch, screen.replicate)
             batches = one_hot(codes, codes.max() + 1)
             states = States(sample, batches[sampled])
-        scores = values.map(lambda cells, block: states.project(block, batches[cells]))
+        variable = screen.expression(screen.common[states.columns])
+        scores = variable.map(
+            lambda cells, block: states.project(block, batches[cells]), task="Finding kinds"
+        )
         self._state, distance = states.nearest(scores)
         if not states.kind.any():
             return

@@ -58,8 +58,8 @@ class States:
     """
 
     def __init__(self, sample: sparse.csr_matrix, batches: sparse.csr_matrix):
-        columns = _variable_genes(sample)
-        values = dense(sample[:, columns].astype(np.float32))
+        self.columns = _variable_genes(sample)
+        values = dense(sample[:, self.columns].astype(np.float32))
         mean = values.mean(axis=0)
         origins = (batches.T @ values + _PRIOR_CELLS * mean) / (batches.getnnz(axis=0) + _PRIOR_CELLS)[
             :, None
@@ -67,8 +67,7 @@ class States:
         values -= batches @ origins
         scale = (values.var(axis=0) + _VARIANCE_FLOOR) ** -0.5
         axes = scale[:, None] * randomized_svd(values * scale, _AXES, n_iter=3, random_state=0)[2].T
-        self._axes = np.zeros((sample.shape[1], axes.shape[1]), np.float32)
-        self._axes[columns] = axes
+        self._axes = np.ascontiguousarray(axes, np.float32)
         self._origins = origins @ axes
         scores = (values @ axes).astype(float)
         n_states = min(_STATES, len(scores) // _CELLS_PER_STATE, len(np.unique(scores, axis=0)))
@@ -84,7 +83,7 @@ class States:
         return n_cells >= _MIN_CELLS and n_genes >= _MIN_GENES
 
     def project(self, values: sparse.csr_matrix, batches: sparse.csr_matrix) -> np.ndarray:
-        """Return any cells by the components."""
+        """Return any cells by the components, given their values of the genes in ``columns``."""
         return values @ self._axes - batches @ self._origins
 
     def nearest(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
