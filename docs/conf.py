@@ -1,10 +1,13 @@
 """Build with: sphinx-build -W docs docs/_build"""
 
 project = "scident"
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
-exclude_patterns = ["_build"]
+extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+exclude_patterns = ["_build", "**/.ipynb_checkpoints"]
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
+nb_execution_mode = "off"  # the tutorials hold their outputs: see tutorials/refresh.py
+html_static_path = ["tutorials/outputs.css"]
+html_css_files = ["outputs.css"]
 autodoc_typehints = "description"
 autodoc_typehints_description_target = "documented"
 napoleon_use_ivar = True
