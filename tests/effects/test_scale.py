@@ -9,6 +9,7 @@ import tempfile
 import anndata
 import numpy as np
 import pandas as pd
+import pyarrow.dataset
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -178,6 +179,10 @@ def test_a_table_in_a_file_is_whole_and_is_read_by_target(cells, scratch, monkey
     pd.testing.assert_frame_equal(pd.read_parquet(path), whole, **loose)
     one = pd.read_parquet(path, filters=[("perturbation", "==", "B")])
     pd.testing.assert_frame_equal(one, whole.query("perturbation == 'B'").reset_index(drop=True), **loose)
+    part = next(pyarrow.dataset.dataset(path).get_fragments())
+    assert (
+        len(part.split_by_row_group(pyarrow.dataset.field("perturbation") == "B")) == 1 < part.num_row_groups
+    )
     rank = whole.groupby("perturbation", observed=True).cumcount()
     kept = whole[(whole["qvalue"] <= 0.1) | (rank < 5) | (whole["perturbation"] == "A")]
     pd.testing.assert_frame_equal(short, kept.reset_index(drop=True))

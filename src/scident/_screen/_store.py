@@ -107,7 +107,7 @@ class Store:
 
     def _repacked(self, folder: Folder, rows: np.ndarray) -> _Piece:
         block = self.read_rows(rows, None)
-        return _packed([block], np.arange(len(rows)), self._wide.any(), folder)
+        return _packed([block], np.arange(len(rows)), bool(self._wide.any()), folder)
 
     def read_rows(self, rows: np.ndarray, columns: np.ndarray | None) -> sparse.csr_matrix:
         """Copy rows, in the order asked, as float32 CSR. ``columns`` has no repeats."""

@@ -166,8 +166,6 @@ class GeneTable:
 
         def converted(*rows: np.ndarray) -> pyarrow.Table:
             table = self._frame(*rows)
-            # A row group is skipped by its least and greatest label, which it has only as text.
-            table["perturbation"] = table["perturbation"].cat.remove_unused_categories()
             # Only p-values need the range of double precision.
             single = [name for name in table.select_dtypes(float) if "value" not in name]
             table = table.astype(dict.fromkeys(single, np.float32), copy=False)
@@ -178,6 +176,8 @@ class GeneTable:
         labels = [field.name for field in fields if pyarrow.types.is_dictionary(field.type)]
         text = pyarrow.dictionary(pyarrow.int32(), pyarrow.string())
         schema = pyarrow.schema([(x.name, text if x.name in labels else x.type) for x in fields])
+        # Readers skip the row groups of other targets only if this column is plain text.
+        schema = schema.set(0, pyarrow.field("perturbation", pyarrow.string()))
         options = {"use_dictionary": labels, "write_statistics": ["perturbation"], "compression": "none"}
         with parquet.ParquetWriter(path, schema, **options) as writer:
             for rows in self._all_rows():
