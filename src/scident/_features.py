@@ -74,6 +74,20 @@ def gene_symbols(var: pd.DataFrame) -> pd.Index:
     return make_index_unique(pd.Index(names, dtype=object).rename(None))
 
 
+def gene_identifiers(var: pd.DataFrame) -> np.ndarray:
+    """Return each gene's identifier, such as Ensembl's, or NaN if it has none but its symbol.
+
+    >>> gene_identifiers(pd.DataFrame({"gene_ids": ["ENSG01", "GFP"]}, ["TP53", "GFP"])).tolist()
+    ['ENSG01', nan]
+    """
+    identifiers = np.asarray(next(iter(_id_columns(var)), var.index), object)
+    return np.where(identifiers == np.asarray(gene_symbols(var), object), np.nan, identifiers)
+
+
+def _id_columns(var: pd.DataFrame) -> list[pd.Series]:
+    return [column for name, column in var.items() if re.fullmatch(_ID_COLUMN, str(name))]
+
+
 def find_genes(var: pd.DataFrame, names: Iterable[str]) -> np.ndarray:
     """Return the position of the gene that each name means, or -1. Case and an identifier's version are free.
 
@@ -85,9 +99,8 @@ def find_genes(var: pd.DataFrame, names: Iterable[str]) -> np.ndarray:
     def key(name: str) -> str:
         return (name.partition(".")[0] if re.fullmatch(_GENE_ID, name) else name).casefold()
 
-    id_columns = [column for name, column in var.items() if re.fullmatch(_ID_COLUMN, str(name))]
     positions: dict[str, int] = {}
-    for spelling in gene_symbols(var), var.index, *id_columns:
+    for spelling in gene_symbols(var), var.index, *_id_columns(var):
         for position, name in enumerate(spelling):
             if isinstance(name, str) and name:
                 positions.setdefault(key(name), position)

@@ -32,9 +32,10 @@ def test_programmes_and_clusters_have_the_names_of_the_tables(programmes, read):
     assert [name.split(":")[0] for name in drawn] == programmes.targets.columns.tolist()
     for text in ax.texts:
         target = drawn.index[int(text.get_position()[1])]
-        assert text.get_text() == f"cluster {programmes.clusters[target]}"
+        assert text.get_text() == programmes.cluster_names[target]
+    assert len(ax.texts) == programmes.cluster_names.nunique() > 0
     n_clusters = programmes.clusters.nunique()
-    assert len(ax.texts) == n_clusters > 1
+    assert n_clusters > 1
     assert programmes.clusters[read.rows(pl.programmes(programmes, max_rows=n_clusters))].is_unique
 
 

@@ -13,7 +13,7 @@ from scident._labels import Labels
 
 from ._marks import estimates, heat_map, intervals, zero_line
 from ._panel import canvas, name_rows, note_rows, rows_height, title_and_key
-from ._style import ACTIVITY, BLUE, GREY, RED, SHIFT, count, with_interval
+from ._style import ACTIVITY, BLUE, GREY, RED, SHIFT, count, short, with_interval
 from ._tables import in_turns, named, named_genes, named_targets, require_result, row_names, row_noun, rows_of
 
 
@@ -57,6 +57,7 @@ def programmes(
         title = count(len(targets), len(result.targets), "targets")
     numbers = clusters.reindex(targets, fill_value=0).to_numpy(int)
     blocks = np.split(np.arange(len(numbers)), np.flatnonzero(np.diff(numbers)) + 1)
+    names = result.cluster_names
     genes = result.overview()["name"]
     values = result.targets.loc[targets].rename(
         columns=lambda name: f"{name}: {' '.join(genes[name].split()[:2])}"
@@ -66,7 +67,7 @@ def programmes(
         values.rename_axis(index="target", columns="programme"),
         title=f"Programmes: {title}",
         scale=SHIFT,
-        notes=[(rows.mean(), f"cluster {numbers[rows[0]]}") for rows in blocks if numbers[rows[0]]],
+        notes=[(rows.mean(), short(names[targets[rows[0]]])) for rows in blocks if targets[rows[0]] in names],
     )
     for rows in blocks[1:]:
         ax.axhline(rows[0] - 0.5, color="black", linewidth=0.6)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from scident._features import _ID_COLUMN, gene_mask, gene_symbols
+from scident._features import gene_identifiers, gene_mask, gene_symbols
 from scident._frame import SURE
 from scident._keys import MIN_SEPARATION
 
@@ -119,9 +119,8 @@ def _measured(results: Results) -> pd.DataFrame:
         genes = results.genes.filter(["gene", "gene_id"]).dropna(subset="gene").drop_duplicates().astype(str)
     else:
         var = results.adata.var
-        genes = pd.DataFrame({"gene": gene_symbols(var), "gene_id": _identifiers(var)})[
-            gene_mask(results.adata)
-        ]
+        features = pd.DataFrame({"gene": gene_symbols(var), "gene_id": gene_identifiers(var)})
+        genes = features[gene_mask(results.adata)]
     counts = tally(results.genes, "gene", results.fdr, pd.Index(genes["gene"]))
     if results.doses is not None:
         trends = results.doses.genes
@@ -144,12 +143,6 @@ def _measured(results: Results) -> pd.DataFrame:
 def _n_targets(tests: pd.DataFrame, genes: pd.Index) -> pd.Series:
     counts = tests.groupby("gene", observed=True)["perturbation"].nunique()
     return counts.rename(str).reindex(genes, fill_value=0)
-
-
-def _identifiers(var: pd.DataFrame) -> np.ndarray:
-    columns = var.columns[var.columns.astype(str).str.fullmatch(_ID_COLUMN)]
-    identifiers = np.asarray(var[columns[0]] if len(columns) else var.index, object)
-    return np.where(identifiers == np.asarray(gene_symbols(var), object), np.nan, identifiers)
 
 
 def _guides(results: Results) -> pd.DataFrame | None:

@@ -17,7 +17,7 @@ from scident import pl
 from scident._files import new_file
 from scident.pl._style import BLUE, GREY, RED
 
-from ._figures import STYLE, image, named_clusters
+from ._figures import STYLE, image
 from ._findings import findings
 from ._listings import listings
 from ._packing import pack
@@ -75,7 +75,6 @@ def render(
             title=title,
             r=results,
             pl=pl,
-            named_clusters=named_clusters,
             findings=findings(results),
             targets=found["targets"].rows,
             tables=tables,

@@ -54,16 +54,8 @@ def tally(genes: pd.DataFrame, by: str, fdr: float, names: pd.Index) -> pd.DataF
 
 
 def cluster_names(results: Results) -> pd.Series:
-    """Name each cluster of several hits for its largest, such as ``STAT1-like``, in the order of the hits.
-
-    Programmes have numbers, so a cluster's number would be taken for a programme's.
-    """
-    if results.programmes is None:
-        return pd.Series(dtype=object)
-    numbers = results.programmes.clusters.reindex(ranked(results).index).dropna()
-    numbers = numbers[numbers.duplicated(keep=False)]
-    leaders = numbers.index.to_series().groupby(numbers).transform("first")
-    return leaders.map("{}-like".format).astype(object)
+    """Return the name of each hit's cluster, if it has one."""
+    return pd.Series(dtype=object) if results.programmes is None else results.programmes.cluster_names
 
 
 def best_pathways(results: Results) -> pd.Series:

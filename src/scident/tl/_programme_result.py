@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pandas as pd
 
@@ -49,6 +49,9 @@ class Programmes:
     frame
         The programmes as a set of axes, to save, to compare or to train a model on. If the programmes were
         read from a model that has no frame, this and ``activities`` are ``None``.
+    cluster_names
+        For each hit in a cluster of several, the cluster's name in figures and in the report. It is named for
+        its hit with the largest effect, as in ``STAT1-like``. The hits are listed from the largest.
     """
 
     genes: pd.DataFrame
@@ -56,6 +59,7 @@ class Programmes:
     clusters: pd.Series
     activities: pd.DataFrame | None = None
     frame: Frame | None = None
+    cluster_names: pd.Series = field(default_factory=lambda: pd.Series(dtype=object))
 
     def gene_sets(self, *, symbols: bool = False) -> dict[str, list[str]]:
         """Return each programme's up and down genes, as lists with names such as ``salient_1_up``.

@@ -20,6 +20,7 @@ from ._activities import activities_by_group, activity_table
 from ._decoding import decoded_axes, decoded_slopes, latent
 from ._groups import Groups
 from ._hits import chosen_hits
+from ._hits import hits as find_hits
 from ._inputs import DesignOrModel, engine_of, given_design, is_model
 from ._programme_result import Programmes
 
@@ -83,6 +84,7 @@ def programmes(
     engine = held or engine_of(adata, model)
     screen = engine.screen
     groups = None if groupby is None else Groups(adata, engine, groupby)
+    hits = find_hits(adata, engine) if hits is None else hits
     chosen = chosen_hits(adata, engine, hits)
     frame: Frame | None
     if is_model(model):
@@ -121,7 +123,8 @@ def programmes(
     )
     clear = np.square(targets).sum(axis=1) > _MIN_SIGNAL * noise
     clusters = _clusters(targets[clear & targets.index.isin(chosen)], max_distance)
-    return Programmes(_with_lists(_long(columns, screen), n_genes), targets, clusters, activities, frame)
+    genes = _with_lists(_long(columns, screen), n_genes)
+    return Programmes(genes, targets, clusters, activities, frame, _cluster_names(clusters, hits))
 
 
 def _applies(frame: Frame | None, screen: Screen) -> bool:
@@ -208,6 +211,15 @@ def _clusters(shifts: pd.DataFrame, max_distance: float) -> pd.Series:
     by_size = found.value_counts().rank(method="first", ascending=False).astype(int)
     order = np.r_[hierarchy.leaves_list(tree), np.arange(is_linked.sum(), len(found))]
     return found.map(by_size).iloc[order].sort_values(kind="stable").rename("cluster")
+
+
+def _cluster_names(clusters: pd.Series, hits: pd.DataFrame) -> pd.Series:
+    """Name each cluster of several hits for its largest. A number would be taken for a programme's."""
+    by_size = hits.sort_values("effect", ascending=False) if "effect" in hits else hits
+    numbers = clusters.reindex(by_size.index.astype(str)).dropna()
+    numbers = numbers[numbers.duplicated(keep=False)]
+    leaders = numbers.index.to_series().groupby(numbers).transform("first")
+    return leaders.map("{}-like".format).astype(object).rename("cluster_name")
 
 
 def _joined(
