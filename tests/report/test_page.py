@@ -54,6 +54,24 @@ def test_exact_names_come_first_and_each_kind_of_nothing_is_told_apart(visit, fo
     assert look_up(page, "rare")[0].startswith("Few cells. Not tested")
 
 
+def test_a_pasted_list_has_an_answer_for_each_name_and_the_controls_are_known(visit, folder):
+    page = visit(folder / "report.html")
+    [alone] = look_up(page, "gene10")
+    for text in "gene10, absent; GENE40", "gene10 absent gene40":
+        assert look_up(page, text) == []
+        assert page.locator("#listed dt").all_text_contents() == ["gene10 (gene)", "absent", "gene40 (gene)"]
+        first, absent, _ = page.locator("#listed dd").all_text_contents()
+        assert (first, absent) == (alone, "Not measured, and no target.")
+    assert look_up(page, "control")[0].startswith("Controls")
+
+
+def test_a_target_whose_genes_disagree_with_its_status_says_so(visit, results, tmp_path):
+    genes = results.genes.assign(qvalue=np.where(results.genes["perturbation"] == "=1*1", 0.01, 0.9))
+    page = visit(written(replace(results, genes=genes), tmp_path))
+    assert "in no single one" in look_up(page, "twin")[0]
+    assert "Take those as leads" in look_up(page, "=1*1")[0]
+
+
 def test_a_target_has_its_guides_by_name_its_own_gene_and_all_its_genes(visit, folder, results):
     page = visit(folder / "report.html")
     [answer] = look_up(page, "gene1_g0")

@@ -20,6 +20,8 @@ def test_every_cluster_is_named(results):
     [line] = [line for line in results.findings() if line.startswith("Hits that act alike")]
     assert clusters.nunique() == 3
     assert all(target in line for target in clusters.index)
+    for name, members in results.hits["effect"].groupby(results.programmes.cluster_names):
+        assert name == f"{members.idxmax()}-like"
 
 
 @pytest.mark.parametrize(
@@ -60,4 +62,37 @@ def test_a_hit_that_moved_only_its_own_gene_is_named_as_such(results):
     assert "only in the targeted gene" not in results.findings()[0]
     targets.loc["gene1", "verdict"] = "knocked down, no other effect"
     quiet = replace(results, guides=replace(results.guides, targets=targets))
-    assert quiet.findings()[0].endswith("Of these, 1 showed only in the targeted gene: gene1.")
+    assert "only in the targeted gene" not in quiet.findings()[0]  # the table of genes has others
+    own = replace(quiet, genes=results.genes.query("perturbation != 'gene1' or gene == 'gene1'"))
+    assert own.findings()[0].endswith("Of these, 1 showed only in the targeted gene: gene1.")
+
+
+def test_changes_that_the_number_of_targets_explains_are_not_left_as_findings(results):
+    assert (
+        "qvalue_screen" not in replace(results, genes=results.genes.assign(qvalue_screen=0.0)).findings()[2]
+    )
+    chance = replace(results, genes=results.genes.assign(qvalue_screen=0.9))
+    assert f"Only 0 of the {(results.genes['qvalue'] <= 0.05).sum()} changes" in chance.findings()[2]
+
+
+def test_a_hit_in_no_cluster_is_named_too(results):
+    found = results.programmes
+    names = found.cluster_names.drop("B+twin")
+    fewer = replace(found, clusters=found.clusters.drop("B+twin"), cluster_names=names)
+    assert "Too weak to place: B+twin." in replace(results, programmes=fewer).summary()
+
+
+def test_labels_are_not_called_guides(results):
+    guides = results.guides.guides.drop_duplicates("perturbation")
+    labels = replace(results.guides, guides=guides.assign(guide=guides["perturbation"]))
+    assert results.findings()[-1].startswith("18 guides")
+    assert replace(results, guides=labels).findings()[-1].startswith("9 perturbations with no named guides")
+
+
+@pytest.mark.parametrize(("n_false", "level"), [(2, "sound"), (3, "unsound")])
+def test_the_self_check_says_how_many_false_calls_pass(clean, n_false, level):
+    """Of six tests at 5%, two or more are false with a probability of 0.033, and three or more with 0.002."""
+    pvalue = [0.01] * n_false + [0.5] * (6 - n_false)
+    verdict = replace(clean, self_check=clean.self_check.assign(pvalue=pvalue)).verdict()
+    assert f"{n_false} had p under 0.05 (chance gives 0 to 2)" in verdict.checks[0]
+    assert verdict.level == level

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _NAMED_HITS = 15
 _NAMED_CLUSTERS = 10
 _NAMED_PROGRAMMES = 5
+# The count of changes stands as it is if this share of them is significant over the whole screen too.
+_MOST = 0.9
 
 
 class Finding(NamedTuple):
@@ -48,8 +50,14 @@ def _hits(results: Results) -> str:
 def _own_gene_only(results: Results, hits: pd.Index) -> str:
     if results.guides is None:
         return ""
-    verdicts = results.guides.targets["verdict"].reindex(hits).astype(str)
-    quiet = hits[verdicts.str.endswith("no other effect").to_numpy(bool)]
+    targets = results.guides.targets.reindex(hits)
+    targets = targets[targets["verdict"].astype(str).str.endswith("no other effect")]
+    # The verdict is a test of all other genes together, which a change in one of them can escape.
+    moved = changed(results.genes, results.fdr)
+    is_own = moved["gene"].to_numpy(object) == targets["own_gene"].reindex(moved["perturbation"]).to_numpy(
+        object
+    )
+    quiet = targets.index.difference(moved["perturbation"][~is_own], sort=False)
     return f" Of these, {len(quiet):,} showed only in the targeted gene{named(quiet)}." if len(quiet) else ""
 
 
@@ -84,10 +92,10 @@ def _mix(results: Results) -> str:
             f"{row.group}{arrow(row.log2_fold_change)} with {row.perturbation}"
             for row in moved.sort_values("pvalue").reset_index().itertuples()
         ]
-        n_tested = results.abundance["pvalue"].count()
-        if n_tested:
+        if n_tested := results.abundance["pvalue"].count():
             parts.append(
-                f"Shares of cells that changed, {len(moved):,} of {n_tested:,}{named(shares, 3, '; ')}."
+                f"A cell type or state became more or less common in {len(moved):,} of "
+                f"{counted(n_tested, 'test')}{named(shares, 3, '; ')}."
             )
     return " ".join(parts)
 
@@ -103,8 +111,21 @@ def _genes(results: Results) -> str:
     leading = named(by_gene.sort_values(["size", "max"], ascending=False).index[:6])
     share = f"{len(by_gene):,} of {counted(n_tested, 'tested gene')} changed"
     if len(moved) == len(by_gene):
-        return f"{share}. Most strongly{leading}."
-    return f"{share}, in {len(moved):,} pairs of a perturbation and a gene. Most often{leading}."
+        text = f"{share}. Most strongly{leading}."
+    else:
+        text = f"{share}, in {len(moved):,} pairs of a perturbation and a gene. Most often{leading}."
+    return text + _over_the_screen(moved, results.fdr)
+
+
+def _over_the_screen(moved: pd.DataFrame, fdr: float) -> str:
+    """Qualify a count of changes. Each target's list has its own error rate, and errors add up."""
+    n_kept = (moved["qvalue_screen"] <= fdr).sum()
+    if n_kept >= _MOST * len(moved):
+        return ""
+    return (
+        f" Only {n_kept:,} of the {counted(len(moved), 'change')} would hold if adjusted for the number of "
+        "targets too (qvalue_screen)."
+    )
 
 
 def _clusters(results: Results) -> str:
@@ -112,11 +133,15 @@ def _clusters(results: Results) -> str:
     if results.programmes is None or len(results.programmes.clusters) < 2:
         return ""
     groups = [f"{name} ({some(part.index, 5)})" for name, part in names.groupby(names, sort=False)]
-    alone = ranked(results).index.intersection(results.programmes.clusters.index.difference(names.index))
+    table = ranked(results)
+    hits = table.index[table["is_hit"]]
+    is_placed = hits.isin(results.programmes.clusters.index)
+    alone = hits[is_placed & ~hits.isin(names.index)]
+    unplaced = f" Too weak to place{named(hits[~is_placed], 8)}." * (not is_placed.all())
     together = (
         f"Hits that act alike{named(groups, _NAMED_CLUSTERS, '; ')}." if groups else "No two hits act alike."
     )
-    return together + f" Like no other{named(alone)}." * bool(groups and len(alone))
+    return together + f" Like no other{named(alone)}." * bool(groups and len(alone)) + unplaced
 
 
 def _programmes(results: Results) -> str:
@@ -153,11 +178,15 @@ def _comparison(results: Results) -> str:
 def _guides(results: Results) -> str:
     if results.guides is None:
         return ""
-    verdicts = results.guides.guides["verdict"]
-    counts = verdicts[verdicts != CONTROL_GUIDE].value_counts()
+    guides = results.guides.guides[results.guides.guides["verdict"] != CONTROL_GUIDE]
+    counts = guides["verdict"].value_counts()
     counts = counts.sort_index(key=lambda names: names != PHENOTYPE, kind="stable")
     parts = "; ".join(f"{verdict}: {n:,}" for verdict, n in counts.items())
-    return f"{counted(counts.sum(), 'guide')}, read as {results.guides.modality}. {parts.capitalize()}."
+    if (guides["guide"].astype(str) == guides["perturbation"].astype(str)).all():
+        subject = f"{counted(len(guides), 'perturbation')} with no named guides"
+    else:
+        subject = counted(len(guides), "guide")
+    return f"{subject}, read as {results.guides.modality}. {parts.capitalize()}."
 
 
 def _proteins(results: Results) -> str:
@@ -167,7 +196,7 @@ def _proteins(results: Results) -> str:
     parts = [
         f"{row.protein}{arrow(row.log2_fold_change)} by {row.perturbation}" for row in moved.itertuples()
     ]
-    return f"{counted(len(parts), 'change')} in a protein{named(parts, 4)}."
+    return f"{counted(len(parts), 'change')} in a protein, adjusted over the whole screen{named(parts, 4)}."
 
 
 def _pairs(results: Results) -> str:

@@ -92,10 +92,15 @@ def _self_check(results: Results) -> str:
     kind = "control guides" if (check["kind"] == CONTROL_GUIDE).all() else "sets of controls"
     n_hits, n_with_genes = _false_calls(check)
     return (
-        f"Self-check: {len(check):,} {kind} were tested like targets. {n_hits:,} had p under 0.05, where "
-        f"chance would give {_LEVEL * len(check):.1f} on average, and {n_with_genes:,} had a changed gene, "
-        f"where it would give up to {results.fdr * len(check):.1f}."
+        f"Self-check: {len(check):,} {kind} were tested like targets. {n_hits:,} had p under 0.05 (chance "
+        f"gives 0 to {_most_by_chance(len(check), _LEVEL):,}), and {n_with_genes:,} had a changed gene "
+        f"(chance gives 0 to {_most_by_chance(len(check), results.fdr):,})."
     )
+
+
+def _most_by_chance(n_tests: int, rate: float) -> int:
+    """Return the most false calls with which the self-check passes."""
+    return int(stats.binom.isf(_ALARM, n_tests, rate))
 
 
 def _false_calls(check: pd.DataFrame) -> tuple[int, int]:
@@ -107,7 +112,7 @@ def _too_many_false_calls(results: Results) -> bool:
         return False
     kept = results.self_check[~results.self_check["excluded"].astype(bool)]
     calls = zip(_false_calls(kept), (_LEVEL, results.fdr), strict=True)
-    return any(stats.binom.sf(n - 1, len(kept), rate) < _ALARM for n, rate in calls)
+    return any(n > _most_by_chance(len(kept), rate) for n, rate in calls)
 
 
 def _own_gene_counts(results: Results) -> tuple[int, int]:

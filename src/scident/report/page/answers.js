@@ -4,6 +4,13 @@ const isFound = (table, row) => ["up", "down"].includes(table.get("result", row)
 
 const outcome = (status) => `${status[0].toUpperCase()}${status.slice(1)}. ${meaning(status) ?? ""}`;
 
+// A target is tested on all genes together, and then on each. The two can differ.
+function disagreement(status, nChanged) {
+  if (status === "hit" && !nChanged) return " The change shows in all genes together, and in no single one.";
+  if (status === "no effect found" && nChanged) return " Take those as leads: all genes together show no change.";
+  return "";
+}
+
 function targetAnswer(row, rows) {
   const targets = tables.targets;
   if (row === undefined) {
@@ -12,7 +19,7 @@ function targetAnswer(row, rows) {
   const opening = outcome(targets.get("status", row));
   const [tested, up, down] = ["n_tested", "n_up", "n_down"].map((column) => targets.get(column, row));
   if (!tested) return opening;
-  const genes = `${opening} Of ${counted(tested, "tested gene")}, ${integer(up)} rose and ${integer(down)} fell.`;
+  const genes = `${opening} Of ${counted(tested, "tested gene")}, ${integer(up)} rose and ${integer(down)} fell.${disagreement(targets.get("status", row), up + down)}`;
   const own = targets.columns.find((column) => column.name === "own_log2_fold_change");
   if (!own) return genes;
   const change = cellText(targets, own, row);

@@ -1,6 +1,7 @@
 // All that the report knows of one name: a sentence, figures, and its rows of every table.
 
 const SIMILAR_NAMES = 15;
+const LISTED_NAMES = 50;
 // The table with a row for each name of a kind, and the other tables in the order of their interest.
 const HOMES = { target: "targets", gene: "measured", programme: "programmes", cluster: "clusters" };
 const ORDER = [
@@ -27,7 +28,8 @@ function rowsOf(table, kind, name) {
   return rows.sort((a, b) => size(b) - size(a));
 }
 
-function article({ kind, name }) {
+// A name's row in its own table, and its rows of the others.
+function gathered(kind, name) {
   const home = tables[HOMES[kind]];
   const [row] = home ? rowsOf(home, kind, name) : [];
   const rows = {};
@@ -35,6 +37,12 @@ function article({ kind, name }) {
     const found = table !== home && subjectColumn(table, kind) ? rowsOf(table, kind, name) : [];
     if (found.length) rows[table.name] = found;
   }
+  return [row, rows];
+}
+
+function article({ kind, name }) {
+  const home = tables[HOMES[kind]];
+  const [row, rows] = gathered(kind, name);
   const said = [subjectColumn(home, kind), "status", "n_tested", "n_up", "n_down", "n_drugs", "n_drugs_tested", "n_in_groups", "largest_log2_fold_change", "largest_perturbation", "own_log2_fold_change"];
   const views = Object.entries(rows).map(([each, own]) =>
     tableView(tables[each], own, { without: subjectColumn(tables[each], kind), subject: name }),
@@ -57,6 +65,24 @@ function nothingFound(text) {
   return html("p", { class: "box answer" }, `${gene} named “${text}”, and no target or guide has that name. A gene may go by another symbol.`);
 }
 
+// A list that was pasted gets a line for each name. A text in which nothing is known is taken for one name.
+function listed(text) {
+  const parts = [...new Set(text.split(/[,;\t]/).flatMap((part) => (exactly(part).length ? [part.trim()] : part.split(/\s+/))))].filter(Boolean);
+  const answers = parts.slice(0, LISTED_NAMES).map((part) => [part, exactly(part)]);
+  if (!answers.some(([, found]) => found.length)) return null;
+  const lines = answers.flatMap(([part, found]) =>
+    found.length
+      ? found.map(({ kind, name }) => [link(kind, name, `${name} (${kind})`), ANSWERS[kind](...gathered(kind, name))])
+      : [[part, contents.knowsAllGenes ? "Not measured, and no target." : "Not tested, and no target."]],
+  );
+  return html(
+    "section",
+    { id: "listed" },
+    html("dl", { class: "pairs" }, lines.flatMap(([name, answer]) => [html("dt", {}, name), html("dd", {}, answer)])),
+    parts.length > LISTED_NAMES && html("p", { class: "note" }, `These are the first ${LISTED_NAMES} of ${integer(parts.length)} names.`),
+  );
+}
+
 // With a kind, the text is the very name of a link. Otherwise it is what was typed.
 function lookup(text, kind) {
   const { exact, others } = search(text);
@@ -73,7 +99,7 @@ function lookup(text, kind) {
   );
   return [
     html("p", { class: "names" }, html("a", { href: "#top", class: "more" }, "← The whole report"), links(namesakes)),
-    !shown.length && nothingFound(text.trim()),
+    !shown.length && (listed(text) ?? nothingFound(text.trim())),
     similar.length > 0 && more,
     ...shown.map(article),
   ].filter(Boolean);

@@ -18,6 +18,7 @@ const names = [
   entries("protein", tables.proteins, "protein"),
   entries("programme", tables.programmes, "programme"),
   entries("cluster", tables.clusters, "cluster_name"),
+  entries("target", tables.guides, "perturbation"),
   entries("target", tables.guides, "perturbation", "guide"),
   entries("gene", tables.measured, "gene", "gene_id"),
 ].flat();
@@ -31,11 +32,16 @@ function distinct(found) {
   return found.filter((entry) => !seen.has(identity(entry)) && seen.add(identity(entry)));
 }
 
+function exactly(text) {
+  const wanted = folded(text);
+  return distinct(names.filter(({ key }) => key === wanted));
+}
+
 // The names that are the text, and the others that hold it: first those that start with it.
 function search(text) {
   const wanted = folded(text);
   const holding = names.filter(({ key }) => key.includes(wanted));
-  const exact = distinct(holding.filter(({ key }) => key === wanted));
+  const exact = exactly(text);
   const starting = holding.filter(({ key }) => key.startsWith(wanted));
   const others = distinct([...exact, ...starting, ...holding]).slice(exact.length);
   return { exact, others };
