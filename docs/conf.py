@@ -2,7 +2,7 @@
 
 project = "scident"
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
-exclude_patterns = ["_build", "**/.ipynb_checkpoints"]
+exclude_patterns = ["_build", "jupyter_execute"]  # myst-nb writes the second beside the built site
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 nb_execution_mode = "off"  # the tutorials hold their outputs: see tutorials/refresh.py
