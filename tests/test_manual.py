@@ -82,7 +82,9 @@ def written(tmp_path_factory):
         progress=False,
     )
     design = DESIGN(dose_key="dose", replicate_key="well", size_factor_key="size")
-    doses = scident.analyse(dose_study(), design, train=False, progress=False)
+    study = dose_study()
+    study.obs["line"] = np.resize(["a", "b"], study.n_obs)
+    doses = scident.analyse(study, design, groupby="line", train=False, progress=False)
     tables = {}
     for results in (doses, screen):
         folder = tmp_path_factory.mktemp("results")
@@ -96,7 +98,7 @@ def test_the_reference_has_exactly_the_columns_that_runs_write(written):
     found = {
         name: {PROGRAMME.sub("salient_1", column) for column in table} for name, table in written.items()
     }
-    found["genes_by_group.csv"].add("log2_fold_change_mix")  # only if the mix changes within a group
+    found["genes_by_group.csv"] |= {"log2_fold_change_mix", "qvalue_pooled"}  # if a group's mix changes
     assert documented_columns() == found
 
 

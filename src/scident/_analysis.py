@@ -26,6 +26,7 @@ from scident.io._gene_sets import GeneSets, read_gene_sets
 from scident.report import Results
 from scident.tl._activities import activities_by_group
 from scident.tl._comparison import FrameSource, read_frame, shared_genes
+from scident.tl._dose_response import drugs_by_group
 from scident.tl._enrichment import over_representation, require_matches
 from scident.tl._genes import KEPT_FDR, gene_table
 from scident.tl._groups import Groups
@@ -274,7 +275,8 @@ def _with_activities(results: Results, adata: AnnData, engine: Engine, groups: G
         results = replace(results, activities_by_group=activities_by_group(groups, factors))
     if engine.design.dose_key is not None:
         doses = tl.dose_response(adata, engine, programmes=found or False, fdr=results.fdr)
-        results = replace(results, doses=doses)
+        by_group = None if groups is None else drugs_by_group(adata, groups, results.fdr)
+        results = replace(results, doses=doses, drugs_by_group=by_group)
     return results
 
 

@@ -2,13 +2,14 @@
 
 from functools import partial
 
+import anndata
 import numpy as np
 import pandas as pd
 import pytest
 from anndata import AnnData
 from support import quick_model
 
-from scident import Design, cli, tl
+from scident import Design, analyse, cli, tl
 from scident._frame import Frame, means_on_curves
 from scident.model import MOCOcVAE
 
@@ -220,3 +221,13 @@ def test_the_command_takes_the_cells_at_dose_zero_as_controls(tmp_path):
     cli.run([tmp_path / "cells.h5ad"], out=tmp_path / "out", no_model=True, **keys)
     hits = pd.read_csv(tmp_path / "out" / "hits.csv").set_index("perturbation")
     assert hits.loc[["A@1", "A@10"], "status"].tolist() == ["hit", "hit"]
+
+
+def test_lines_that_differ_in_potency_each_get_their_ec50():
+    lines = {"a": 0.1, "b": 3}
+    parts = {name: study(plate(["drug"], 2, 4), {"drug": ec50}) for name, ec50 in lines.items()}
+    adata = anndata.concat(parts, label="line", index_unique="-")
+    results = analyse(adata, DESIGN(), groupby="line", train=False, progress=False)
+    found = results.drugs_by_group.set_index("group")["ec50"]
+    assert found.to_dict() == pytest.approx(lines, rel=0.4)
+    assert "drug in b (EC50" in results.summary()

@@ -15,13 +15,14 @@ from scident._screen import Layout, Matching, Reference, combinations, dense, me
 from ._abundance_cells import NO_INFORMATION, KindCounts, Odds, predicted_shares
 from ._abundance_units import ReplicateCounts, guide_posterior, widen
 from ._guide_level import MIN_GUIDES
-from ._tails import simes, two_sided
+from ._tails import qvalues, simes, two_sided
 
 # A kind that differs from the others at this level is no longer used to measure them by.
 _STEADY_LEVEL = 0.02
 # With fewer guides than this, their number in a cell says more about which they are than about the cell.
 _MANY_GUIDES = 20
 _BINS_PER_DOUBLING = 4
+_ACTIVE_LEVEL = 0.05
 
 
 class MixTests(NamedTuple):
@@ -61,10 +62,24 @@ class MixTests(NamedTuple):
 
 def mix_tests(layout: Layout, kind: np.ndarray) -> MixTests:
     """Test the share of each kind in each target. ``kind`` numbers the layout's cells; -1 leaves one out."""
+    counted = np.ones(len(layout.guides), bool)
+    tests = _tests(layout, kind, counted)
+    # Among cells with so many guides, those of an active target would crowd out the guide that is tested.
+    if _counts_guides(layout) and (active := qvalues(tests.any_kind) <= _ACTIVE_LEVEL).any():
+        return _tests(layout, kind, ~layout.guides["perturbation"].isin(layout.targets[active]).to_numpy())
+    return tests
+
+
+def _counts_guides(layout: Layout) -> bool:
+    return layout.moi == "high" and len(layout.guides) >= _MANY_GUIDES
+
+
+def _tests(layout: Layout, kind: np.ndarray, counted: np.ndarray) -> MixTests:
+    """At high MOI, cells are compared with those that have as many of the ``counted`` guides."""
     unmixing = layout.unmixing
     kinds = membership(kind, kind.max() + 1).T.tocsr()
     kind = np.where(layout.terms().weight > 0, kind, -1)
-    layout = _comparable(layout, kind >= 0)
+    layout = _comparable(layout, kind >= 0, counted)
     member = _within(layout.assignment.T, kind >= 0)
     status = layout.compare(member, unmixing.diagonal())["status"].to_numpy()
     tested = np.flatnonzero(status == OK)
@@ -133,13 +148,13 @@ def _within(member: sparse.spmatrix, cells: np.ndarray) -> sparse.csr_matrix:
     return member
 
 
-def _comparable(layout: Layout, kept: np.ndarray) -> Layout:
+def _comparable(layout: Layout, kept: np.ndarray, counted: np.ndarray) -> Layout:
     """Return the layout with only the kept cells in its reference, and with the strata that a mix needs."""
     layout = copy(layout)
     layout.reference = layout.reference & kept
     # A kind that takes up more guides, or in which more are detected, would seem to grow under each of them.
-    if layout.moi == "high" and len(layout.guides) >= _MANY_GUIDES:
-        n_guides = layout.guide_assignment.getnnz(axis=1)
+    if _counts_guides(layout):
+        n_guides = layout.guide_assignment @ counted
         bins = np.round(_BINS_PER_DOUBLING * np.log2(1 + n_guides)).astype(int)
         layout.stratum = combinations(len(bins), layout.stratum, bins)
     return layout

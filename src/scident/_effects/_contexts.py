@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 from ._tails import MIN_PVALUE, qvalues, simes
 
@@ -17,8 +17,9 @@ if TYPE_CHECKING:
 _MIN_COUNTS = 5
 # Size factors are not known so well that log fold changes this close could be told apart.
 _RESOLUTION = 0.03
-# Each variance is itself an estimate, with about these degrees of freedom.
-_VARIANCE_DF = 60
+# A variance between cells has about these degrees of freedom. Other genes add the second to replicates'.
+_MAX_DF = 60
+_PRIOR_DF = 10
 _POOLING_STEPS = 3
 _RESPONDING_LEVEL = 0.05
 # No gene weighs more in a strength than one with this variance.
@@ -41,16 +42,22 @@ class Differences(NamedTuple):
     strength: np.ndarray
 
 
-def heterogeneity(change: np.ndarray, variance: np.ndarray) -> np.ndarray:
+def heterogeneity(change: np.ndarray, variance: np.ndarray, df: np.ndarray | float = np.inf) -> np.ndarray:
     """Return the p-value of Cochran's Q for each column of groups' estimates. NaN is left out.
+
+    Variances are estimates, with ``df`` degrees of freedom. So each deviation is first turned from Student's
+    t into the normal deviate that is as rare.
 
     >>> heterogeneity(np.array([[0.0, 0.0], [0.0, np.nan]]), np.ones((2, 2))).tolist()
     [1.0, nan]
     """
     weight = np.nan_to_num(np.isfinite(change) / variance)
-    df = np.count_nonzero(weight, axis=0) - 1
-    q = np.nansum(weight * np.square(change - _pooled(change, variance)), axis=0)
-    return np.maximum(stats.f.sf(q / np.maximum(df, 1), df, _VARIANCE_DF * np.sqrt(np.abs(df))), MIN_PVALUE)
+    # A group is part of the mean that it deviates from.
+    own = np.maximum(1 - weight / np.maximum(weight.sum(axis=0), 1e-30), 1e-12)
+    deviation = np.nan_to_num(np.abs(change - _pooled(change, variance)) * np.sqrt(weight / own))
+    normal = special.ndtri(np.maximum(special.stdtr(np.minimum(df, _MAX_DF), -deviation), MIN_PVALUE))
+    q = (own * np.square(normal)).sum(axis=0)
+    return np.maximum(stats.chi2.sf(q, np.count_nonzero(weight, axis=0) - 1), MIN_PVALUE)
 
 
 def _pooled(change: np.ndarray, variance: np.ndarray) -> np.ndarray:
@@ -62,8 +69,10 @@ def differences(engines: list[Engine | None], targets: Iterable[str], n_genes: i
     """Compare each target's fold changes between the groups that these engines test."""
     for target in targets:
         values = np.full((7, len(engines), n_genes), np.nan)
+        df = np.full((len(engines), 1), np.inf)
         for group, engine in enumerate(engines):
             if engine is not None and (row := engine.row(target)) is not None:
+                df[group] = engine.df[engine.table.index.get_loc(target)] + _PRIOR_DF
                 tests = engine.genes
                 cells = tests.cells
                 values[:, group, engine.columns] = [
@@ -75,7 +84,7 @@ def differences(engines: list[Engine | None], targets: Iterable[str], n_genes: i
                     cells.count_step[row],
                     cells.reference_variance[row],
                 ]
-        yield _compare(*values)
+        yield _compare(df, *values)
 
 
 def _deviance_factor(log_ratio: np.ndarray) -> np.ndarray:
@@ -85,6 +94,7 @@ def _deviance_factor(log_ratio: np.ndarray) -> np.ndarray:
 
 
 def _compare(
+    df: np.ndarray,
     change: np.ndarray,
     variance: np.ndarray,
     qvalue: np.ndarray,
@@ -101,7 +111,7 @@ def _compare(
         n_expected = baseline * np.exp(common) / (step + 1e-30) + 1e-30
         under_null = apart_from_counting + _deviance_factor(change - common) / n_expected
     measured = (n_expected >= _MIN_COUNTS) & (reference_variance <= 1 / _MIN_COUNTS)
-    by_gene = heterogeneity(np.where(measured, change, np.nan), under_null)
+    by_gene = heterogeneity(np.where(measured, change, np.nan), under_null, df)
 
     tested = np.isfinite(change).any(axis=1)
     strength = np.full(len(change), np.nan)

@@ -21,7 +21,7 @@ from ._genes import GeneTest, GeneTests, GuideNoise, compare_cells, variance_gri
 from ._guide_level import MIN_GUIDES, GuideVariance
 from ._kinds import Kinds
 from ._mixtures import any_gene_pvalue, averaged_pvalues
-from ._tails import simes
+from ._tails import qvalues, simes
 
 # A control guide leaves the reference if it differs at this level, after Bonferroni's correction.
 _OUTLIER_LEVEL = 0.01
@@ -130,6 +130,14 @@ class Engine:
         declared = self.kinds.mixed & self.kinds.annotated & self.tested
         return np.any([declared, *(engine.tested for engine in self._within)], axis=0)
 
+    @cached_property
+    def df(self) -> np.ndarray:
+        """Each target's degrees of freedom between replicates; infinite if there are none."""
+        screen = self.screen
+        if screen.replicates is None:
+            return np.full(len(self.table), np.inf)
+        return np.maximum(screen.replicates.samples(screen.assignment.T.tocsr(), screen.reference).df, 1)
+
     @property
     def unit(self) -> str:
         """What a test takes to vary independently."""
@@ -216,16 +224,32 @@ class Engine:
         test = GeneTest(screen, member[used], self.columns, noise, self._background, unmixing[used][:, used])
         return test, np.searchsorted(used, rows)
 
-    @cached_property
+    @property
     def genes(self) -> GeneTests:
         """Every gene in each target that can be tested."""
-        if (engine := self._stand_in) is not None:
-            return engine.genes
+        return self._gene_tests[0]
+
+    @property
+    def pooled(self) -> dict[int, np.ndarray]:
+        """By the position of each target that is compared within found kinds: its q-values without them."""
+        return self._gene_tests[1] if self._within else {}
+
+    @cached_property
+    def _gene_tests(self) -> tuple[GeneTests, dict[int, np.ndarray]]:
         screen = self.screen
-        tests = self.test_genes(screen.assignment.T.tocsr(), screen.unmixing, np.flatnonzero(self.tested))
+        positions = np.flatnonzero(self.tested)
+        tests = self.test_genes(screen.assignment.T.tocsr(), screen.unmixing, positions)
+        pooled: dict[int, np.ndarray] = {}
         for engine in self._within:
-            tests.put(engine.tested[self.tested], engine.genes)
-        return tests
+            rows = engine.tested[self.tested]
+            pooled |= {positions[row]: qvalues(tests.pvalue[row]) for row in np.flatnonzero(rows)}
+            tests.put(rows, engine.genes)
+        return tests, pooled
+
+    def screen_for(self, targets: np.ndarray) -> Screen:
+        """Return the screen in whose strata these targets, such as a drug's doses, are compared together."""
+        used = [engine.screen for engine in self._within if engine.tested[targets].any()]
+        return used[-1] if used and not self.kinds.converted[targets].any() else self.screen
 
     @cached_property
     def distances(self) -> DistanceTest:
@@ -254,9 +278,12 @@ class Engine:
         return table
 
     def _join(self, distances: pd.DataFrame, genes: GeneTests) -> pd.DataFrame:
-        """Make one p-value of the distances' and the genes'. Distances know cells and guides only."""
+        """Make one p-value of the distances' and the genes'.
+
+        Distances know cells and guides only. They would also add up what states leave of a change of mix.
+        """
         table = distances.drop(columns=["all_genes", "shared_axes"])
-        if self.screen.replicates is not None:
+        if self.screen.replicates is not None or self._only is not None:
             return table.assign(pvalue=genes.any_gene)
         return table.assign(pvalue=simes(np.c_[distances[["all_genes", "shared_axes"]], genes.any_gene]))
 

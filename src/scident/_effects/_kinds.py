@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cached_property
 
 import numpy as np
@@ -18,14 +19,17 @@ _SAMPLE_CELLS = 4000
 _MARKERS = 3
 # A column names the kinds if it holds this share of their information. Replicates are no kinds of cell.
 _ANNOTATES = 0.5
+_ANNOTATION_NAMES = re.compile(r"(?i)cell.?(type|state)|cluster|leiden|louvain|annotation|lineage")
 # A target is compared within kinds if its mix differs at this level, or at this false discovery rate.
 _MIXED_LEVEL = 0.01
 _MIXED_FDR = 0.05
 # Cells are unlike any control if their squared distance from the nearest state is this many times the usual.
 _UNLIKE = 1.5
-# So many of a target's cells, in kinds that it has this many times as often, may be cells that responded.
-_CONVERTED_SHARE = 0.25
-_CONVERTED_RATIO = 5
+# One cell is so if its distance is this many times that, which this share of a target may be by chance.
+_STRANGE = 4
+_STRANGE_SHARE = 0.05
+# Cells of a kind that a target has this many times as often as the reference may be cells that responded.
+_CONVERTED_RATIO = 4
 
 
 class Kinds:
@@ -48,9 +52,28 @@ class Kinds:
         self.names = pd.Categorical.from_codes(0 * screen.stratum, ["all cells"])
         self._state = 0 * screen.stratum
         self._unlike = np.zeros(len(screen.targets), bool)
-        # At high MOI the reference holds perturbed cells, whose responses could pass for kinds.
-        has_controls = States.can_fit(screen.control.sum(), len(screen.common))
-        reference = screen.reference & (screen.size > 0) & (screen.control | (not has_controls))
+        self._strange = self._unlike
+        self._find(screen)
+        if (key := self._annotation()) is not None:
+            self.annotated = True
+            self.names = screen.factors[key]
+            self.layout = screen.regrouped(without=key)
+
+    def _annotation(self) -> str | None:
+        """Return the categorical covariate whose name says that it holds the kinds, or whose labels do."""
+        screen = self._screen
+        keys = screen.design.categorical_covariate_keys
+        kind = self.names.codes[screen.reference]
+        shares = [
+            _information(kind, screen.factors[key].codes[screen.reference])
+            + bool(_ANNOTATION_NAMES.search(key))
+            for key in keys
+        ]
+        return keys[np.argmax(shares)] if max(shares, default=0) > _ANNOTATES else None
+
+    def _find(self, screen: Screen) -> None:
+        # At high MOI the reference holds perturbed cells, whose responses would pass for kinds.
+        reference = screen.reference & screen.control & (screen.size > 0)
         sampled = reference & (np.cumsum(reference) <= _SAMPLE_CELLS)
         if screen.design.continuous or not States.can_fit(sampled.sum(), len(screen.common)):
             return
@@ -71,16 +94,17 @@ class Kinds:
             return
         usual = pd.Series(distance[reference]).groupby(self._state[reference]).median()
         usual = usual.reindex(self._state).to_numpy()
-        ratio = pd.Series(distance / np.maximum(usual, 1e-12)).groupby(screen.target).median()
-        self._unlike = ratio.reindex(range(len(screen.targets))).to_numpy() > _UNLIKE
+        ratio = distance / np.maximum(usual, 1e-12)
+        carried = screen.assignment.T
+        n_cells = np.maximum(carried @ np.ones(len(ratio)), 1)
+        self._unlike = carried @ (ratio > _UNLIKE) / n_cells > 0.5
+        strange = ratio > _STRANGE
+        self._strange = ~self._unlike & (
+            carried @ strange / n_cells > strange[reference].mean() + _STRANGE_SHARE
+        )
         kind = states.follow(scores, np.where(np.r_[self._unlike, False][screen.target], screen.target, -1))
-        if (key := _annotation(screen, kind, sampled)) is not None:
-            self.annotated = True
-            self.names = screen.factors[key]
-            self.layout = screen.regrouped(without=key)
-        else:
-            names = _names(sample, kind[sampled], states.kind.max() + 1, screen.genes[screen.common])
-            self.names = pd.Categorical.from_codes(kind, names)
+        names = _names(sample, kind[sampled], states.kind.max() + 1, screen.genes[screen.common])
+        self.names = pd.Categorical.from_codes(kind, names)
 
     @cached_property
     def tests(self) -> MixTests | None:
@@ -101,11 +125,11 @@ class Kinds:
 
     @cached_property
     def converted(self) -> np.ndarray:
-        """Marks those that fill a kind which is rare in the reference, as cells that responded would too."""
+        """Marks those that fill a kind that is rare in the reference or absent, as responders would too."""
         if self.tests is None or self.annotated:
             return np.zeros_like(self.mixed)
         filled = self.tests.share > _CONVERTED_RATIO * self.tests.share_control
-        return self.mixed & ((self.tests.share * filled).sum(axis=1) > _CONVERTED_SHARE)
+        return self.mixed & ((filled & (self.tests.pvalue < _MIXED_LEVEL)).any(axis=1) | self._strange)
 
     def strata(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """Return masks of the targets to compare within further strata, each with the cells' codes.
@@ -143,13 +167,6 @@ class Kinds:
 def _information(kind: np.ndarray, codes: np.ndarray) -> float:
     """Return the share of the kinds' entropy that some codes explain."""
     return homogeneity_score(kind, codes) if np.ptp(kind) else 0.0
-
-
-def _annotation(screen: Screen, kind: np.ndarray, sampled: np.ndarray) -> str | None:
-    """Return the categorical covariate that says most about the kinds, if it says enough."""
-    keys = screen.design.categorical_covariate_keys
-    shares = [_information(kind[sampled], screen.factors[key].codes[sampled]) for key in keys]
-    return keys[np.argmax(shares)] if max(shares, default=0) > _ANNOTATES else None
 
 
 def _names(sample: sparse.csr_matrix, kind: np.ndarray, n_kinds: int, genes: pd.Index) -> list[str]:

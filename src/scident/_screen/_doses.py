@@ -26,6 +26,7 @@ _NO_DOSE = re.compile(r"veh|none|pbs|water|h2o|medium|media|etoh|ethanol|saline|
 _DASHES = ("-", "\N{EN DASH}", "\N{EM DASH}")
 _PREFIXES = {"f": 1e-15, "p": 1e-12, "n": 1e-9, "u": 1e-6, "m": 1e-3, "": 1.0, "k": 1e3}
 _AMOUNT = re.compile(r"(?P<prefix>[fpnumk]|mc|)(?P<what>m|mol|g|i?u|gy)(?:/(?P<per>[numd]?l|kg))?")
+_SPELLED = {"molar": "m", "millimolar": "mm", "micromolar": "um", "nanomolar": "nm", "picomolar": "pm"}
 _IN_MILLILITRES = {"nl": 1e-6, "ul": 1e-3, "ml": 1.0, "dl": 1e2, "l": 1e3}
 # The units that labels write with a prefix.
 _SCALED = ("M", "g/ml", "g/kg", "g", "mol")
@@ -44,6 +45,8 @@ class Dose(NamedTuple):
     @staticmethod
     def read(text: str) -> Dose:
         """Read a dose, or raise an error that says what is wrong with it."""
+        if re.search(r"\d\s*M[Ii]?U\b", text):
+            raise ValueError("its M may mean milli or mega. Write mU, or the number of units")
         plain = unicodedata.normalize("NFKC", text).casefold().replace("\N{GREEK SMALL LETTER MU}", "u")
         if _NO_DOSE.fullmatch(plain) or looks_like_control(plain):
             return Dose(0.0)
@@ -91,6 +94,7 @@ def _decimal(number: str) -> str:
 
 def _base_unit(unit: str) -> tuple[float, str]:
     """Return a unit's size in its kind's base unit, and that. A unit that is not known is its own kind."""
+    unit = _SPELLED.get(unit, unit)
     if (found := _AMOUNT.fullmatch(unit)) is None:
         return 1.0, unit
     size = _PREFIXES[found["prefix"].replace("mc", "u")]

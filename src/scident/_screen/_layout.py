@@ -46,6 +46,8 @@ def factor(adata: AnnData, design: Design, key: str, rows: np.ndarray) -> pd.Cat
 
 def group_labels(adata: AnnData, design: Design, key: str) -> pd.Categorical:
     """Return every cell's group, such as its cell type, in the column's own order. A cell may have none."""
+    if not isinstance(key, str):
+        raise TypeError(f"groupby={key!r} is not the name of one column. Join several into one first.")
     column = obs_column(adata, "groupby", key)
     if key in (design.perturbation_key, design.guide_key):
         raise ValueError(

@@ -242,6 +242,10 @@ def _doses(results: Results) -> str:
     parts = [f"{row.perturbation} ({_potency(row)})" for row in changed(drugs, results.fdr).itertuples()]
     untested = drugs[drugs["pvalue"].isna()].groupby("status", observed=True)["perturbation"]
     share = f"{len(parts):,} of {counted(drugs['pvalue'].count(), 'tested drug')}"
+    # The curve of pooled groups may fit none of them.
+    if results.drugs_by_group is not None:
+        rows = changed(results.drugs_by_group, results.fdr).itertuples()
+        parts = [f"{row.perturbation} in {row.group} ({_potency(row)})" for row in rows] or parts
     reasons = "".join(f" No test ({status}) for {some(names, 4)}." for status, names in untested)
     return f"Expression followed the dose for {share}{named(parts, 5, '; ')}.{reasons}"
 

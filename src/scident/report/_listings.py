@@ -22,7 +22,15 @@ if TYPE_CHECKING:
 
 _Z = stats.norm.isf(0.025)
 _NAMED_MEMBERS = 12
-_AS_WRITTEN = ("interactions", "comparison", "self_check", "lanes", "left_out", "dose_drugs")
+_AS_WRITTEN = (
+    "interactions",
+    "comparison",
+    "self_check",
+    "lanes",
+    "left_out",
+    "dose_drugs",
+    "dose_drugs_by_group",
+)
 
 
 @dataclass(frozen=True)

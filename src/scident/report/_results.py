@@ -56,6 +56,8 @@ class Results:
         What ``tl.abundance`` returns: whether a perturbation changes the share of each kind of cell.
     doses
         What ``tl.dose_response`` returns, if the design has doses.
+    drugs_by_group
+        Its table of drugs for each ``group``, if there are groups too.
     all_genes
         With over 20 million pairs of a target and a gene, ``genes`` has only the rows that ``tl.genes``
         returns with ``out``. This then stands for all rows, which :meth:`write` puts in ``genes.parquet``.
@@ -91,6 +93,7 @@ class Results:
     activities_by_group: pd.DataFrame | None = None
     abundance: pd.DataFrame | None = None
     doses: DoseResponse | None = None
+    drugs_by_group: pd.DataFrame | None = None
     all_genes: GeneTable | None = None
     assignment: GuideAssignment | None = None
     adata: AnnData | None = None

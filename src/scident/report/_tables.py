@@ -80,6 +80,7 @@ TABLES: dict[str, Callable[[Results], pd.DataFrame | None]] = {
     "programme_activities_by_group": lambda results: flat(results.activities_by_group),
     "abundance": lambda results: flat(results.abundance),
     "dose_drugs": lambda results: results.doses and flat(results.doses.drugs),
+    "dose_drugs_by_group": lambda results: results.drugs_by_group,
     "dose_genes": lambda results: results.doses and flat(results.doses.genes),
     "dose_programmes": lambda results: results.doses and flat(results.doses.programmes),
     "self_check": lambda results: None if results.self_check is None else results.self_check.reset_index(),

@@ -21,11 +21,7 @@ def activity_table(engine: Engine, factors: Factors, *, own: bool) -> pd.DataFra
     tables = (factors.activities, factors.standard_errors) if own else regress(engine, factors.weights)
     targets = engine.table.index
     activity, error = (table.reindex(targets).to_numpy(float).ravel() for table in tables)
-    screen = engine.screen
-    df = np.full(len(targets), np.inf)
-    if screen.replicates is not None:
-        df = np.maximum(screen.replicates.samples(screen.assignment.T.tocsr(), screen.reference).df, 1)
-    margin = np.repeat(stats.t.ppf(0.975, df), factors.weights.shape[1]) * error
+    margin = np.repeat(stats.t.ppf(0.975, engine.df), factors.weights.shape[1]) * error
     columns = {
         "activity": activity,
         "standard_error": error,

@@ -27,6 +27,7 @@ from scident._keys import OK
 from scident._screen import Design
 
 from ._dose_result import DoseResponse
+from ._groups import Groups
 from ._inputs import DesignOrModel, engine_of, given_design, is_model
 from ._programme_result import Programmes
 
@@ -75,7 +76,16 @@ def dose_response(
         )
     study = DoseStudy(screen, engine.columns)
     weights = _weights(adata, model, engine, programmes if len(study.tested) else False)
-    results = {drug: study.analyse(drug, weights.to_numpy(), fdr) for drug in study.tested}
+    studies = {screen: study}
+    results = {}
+    for drug, labels in design.doses(screen.targets).groupby("drug"):
+        if drug in study.tested:
+            # A drug that changed the mix is compared within kinds of cell, as its single doses are.
+            own = engine.screen_for(screen.targets.get_indexer(labels.index))
+            if own not in studies:
+                studies[own] = DoseStudy(own, engine.columns)
+            chosen = studies[own] if drug in studies[own].tested else study
+            results[drug] = chosen.analyse(drug, weights.to_numpy(), fdr)
 
     names = {"together": None, "genes": screen.genes[engine.columns], "programmes": weights.columns}
     tables = {part: _table(results, part, features, study.table) for part, features in names.items()}
@@ -92,6 +102,18 @@ def dose_response(
         programmes=by_programme.rename(columns={"feature": "programme"}) if weights.shape[1] else None,
         points=_joined(points),
     )
+
+
+def drugs_by_group(adata: AnnData, groups: Groups, fdr: float) -> pd.DataFrame:
+    """Return the table of drugs for each group that has doses, since the groups' EC50s may differ."""
+    tables = {
+        name: dose_response(adata, engine, programmes=False, fdr=fdr).drugs
+        for name, engine in groups.engines.items()
+        if not engine.design.doses(engine.screen.targets).empty
+    }
+    table = pd.concat(tables, names=["group"]).reset_index("group")
+    table.insert(0, "perturbation", table.pop("perturbation"))
+    return table.sort_values("perturbation", kind="stable", ignore_index=True)
 
 
 def _drug_table(drugs: pd.DataFrame, tested: pd.DataFrame, genes: pd.DataFrame, fdr: float) -> pd.DataFrame:

@@ -31,6 +31,7 @@ _VALUES = [
     "qvalue_screen",
 ]
 _MIX = "log2_fold_change_mix"
+_POOLED = "qvalue_pooled"
 _BLOCK_PAIRS = 2**18
 # A shortened table keeps so many genes of each target, and all genes of so many targets.
 _LEADING_GENES = 100
@@ -113,6 +114,13 @@ class GeneTable:
             mixed = np.flatnonzero(engine.within_kinds[target])
             row = (np.cumsum(engine.within_kinds) - 1)[target[mixed]]
             table.loc[mixed, _MIX] = self._mix[row, gene[mixed]]
+            table[_POOLED] = np.nan
+            starts = np.searchsorted(target, np.arange(len(engine.table) + 1))
+            column = table.columns.get_loc(_POOLED)
+            for position, qvalue in engine.pooled.items():
+                rows = slice(starts[position], starts[position + 1])
+                if rows.stop > rows.start:
+                    table.iloc[rows, column] = qvalue[gene[rows]]
         table["unit"] = pd.Categorical.from_codes(np.minimum(gene, 0), [engine.unit])
         table["status"] = pd.Categorical(engine.table["status"])[target]
         return table

@@ -97,8 +97,9 @@ def genes(
         Benjamini and Hochberg's adjustment within the target, and over all rows of the table.
     ``unit``, ``status``
         The status is ``ok``, or a reason of :func:`hits` for not testing the target.
-    ``log2_fold_change_mix``
-        Only if a target changed the mix: the fold change that this alone would cause in the pooled cells.
+    ``log2_fold_change_mix``, ``qvalue_pooled``
+        Only if a target changed the mix: the fold change that this alone would cause in the pooled cells, and
+        the ``qvalue`` that the gene has there, if scident found the kinds itself.
 
     With ``groupby``, the rows have a ``group`` too, and a target's ``qvalue`` is adjusted over all its
     groups. ``pvalue_differs`` tests whether the gene's fold change differs between the groups in which it has

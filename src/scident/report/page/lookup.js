@@ -5,7 +5,7 @@ const LISTED_NAMES = 50;
 // The table with a row for each name of a kind, and the other tables in the order of their interest.
 const HOMES = { target: "targets", gene: "measured", programme: "programmes", cluster: "clusters" };
 const ORDER = [
-  "targets", "guides", "interactions", "dose_drugs", "dose_points", "hits_by_group", "dose_genes", "genes", "genes_by_group", "abundance",
+  "targets", "guides", "interactions", "dose_drugs", "dose_drugs_by_group", "dose_points", "hits_by_group", "dose_genes", "genes", "genes_by_group", "abundance",
   "proteins", "target_pathways", "programme_genes", "programme_pathways", "activities", "activities_by_group", "dose_programmes",
   "dose_gene_points",
 ];
