@@ -160,7 +160,8 @@ def test_the_counts_are_never_all_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr("scident._frame._summary._SAMPLE_CELLS", 400)
     monkeypatch.setattr("scident._effects._space._SAMPLE_CELLS", 500)
     monkeypatch.setattr("scident._effects._distance._SAMPLE_CELLS", 500)
-    monkeypatch.setattr("scident._frame._kinds._SAMPLE_CELLS", 500)
+    for module in "_frame._kinds", "_effects._kinds", "_effects._background":
+        monkeypatch.setattr(f"scident.{module}._SAMPLE_CELLS", 500)
     monkeypatch.setattr("scident._effects._null._DRAWS", 100)
     adata = poisson_screen(np.repeat(["a", "b", "c", "control"], 7000), n_genes=400)
     adata.X = sparse.csr_matrix(adata.X)

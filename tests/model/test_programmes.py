@@ -251,11 +251,11 @@ def test_a_strong_treatment_is_found_with_far_more_genes_than_cells():
 
 def test_one_targets_change_of_mix_gives_no_other_target_a_programme():
     labels = np.repeat(["control", "A", "B", "C"], [1000, 500, 300, 300])
-    moved = np.random.default_rng(0).random(len(labels)) < np.where(labels == "A", 0.8, 0.1)
+    moved = np.random.default_rng(0).random(len(labels)) < np.where(labels == "A", 0.8, 0.3)
     effects = np.outer(moved, 1.5 * (np.arange(100) < 15)) - np.outer(labels == "C", np.arange(100) >= 90)
     results = analyse(poisson_screen(labels, effects, 100), DESIGN(), train=False, progress=False)
     np.testing.assert_allclose(results.programmes.activities["activity"], [0, 0, 1], atol=0.1)
-    assert results.hits.loc["A", "status"] == "hit"
+    assert results.hits.loc["A", "status"] == "change of mix"
 
 
 @pytest.mark.parametrize("seed", range(3))

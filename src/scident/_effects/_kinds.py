@@ -10,7 +10,17 @@ import pandas as pd
 from scipy import sparse
 from sklearn.metrics import homogeneity_score
 
-from scident._screen import Layout, Matching, Screen, States, combinations, dense, membership, one_hot
+from scident._screen import (
+    CONVERTED_RATIO,
+    Layout,
+    Matching,
+    Screen,
+    States,
+    combinations,
+    dense,
+    membership,
+    one_hot,
+)
 
 from ._abundance import MixTests, mix_tests
 from ._tails import qvalues
@@ -28,8 +38,6 @@ _UNLIKE = 1.5
 # One cell is so if its distance is this many times that, which this share of a target may be by chance.
 _STRANGE = 4
 _STRANGE_SHARE = 0.05
-# Cells of a kind that a target has this many times as often as the reference may be cells that responded.
-_CONVERTED_RATIO = 4
 
 
 class Kinds:
@@ -128,7 +136,7 @@ class Kinds:
         """Marks those that fill a kind that is rare in the reference or absent, as responders would too."""
         if self.tests is None or self.annotated:
             return np.zeros_like(self.mixed)
-        filled = self.tests.share > _CONVERTED_RATIO * self.tests.share_control
+        filled = self.tests.share > CONVERTED_RATIO * self.tests.share_control
         return self.mixed & ((filled & (self.tests.pvalue < _MIXED_LEVEL)).any(axis=1) | self._strange)
 
     def strata(self) -> list[tuple[np.ndarray, np.ndarray]]:

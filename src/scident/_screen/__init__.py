@@ -10,12 +10,13 @@ from ._loops import arrays
 from ._matching import Matching, Reference
 from ._replicates import Replicates
 from ._screen import CONTINUOUS_STEP, EXPONENTS, Screen
-from ._states import States
+from ._states import CONVERTED_RATIO, States
 from ._stream import Stream, expression
 from ._whitening import Whitening
 
 __all__ = [
     "CONTINUOUS_STEP",
+    "CONVERTED_RATIO",
     "EXPONENTS",
     "CellTable",
     "Design",

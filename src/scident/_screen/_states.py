@@ -15,6 +15,8 @@ from sklearn.utils.extmath import randomized_svd
 
 from ._indicators import dense, membership
 
+# Cells of a kind that a target has this many times as often as the controls may be cells that responded.
+CONVERTED_RATIO = 4
 _MIN_CELLS = 200
 _MIN_GENES = 20
 _GENES = 1000
@@ -61,9 +63,8 @@ class States:
         self.columns = _variable_genes(sample)
         values = dense(sample[:, self.columns].astype(np.float32))
         mean = values.mean(axis=0)
-        origins = (batches.T @ values + _PRIOR_CELLS * mean) / (batches.getnnz(axis=0) + _PRIOR_CELLS)[
-            :, None
-        ]
+        sizes = batches.getnnz(axis=0)[:, None]
+        origins = (batches.T @ values + _PRIOR_CELLS * mean) / (sizes + _PRIOR_CELLS)
         values -= batches @ origins
         scale = (values.var(axis=0) + _VARIANCE_FLOOR) ** -0.5
         axes = scale[:, None] * randomized_svd(values * scale, _AXES, n_iter=3, random_state=0)[2].T
