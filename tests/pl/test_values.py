@@ -74,8 +74,18 @@ def test_the_gene_heat_map_shows_fold_changes_and_marks_the_significant(tables, 
     for (target, gene), value in drawn.unstack().swaplevel().dropna().items():
         assert value == table.loc[(target, gene), "log2_fold_change"]
         assert ((target, gene) in read.dots(ax)) == (table.loc[(target, gene), "qvalue"] <= 0.2)
-    best = genes.loc[genes.groupby("perturbation", observed=True)["pvalue"].idxmin(), "gene"]
-    assert set(read.colours(pl.genes(genes, max_genes=best.nunique()))) == set(best)
+
+
+def test_the_leading_genes_change_much_and_surely_and_each_target_brings_its_own(read):
+    rows = [
+        ("A", "steady", 0.3, 1e-7),
+        ("A", "induced", 6.0, 1e-5),
+        ("A", "rare", 40.0, 0.1),
+        ("B", "own", -0.5, 1e-3),
+    ]
+    table = pd.DataFrame(rows, columns=["perturbation", "gene", "log2_fold_change", "pvalue"])
+    table = table.assign(qvalue=table["pvalue"], standard_error=0.1)
+    assert read.colours(pl.genes(table, max_genes=2)).columns.tolist() == ["induced", "own"]
 
 
 def test_one_target_or_one_gene_has_intervals_and_genes_go_by_identifier_too(tables, read):

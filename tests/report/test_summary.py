@@ -96,3 +96,10 @@ def test_the_self_check_says_how_many_false_calls_pass(clean, n_false, level):
     verdict = replace(clean, self_check=clean.self_check.assign(pvalue=pvalue)).verdict()
     assert f"{n_false} had p under 0.05 (chance gives 0 to 2)" in verdict.checks[0]
     assert verdict.level == level
+
+
+def test_a_large_change_leads_a_slight_one_that_is_a_little_surer(results):
+    genes = results.genes.query("perturbation == 'twin'").head(2)
+    genes = genes.assign(gene=["steady", "induced"], pvalue=[1e-7, 1e-5])
+    genes = genes.assign(log2_fold_change=[-9, 6], log2_fold_change_shrunk=[-0.3, 6])
+    assert replace(results, genes=genes).targets().loc["twin", "leading"] == "induced↑ steady↓"

@@ -15,7 +15,7 @@ from scident._labels import Labels
 from ._marks import NAMES_IN_A_COLUMN, estimates, heat_map, intervals, name_points, zero_line
 from ._panel import HEIGHT, canvas, name_rows, rows_height, title_and_key
 from ._style import BLUE, FOLD_CHANGE, GREY, RED, count, short, with_interval
-from ._tables import flat, named, named_genes, row_names, row_noun, rows_of, wide
+from ._tables import evidence, flat, named, named_genes, prominence, row_names, row_noun, rows_of, wide
 
 _COLUMNS = ("perturbation", "gene", "log2_fold_change", "standard_error", "pvalue", "qvalue")
 _NAMED_GENES = 10
@@ -42,7 +42,8 @@ def genes(
     perturbations
         The targets to draw, in this order. By default, those with the most evidence of a change.
     genes
-        The genes to draw, in this order. By default the targets take turns to bring their most significant.
+        The genes to draw, in this order. By default the targets take turns to bring their leading
+        ones, which have the largest product of -log10 p and the size of the shrunk log2 fold change.
     max_targets, max_genes
         The most rows and genes, where none are named.
     fdr
@@ -56,20 +57,20 @@ def genes(
     table = _gene_table(table)
     wanted = None if genes is None else named_genes(table, genes)
     part = table if wanted is None else table[table["gene"].isin(wanted)]
-    evidence = _evidence(part).groupby(part["perturbation"], observed=True).sum(min_count=1).dropna()
-    targets = evidence.nlargest(max_targets).index.tolist()
+    totals = evidence(part).groupby(part["perturbation"], observed=True).sum(min_count=1).dropna()
+    targets = totals.nlargest(max_targets).index.tolist()
     if perturbations is not None:
-        targets = named("perturbations", perturbations, evidence.index, "the tested targets")
+        targets = named("perturbations", perturbations, totals.index, "the tested targets")
     part = rows_of(part, "perturbation", targets).dropna(subset="gene")
     part = part.assign(row=row_names(part), found=part["qvalue"] <= fdr)
     if perturbations is None:
-        part = part[part["row"].isin(_evidence(part).groupby(part["row"]).sum().nlargest(max_targets).index)]
+        part = part[part["row"].isin(evidence(part).groupby(part["row"]).sum().nlargest(max_targets).index)]
     rows = part["row"].unique()
     part = rows_of(part, "gene", _leading(part, max_genes) if wanted is None else wanted)
     if len(rows) <= 1:
         title = f"{feature.capitalize()}s of {short(rows[0], 60)}" if len(rows) else "No target was tested"
         return _points(ax, part.set_index("gene").rename_axis(feature), title, fdr)
-    shown = count(part["perturbation"].nunique(), len(evidence), "tested targets")
+    shown = count(part["perturbation"].nunique(), len(totals), "tested targets")
     if part["gene"].nunique() == 1:
         title = f"{short(part['gene'].iloc[0])}: {shown}"
         return _points(ax, part.set_index("row").rename_axis(row_noun(part)), title, fdr)
@@ -92,15 +93,11 @@ def _gene_table(table: pd.DataFrame) -> pd.DataFrame:
     return flat(table, "tl.genes", *_COLUMNS)
 
 
-def _evidence(table: pd.DataFrame) -> pd.Series:
-    return -np.log10(table["pvalue"].astype(float).clip(1e-300))
-
-
 def _leading(table: pd.DataFrame, n_genes: int) -> pd.Series:
     """Let the rows take turns to bring their best genes, and put each row's genes side by side."""
     table = table.assign(
         place=pd.factorize(table["row"])[0],
-        turn=table.groupby("row")["pvalue"].rank(method="first"),
+        turn=prominence(table).groupby([table["row"], table["found"]]).rank(method="first", ascending=False),
     )
     best = table.sort_values(["found", "turn", "place"], ascending=[False, True, True])
     return best.drop_duplicates("gene").head(n_genes).sort_values(["place", "log2_fold_change"])["gene"]
@@ -149,7 +146,7 @@ def volcano(
     require_rate(fdr=fdr)
     part = _one_comparison(_gene_table(table), perturbation, group)
     part = estimates(part, "log2_fold_change").sort_values("pvalue", kind="stable")
-    part = part.assign(x=part["value"], y=_evidence(part), name=part["gene"])
+    part = part.assign(x=part["value"], y=evidence(part), name=part["gene"])
     found = part["qvalue"] <= fdr
     up = part["x"] > 0
     labelled = part[found].head(_NAMED_GENES)

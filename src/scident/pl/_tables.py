@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import numpy as np
 import pandas as pd
 
 from scident._arguments import listing
@@ -64,6 +65,20 @@ def row_names(table: pd.DataFrame, column: str = "perturbation") -> pd.Series:
 def row_noun(table: pd.DataFrame) -> str:
     """Say what :func:`row_names` names."""
     return "target and group" if "group" in table else "target"
+
+
+def evidence(tests: pd.DataFrame) -> pd.Series:
+    """Return each test's -log10 p."""
+    return -np.log10(tests["pvalue"].astype(float).clip(1e-300))
+
+
+def prominence(tests: pd.DataFrame) -> pd.Series:
+    """Return what makes a gene a leading one: the size of its shrunk log2 fold change, times -log10 p.
+
+    With few donors, the p-value alone picks small and steady changes. The size alone picks rare genes.
+    """
+    change = tests.get("log2_fold_change_shrunk", tests["log2_fold_change"])
+    return change.astype(float).abs() * evidence(tests)
 
 
 def in_turns(table: pd.DataFrame, by: str, n_rows: int) -> pd.DataFrame:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pandas as pd
 
 from scident._keys import CONTROL_GUIDE, HIT, MIN_SEPARATION
+from scident.pl._tables import prominence
 
 from ._wording import arrow
 
@@ -20,6 +22,7 @@ def target_table(results: Results) -> pd.DataFrame:
     """Return one row per target: the hits from the largest, then the others."""
     table = ranked(results)
     moved = changed(results.genes, results.fdr)
+    moved = moved.iloc[np.argsort(-prominence(moved).to_numpy(), kind="stable")]
     top = moved.groupby("perturbation", observed=True).head(_LEADING_GENES)
     arrows = top["gene"].astype(str) + top["log2_fold_change"].map(arrow).astype(str)
     response = results.responders.targets
