@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,7 @@ _REMAINING_RNA = 0.3
 _ANTIBODIES = ("CD3", "CD4", "CD19", "CD45", "CD71", "CD86")
 
 
-def write_demo_lanes(folder: Path, *, n_cells: int = 5000, seed: int = 0) -> AnnData:
+def write_demo_lanes(folder: str | os.PathLike[str], *, n_cells: int = 5000, seed: int = 0) -> AnnData:
     """Write two lanes of a CRISPRi screen, and return their cells with each one's true guide and target.
 
     Nine targets have three guides each, which knock down the target's own gene. ``ALPHA1_g3`` does nothing.
@@ -74,7 +75,7 @@ def write_demo_lanes(folder: Path, *, n_cells: int = 5000, seed: int = 0) -> Ann
     for lane, rows in zip(LANES, np.array_split(np.arange(n_cells), len(LANES)), strict=True):
         part = cells[rows].copy()
         part.obs_names = random_barcodes(len(rows), rng)
-        write_outs(part, folder / lane)
+        write_outs(part, Path(folder) / lane)
     return cells
 
 
