@@ -44,7 +44,7 @@ def _clear_after_kills(prefix: str) -> None:
     """Remove this machine's folders that hold data, and whose process has ended."""
     for folder in Path(tempfile.gettempdir()).glob(f"{prefix}{'?' * 8}"):
         with suppress(OSError):
-            if any(file.name != _LOCK for file in folder.iterdir()):
+            if not folder.is_symlink() and any(file.name != _LOCK for file in folder.iterdir()):
                 with FileLock(folder / _LOCK, timeout=0):
                     shutil.rmtree(folder, ignore_errors=True)
 

@@ -21,7 +21,9 @@ from scident._effects import Contrasts, leading
 from scident._effects._mixtures import averaged_pvalues
 from scident._screen import _limits
 from scident._screen._store import Store
+from scident.report._listings import listings
 from scident.report._outputs import writers
+from scident.report._packing import pack
 from scident.tl._gene_table import _adjustment
 
 FULL = DESIGN(batch_key="lane", guide_key="guide", continuous_covariate_keys=["stress"])
@@ -226,6 +228,50 @@ def test_a_prepared_screen_refuses_what_it_would_ignore(cells):
         tl.hits(cells[::-1], screen)
     with pytest.raises(ValueError, match="keeps its design"):
         tl.genes(cells, screen, replicate_key="lane")
+    with pytest.raises(ValueError, match="Pass indices to"):
+        tl.abundance(cells, screen, groupby="lane", indices=np.arange(600))
+    with pytest.raises(ValueError, match="var_names has changed"):
+        tl.genes(cells[:, ::-1].copy(), screen)
+    for key in "perturbation", "guide", "lane", "stress":
+        changed = cells.copy()
+        changed.obs[key] = np.roll(changed.obs[key].to_numpy(), 1)
+        with pytest.raises(ValueError, match=f"'{key}'. has changed"):
+            tl.hits(changed, screen)
+
+
+def test_a_prepared_screen_keeps_its_cells_and_counts(cells):
+    adata = cells.copy()
+    adata.obs["perturbation"] = np.where(np.arange(1200) < 3, None, adata.obs["perturbation"])
+    adata.obsm["protein_counts"] = adata.to_df().iloc[:, -60:]
+    some = np.arange(700)
+    hits = tl.hits(adata, FULL, indices=some)
+    proteins = tl.proteins(adata, FULL, indices=some)
+    screen = tl.prepare(adata, FULL, indices=some)
+    adata.X.data[:] = np.log1p(adata.X.data)
+    adata.strings_to_categoricals()
+    assert_same([tl.hits(adata, screen), tl.proteins(adata, screen)], [hits, proteins])
+
+
+def test_scanpys_slot_is_whole_when_listed_genes_go_to_a_file(cells, tmp_path, monkeypatch):
+    monkeypatch.setattr("scident.tl._gene_table._LEADING_GENES", 20)
+    monkeypatch.setattr("scident.tl._gene_table._LEADING_TARGETS", 1)
+    monkeypatch.setattr("scident.tl._scanpy_slot._SLOT_TARGETS", 1)
+    adata = cells.copy()
+    screen = tl.prepare(adata, FULL)
+    # Without the genes that it moves, the strongest target is no longer the first.
+    unmoved = list(adata.var_names[np.arange(150) % 10 > 0])
+    tl.genes(adata, screen, gene_list=unmoved, key_added="whole")
+    tl.genes(adata, screen, gene_list=unmoved, key_added="short", out=tmp_path / "genes.parquet")
+    np.testing.assert_array_equal(adata.uns["short"]["pvals"], adata.uns["whole"]["pvals"])
+
+
+def test_a_machine_that_hides_its_memory_refuses_nothing(monkeypatch):
+    def hidden(*_):
+        raise PermissionError
+
+    for name in "psutil.virtual_memory", "psutil.Process", "shutil.disk_usage":
+        monkeypatch.setattr(name, hidden)
+    _limits.Need(1e15, 1e15).require("A test", "give up")
 
 
 @pytest.mark.parametrize(
@@ -269,6 +315,12 @@ def test_a_run_with_a_long_table_writes_every_gene_and_finds_the_same_pathways(c
     whole = tl.genes(cells, DESIGN(), key_added=None)
     assert len(results.genes) < len(whole)
     pd.testing.assert_frame_equal(results.target_pathways, tl.enrichment(whole, sets))
+    shown = listings(results)
+    for name, key in ("targets", "perturbation"), ("measured", "gene"):
+        counts = shown[name].rows.set_index(key)["n_tested"]
+        assert counts[counts > 0].to_dict() == whole[key].value_counts().to_dict()
+    page = pack({"genes": shown["genes"]}, {"genes": {"qvalue": "p"}}, 0.05)["genes"]
+    assert page["n_left_out"] == (whole["qvalue"] > 0.05).sum()
     files = writers(results, "a screen")
     for name in "genes.parquet", "fold_changes.h5ad":
         files[name](scratch.parent / name)

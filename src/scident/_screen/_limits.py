@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -86,22 +87,30 @@ class Need(NamedTuple):
 
     def require(self, task: str, fix: str) -> None:
         """Refuse at once what would run out of memory or of disk after a long wait."""
-        for cap, (needed, left) in {
-            "this machine has free": (self.memory, _free_memory()),
-            "the memory limit of this job or container leaves": (self.memory, _left_in_cgroups()),
-            "the limit on address space (ulimit -v) leaves": (self.memory + self.mapped, _left_to_address()),
+        for cap, (needed, probe) in {
+            "this machine has free": (self.memory, _free_memory),
+            "the memory limit of this job or container leaves": (self.memory, _left_in_cgroups),
+            "the limit on address space (ulimit -v) leaves": (self.memory + self.mapped, _left_to_address),
         }.items():
-            if needed > left:
+            if needed > (left := _known(probe)):
                 raise ValueError(
                     f"{task} needs about {needed / 1e9:.2f} GB more memory, and {cap} "
                     f"{max(left, 0) / 1e9:.2f} GB. Give the run more, or {fix}."
                 )
         folder = tempfile.gettempdir()
-        if self.scratch > (left := shutil.disk_usage(folder).free):
+        if self.scratch > (left := _known(lambda: shutil.disk_usage(folder).free)):
             raise ValueError(
                 f"{task} needs about {self.scratch / 1e9:.2f} GB of scratch files, and {folder} has "
                 f"{left / 1e9:.2f} GB free. Set the environment variable TMPDIR to a folder with more room."
             )
+
+
+def _known(probe: Callable[[], float]) -> float:
+    """Where the system does not say what is left, as in some sandboxes, nothing is refused."""
+    try:
+        return probe()
+    except (OSError, ValueError, LookupError, psutil.Error):
+        return np.inf
 
 
 def _free_memory() -> float:

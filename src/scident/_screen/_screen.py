@@ -16,6 +16,7 @@ from scipy import sparse
 from scident._counts import count_matrix
 from scident._features import are_proteins, find_genes, gene_mask, gene_symbols
 from scident._keys import MIN_TARGET_CELLS, TARGET_IDS
+from scident._labels import as_list
 from scident._rows import sliceable
 from scident._selection import Cells
 from scident._workers import each, runs
@@ -60,7 +61,7 @@ class RateSums(NamedTuple):
 
 
 class Screen(Layout):
-    """A layout with its counts. Users change an AnnData in place, so a screen serves one call only.
+    """A layout with its counts. It holds a copy of both, which later changes to the AnnData do not reach.
 
     The cells are in an order that their counts set, so that no result depends on the order of the file.
     If they are a part of a ``whole`` screen, their counts are not checked again.
@@ -89,6 +90,7 @@ class Screen(Layout):
     ):
         self._whole = whole
         super().__init__(adata, design, indices, kinds)
+        self._source = _source(adata, design) if whole is None else {}
         self.var = adata.var[gene_mask(adata)]
         self.genes = gene_symbols(self.var)
         listed = zip(adata.uns.get("guide_targets", ()), adata.uns.get(TARGET_IDS, ()), strict=False)
@@ -116,6 +118,15 @@ class Screen(Layout):
         common = _at_least(n_detected, max(MIN_TARGET_CELLS, _COMMON_SHARE * len(self.rows)))
         self.common = np.intersect1d(common, self.by_detection[: room_for_genes(len(self.targets))])
 
+    def require_made_from(self, adata: AnnData) -> None:
+        """Refuse an AnnData whose cells, genes or columns of the design are no longer this screen's."""
+        again = "Run scident.tl.prepare again."
+        if not adata.obs_names.equals(self.cell_names):
+            raise ValueError(f"The screen was prepared from other cells than these. {again}")
+        now = _source(adata, self.design)
+        if changed := [name for name, digest in self._source.items() if now.get(name) != digest]:
+            raise ValueError(f"{changed[0]} has changed since the screen was prepared. {again}")
+
     def _adjust_for_depth(self) -> None:
         """Guides are detected more often in deep cells, so those that lack a target are the shallower."""
         if self.moi == "high" and not self.design.continuous:
@@ -138,7 +149,8 @@ class Screen(Layout):
         n_strata = combinations(len(rows), *codes).max() + 1
         matrix = sliceable(count_matrix(adata, design.layer))
         Need.of_tests(matrix, len(rows), n_targets, n_strata).require(
-            f"Testing {len(rows):,} cells", "take the targets in parts, each with the controls"
+            f"Testing {len(rows):,} cells",
+            "use fewer cores (NUMBA_NUM_THREADS), or take the targets in parts, each with the controls",
         )
         genes = gene_mask(adata)
         columns = None if genes.all() else np.flatnonzero(genes)
@@ -358,6 +370,17 @@ class Screen(Layout):
         sizes[self.rows] = np.where(size > 0, size, 1)
         moments = None if self._cells.moments is None else self._cells.moments[:, columns]
         return replace(self._cells, columns=columns, size=sizes, moments=moments)
+
+
+def _source(adata: AnnData, design: Design) -> dict[str, int]:
+    """Hash the genes' names, and each column that the design names. Text and categories hash alike."""
+    keys = [key for name, value in design.keywords.items() if "_key" in name for key in as_list(value)]
+    columns = {"adata.var_names": adata.var_names}
+    columns |= {f"adata.obs[{key!r}]": adata.obs[key] for key in keys if key in adata.obs}
+    return {
+        name: pd.util.hash_pandas_object(pd.Series(column.array).dropna()).sum()
+        for name, column in columns.items()
+    }
 
 
 def _count_rates(scale: np.ndarray | None, cells: CellTable, rows: np.ndarray) -> sparse.csr_matrix:

@@ -35,10 +35,14 @@ _AS_WRITTEN = (
 
 @dataclass(frozen=True)
 class Listing:
-    """A table's rows, each target's best first. Those not marked as ``found`` may be left out for room."""
+    """A table's rows, each target's best first. Those not marked as ``found`` may be left out for room.
+
+    ``n_absent`` more rows, of which none is found, were left out before.
+    """
 
     rows: pd.DataFrame
     found: np.ndarray | None = None
+    n_absent: int = 0
 
 
 def listings(results: Results) -> dict[str, Listing]:
@@ -70,8 +74,9 @@ def listings(results: Results) -> dict[str, Listing]:
         "activities_by_group": flat(results.activities_by_group),
     }
     whole = {name: Listing(rows) for name, rows in frames.items() if rows is not None and len(rows)}
+    n_absent = {} if results.all_genes is None else {"genes": len(results.all_genes) - len(results.genes)}
     return whole | {
-        name: Listing(rows, _found(rows, fdr))
+        name: Listing(rows, _found(rows, fdr), n_absent.get(name, 0))
         for name, rows in tests.items()
         if rows is not None and len(rows)
     }
@@ -129,7 +134,7 @@ def _measured(results: Results) -> pd.DataFrame:
         var = results.adata.var
         features = pd.DataFrame({"gene": gene_symbols(var), "gene_id": gene_identifiers(var)})
         genes = features[gene_mask(results.adata)]
-    counts = tally(results.genes, "gene", results.fdr, pd.Index(genes["gene"]))
+    counts = tally(results, "gene", pd.Index(genes["gene"]))
     if results.doses is not None:
         trends = results.doses.genes
         counts["n_drugs"] = _n_targets(changed(trends, results.fdr), counts.index)

@@ -56,14 +56,14 @@ def pack(
         tables[name] = table | {"n_found_left_out": len(rows) - n_rows}
     for name in found:
         n_all = len(listings[name].rows)
-        if n_all <= _MAX_ROWS and not tables[name]["n_found_left_out"]:
+        if n_all <= _MAX_ROWS and not tables[name]["n_found_left_out"] and not listings[name].n_absent:
             whole = packed(name)
             if _size(whole) <= room() + _size(tables[name]):
                 tables[name] = whole
     for name, table in tables.items():
         table.setdefault("n_found_left_out", 0)
         table["n_found"] = len(found.get(name, ()))
-        table["n_left_out"] = len(listings[name].rows) - table["n_rows"]
+        table["n_left_out"] = len(listings[name].rows) + listings[name].n_absent - table["n_rows"]
     return tables
 
 

@@ -26,7 +26,7 @@ def target_table(results: Results) -> pd.DataFrame:
     top = moved.groupby("perturbation", observed=True).head(_LEADING_GENES)
     arrows = top["gene"].astype(str) + top["log2_fold_change"].map(arrow).astype(str)
     response = results.responders.targets
-    return table.join(tally(results.genes, "perturbation", results.fdr, table.index)).assign(
+    return table.join(tally(results, "perturbation", table.index)).assign(
         leading=arrows.groupby(top["perturbation"].astype(str)).agg(" ".join),
         pathway=best_pathways(results),
         efficiency=response["efficiency"].where(response["separation"] >= MIN_SEPARATION),
@@ -47,12 +47,15 @@ def changed(tests: pd.DataFrame, fdr: float) -> pd.DataFrame:
     return tests[tests["qvalue"] <= fdr]
 
 
-def tally(genes: pd.DataFrame, by: str, fdr: float, names: pd.Index) -> pd.DataFrame:
+def tally(results: Results, by: str, names: pd.Index) -> pd.DataFrame:
     """Count the tests of each target, or of each gene, and the rises and falls among them."""
-    found = genes["qvalue"] <= fdr
+    genes = results.genes
+    found = genes["qvalue"] <= results.fdr
     rose = genes["log2_fold_change"] > 0
     masks = {"n_tested": genes["qvalue"].notna(), "n_up": found & rose, "n_down": found & ~rose}
     counts = {name: genes[by][mask].value_counts().rename(str) for name, mask in masks.items()}
+    if results.all_genes is not None:
+        counts["n_tested"] = results.all_genes.n_tested(by)
     return pd.DataFrame({name: count.reindex(names, fill_value=0) for name, count in counts.items()})
 
 

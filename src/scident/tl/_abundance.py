@@ -10,13 +10,13 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._arguments import require_rate
-from scident._effects import Engine, MixTests, mix_tests, qvalues
+from scident._effects import MixTests, mix_tests, qvalues
 from scident._keys import FEW_CELLS, OK
 from scident._labels import as_list, clean_labels
 from scident._screen import Design, Layout, dense, group_labels, membership
 from scident._selection import Cells
 
-from ._inputs import DesignOrModel, engine_of, given_design
+from ._inputs import DesignOrModel, cells_of, engine_of, given_design
 
 UP = "up"
 DOWN = "down"
@@ -110,7 +110,7 @@ def abundance(
         reason = "No distinct kinds of cell were found in the controls. If you have labels, pass groupby."
     else:
         design = _without(given_design(model), groupby)
-        layout = Layout(adata, design, model.screen.rows if isinstance(model, Engine) else indices)
+        layout = Layout(adata, design, cells_of(adata, model, indices))
         groups = group_labels(adata, design, groupby)[layout.rows].remove_unused_categories()
         reason = f"groupby={groupby!r} has under two values among these cells."
     if len(groups.categories) < 2:

@@ -56,6 +56,14 @@ class GeneTable:
     def __len__(self) -> int:
         return int(self._sizes.sum())
 
+    def n_tested(self, by: str) -> pd.Series:
+        """Count the tests of each ``perturbation``, or of each ``gene``."""
+        engine = self._engine
+        if by == "perturbation":
+            return pd.Series(self._sizes * engine.tested, engine.table.index)
+        counts = self._wanted.sum(axis=0, where=engine.tested[:, None])
+        return pd.Series(counts, engine.screen.genes[engine.columns])
+
     def _pvalues(self) -> np.ndarray:
         tested = np.flatnonzero(self._engine.tested)
         ends = np.r_[0, np.cumsum(self._sizes[tested])]
@@ -146,9 +154,10 @@ class GeneTable:
         """
         engine = self._engine
         strength = np.zeros(len(self._sizes))
-        if engine.tested.any():
-            squares = [np.square(tests.score).sum(axis=1) for _, tests in engine.genes.in_runs()]
-            strength[engine.tested] = np.concatenate(squares)
+        tested = np.flatnonzero(engine.tested)
+        # scanpy's slot ranks the targets in the same way, and needs all rows of those that it takes.
+        for run, tests in engine.genes.in_runs() if len(tested) else ():
+            strength[tested[run]] = np.square(tests.score).sum(axis=1, where=self._wanted[tested[run]])
         room = np.full(len(strength), _LEADING_GENES)
         room[np.argsort(-strength, kind="stable")[:_LEADING_TARGETS]] = self._wanted.shape[1]
         parts = []

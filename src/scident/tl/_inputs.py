@@ -46,8 +46,8 @@ def prepare(adata: AnnData, model: DesignOrModel, *, indices: Cells = None) -> E
     """Read a screen once, for several analyses to share. That halves the time of hits and genes together.
 
     Pass the result in place of the design to :func:`hits`, :func:`genes`, :func:`guides`, :func:`responders`
-    and the other tests. It holds the counts and the design's columns as they are now, so prepare the screen
-    again after you change those.
+    and the other tests. It holds a copy of the counts as they are now, so prepare the screen again after you
+    change those. If the cells, the genes or a column of the design have changed, the tests refuse it.
 
     Parameters
     ----------
@@ -71,9 +71,13 @@ def engine_of(adata: AnnData, model: DesignOrModel, indices: Cells = None) -> En
         return prepare(adata, model, indices=indices)
     if indices is not None:
         raise ValueError("A prepared screen keeps its cells. Pass indices to scident.tl.prepare.")
-    if not adata.obs_names.equals(model.screen.cell_names):
-        raise ValueError("The screen was prepared from other cells than these. Run scident.tl.prepare again.")
+    model.screen.require_made_from(adata)
     return model
+
+
+def cells_of(adata: AnnData, model: DesignOrModel, indices: Cells) -> Cells:
+    """Return the cells to use: those of a prepared screen, or else the ``indices``."""
+    return engine_of(adata, model, indices).screen.rows if isinstance(model, Engine) else indices
 
 
 def read_roles(

@@ -16,7 +16,7 @@ from scident._screen import Design, Screen
 from scident._selection import Cells
 
 from ._genes import genes
-from ._inputs import DesignOrModel, engine_of, given_design
+from ._inputs import DesignOrModel, cells_of, engine_of, given_design
 
 _COUNTS = "protein_counts"
 _NAMES = "protein_names"
@@ -73,7 +73,7 @@ def proteins(adata: AnnData, model: DesignOrModel, *, indices: Cells = None) -> 
             pd.Series(screen.size.clip(0.01), screen.rows).reindex(range(adata.n_obs)).to_numpy()
         )
         own = replace(own, size_factor_key=_DEPTH)
-    engine = Engine(Screen(panel, own, indices), range(panel.n_vars))
+    engine = Engine(Screen(panel, own, cells_of(adata, model, indices)), range(panel.n_vars))
     return genes(panel, engine, key_added=None).rename(columns={"gene": "protein"})
 
 

@@ -43,7 +43,7 @@ class _AdamW(torch.optim.AdamW):
         states = [self.state[weight] for weight in weights]
         for weight, state in zip(weights, states, strict=True):
             if not state:
-                state["step"] = weight.new_zeros(())
+                state["step"] = weight.new_zeros((), dtype=torch.float32)  # as the kernel reads it
                 state["exp_avg"] = torch.zeros_like(weight)
                 state["exp_avg_sq"] = torch.zeros_like(weight)
         steps = [state["step"] for state in states]
