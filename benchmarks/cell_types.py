@@ -16,12 +16,10 @@ from gene_tests import FDR, peer
 from planted import Experiment, design
 
 from scident import tl
-from scident._effects import Engine
-from scident._screen import Screen
 
 
 def both_tables(adata, layout, **options):
-    engine = Engine(Screen(adata, layout))
+    engine = tl.prepare(adata, layout)
     return tl.hits(adata, engine, **options), tl.genes(adata, engine, key_added=None, **options)
 
 

@@ -22,8 +22,6 @@ from planted import Experiment, design
 from scipy import stats
 
 from scident import tl
-from scident._effects import Engine
-from scident._screen import Screen
 
 FDR = 0.05
 KEYS = ["perturbation", "gene"]
@@ -35,7 +33,7 @@ def within_targets(table):
 
 def ours(experiment):
     """Return the gene table, and the engine that made it, so that further tests need no second pass."""
-    engine = Engine(Screen(experiment.adata, experiment.design))
+    engine = tl.prepare(experiment.adata, experiment.design)
     genes = tl.genes(experiment.adata, engine, key_added=None)
     return genes.dropna(subset="gene").astype(dict.fromkeys(KEYS, str)), engine
 
@@ -236,8 +234,8 @@ def over_pairs(table, pairs):
     return pd.Series(stats.false_discovery_control(pvalues) <= FDR, pairs)
 
 
-def calibration(engine):
-    check = tl.self_check(None, engine)
+def calibration(adata, engine):
+    check = tl.self_check(adata, engine)
     share = check["share_under_0.05"].mean()
     return f"{(check['pvalue'] < 0.05).sum()} of {len(check)}, and {share:.1%} of their gene tests"
 
@@ -259,7 +257,7 @@ def screens():
         genes, engine = ours(Experiment(planted.read("papalexi2021_guides"), own))
         called = over_pairs(genes, pairs)
         found = f"{called.sum()} calls, with {(called & theirs).sum()} of R sceptre's {theirs.sum()}"
-        rows[name] = found, calibration(engine)
+        rows[name] = found, calibration(planted.read("papalexi2021_guides"), engine)
     experiment = Experiment(
         planted.read("papalexi2021_guides"), replace(plain, size_factor_key="total_counts")
     )
@@ -273,7 +271,7 @@ def screens():
     excluded = ", ".join(tl.self_check(adata, engine).query("excluded").index.str[-19:])
     rows["TAP-seq, HS2"] = (
         f"{(called > 0).sum()} up, {(called < 0).sum()} down",
-        f"{calibration(engine)}; out: {excluded}",
+        f"{calibration(adata, engine)}; out: {excluded}",
     )
 
     experiment, listed = planted.gasperini()
@@ -283,7 +281,7 @@ def screens():
         genes, engine = (peer(name, "gasperini", deep), None) if own is None else ours(own)
         called = over_pairs(genes, pairs).groupby(listed["kind"].to_numpy()).agg(["sum", "size"])
         found = ", ".join(f"{n} of {size} {kind} pairs" for kind, n, size in called.itertuples())
-        rows[name] = found, "" if engine is None else calibration(engine)
+        rows[name] = found, "" if engine is None else calibration(own.adata, engine)
     store.report(
         "screens", pd.DataFrame(rows, ["calls", "control guides with p under 0.05"]).T.rename_axis("screen")
     )
