@@ -140,6 +140,11 @@ def test_replicates_reach_the_frame_and_the_audit_asks_for_them():
     assert Frame.fit(paired, DESIGN(replicate_key="donor")).n_axes == 1
 
 
+def test_donors_that_pass_for_kinds_hide_no_programme():
+    weights = Frame.fit(donor_study(0, 4, effect=1), DESIGN()).programmes.weights
+    assert (weights.iloc[:15, 0] > 0.5).all()
+
+
 def test_a_donors_own_covariate_is_fitted_between_donors():
     adata = donor_study(0, 6)
     age = np.random.default_rng(1).normal(np.arange(12) >= 6, 0.7)[adata.obs["donor"]]
@@ -204,9 +209,7 @@ def test_the_self_check_is_quiet_on_clean_controls_and_printed():
     assert (set(check["kind"]), len(check), set(check["n_cells"])) == ({"split controls"}, 20, {50})
     assert check["share_under_0.05"].mean() == pytest.approx(0.05, abs=0.012)
     assert stats.kstest(check["pvalue"], "uniform").pvalue > 0.01
-    assert (
-        f"{(check['pvalue'] < 0.05).sum()} had p under 0.05, where chance would give 1.0" in results.summary()
-    )
+    assert f"{(check['pvalue'] < 0.05).sum()} had p under 0.05 (chance gives 0 to" in results.summary()
     noisy = check.assign(pvalue=0.01)
     assert "more false calls" in " ".join(type(results)(**vars(results) | {"self_check": noisy}).cautions())
     assert "more false calls" not in " ".join(results.cautions())

@@ -132,7 +132,8 @@ class Factorisation:
             response, precision = self._linearise(self._table, None if early else self._fitted())
             self._update_genes(response, precision)
             self._update_labels(response, precision)
-            if not early:
+            # With no more labels than programmes, straying from a weight cannot be told from the weight.
+            if not early and len(self.activities.mean) > self.activities.mean.shape[1]:
                 self._update_misfit(response, precision)
             self._n_rounds += 1
             if self._n_rounds > FIRST_ROUNDS + 5 and np.abs(self.activities.mean - before).max() < _SETTLED:

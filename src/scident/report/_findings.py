@@ -122,10 +122,8 @@ def _over_the_screen(moved: pd.DataFrame, fdr: float) -> str:
     n_kept = (moved["qvalue_screen"] <= fdr).sum()
     if n_kept >= _MOST * len(moved):
         return ""
-    return (
-        f" Only {n_kept:,} of the {counted(len(moved), 'change')} would hold if adjusted for the number of "
-        "targets too (qvalue_screen)."
-    )
+    share = f"{n_kept:,} of {counted(len(moved), 'change')}"
+    return f" Adjusted for the number of targets too (qvalue_screen), {share} would hold."
 
 
 def _clusters(results: Results) -> str:
