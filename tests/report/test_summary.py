@@ -72,7 +72,7 @@ def test_changes_that_the_number_of_targets_explains_are_not_left_as_findings(re
         "qvalue_screen" not in replace(results, genes=results.genes.assign(qvalue_screen=0.0)).findings()[2]
     )
     chance = replace(results, genes=results.genes.assign(qvalue_screen=0.9))
-    assert f"Only 0 of the {(results.genes['qvalue'] <= 0.05).sum()} changes" in chance.findings()[2]
+    assert f"0 of {(results.genes['qvalue'] <= 0.05).sum()} changes would hold" in chance.findings()[2]
 
 
 def test_a_hit_in_no_cluster_is_named_too(results):
