@@ -27,7 +27,7 @@ def kang():
     """Each cell type, with donors paired. The peer's time is that of its ten runs, one after the other."""
     adata = planted.blood(treated=True)
     layout = design(replicate_key="donor")
-    both_tables(adata[:2000, :2000].copy(), layout, groupby="cell_type")  # compiles the loops
+    both_tables(adata[::6, :2000].copy(), layout, groupby="cell_type")  # compiles the loops
     start = time.perf_counter()
     hits, genes = both_tables(adata, layout, groupby="cell_type")
     seconds = time.perf_counter() - start

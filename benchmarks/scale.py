@@ -30,7 +30,6 @@ MEDIUM = 108_000, 8000, 1000
 DEEP = 432_000, 8000, 1000
 BASE = 50_000, 1000, 200
 DESIGN = Design(**large_screen.DESIGN)
-DATA = Path(os.environ.get("SCIDENT_BENCHMARK_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
 
 
 def screen(size):
@@ -123,8 +122,8 @@ def peer(name, path):
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1])
 
 
-def command(path, flags, *, cold=False):
-    """Time ``scident run``. From a cold start it also compiles its loops, as on the day of installing."""
+def command(path, flags):
+    """Time ``scident run``."""
     with tempfile.TemporaryDirectory() as folder:
         line = [
             sys.executable,
@@ -137,7 +136,7 @@ def command(path, flags, *, cold=False):
         ]
         line += ["--perturbation-key", "perturbation", "--control", "control", *flags.split()]
         start = time.perf_counter()
-        process = subprocess.Popen(line, env=os.environ | ({"NUMBA_CACHE_DIR": folder} if cold else {}))
+        process = subprocess.Popen(line)
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = status
         if status:
@@ -149,7 +148,7 @@ def command(path, flags, *, cold=False):
         }
         obs = anndata.read_h5ad(path, backed="r").obs
         hits = pd.read_csv(f"{folder}/out/hits.csv", index_col=0)
-        return figures | (scored(hits, obs) if "responds" in obs else {})
+        return figures | scored(hits, obs)
 
 
 def run(flags=""):
@@ -198,20 +197,7 @@ def dask():
     return {f"Dask workers: {n}": alone(on_cluster, screen(DEEP), n) for n in (1, 2)}
 
 
-def papalexi():
-    flags = "--batch-key replicate --guide-key guide"
-    return {
-        f"{name}, {'compiling' if cold else 'compiled'}": command(
-            DATA / "papalexi2021_sceptre.h5ad", f"{flags} {extra}", cold=cold
-        )
-        for cold in (True, False)
-        for name, extra in [("full run", ""), ("--no-model", "--no-model")]
-    }
-
-
-SECTIONS = {
-    f.__name__: f for f in (illico, sceptre, memory, growth, dask, papalexi, passes, run_no_model, run)
-}
+SECTIONS = {f.__name__: f for f in (illico, sceptre, memory, growth, dask, passes, run_no_model, run)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
