@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from scident._keys import MIN_TARGET_CELLS, OK
+from scident._keys import OK
 from scident._screen import Layout, Matching, Reference, combinations, dense, membership
 
 from ._abundance_cells import NO_INFORMATION, KindCounts, Odds, predicted_shares
 from ._abundance_units import ReplicateCounts, guide_posterior, widen
-from ._guide_level import MIN_GUIDES
+from ._guide_level import MIN_GUIDES, usable_guides
 from ._tails import qvalues, simes, two_sided
 
 # A kind that differs from the others at this level is no longer used to measure them by.
@@ -163,10 +163,7 @@ def _comparable(layout: Layout, kept: np.ndarray, counted: np.ndarray) -> Layout
 def _control_guides(layout: Layout, terms: Reference) -> sparse.csr_matrix | None:
     """Return the control guides with enough cells, as guides by cells, or ``None`` if they are too few."""
     member = _within(layout.guide_assignment.T.tocsr()[layout.guides["is_control"].to_numpy()], terms.cells)
-    matching = Matching.of(member, terms)
-    enough = np.minimum(matching.n_cells, matching.n_controls) >= MIN_TARGET_CELLS
-    if layout.replicates is not None and not layout.replicates.paired:
-        enough &= (member @ layout.replicates.cells).getnnz(axis=1) > 1
+    enough = usable_guides(layout, member, terms)
     return member[enough] if enough.sum() >= MIN_GUIDES else None
 
 

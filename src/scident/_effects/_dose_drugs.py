@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from scident._keys import FEW_CELLS, FEW_REPLICATES, MIN_TARGET_CELLS, NOT_ESTIMABLE, OK
-from scident._screen import Screen
+from scident._screen import MAX_INFLATION, Screen
 
 from ._dose_curve import dose_means, fit_curves, without_blocks
 from ._dose_hill import Curves
@@ -25,8 +25,6 @@ CURVE_COLUMNS = ["ec50", "ec50_low", "ec50_high", "hill", "max_effect", "highest
 _MIN_CURVE_DOSES = 3
 # The prior of the variance between wells is fitted to this many drugs at most.
 _PRIOR_DRUGS = 20
-# The dose cannot be told from a covariate that raises its variance this many times.
-_MAX_INFLATION = 50
 _LEADING_GENES = 200
 # A score s is fitted as the rate 1 + s times this. So near 1, the model of rates is an additive one.
 _SCORE_STEP = 1e-5
@@ -107,7 +105,7 @@ class DoseStudy:
             return FEW_REPLICATES
         rank = series.level[:, None] * 1.0
         left = np.square(series.centred(rank, np.ones_like(rank))).mean()
-        return OK if left * _MAX_INFLATION > rank.var() else NOT_ESTIMABLE
+        return OK if left * MAX_INFLATION > rank.var() else NOT_ESTIMABLE
 
     def _series(self, drug: str) -> tuple[Series, np.ndarray]:
         found = self._wells.series(*self._labels[drug])

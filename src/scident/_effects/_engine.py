@@ -18,7 +18,7 @@ from scident._screen import Matching, Screen, membership
 from ._background import Background
 from ._distance import DistanceTest
 from ._genes import GeneTest, GeneTests, GuideNoise, compare_cells, variance_grid
-from ._guide_level import MIN_GUIDES, GuideVariance
+from ._guide_level import MIN_GUIDES, GuideVariance, usable_guides
 from ._kinds import Kinds
 from ._mixtures import any_gene_pvalue, averaged_pvalues
 from ._tails import qvalues, simes
@@ -151,11 +151,7 @@ class Engine:
         screen = self.screen
         rows = np.flatnonzero(screen.guides["is_control"])
         member = screen.guide_assignment.T.tocsr()[rows]
-        matching = Matching.of(member, screen.terms())
-        enough = np.minimum(matching.n_cells, matching.n_controls) >= MIN_TARGET_CELLS
-        # Where each guide is a replicate too, the replicates carry the variance between them.
-        if screen.replicates is not None and not screen.replicates.paired:
-            enough &= (member @ screen.replicates.cells).getnnz(axis=1) > 1
+        enough = usable_guides(screen, member, screen.terms())
         return Groups(
             screen.compare(member).set_axis(rows).assign(kind=CONTROL_GUIDE)[enough], member[enough]
         )

@@ -5,7 +5,10 @@ from __future__ import annotations
 from functools import cached_property
 
 import numpy as np
+from scipy import sparse
 
+from scident._keys import MIN_TARGET_CELLS
+from scident._screen import Layout, Matching, Reference
 from scident._workers import each
 
 from ._cell_level import Comparison
@@ -13,6 +16,16 @@ from ._mixtures import fit_priors, likelihoods, posterior
 
 MIN_GUIDES = 3
 _FOLDS = 10
+
+
+def usable_guides(layout: Layout, member: sparse.csr_matrix, terms: Reference) -> np.ndarray:
+    """Mark the control guides, given as guides by cells, that can show how much guides differ."""
+    matching = Matching.of(member, terms)
+    enough = np.minimum(matching.n_cells, matching.n_controls) >= MIN_TARGET_CELLS
+    # Where each guide is a replicate too, the replicates carry the variance between them.
+    if layout.replicates is not None and not layout.replicates.paired:
+        enough &= (member @ layout.replicates.cells).getnnz(axis=1) > 1
+    return enough
 
 
 class GuideVariance:

@@ -4,7 +4,7 @@ from ._cells import CellTable
 from ._design import Design, control_labels
 from ._fitted import FittedDesign
 from ._indicators import combinations, dense, membership, one_hot
-from ._layout import Layout, group_labels, labelled_rows, warn_if_confounded
+from ._layout import MAX_INFLATION, Layout, group_labels, labelled_rows, warn_if_confounded
 from ._limits import Need, require_within_limits, room_for_genes
 from ._loops import arrays
 from ._matching import Matching, Reference
@@ -18,6 +18,7 @@ __all__ = [
     "CONTINUOUS_STEP",
     "CONVERTED_RATIO",
     "EXPONENTS",
+    "MAX_INFLATION",
     "CellTable",
     "Design",
     "FittedDesign",
