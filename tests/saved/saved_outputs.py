@@ -21,6 +21,11 @@ ESTIMATORS = [
 ]
 
 
+def setup_of(cells):
+    """From format 3, the saved cells have doses, and the models are set up with them."""
+    return SETUP | ({"dose_key": "dose"} if "dose" in cells.obs else {})
+
+
 def log_counts(cells):
     return cells.layers["log"][:, :8].toarray().astype(float)
 
@@ -47,10 +52,12 @@ def outputs(cells, folder):
         "groups": model_outputs(MultiGroupVAE.load(folder / "groups"), cells),
         "query": model_outputs(MOCOcVAE.load(folder / "query"), None),
     }
+    if folder.name != "format-1":
+        models["mixture"] = model_outputs(MOCOcVAE.load(folder / "mixture"), cells)
     arrays = {f"{name}_{part}": values for name, parts in models.items() for part, values in parts.items()}
     arrays["frame"] = Frame.load(folder / "frame.json").transform(cells)
     values = log_counts(cells)
-    for kind in ESTIMATORS:
+    for kind in ESTIMATORS if folder.name == "format-1" else ():
         estimator = kind.load(folder / f"{kind.__name__}.npz")
         if hasattr(estimator, "log_prob"):
             arrays[kind.__name__] = estimator.log_prob(values[:, :2])

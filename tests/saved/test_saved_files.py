@@ -7,7 +7,7 @@ import anndata
 import numpy as np
 import pytest
 import torch
-from saved_outputs import SETUP, SIZES, TRAINING, outputs
+from saved_outputs import SIZES, TRAINING, outputs, setup_of
 from support import SHARED, latents, set_up, train
 
 from scident.flows import TriangularFlow
@@ -36,7 +36,7 @@ def test_every_kind_of_file_gives_the_outputs_of_its_release(folder):
 @pytest.mark.parametrize(("name", "tolerance"), [("finished.pt", 1e-4), ("stopped.pt", 0.02)])
 def test_a_checkpoint_ends_in_the_model_of_its_release(folder, name, tolerance, tmp_path):
     cells = anndata.read_h5ad(folder / "cells.h5ad")
-    set_up(cells, **SETUP)
+    set_up(cells, **setup_of(cells))
     checkpoint = shutil.copy(folder / name, tmp_path)
     model = train(MOCOcVAE(cells, **SIZES), max_steps=TRAINING["max_steps"], checkpoint=checkpoint)
     model.save(tmp_path / "model")
@@ -139,4 +139,24 @@ def test_a_second_set_of_format_1_opens(tmp_path):
     resumed = MOCOcVAE(cells, **model.settings)
     checkpoint = shutil.copyfile(folder / "checkpoint.pt", tmp_path / "checkpoint.pt")
     train(resumed, checkpoint=checkpoint)
+    assert_close(resumed.get_latent_representation(), expected["model_salient"], "checkpoint")
+
+
+def test_a_second_set_of_formats_2_and_3_opens(tmp_path):
+    folder = SHARED.parent / "format-3"
+    if not folder.exists():
+        pytest.skip(f"there is no {folder}")
+    cells = anndata.read_h5ad(folder / "cells.h5ad")
+    expected = np.load(folder / "expected.npz")
+    assert_close(Frame.load(folder / "frame.json").transform(cells), expected["frame"], "frame")
+    for name in "doses", "mixture", "model":
+        model = MOCOcVAE.load(folder / name, cells)
+        for block in model.blocks:
+            found = model.get_latent_representation(representation_kind=block)
+            assert_close(found, expected[f"{name}_{block}"], name)
+        assert_close(model.get_normalized_expression(indices=range(50)), expected[f"{name}_expression"], name)
+
+    set_up(cells, batch_key="lane")
+    resumed = MOCOcVAE(cells, **model.settings)
+    train(resumed, max_steps=150, checkpoint=shutil.copyfile(folder / "checkpoint.pt", tmp_path / "run.pt"))
     assert_close(resumed.get_latent_representation(), expected["model_salient"], "checkpoint")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 from lightning.pytorch import Callback
-from saved_outputs import ESTIMATORS, SETUP, SIZES, TRAINING, log_counts, outputs, query_cells
+from saved_outputs import ESTIMATORS, SIZES, TRAINING, log_counts, outputs, query_cells, setup_of
 
 from scident import datasets, flows, linear, pp
 from scident.model import MOCOcVAE, MultiGroupVAE
@@ -24,7 +24,7 @@ class Stop(Callback):
 
 
 def write_models(cells, folder):
-    MOCOcVAE.setup_anndata(cells, **SETUP)
+    MOCOcVAE.setup_anndata(cells, **setup_of(cells))
     model = MOCOcVAE(cells, **SIZES)
     model.train(checkpoint=folder / "finished.pt", **TRAINING)
     model.save(folder / "model")
@@ -32,6 +32,10 @@ def write_models(cells, folder):
     stopped = MOCOcVAE(cells, **SIZES)
     with suppress(InterruptedError):
         stopped.train(checkpoint=folder / "stopped.pt", checkpoint_interval=0, callbacks=[Stop()], **TRAINING)
+
+    mixture = MOCOcVAE(cells, salient_prior="mixture", **SIZES)
+    mixture.train(**TRAINING)
+    mixture.save(folder / "mixture")
 
     query = MOCOcVAE.load_query_data(query_cells(cells), model)
     query.train(**TRAINING)
@@ -73,11 +77,14 @@ if __name__ == "__main__":
     cells.obs = cells.obs[["perturbation", "cell_type"]].assign(
         lane=["a", "b"] * 150, mito=np.cos(np.arange(300))
     )
+    if folder.name == "format-3":
+        cells.obs["dose"] = np.where(cells.obs["perturbation"] == "control", 0, np.resize([1, 1, 10], 300))
     cells.obsm = {}
     cells.varm = {}
     cells.layers["log"] = cells.X.log1p()
     pp.select_genes(cells, n_top_genes=40)
     cells.write_h5ad(folder / "cells.h5ad", compression="gzip")
     write_models(cells, folder)
-    write_estimators(cells, folder)
+    if folder.name == "format-1":  # their format has not changed since
+        write_estimators(cells, folder)
     np.savez_compressed(folder / "expected.npz", **outputs(cells, folder))
