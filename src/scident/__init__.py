@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import datasets, flows, io, linear, metrics, model, pl, pp, report, tl
     from ._analysis import analyse
-    from ._screen import Design
+    from ._screen import Design, Plan
 
 __all__ = [
     "Design",
+    "Plan",
     "analyse",
     "datasets",
     "flows",
@@ -27,7 +28,7 @@ __all__ = [
 ]
 __version__ = version("scident")
 
-_HOMES = {"Design": "_screen", "analyse": "_analysis"}
+_HOMES = {"Design": "_screen", "Plan": "_screen", "analyse": "_analysis"}
 
 
 def __getattr__(name: str) -> Any:

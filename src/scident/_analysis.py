@@ -175,6 +175,7 @@ def analyse(
     if (fault := protein_fault(adata, design)) is not None:
         audit.notes.append(fault)
     say(audit)
+    say(engine.plan)
     model = _untrained_model(adata, design, seed=seed, **model_options) if train else None
     if other is not None and model is not None and not model.fits_frame:
         raise ValueError(
@@ -192,6 +193,7 @@ def analyse(
     results = Results(
         model=None,
         audit=audit,
+        plan=engine.plan,
         hits=hits,
         genes=genes,
         all_genes=table if is_long else None,
@@ -253,12 +255,12 @@ def _with_groups(
 
 
 def _with_abundance(results: Results, adata: AnnData, engine: Engine) -> Results:
-    """Test the shares of the user's groups or, if those are samples such as days, of the kinds found."""
-    kinds = engine.kinds.names
-    has_kinds = len(kinds.categories) > 1
-    if has_kinds:
-        adata.obs[_KIND] = pd.Series(kinds, engine.screen.rows).reindex(range(adata.n_obs)).array
-    for groupby in as_list(results.groupby) + [None] * has_kinds:
+    """Test the shares of the user's groups or, if those are samples such as days, of the types found."""
+    types = engine.cell_types
+    has_types = len(types.categories) > 1
+    if has_types:
+        adata.obs[_KIND] = pd.Series(types, engine.screen.rows).reindex(range(adata.n_obs)).array
+    for groupby in as_list(results.groupby) + [None] * has_types:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", category=UserWarning, module=__name__)  # of untested groups
             table = tl.abundance(adata, engine, groupby=groupby, fdr=results.fdr)

@@ -30,6 +30,7 @@ FEW_CELLS = "few cells"
 FEW_REPLICATES = "few replicates"
 NOT_ESTIMABLE = "not estimable"
 CONTROL_GUIDE = "control guide"
+SHUFFLED = "shuffled labels"
 
 # What a target changed.
 WITHIN_KINDS = "within kinds"

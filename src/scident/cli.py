@@ -107,6 +107,9 @@ def run(
     pool_lanes: bool = False,
     guide_key: str | None = None,
     replicate_key: str | None = None,
+    cell_type_key: str | None = None,
+    unit: Literal["cell", "guide", "replicate"] | None = None,
+    pairing: Literal["paired", "unpaired"] | None = None,
     dose_key: str | None = None,
     groupby: str | None = None,
     pair_separator: str = "+",
@@ -175,6 +178,13 @@ def run(
         The obs column with each cell's guide.
     replicate_key
         The obs column with the donor, animal, well or experiment, to use as the unit of every test.
+    cell_type_key
+        The obs column with each cell's type. The change within types is then given beside the total change.
+        By default, types are sought among the controls.
+    unit
+        What the tests take to vary independently. By default the replicate, else the guide, else the cell.
+    pairing
+        Whether to compare within each replicate. By default, that is done where replicates hold both sides.
     groupby
         An obs column such as the cell type or the day. Effects are then also given for each of its groups,
         with tests of whether they differ, and of whether a perturbation changed the groups' shares.
@@ -265,6 +275,9 @@ def run(
             "replicate_key": replicate_key,
             "moi": moi,
             "dose_key": dose_key,
+            "cell_type_key": cell_type_key,
+            "unit": unit,
+            "paired": None if pairing is None else pairing == "paired",
         }
         keys: dict[str, Any] = {"cluster_key": cluster_key, "label_keys": label_keys, "groupby": groupby}
         request = Request(keywords, keys, has_calls=bool(calls), pool_lanes=pool_lanes, qc=not no_qc)

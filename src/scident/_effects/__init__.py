@@ -1,45 +1,40 @@
 """What each perturbation did, from the counts. Nothing here reads a model's weights."""
 
-from ._abundance import MixTests, mix_tests
-from ._cell_level import Comparison
-from ._contexts import Differences, differences, heterogeneity
+from ._abundance import Composition, composition
+from ._composition_share import composition_share
+from ._confounders import confounders
+from ._differences import Differences, differences, heterogeneity
 from ._directions import Contrasts, leading, read_out
 from ._dose_drugs import BRACKETED, CURVE_COLUMNS, NO_TREND, NOT_BRACKETED, DoseStudy, Drug
-from ._dose_hill import hill, hill_curves
 from ._engine import Engine
 from ._guides import evidence_without, guide_evidence, target_evidence
-from ._mix import split_effects
-from ._mixtures import shrunken
 from ._pairs import pair_tests
 from ._response import held_out_scores, responder_probabilities
-from ._tails import qvalues
+from ._shuffles import shuffled
 
 __all__ = [
     "BRACKETED",
     "CURVE_COLUMNS",
     "NOT_BRACKETED",
     "NO_TREND",
-    "Comparison",
+    "Composition",
     "Contrasts",
     "Differences",
     "DoseStudy",
     "Drug",
     "Engine",
-    "MixTests",
+    "composition",
+    "composition_share",
+    "confounders",
     "differences",
     "evidence_without",
     "guide_evidence",
     "held_out_scores",
     "heterogeneity",
-    "hill",
-    "hill_curves",
     "leading",
-    "mix_tests",
     "pair_tests",
-    "qvalues",
     "read_out",
     "responder_probabilities",
-    "shrunken",
-    "split_effects",
+    "shuffled",
     "target_evidence",
 ]

@@ -1,46 +1,44 @@
-"""Whether a target changed the mix of the kinds of cell, and which kinds moved. No counts are read."""
+"""Whether a target changed the mix of the cell types, and which types moved. No counts are read."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from copy import copy
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from scident._keys import OK
-from scident._screen import Layout, Matching, Reference, combinations, dense, membership
+from scident._screen import Layout, Matching, Reference, dense, membership
+from scident._stats._fdr import qvalues, simes, two_sided
 
-from ._abundance_cells import NO_INFORMATION, KindCounts, Odds, predicted_shares
-from ._abundance_units import ReplicateCounts, guide_posterior, widen
-from ._guide_level import MIN_GUIDES, usable_guides
-from ._tails import qvalues, simes, two_sided
+from ._abundance_cells import Odds, TypeCounts, predicted_shares
+from ._abundance_units import ReplicateCounts, between_units, guide_posterior
+from ._control_guides import counted_guides
+from ._test import NO_INFORMATION
 
-# A kind that differs from the others at this level is no longer used to measure them by.
+# A type that differs from the others at this level is no longer used to measure them by.
 _STEADY_LEVEL = 0.02
-# With fewer guides than this, their number in a cell says more about which they are than about the cell.
-_MANY_GUIDES = 20
-_BINS_PER_DOUBLING = 4
 _ACTIVE_LEVEL = 0.05
 
 
-class MixTests(NamedTuple):
-    """Targets by kinds, with changes in natural logs. All but ``n_cells`` are NaN for an untested target.
+class Composition(NamedTuple):
+    """Targets by types, with changes in natural logs. All but ``n_cells`` are NaN for an untested target.
 
     Attributes
     ----------
     share, share_control
-        The kind's share of the target's cells and of its reference, with the same weights on the strata.
+        The type's share of the target's cells and of its reference, with the same weights on the strata.
     change, variance, pvalue
-        The log odds ratio of the kind against the other ``steady`` kinds. Of two kinds, each is measured
-        against the other. A kind that neither side has gets no change, and a p-value of 1.
-    any_kind
+        The log odds ratio of the type against the other ``steady`` types. Of two types, each is measured
+        against the other. A type that neither side has gets no change, and a p-value of 1.
+    any_type
         For each target, the p-value for the mix being unchanged.
     steady
-        Marks the kinds that are taken to be unchanged. They are more than half of those that occur.
+        Marks the types that are taken to be unchanged. They are more than half of those that occur.
     status
-        For each target, the status of ``Layout.compare`` among the cells that have a kind.
+        For each target, the status of ``Layout.compare`` among the cells that have a type.
     """
 
     n_cells: np.ndarray
@@ -49,94 +47,97 @@ class MixTests(NamedTuple):
     change: np.ndarray
     variance: np.ndarray
     pvalue: np.ndarray
-    any_kind: np.ndarray
+    any_type: np.ndarray
     unit: str
     steady: np.ndarray
     status: np.ndarray
 
     @property
     def informative(self) -> np.ndarray:
-        """Mark the kinds for which there was something to compare."""
+        """Mark the types for which there was something to compare."""
         return self.variance < NO_INFORMATION
 
 
-def mix_tests(layout: Layout, kind: np.ndarray) -> MixTests:
-    """Test the share of each kind in each target. ``kind`` numbers the layout's cells; -1 leaves one out."""
-    counted = np.ones(len(layout.guides), bool)
-    tests = _tests(layout, kind, counted)
+def composition(layout: Layout, code: np.ndarray) -> Composition:
+    """Test the share of each type in each target. ``code`` numbers the layout's cells; -1 leaves one out."""
+    tests = _tests(layout, code)
     # Among cells with so many guides, those of an active target would crowd out the guide that is tested.
-    if _counts_guides(layout) and (active := qvalues(tests.any_kind) <= _ACTIVE_LEVEL).any():
-        return _tests(layout, kind, ~layout.guides["perturbation"].isin(layout.targets[active]).to_numpy())
+    if layout.plan.adjust_for_guides and (active := active_targets(tests.any_type, layout.targets)):
+        return _tests(layout.revised(uncounted_targets=active), code)
     return tests
 
 
-def _counts_guides(layout: Layout) -> bool:
-    return layout.moi == "high" and len(layout.guides) >= _MANY_GUIDES
+def active_targets(pvalues: np.ndarray, targets: pd.Index) -> list[str]:
+    """Return the targets that clearly did something, up to half of them."""
+    active = pd.Series(pvalues, targets)[qvalues(pvalues) <= _ACTIVE_LEVEL]
+    return sorted(active.nsmallest(len(targets) // 2).index)
 
 
-def _tests(layout: Layout, kind: np.ndarray, counted: np.ndarray) -> MixTests:
-    """At high MOI, cells are compared with those that have as many of the ``counted`` guides."""
+def _tests(layout: Layout, code: np.ndarray) -> Composition:
     unmixing = layout.unmixing
-    kinds = membership(kind, kind.max() + 1).T.tocsr()
-    kind = np.where(layout.terms().weight > 0, kind, -1)
-    layout = _comparable(layout, kind >= 0, counted)
-    member = _within(layout.assignment.T, kind >= 0)
+    types = membership(code, code.max() + 1).T.tocsr()
+    code = np.where(layout.terms().weight > 0, code, -1)
+    layout = layout.revised()
+    layout.reference = layout.reference & (code >= 0)
+    member = _within(layout.assignment.T, code >= 0)
     status = layout.compare(member, unmixing.diagonal())["status"].to_numpy()
     tested = np.flatnonzero(status == OK)
-    terms = layout.terms((kind >= 0) * 1.0)
-    guides = _control_guides(layout, terms)
-    unit = "replicate" if layout.replicates is not None else "cell" if guides is None else "guide"
+    terms = layout.terms((code >= 0) * 1.0)
+    guides = _within(layout.guide_assignment.T.tocsr()[counted_guides(layout)], terms.cells)
+    unit = "replicate" if layout.replicates is not None else "cell" if not guides.nnz else "guide"
 
-    n_cells = dense(member @ kinds).astype(int)
+    n_cells = dense(member @ types).astype(int)
     values = np.full((5, *n_cells.shape), np.nan)
-    any_kind = np.full(len(status), np.nan)
+    any_type = np.full(len(status), np.nan)
     steady = np.zeros(n_cells.shape, bool)
     if len(tested):
-        predicted = predicted_shares(terms, kinds)
+        predicted = predicted_shares(terms, types)
         matching = Matching.of(member, terms)
-        counts = KindCounts(matching, member, kinds, predicted, unmixing)
-        if guides is not None:
-            between_guides = _between_guides(guides, terms, kinds, predicted)
+        counts = TypeCounts(matching, member, types, predicted, unmixing)
+        if guides.nnz:
+            between_guides = _between_guides(guides, terms, types, predicted)
             concentration = matching.rows(tested).concentration(layout.guide_assignment)[:, None]
         if layout.replicates is not None:
             samples = ReplicateCounts(
-                layout, layout.replicates, member[tested], kinds, predicted, counts.tilt[tested]
+                layout, layout.replicates, member[tested], types, predicted, counts.tilt[tested]
             )
 
         def compare(rows: np.ndarray, against: np.ndarray) -> Odds:
             odds = counts.odds(tested[rows], against)
-            if guides is not None:
-                odds = widen(odds, concentration[rows], between_guides)
-            return odds if layout.replicates is None else samples.widen(odds, rows, against)
+            if guides.nnz:
+                odds = between_units(odds, concentration[rows], between_guides)
+            return odds if layout.replicates is None else samples.odds(odds, rows, against)
 
         occurs = (counts.share + counts.baseline)[tested] > 0
-        odds, steady[tested], any_kind[tested] = _against_steady_kinds(compare, occurs)
+        odds, steady[tested], any_type[tested] = _against_steady_types(compare, occurs)
         shares = counts.share[tested], counts.baseline[tested]
         values[:, tested] = *shares, odds.change, odds.variance, two_sided(odds.score)
     share, share_control, change, variance, pvalue = values
-    return MixTests(n_cells, share, share_control, change, variance, pvalue, any_kind, unit, steady, status)
+    return Composition(
+        n_cells, share, share_control, change, variance, pvalue, any_type, unit, steady, status
+    )
 
 
-def _against_steady_kinds(
+def _against_steady_types(
     compare: Callable[[np.ndarray, np.ndarray], Odds], occurs: np.ndarray
 ) -> tuple[Odds, np.ndarray, np.ndarray]:
-    """Set aside the kind that differs most from the others, and test again, while most kinds remain.
+    """Set aside the type that differs most from the others, and test again, while most types remain.
 
-    Return the last tests, the kinds that remain, and Simes' p-value of the first tests, which chose nothing.
+    Return the last tests, the types that remain, and Simes' p-value of the first tests, which chose nothing.
     """
     steady = occurs.copy()
     rows = np.arange(len(steady))
     odds = compare(rows, steady)
     informative = odds.variance < NO_INFORMATION
     informative[:, 0] |= ~informative.any(axis=1)
-    any_kind = simes(np.where(informative, two_sided(odds.score), np.nan))
+    any_type = simes(np.where(informative, two_sided(odds.score), np.nan))
     while True:
         evidence = np.abs(odds.score[rows]) * steady[rows]
         has_room = 2 * (steady[rows].sum(axis=1) - 1) > occurs[rows].sum(axis=1)
         moved = has_room & (two_sided(evidence.max(axis=1)) < _STEADY_LEVEL)
         rows = rows[moved]
         if not len(rows):
-            return odds, steady, any_kind
+            return odds, steady, any_type
         steady[rows, evidence[moved].argmax(axis=1)] = False
         for array, part in zip(odds, compare(rows, steady[rows]), strict=True):
             array[rows] = part
@@ -148,30 +149,11 @@ def _within(member: sparse.spmatrix, cells: np.ndarray) -> sparse.csr_matrix:
     return member
 
 
-def _comparable(layout: Layout, kept: np.ndarray, counted: np.ndarray) -> Layout:
-    """Return the layout with only the kept cells in its reference, and with the strata that a mix needs."""
-    layout = copy(layout)
-    layout.reference = layout.reference & kept
-    # A kind that takes up more guides, or in which more are detected, would seem to grow under each of them.
-    if _counts_guides(layout):
-        n_guides = layout.guide_assignment @ counted
-        bins = np.round(_BINS_PER_DOUBLING * np.log2(1 + n_guides)).astype(int)
-        layout.stratum = combinations(len(bins), layout.stratum, bins)
-    return layout
-
-
-def _control_guides(layout: Layout, terms: Reference) -> sparse.csr_matrix | None:
-    """Return the control guides with enough cells, as guides by cells, or ``None`` if they are too few."""
-    member = _within(layout.guide_assignment.T.tocsr()[layout.guides["is_control"].to_numpy()], terms.cells)
-    enough = usable_guides(layout, member, terms)
-    return member[enough] if enough.sum() >= MIN_GUIDES else None
-
-
 def _between_guides(
-    guides: sparse.csr_matrix, terms: Reference, kinds: sparse.csr_matrix, predicted: np.ndarray
+    guides: sparse.csr_matrix, terms: Reference, types: sparse.csr_matrix, predicted: np.ndarray
 ) -> np.ndarray:
     n_guides = guides.shape[0]
     apart = sparse.identity(n_guides, format="csr")
-    counts = KindCounts(Matching.of(guides, terms), guides, kinds, predicted, apart)
+    counts = TypeCounts(Matching.of(guides, terms), guides, types, predicted, apart)
     odds = counts.odds(np.arange(n_guides), np.ones(counts.share.shape, bool))
     return guide_posterior(odds, guides.getnnz(axis=1) / terms.cells.sum())

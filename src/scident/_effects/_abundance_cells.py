@@ -1,4 +1,4 @@
-"""The odds of each kind of cell in each group against its reference, with cells as the unit."""
+"""The odds of each cell type in each group against its reference, with cells as the unit."""
 
 from __future__ import annotations
 
@@ -9,66 +9,61 @@ import numpy as np
 from scipy import sparse
 
 from scident._screen import Matching, Reference, combinations, dense, one_hot
+from scident._stats._saddlepoint import normal_score
+from scident._stats._score import NORMAL_LIMIT
 
-from ._tails import normal_score
+from ._test import NO_INFORMATION
 
 # A stratum's shares are drawn toward those of all strata, which count as this many cells.
 _PRIOR_CELLS = 5
 _MAX_FITTED_CELLS = 50_000
-# Taking out other targets leaves at least this much of a kind's share in the reference.
+# Taking out other targets leaves at least this much of a type's share in the reference.
 _MIN_TILT = 0.05
-NO_INFORMATION = 1e6
 
 
 class Odds(NamedTuple):
-    """Groups by kinds: a log odds ratio, its variance, its normal deviate, and its variance if it is zero."""
+    """Groups by types: a log odds ratio, its variance, its normal deviate, and its variance if it is zero."""
 
     change: np.ndarray
     variance: np.ndarray
     score: np.ndarray
     null_variance: np.ndarray
 
-    @property
-    def implied(self) -> np.ndarray:
-        """The variance with which the change gives the score, which knows the tails of few cells."""
-        clear = (np.abs(self.score) > 1) & (self.change * self.score > 0)
-        return np.where(clear, self.change**2 / np.where(clear, self.score**2, 1), self.null_variance)
 
-
-def predicted_shares(reference: Reference, kinds: sparse.csr_matrix) -> np.ndarray:
-    """Return cells by kinds: the chance of each kind in a reference cell of like stratum and covariates."""
-    counts = dense(reference.by_stratum @ kinds)
+def predicted_shares(reference: Reference, types: sparse.csr_matrix) -> np.ndarray:
+    """Return cells by types: the chance of each type in a reference cell of like stratum and covariates."""
+    counts = dense(reference.by_stratum @ types)
     overall = (counts.sum(axis=0) + 0.5) / (counts.sum(axis=0) + 0.5).sum()
     shares = (counts + _PRIOR_CELLS * overall) / (counts.sum(axis=1, keepdims=True) + _PRIOR_CELLS)
     shares = shares[reference.stratum]
     cells = np.flatnonzero(reference.cells)
     cells = cells[:: max(1, len(cells) // _MAX_FITTED_CELLS)]
-    kind = kinds[cells].indices
-    if reference.covariates.shape[1] and len(np.unique(kind)) > 1:
+    code = types[cells].indices
+    if reference.covariates.shape[1] and len(np.unique(code)) > 1:
         from sklearn.linear_model import LogisticRegression
 
         columns = sparse.hstack([reference.strata, sparse.csr_matrix(reference.covariates)], "csr")
-        fit = LogisticRegression(C=10, solver="newton-cg", tol=1e-6).fit(columns[cells], kind)
+        fit = LogisticRegression(C=10, solver="newton-cg", tol=1e-6).fit(columns[cells], code)
         shares[:, fit.classes_] = np.maximum(fit.predict_proba(columns), 1e-9)
     return shares
 
 
-class KindCounts:
-    """The cells of each kind that each group, and its reference, has in each stratum.
+class TypeCounts:
+    """The cells of each type that each group, and its reference, has in each stratum.
 
     Parameters
     ----------
     matching, member
         The groups, which are wholly inside the reference or wholly outside.
-    kinds, predicted
-        Cells by kinds: which each cell is, and :func:`predicted_shares`.
+    types, predicted
+        Cells by types: which each cell is, and :func:`predicted_shares`.
     unmixing
         Groups by groups: what frees each of the others in its cells.
 
     Attributes
     ----------
     share, baseline
-        Groups by kinds: the group's shares, and what its reference predicts for them.
+        Groups by types: the group's shares, and what its reference predicts for them.
     tilt
         The factor in ``baseline`` that is due to other groups in the same cells.
     """
@@ -77,7 +72,7 @@ class KindCounts:
         self,
         matching: Matching,
         member: sparse.csr_matrix,
-        kinds: sparse.csr_matrix,
+        types: sparse.csr_matrix,
         predicted: np.ndarray,
         unmixing: sparse.csr_matrix,
     ):
@@ -97,7 +92,7 @@ class KindCounts:
             own = dense(slots @ values)
             return own, dense(reference.by_stratum @ values)[stratum] - own * inside
 
-        self._own, self._rest = sides(kinds)
+        self._own, self._rest = sides(types)
         n_own = self._own.sum(axis=1)
         n_rest = self._rest.sum(axis=1)
         precision = n_own * n_rest / (n_own + n_rest)
@@ -122,29 +117,23 @@ class KindCounts:
         self._rest = tilted * (self._rest.sum(axis=1) / np.maximum(tilted.sum(axis=1), 1e-300))[:, None]
 
     def odds(self, groups: np.ndarray, steady: np.ndarray) -> Odds:
-        """Compare each kind with the other kinds that ``steady``, as these groups by kinds, marks.
+        """Compare each type with the other types that ``steady``, as these groups by types, marks.
 
         The score is Cochran, Mantel and Haenszel's, and the odds ratio is Mantel and Haenszel's.
         """
-        sums = _table_sums(self._starts, groups, steady, self._own, self._rest)
-        rise, fall, information, third, fourth, precision, drawn, own, rest, of_own, of_rest = sums
+        inflation = self._inflation[groups]
+        sums = _table_sums(self._starts, groups, steady, self._own, self._rest, inflation[:, 0])
+        rise, fall, information, precision, own, rest, of_own, of_rest, score = sums
         silent = information < 1e-9
         information = np.where(silent, 1, information)
         precision = np.where(silent, 1, precision)
-        inflation = self._inflation[groups]
-        score = normal_score(
-            np.where(silent, 0, rise - fall) / np.sqrt(information * inflation),
-            third / information**1.5,
-            fourth / information**2,
-            np.clip(drawn / precision, 1e-9, 1 - 1e-9),
-        )
         # One table of two by two that is as precise as the strata together.
         n_own, n_rest = (precision**2 / np.where(silent, 1, x) for x in (of_own, of_rest))
         a, b = n_own * own / precision, n_own * (1 - own / precision)
         c, d = n_rest * rest / precision, n_rest * (1 - rest / precision)
         pooled = (a + c) / (n_own + n_rest)
         stratifying = np.maximum(precision * pooled * (1 - pooled) / information, 1)
-        # A side with no cell of a kind is given half a cell, or less if that would turn the sign.
+        # A side with no cell of a type is given half a cell, or less if that would turn the sign.
         half = 0.5 / (n_own + n_rest)
         above = np.where(rise > 1e-9, rise, np.minimum(half * np.maximum(a, d), fall))
         below = np.where(fall > 1e-9, fall, np.minimum(half * np.maximum(b, c), rise))
@@ -170,41 +159,54 @@ def _leverage(matching: Matching) -> np.ndarray:
 
 @numba.njit(cache=True, nogil=True)
 def _table_sums(
-    starts: np.ndarray, groups: np.ndarray, steady: np.ndarray, own: np.ndarray, rest: np.ndarray
+    starts: np.ndarray,
+    groups: np.ndarray,
+    steady: np.ndarray,
+    own: np.ndarray,
+    rest: np.ndarray,
+    inflation: np.ndarray,
 ) -> np.ndarray:
-    """Sum over strata the terms of each table: group or reference, by this kind or the steady others."""
-    sums = np.zeros((11, len(groups), own.shape[1]))
+    """Sum over strata the terms of each table: group or reference, by this type or the steady others.
+
+    The last row is the score, with the tail of its permutation distribution.
+    """
+    sums = np.zeros((9, len(groups), own.shape[1]))
     for row, group in enumerate(groups):
-        for slot in range(starts[group], starts[group + 1]):
-            own_steady = 0.0
-            rest_steady = 0.0
-            for kind in range(own.shape[1]):
-                own_steady += own[slot, kind] * steady[row, kind]
-                rest_steady += rest[slot, kind] * steady[row, kind]
-            for kind in range(own.shape[1]):
-                a = own[slot, kind]
-                b = own_steady - a * steady[row, kind]
-                c = rest[slot, kind]
-                d = max(rest_steady - c * steady[row, kind], 0.0)
+        slots = range(starts[group], starts[group + 1])
+        for cell_type in range(own.shape[1]):
+            points = np.zeros((3, 2 * len(slots)))
+            total = sums[:, row, cell_type]
+            for k, slot in enumerate(slots):
+                a = own[slot, cell_type]
+                c = rest[slot, cell_type]
+                b = d = 0.0
+                for other in range(own.shape[1]):
+                    b += own[slot, other] * (steady[row, other] and other != cell_type)
+                    d += rest[slot, other] * (steady[row, other] and other != cell_type)
                 n = a + b + c + d
                 if a + b == 0 or c + d < 1e-9:
                     continue
                 precision = (a + b) * (c + d) / n
                 share = (a + c) / n
-                spread = precision * share * (1 - share)
                 terms = (
                     a * d / n,
                     b * c / n,
-                    spread * n / max(n - 1, 1),
-                    spread * (1 - 2 * share),
-                    spread * (1 - 6 * share * (1 - share)),
+                    precision * share * (1 - share) * n / max(n - 1, 1),
                     precision,
-                    precision * (a + b) / n,
                     precision * a / (a + b),
                     precision * c / (c + d),
                     precision**2 / (a + b),
                     precision**2 / (c + d),
                 )
-                for place in range(11):
-                    sums[place, row, kind] += terms[place]
+                for place in range(8):
+                    total[place] += terms[place]
+                points[:, 2 * k] = 1 - share, a + c, (a + b) / n
+                points[:, 2 * k + 1] = -share, b + d, (a + b) / n
+            if total[2] >= 1e-9:
+                z = (total[0] - total[1]) / np.sqrt(total[2] * inflation[row])
+                total[8] = (
+                    z
+                    if abs(z) <= NORMAL_LIMIT
+                    else normal_score(z, points[0] / np.sqrt(total[2]), points[1], points[2])
+                )
     return sums

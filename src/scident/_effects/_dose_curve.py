@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from ._dose_hill import Curves, hill_curves
+from scident._stats._hill import Curves, hill_curves
+from scident._stats._moderation import likelihoods, posterior
+
 from ._dose_wells import TINY, Series
-from ._mixtures import likelihoods, posterior
 
 _SCALING_STEPS = 4
 _N_PARAMETERS = 3
@@ -44,8 +45,8 @@ def _expected(series: Series, by_dose: np.ndarray, alpha: np.ndarray) -> tuple[n
     for _ in range(2):
         weight = 1 / (series.count_step / expected + series.spread + alpha)
         ratio = series.rate / expected
-        scale = (series.blocks @ (weight * ratio) + 0.01) / (series.blocks @ weight + 0.01)
-        expected = expected * scale[series.block]
+        scale = (series.nuisance.blocks @ (weight * ratio) + 0.01) / (series.nuisance.blocks @ weight + 0.01)
+        expected = expected * scale[series.nuisance.block]
     return expected, series.count_step / expected + series.spread
 
 
@@ -64,12 +65,17 @@ def dose_means(series: Series, alpha: np.ndarray, around: np.ndarray | None = No
     expected, noise = _expected(series, around, alpha)
     weight = 1 / (noise + alpha)
     ratio = series.rate / expected
-    fit = series.equations(ratio, weight, _levels(series))
+    levels = np.array([series.nuisance.residuals(x[:, None], weight) for x in _levels(series).T])
     # The blocks take up a factor common to all doses. It is put back, as the mean of all wells gives it.
     totals = _levels(series).T @ weight
-    gram = (fit.gram + totals[:, None] * totals / totals.sum(axis=0)).T
+    gram = (
+        np.einsum("iwg,wj->ijg", levels * weight, _levels(series))
+        + totals[:, None] * totals / totals.sum(axis=0)
+    ).T
     gram += 1e-9 * totals.T[:, :, None] * np.eye(len(totals))
-    products = fit.products + totals * ((weight * (ratio - 1)).sum(axis=0) / totals.sum(axis=0))
+    products = np.einsum("iwg,wg->ig", levels, weight * ratio) + totals * (
+        (weight * (ratio - 1)).sum(axis=0) / totals.sum(axis=0)
+    )
     step = np.linalg.solve(gram, products.T[:, :, None])[:, :, 0]
     return Means(around.T * (1 + step), gram / (around.T[:, :, None] * around.T[:, None]), floor.T)
 
@@ -110,7 +116,7 @@ def _well_variance(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the variance between wells, and the degrees of freedom of a typical well's whole variance."""
     expected, noise = _expected(series, fitted, alpha)
-    squares = series.centred(series.rate / expected, 1 / (noise + alpha)) ** 2
+    squares = series.nuisance.residuals(series.rate / expected, 1 / (noise + alpha)) ** 2
     free = max(series.df - _N_PARAMETERS, 0) / len(noise)
     logs = [-(free * np.log(noise + x) + (free > 0) * squares / (noise + x)).sum(axis=0) / 2 for x in grid]
     weights = posterior(likelihoods(np.transpose(logs)), prior)

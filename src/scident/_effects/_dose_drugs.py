@@ -8,14 +8,15 @@ import numpy as np
 import pandas as pd
 
 from scident._keys import FEW_CELLS, FEW_REPLICATES, MIN_TARGET_CELLS, NOT_ESTIMABLE, OK
-from scident._screen import MAX_INFLATION, Screen
+from scident._screen import MAX_INFLATION
+from scident._stats._fdr import qvalues
+from scident._stats._hill import Curves
+from scident._stats._moderation import VARIANCES, fit_priors, typical
 
 from ._dose_curve import dose_means, fit_curves, without_blocks
-from ._dose_hill import Curves
-from ._dose_trend import best_shape, relative, shape_likelihoods, trend_test, typical
+from ._dose_trend import Trend, best_shape, relative, shape_likelihoods, trend_test
 from ._dose_wells import TINY, Series, Wells
-from ._mixtures import VARIANCES, fit_priors
-from ._tails import qvalues
+from ._test import Test
 
 FEW_DOSES = "few doses"
 NO_TREND = "no trend found"
@@ -54,11 +55,6 @@ class Drug(NamedTuple):
 class DoseStudy:
     """The drugs of a screen.
 
-    Parameters
-    ----------
-    columns
-        The positions of the genes to test.
-
     Attributes
     ----------
     table
@@ -66,8 +62,9 @@ class DoseStudy:
         it can be tested.
     """
 
-    def __init__(self, screen: Screen, columns: np.ndarray):
-        self._wells = Wells(screen, columns)
+    def __init__(self, test: Test):
+        screen = test.cells.screen
+        self._wells = Wells(test)
         self._has_replicates = screen.replicates is not None
         labels = screen.design.doses(screen.targets)
         self._labels = {
@@ -81,7 +78,7 @@ class DoseStudy:
         if len(self.tested):
             some = [self._series(drug)[0] for drug in self.tested[:: -(-len(self.tested) // _PRIOR_DRUGS)]]
             likelihood = np.stack([best_shape(shape_likelihoods(series, VARIANCES)) for series in some])
-            self._prior = fit_priors(likelihood, self._wells.abundance)
+            self._prior = fit_priors(likelihood, test.cells.model.mean)
             # The drugs share their controls, which count once.
             own = sum((series.level > 0).sum() - 1 for series in some)
             self._prior_df = max(series.df - (series.level > 0).sum() for series in some) + own
@@ -94,7 +91,7 @@ class DoseStudy:
         return {"n_doses": len(doses), "n_wells": wells.sum(), "n_cells": n_cells, "status": status}
 
     def _status(self, drug: str) -> str:
-        if (found := self._wells.series(*self._labels[drug])) is None:
+        if (found := self._wells.layout(*self._labels[drug])) is None:
             return NOT_ESTIMABLE
         series, wells = found
         if np.bincount(series.level > 0, self._wells.n_cells[wells]).min() < MIN_TARGET_CELLS:
@@ -104,13 +101,17 @@ class DoseStudy:
         if series.df < 2:
             return FEW_REPLICATES
         rank = series.level[:, None] * 1.0
-        left = np.square(series.centred(rank, np.ones_like(rank))).mean()
+        left = np.square(series.nuisance.residuals(rank, np.ones_like(rank))).mean()
         return OK if left * MAX_INFLATION > rank.var() else NOT_ESTIMABLE
 
     def _series(self, drug: str) -> tuple[Series, np.ndarray]:
-        found = self._wells.series(*self._labels[drug])
+        found = self._wells.layout(*self._labels[drug])
         assert found is not None
-        return relative(found[0]), found[1]
+        return relative(self._wells.measured(*found)), found[1]
+
+    def trend(self, drug: str) -> Trend:
+        """Only test one drug's genes."""
+        return trend_test(self._series(drug)[0], VARIANCES, self._prior, self._prior_df)
 
     def analyse(self, drug: str, programmes: np.ndarray, fdr: float) -> Drug:
         """Test one drug and fit its curves. ``programmes`` is genes by programmes, in log2 fold changes."""
@@ -125,7 +126,7 @@ class DoseStudy:
         means = dose_means(series, alpha)
         change, error = (values / np.log(2) for values in means.log_ratios())
         genes = _responses(series.doses, curves, some, change, error, 1 / np.log(2))
-        genes.table[["pvalue", "qvalue"]] = np.c_[trend.pvalue, qvalue]
+        genes.table["pvalue"] = trend.pvalue
 
         rates = without_blocks(series, means, alpha)
         # A gene leads partly because its wells agree by chance, so it is taken to vary as its peers do.
@@ -154,7 +155,7 @@ class DoseStudy:
             pattern[leading, 0] = sizes / (np.sqrt(np.square(sizes).mean()) + TINY)
             found = self._scores(genes, alpha, change, pattern)
             curve = np.r_[0, found.fitted[0]][genes.level, None]
-            sizes = genes.centred(curve, np.ones_like(curve))[:, 0] @ genes.rate[:, leading]
+            sizes = genes.nuisance.residuals(curve, np.ones_like(curve))[:, 0] @ genes.rate[:, leading]
         return found
 
     def _scores(
@@ -180,7 +181,7 @@ class DoseStudy:
             + TINY
         )
         rate = 1 + _SCORE_STEP / np.log(2) * (genes.rate - 1) @ coefficients
-        series = relative(Series(*genes[:4], rate, 0 * noise, noise, noise))
+        series = relative(Series(*genes[:3], rate, 0 * noise, noise, noise))
 
         grid = VARIANCES * _SCORE_STEP**2
         # Flat in the log of a well's whole variance, as in a t test, but never under the cells' part of it.

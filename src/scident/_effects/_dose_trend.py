@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special, stats
 
-from ._dose_hill import hill
+from scident._stats._fdr import simes
+from scident._stats._hill import hill
+from scident._stats._moderation import any_gene_pvalue, averaged_pvalues, likelihoods, posterior, typical
+
 from ._dose_wells import TINY, Series
-from ._mixtures import any_gene_pvalue, averaged_pvalues, likelihoods, posterior
-from ._tails import simes
 
 _MAX_SHAPES = 6
 _SHAPE_SLOPE = 1.5
@@ -32,16 +33,11 @@ def shapes(doses: np.ndarray) -> np.ndarray:
     return hill(doses[:, None], midpoints, _SHAPE_SLOPE)
 
 
-def typical(weights: np.ndarray, grid: np.ndarray) -> np.ndarray:
-    """Return each feature's variance between wells, given its posterior: the geometric mean."""
-    return np.exp(weights @ np.log(grid + grid[1])) - grid[1] / 2
-
-
 def relative(series: Series) -> Series:
     """Return the series in units of each block's mean rate, which is its fit if the dose does nothing."""
     information = 1 / (series.count_step + series.spread * series.rate.mean(axis=0) + TINY)
-    blocks = series.blocks
-    mean = (blocks @ (information * series.rate) / (blocks @ information))[series.block]
+    blocks = series.nuisance.blocks
+    mean = (blocks @ (information * series.rate) / (blocks @ information))[series.nuisance.block]
     # A block with no counts says nothing.
     scale = np.where(mean > 0, mean, 1e-6 * series.count_step + TINY)
     return series._replace(
@@ -56,16 +52,9 @@ def shape_likelihoods(series: Series, grid: np.ndarray) -> np.ndarray:
 
     The series is :func:`relative`.
     """
-    columns = shapes(series.doses)[series.level]
     noise = series.count_step + series.spread
-    logs = []
-    for alpha in grid:
-        weight = 1 / (noise + alpha)
-        fit = series.equations(series.rate, weight, columns)
-        length = np.maximum(np.einsum("iig->ig", fit.gram), TINY)
-        residual = fit.squares - fit.products**2 / length
-        logs.append(np.log(weight).sum(axis=0) - fit.log_determinant - np.log(length) - residual)
-    return np.stack(logs, axis=-1) / 2
+    regressions = map(series.nuisance.testing, shapes(series.doses)[series.level].T)
+    return np.array([regression.log_likelihood(series.rate, noise, grid) for regression in regressions])
 
 
 def best_shape(log_likelihoods: np.ndarray) -> np.ndarray:
@@ -84,17 +73,13 @@ def trend_test(series: Series, grid: np.ndarray, prior: np.ndarray, prior_df: fl
     overall = []
     for shape, log_likelihood in zip(shapes(series.doses).T, logs, strict=True):
         weights = posterior(likelihoods(log_likelihood), prior)
-        weight = 1 / (noise + typical(weights, grid))
-        contrast = weight * series.centred(shape[series.level, None], weight)
-        squares = contrast**2
+        regression = series.nuisance.testing(shape[series.level])
+        alpha = typical(weights, grid)
+        change, sampling, load = regression.coefficient(series.rate, noise, alpha)
         # The wells' own cells know of an outlying cell, and of the long tail of few counts.
-        sampling = np.maximum(*(np.einsum("wg,wg->g", squares, x) for x in (noise, series.own_noise))) + TINY
-        inputs = (
-            np.einsum("wg,wg->g", contrast, series.rate - 1) / np.sqrt(sampling),
-            squares.sum(axis=0) / sampling,
-            weights,
-            grid,
-        )
+        own = np.square(regression.contrast(1 / (noise + alpha))) * series.own_noise
+        sampling = np.maximum(sampling, own.sum(axis=0)) + TINY
+        inputs = change / np.sqrt(sampling), load / sampling, weights, grid
         pvalues.append(averaged_pvalues(*inputs))
         overall.append(any_gene_pvalue(pvalues[-1], *inputs, prior_df))
     return Trend(

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+from itertools import groupby
+
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
 from scident._keys import MIN_TARGET_CELLS, OK
-from scident._screen import Matching, Screen, combinations, membership
+from scident._screen import Screen, combinations, membership
+from scident._stats._distance import Spectrum, cross_product
 
 from ._engine import Engine
-from ._genes import GeneTests
-from ._tails import simes
+from ._groups import Group, groups_of
+from ._results import GeneTests
+from ._test import Outcome, Shift
 
-# Siblings set a direction to agree with if their squared shift is this many times its noise.
-_CLEAR_SHIFT = 1.5
+# Siblings set a direction to agree with if their squared shift is this many standard errors.
+_CLEAR_SHIFT = 8
 _EVIDENCE = ["own_gene", "own_log2_fold_change", "own_standard_error", "own_pvalue", "pvalue"]
-_AGREEMENT = ["agreement", "agreement_error", "echo", "echo_error"]
+_AGREEMENT = ["agreement", "agreement_error", "reverse", "reverse_error"]
 # A guide is judged where it has no sibling beside it, if that is this share of its cells.
 _MIN_ALONE = 0.25
 
@@ -26,12 +30,9 @@ def target_evidence(engine: Engine) -> pd.DataFrame:
     table = engine.table[["n_cells", "status"]]
     if not engine.tested.any():
         return table.reindex(columns=[*table, *_EVIDENCE])
-    targets = np.flatnonzero(engine.tested)
-    matching = engine.cleaned.match_targets(engine.distances.reference).rows(targets)
-    distances = engine.distances.without_genes(matching, engine.screen.own_genes[targets])[0]
-    own = engine.screen.own_genes[targets][:, engine.columns]
-    found = np.vstack([_gene_evidence(own[run], tests) for run, tests in engine.genes.in_runs()])
-    return table.join(_evidence(engine, found, distances).set_axis(table.index[targets]))
+    rows = (tests.rows(row) for _, tests in engine.genes.in_runs() for row in range(len(tests.any_gene)))
+    found = [*map(_own_gene, engine.targets, rows)]
+    return table.join(_evidence(engine, found).set_axis(table.index[engine.tested]))
 
 
 def guide_evidence(engine: Engine) -> pd.DataFrame:
@@ -93,11 +94,8 @@ def _part_evidence(
     engine: Engine, parts: sparse.csr_matrix, target: np.ndarray, wanted: np.ndarray
 ) -> pd.DataFrame:
     """Test the ``wanted`` rows of ``parts``, which divides every target's cells, each free of the others."""
-    unmixing = engine.screen.unmixing_of(parts, target)
-    resized = engine.design.guide_key is not None
-    if resized:
-        engine = Engine(engine.screen.sized_by(parts, unmixing), engine.columns)
-    screen = engine.cleaned
+    screen = engine.settled
+    unmixing = screen.unmixing_of(parts, target)
     table = screen.compare(parts, unmixing.diagonal())[["n_cells", "status"]]
     # A part is no more estimable than its target.
     table["status"] = table["status"].where(engine.tested[target], engine.table["status"].to_numpy()[target])
@@ -105,79 +103,60 @@ def _part_evidence(
     tested = wanted[table["status"] == OK]
     if not len(tested):
         return table.join(pd.DataFrame(columns=[*_EVIDENCE, *_AGREEMENT], dtype=float))
-    own = screen.own_genes[target[tested]]
-    own_tested = own[:, engine.columns]
-    test, groups = engine.gene_test(parts, unmixing, tested)
-    found = np.vstack([*test.summaries(groups, lambda run, tests: _gene_evidence(own_tested[run], tests))])
-    distances = engine.distance_test(along_axes=False) if resized else engine.distances
-    matching = Matching.of(parts, distances.reference).combine(unmixing).rows(tested)
-    siblings, total = _siblings(target[tested], matching.size)
-    pvalues, products = distances.without_genes(matching, own, siblings)
-    agreement = _agreement(
-        products, len(screen.common), *distances.noise(matching), matching.size, siblings, total
+    groups = groups_of(screen, parts, tested, unmixing, screen.own_genes[target][:, engine.columns])
+    outcomes = engine.test.with_priors(groups).summaries(groups, _summary)
+    found, agreement = [], []
+    for _, family in groupby(zip(target[tested], outcomes, strict=True), lambda pair: pair[0]):
+        rows, shifts = zip(*(outcome for _, outcome in family), strict=True)
+        found += rows
+        agreement += [
+            _agreement(x, shifts[:k] + shifts[k + 1 :], engine.test.space.spectrum)
+            for k, x in enumerate(shifts)
+        ]
+    return table.join(
+        _evidence(engine, found).join(pd.DataFrame(agreement, columns=_AGREEMENT)).set_axis(tested)
     )
-    return table.join(_evidence(engine, found, pvalues).join(agreement).set_axis(tested))
 
 
-def _gene_evidence(own_genes: sparse.csr_matrix, tests: GeneTests) -> np.ndarray:
-    """Return groups by five: the own gene or -1, its change, variance and p-value, and the rest's p-value."""
-    pvalues = np.array(tests.pvalue)
-    pvalues[own_genes.nonzero()] = 1
-    found = np.full((len(pvalues), 5), np.nan)
-    found[:, 0] = -1
-    found[:, 4] = np.maximum(simes(pvalues), tests.any_gene)
-    for group, own in enumerate(np.split(own_genes.indices, own_genes.indptr[1:-1])):
-        # A gene that neither side has is not measured. Of a combination's genes, the least changed counts.
-        if seen := [j for j in own if tests.cells.mean[group, j] + tests.cells.baseline[group, j] > 0]:
-            gene = max(seen, key=tests.pvalue[group].item)
-            found[group, :4] = gene, *(x[group, gene] for x in (tests.change, tests.variance, tests.pvalue))
-    return found
+def _summary(group: Group, outcome: Outcome) -> tuple[list[float], Shift]:
+    return _own_gene(group, outcome.tests), outcome.shift
 
 
-def _evidence(engine: Engine, of_genes: np.ndarray, distances: np.ndarray) -> pd.DataFrame:
-    gene, change, variance, own_pvalue, others = of_genes.T
+def _own_gene(group: Group, tests: GeneTests) -> list[float]:
+    """Return the own gene or -1, its change, variance and p-value, and the p-value of all other genes."""
+    # A gene that neither side has is not measured. Of a combination's genes, the least changed counts.
+    seen = [gene for gene in group.own_genes if tests.mean[gene] + tests.baseline[gene] > 0]
+    if not seen:
+        return [-1, np.nan, np.nan, np.nan, float(tests.other_genes)]
+    gene = max(seen, key=tests.pvalue.item)
+    return [gene, tests.change[gene], tests.variance[gene], tests.pvalue[gene], float(tests.other_genes)]
+
+
+def _evidence(engine: Engine, rows: list[list[float]]) -> pd.DataFrame:
+    gene, change, variance, own_pvalue, others = np.array(rows).T
     names = np.append(engine.screen.genes[engine.columns].to_numpy(object), np.nan)
     values = [
         pd.Series(names[gene.astype(int)], dtype=object),
         change / np.log(2),
         np.sqrt(variance) / np.log(2),
         own_pvalue,
-        others if engine.unit == "replicate" else simes(np.c_[others, distances]),
+        others,
     ]
     return pd.DataFrame(dict(zip(_EVIDENCE, values, strict=True)))
 
 
-def _siblings(target: np.ndarray, size: np.ndarray) -> tuple[sparse.csr_matrix, np.ndarray]:
-    """Return guides by guides: the weights of the mean of each one's siblings, and their summed size."""
-    family = membership(target, target.max() + 1)
-    siblings = (family.T @ family - sparse.identity(len(target))) @ sparse.diags(size)
-    total = siblings @ np.ones(len(target))
-    return sparse.csr_matrix(sparse.diags(1 / np.maximum(total, 1e-30)) @ siblings), total
-
-
-def _agreement(
-    products: np.ndarray,
-    n_genes: int,
-    own_noise: np.ndarray,
-    shared_noise: np.ndarray,
-    size: np.ndarray,
-    siblings: sparse.csr_matrix,
-    total: np.ndarray,
-) -> pd.DataFrame:
-    """Regress each guide's whitened shift on its siblings' mean, with the noise taken out of both products.
-
-    The ``echo`` is the reverse: how much of a guide's shift its siblings have.
-    ``own_noise`` is what a guide's cells add to its squared shift. The reference, which siblings share,
-    adds ``shared_noise``.
-    """
-    # Each side: its squared shift, the noise in that, and its cells.
-    own = products[0], own_noise + shared_noise, size
-    others = products[2], siblings.power(2) @ own_noise + shared_noise, np.maximum(total, 1e-30)
-    columns = {}
-    for name, (square, noise, n_x), (_, _, n_y) in ("agreement", others, own), ("echo", own, others):
-        # In many dimensions the noise is large, and well known.
-        clear = (total > 0) & (square - noise > noise * min(_CLEAR_SHIFT, 20 / np.sqrt(n_genes)))
-        signal = np.where(clear, square - noise, np.nan)
-        columns[name] = (products[1] - shared_noise) / signal
-        columns[f"{name}_error"] = np.sqrt(square * (1 / n_y + columns[name] ** 2 / n_x)) / signal
-    return pd.DataFrame(columns)
+def _agreement(own: Shift, siblings: tuple[Shift, ...], cells: Spectrum) -> list[float]:
+    """Regress a guide's shift on its siblings' mean, and theirs on its own, each with a standard error."""
+    if not siblings:
+        return [np.nan] * 4
+    sizes = [sibling.size for sibling in siblings]
+    folds, share = (np.average([x[k] for x in siblings], 0, sizes) for k in range(2))
+    others = Shift(folds, share, sum(sizes))
+    product = cross_product(own.folds, others.folds, (own.share, others.share))
+    found = []
+    for x, y in (others, own), (own, others):
+        signal = cross_product(x.folds, x.folds, (x.share, x.share))
+        signal = signal if signal > _CLEAR_SHIFT * np.sqrt(2 * cells.second) / x.size else np.nan
+        slope = product / signal
+        found += [slope, np.sqrt((signal + cells.first / x.size) * (1 / y.size + slope**2 / x.size)) / signal]
+    return found

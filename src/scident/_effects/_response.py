@@ -39,7 +39,7 @@ def held_out_scores(screen: Screen, group: np.ndarray, control: np.ndarray) -> t
     outside = space.norms[:, None] - space.norms_along(bases, fitted)
 
     # The mean of log1p rises with depth, so depth is a covariate here.
-    covariates = np.c_[screen.covariates, np.log(np.maximum(screen.cell_size, _MIN_SIZE))]
+    covariates = np.c_[screen.covariates, np.log(np.maximum(screen.size, _MIN_SIZE))]
     terms = screen.stratum, np.ones(len(group)), covariates, combinations(len(group), group, screen.stratum)
     whole = Reference(control, *terms)
     slopes = sparse.csr_matrix(whole.slopes) @ space.values

@@ -35,8 +35,6 @@ class Space:
     ----------
     values, stratum, control
         The cells' expression and strata, and which are the controls.
-    like, wanted
-        A space of the same cells in other strata, whose whitening is used, and the only cells to measure.
 
     Attributes
     ----------
@@ -51,22 +49,18 @@ class Space:
         values: Stream,
         stratum: np.ndarray,
         control: np.ndarray,
-        like: Space | None = None,
-        wanted: np.ndarray | None = None,
     ):
         self.values = values
         self.stratum = stratum
         self._typical = np.arange(len(stratum)) < _TYPICAL_CELLS
-        self.whiten: Whitening = self._whitening() if like is None else like.whiten
+        self.whiten = self._whitening()
         # Lengths are taken from the controls' mean, which is where a cell with no effect belongs.
         anchor = control | (np.bincount(stratum, control) < _MIN_CONTROLS)[stratum]
         self._centres = self.centres(anchor)
         # That mean is drawn toward the cells that it is made of, and adds its own noise to the others.
         sizes = np.bincount(stratum, anchor)[stratum]
         self._unbias = sizes / np.maximum(np.where(anchor, sizes - 1, sizes + 1), 1)
-        measured = self._typical | (True if wanted is None else wanted)
-        self.norms = self._unbias * self.whiten.squared_norms(values, self._centres, stratum, measured)
-        self.norms[~measured] = self.norms[self._typical].mean()
+        self.norms = self._unbias * self.whiten.squared_norms(values, self._centres, stratum)
         some = self.cells(np.arange(len(stratum)) < _GRAM_CELLS).astype(float)
         self.overlap = np.square((some @ some.T)[np.triu_indices(len(some), 1)]).mean()
 
@@ -104,17 +98,13 @@ class Space:
     ) -> list[Summary]:
         """Return ``summarise(run, shift)`` for runs of the groups, given the reference's sums.
 
-        ``shift(rows)`` is those groups' whitened differences from their reference. A second argument marks,
-        as rows by genes, what to leave out.
+        ``shift(rows)`` is those groups' whitened differences from their reference.
         """
         values = self.values
         whiten = self.whiten
 
-        def shift(rows: np.ndarray | slice, without: sparse.csr_matrix | None = None) -> np.ndarray:
-            plain = matching.rows(rows).shift(values, of_reference)
-            if without is not None:
-                plain[without.nonzero()] = 0
-            return whiten(plain)
+        def shift(rows: np.ndarray | slice) -> np.ndarray:
+            return whiten(matching.rows(rows).shift(values, of_reference))
 
         length = min(_BLOCK_PAIRS // values.shape[1], 2 * values.groups_at_once(matching.own))
         parts = runs(len(matching.taken), length) or [slice(0, 0)]

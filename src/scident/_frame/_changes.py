@@ -77,10 +77,10 @@ class ChangeTable:
         self._kept = np.flatnonzero(changed | np.isin(engine.columns, engine.screen.common))
         self.columns = engine.columns[self._kept]
         self.n_cells = engine.table["n_matched"][engine.tested].to_numpy(float)
-        self._n_controls = engine.cleaned.reference.sum()
+        self._n_controls = engine.settled.reference.sum()
         self._slopes = _background_slopes(engine.screen, self.columns, whiten)
         some = np.arange(len(self.n_cells))[:: -(-len(self.n_cells) // _REFERENCE_LABELS)]
-        self._of_controls = np.median(self._take(tests.cells.reference_variance, some), axis=0)
+        self._of_controls = np.median(self._take(tests.reference_variance, some), axis=0)
         self._own_genes = engine.screen.own_genes[engine.tested][:, self.columns]
         self._relative = engine.design.size_factor_key is None
 
@@ -92,8 +92,8 @@ class ChangeTable:
     def rows(self, rows: np.ndarray) -> Changes:
         """Return the targets at these positions, and the controls."""
         take = partial(self._take, rows=rows)
-        cells = self._tests.cells
-        change = take(self._tests.change)
+        cells = self._tests
+        change = take(cells.change)
         count_step = take(cells.count_step)
         n_cells = np.append(self.n_cells[rows], self._n_controls)
         # A gene that no control has is given half a count.
@@ -109,11 +109,11 @@ class ChangeTable:
 
         return Changes(
             change=with_controls(change, 0),
-            ratio=with_controls(take(cells.mean) / baseline * np.exp(change - take(cells.change)), 1),
+            ratio=with_controls(take(cells.mean) / baseline, 1),
             counting=with_controls(count_step / baseline, 0),
             cells=np.maximum(of_cells - explained, (1 - _MAX_EXPLAINED) * of_cells)
             + np.where(own, _UNKNOWN, 1e-12).astype(np.float32),
-            between=with_controls(np.maximum(take(self._tests.variance) - take(cells.variance), 0), 0),
+            between=with_controls(take(cells.unit_variance), 0),
             slopes=self._slopes,
             n_cells=n_cells,
             relative=self._relative,
@@ -131,9 +131,10 @@ def _background_slopes(screen: Screen, columns: np.ndarray, whiten: Whitening) -
     variances, rotation = np.linalg.eigh(scores.T @ scores / len(scores))
     n_axes = min(BACKGROUND_AXES, len(screen.common) // GENES_PER_AXIS)
     scores = scores @ (rotation / np.sqrt(np.maximum(variances, 1e-12)))[:, ::-1][:, :n_axes]
-    weight = screen.weights(0.5)[sample]
+    # Rates are weighted by the root of the size, which suits rare and abundant genes alike.
+    weight = np.exp(-screen.log_size[sample] / 2)
     weights = sparse.csr_matrix(np.c_[weight, scores * weight[:, None]].T)
-    sums = weights @ one_hot(sample, len(groups)) @ screen.rates(columns)
+    sums = weights @ one_hot(sample, len(groups)) @ screen.values(columns)
     return (sums[1:] / np.maximum(sums[0], 1e-30)).T
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from scident._effects import hill, hill_curves
+from scident._stats._hill import hill, hill_curves
 
 from ._frame import Frame
 

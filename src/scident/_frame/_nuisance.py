@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from scident._effects import Engine, qvalues
+from scident._effects import Engine
 from scident._keys import FEW_REPLICATES, NOT_ESTIMABLE
 from scident._screen import Reference, Screen
+from scident._stats._fdr import qvalues
 
 _IMBALANCE_LEVEL = 1e-3
 _EMPTY_SIZE = 1e-3
@@ -18,7 +19,7 @@ _UNTESTABLE = FEW_REPLICATES, NOT_ESTIMABLE
 
 def suspects(layout: Screen) -> np.ndarray:
     """Mark the targets whose shift may be due to replicates, to depth or to a covariate alone."""
-    values = np.c_[layout.covariates, np.log(np.maximum(layout.cell_size, _EMPTY_SIZE))]
+    values = np.c_[layout.covariates, np.log(np.maximum(layout.size, _EMPTY_SIZE))]
     bare = Reference(layout.control, layout.stratum, np.ones(len(values)), values[:, :0], layout.stratum)
     matching = layout.match_targets(bare)
     scores = (

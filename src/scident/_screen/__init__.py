@@ -4,39 +4,48 @@ from ._cells import CellTable
 from ._design import Design, control_labels
 from ._fitted import FittedDesign
 from ._indicators import combinations, dense, membership, one_hot
-from ._layout import MAX_INFLATION, Layout, group_labels, labelled_rows, warn_if_confounded
+from ._layout import (
+    MAX_GROUPS,
+    MAX_INFLATION,
+    MIN_CONTROL_GUIDES,
+    Layout,
+    group_labels,
+    labelled_rows,
+    warn_if_confounded,
+)
 from ._limits import Need, require_within_limits, room_for_genes
-from ._loops import arrays
 from ._matching import Matching, Reference
-from ._replicates import Replicates
-from ._screen import CONTINUOUS_STEP, EXPONENTS, Screen
+from ._plan import Plan
+from ._replicates import Replicates, label_columns
+from ._screen import Screen
 from ._states import CONVERTED_RATIO, States
 from ._stream import Stream, expression
 from ._whitening import Whitening
 
 __all__ = [
-    "CONTINUOUS_STEP",
     "CONVERTED_RATIO",
-    "EXPONENTS",
+    "MAX_GROUPS",
     "MAX_INFLATION",
+    "MIN_CONTROL_GUIDES",
     "CellTable",
     "Design",
     "FittedDesign",
     "Layout",
     "Matching",
     "Need",
+    "Plan",
     "Reference",
     "Replicates",
     "Screen",
     "States",
     "Stream",
     "Whitening",
-    "arrays",
     "combinations",
     "control_labels",
     "dense",
     "expression",
     "group_labels",
+    "label_columns",
     "labelled_rows",
     "membership",
     "one_hot",

@@ -16,10 +16,14 @@ from scident._labels import as_list, clean_labels, label_text, obs_column
 from ._doses import dose_table, dosed_labels
 from ._vocabulary import Vocabulary
 
-# Format 3 adds dose_key. A design without one is written as format 2, which earlier releases read.
-_FORMAT_VERSION = 3
+# The format that first had each field. A design is written in the oldest format that holds what it sets.
+_ADDED = {"dose_key": 3} | dict.fromkeys(
+    ["cell_type_key", "unit", "paired", "adjust_for_guides", "excluded_guides"], 4
+)
+_FORMAT_VERSION = max(_ADDED.values())
 _VEHICLE = "vehicle"
 _LISTS = ("categorical_covariate_keys", "continuous_covariate_keys")
+_UNSET: dict[str, list[str]] = {name: [] for name in ("control", *_LISTS)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,9 +64,8 @@ class Design:
         missing.
     replicate_key
         The ``obs`` column with the donor, animal, well or experiment. These are then the unit of every test.
-        A target is compared within the replicates that also hold controls, if there are two and those that
-        hold only one side are not more. Otherwise it is compared between replicates. Without this key,
-        control guides of which no two share a batch are taken to be replicates, as are the other guides.
+        If another column shows that they are wells of fewer donors, each in one arm, the donors are the unit.
+        Without this key, guides are the replicates if no two control guides share a batch.
     moi
         The multiplicity of infection. At ``"low"``, each label is compared with the controls. At ``"high"``,
         labels such as ``A+B+C`` are split, and each target is compared with all cells that lack it. By
@@ -71,6 +74,22 @@ class Design:
         The ``obs`` column with each cell's dose: numbers, or text such as ``10 uM``, ``100nM`` or
         ``5 ng/ml``. Each drug and dose is then one label, such as ``Dex@100nM``, and a drug at dose 0 is a
         control. :func:`scident.tl.dose_response` fits the curves.
+    cell_type_key
+        The ``obs`` column with each cell's type. The main results are still the total effect. The change
+        within types, and the part due to their shares, are given beside it. By default, types are sought among
+        the controls.
+    unit
+        ``"cell"``, ``"guide"`` or ``"replicate"``: what the tests take to vary independently. By default it
+        is the replicate if there are any, else the guide if there are three control guides, else the cell.
+    paired
+        Whether to compare each target with the controls of its own replicate. By default it is, if two
+        replicates hold both and those that hold only one side are not more.
+    adjust_for_guides
+        Whether the number of guides in a cell is a covariate. By default it is, at high MOI with eight guides
+        or more.
+    excluded_guides
+        The control guides that do not count as controls. By default, those with an effect of their own. Pass
+        ``[]`` to keep all.
 
     Examples
     --------
@@ -92,6 +111,11 @@ class Design:
     replicate_key: str | None = None
     moi: Literal["low", "high"] | None = None
     dose_key: str | None = None
+    cell_type_key: str | None = None
+    unit: Literal["cell", "guide", "replicate"] | None = None
+    paired: bool | None = None
+    adjust_for_guides: bool | None = None
+    excluded_guides: Any = None
 
     def __post_init__(self) -> None:
         for name in _LISTS:
@@ -104,6 +128,17 @@ class Design:
         if not isinstance(self.pair_separator, str) or not self.pair_separator:
             raise ValueError(f"pair_separator={self.pair_separator!r} is not usable. Pass text, such as '+'.")
         require_choice("moi", self.moi, (None, "low", "high"))
+        require_choice("unit", self.unit, (None, "cell", "guide", "replicate"))
+        require_choice("paired", self.paired, (None, True, False))
+        require_choice("adjust_for_guides", self.adjust_for_guides, (None, True, False))
+        if self.excluded_guides is not None:
+            object.__setattr__(self, "excluded_guides", [*map(label_text, as_list(self.excluded_guides))])
+        if self.replicate_key is None and (self.unit == "replicate" or self.paired):
+            raise ValueError("unit='replicate' and paired=True need replicate_key, the column of replicates.")
+        if self.cell_type_key in (self.perturbation_key, *as_list(self.guide_key), *as_list(self.dose_key)):
+            raise ValueError(
+                f"cell_type_key={self.cell_type_key!r} says what each cell got, and not its type."
+            )
         if self.dose_key is not None and self.pair_separator in "@./%":
             raise ValueError(
                 f"pair_separator={self.pair_separator!r} also occurs in labels with doses. Use another."
@@ -182,10 +217,8 @@ class Design:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the design as plain data, with a format version."""
-        keywords = self.keywords
-        if self.dose_key is None:
-            del keywords["dose_key"]
-        return {"format_version": _FORMAT_VERSION if "dose_key" in keywords else 2, **keywords}
+        keywords = {name: x for name, x in self.keywords.items() if x is not None or name not in _ADDED}
+        return {"format_version": max(_ADDED.get(name, 2) for name in keywords), **keywords}
 
     @staticmethod
     def from_dict(data: Mapping[str, Any]) -> Design:
@@ -197,7 +230,11 @@ class Design:
         return Design.of(None, keywords)
 
     def __repr__(self) -> str:
-        given = (field for field in fields(Design) if getattr(self, field.name) not in (field.default, []))
+        given = (
+            field
+            for field in fields(Design)
+            if getattr(self, field.name) != _UNSET.get(field.name, field.default)
+        )
         return f"Design({', '.join(f'{field.name}={getattr(self, field.name)!r}' for field in given)})"
 
 

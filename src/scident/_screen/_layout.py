@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import warnings
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -15,21 +16,26 @@ from scipy import sparse, special, stats
 from scident._arguments import listing
 from scident._counts import load_annotations
 from scident._keys import FEW_CELLS, FEW_REPLICATES, MIN_TARGET_CELLS, NOT_ESTIMABLE, OK
-from scident._labels import as_list, clean_labels, complete_labels, numeric_column, obs_column
+from scident._labels import as_list, clean_labels, complete_labels, match_labels, numeric_column, obs_column
 from scident._selection import Cells, cell_positions
 
 from ._assignment import by_label, by_part, choose_moi, unmixing
 from ._design import Design
 from ._indicators import combinations, membership, one_hot
 from ._matching import Matching, Reference
-from ._replicates import Replicates, is_paired
+from ._plan import Plan
+from ._replicates import Replicates, donors_of, is_paired
 
 # A target cannot be told from a covariate, or from another target, that raises its variance this many times.
 MAX_INFLATION = 50
 # A covariate with more values than this is entered by rank too, unless the two correlate this well.
 _MANY_VALUES = 50
 _ALIKE = 0.99
-_MAX_GROUPS = 200
+MAX_GROUPS = 200
+# So many control guides can show how much guides differ.
+MIN_CONTROL_GUIDES = 3
+# With fewer guides than this, their number in a cell says more about which they are than about the cell.
+_MANY_GUIDES = 8
 
 
 def labelled_rows(adata: AnnData, labels: pd.Categorical, indices: Cells) -> np.ndarray:
@@ -44,21 +50,21 @@ def factor(adata: AnnData, design: Design, key: str, rows: np.ndarray) -> pd.Cat
     return complete_labels(adata, argument, key, rows)
 
 
-def group_labels(adata: AnnData, design: Design, key: str) -> pd.Categorical:
+def group_labels(adata: AnnData, design: Design, key: str, argument: str = "groupby") -> pd.Categorical:
     """Return every cell's group, such as its cell type, in the column's own order. A cell may have none."""
     if not isinstance(key, str):
-        raise TypeError(f"groupby={key!r} is not the name of one column. Join several into one first.")
-    column = obs_column(adata, "groupby", key)
+        raise TypeError(f"{argument}={key!r} is not the name of one column. Join several into one first.")
+    column = obs_column(adata, argument, key)
     if key in (design.perturbation_key, design.guide_key):
         raise ValueError(
-            f"groupby={key!r} says what each cell got, so no group would hold both controls and perturbed "
+            f"{argument}={key!r} says what each cell got, so no group would hold both controls and perturbed "
             "cells. Name a column such as the cell type or the day."
         )
     labels = clean_labels(column)
-    if not 0 < len(labels.categories) <= _MAX_GROUPS:
+    if not 0 < len(labels.categories) <= MAX_GROUPS:
         raise ValueError(
-            f"groupby={key!r} has {len(labels.categories):,} different values. Name a column with up to "
-            f"{_MAX_GROUPS} groups, such as the cell type or the day."
+            f"{argument}={key!r} has {len(labels.categories):,} different values. Name a column with up to "
+            f"{MAX_GROUPS} groups, such as the cell type or the day."
         )
     ordered = clean_labels(column.drop_duplicates().sort_values(key=_natural)).dropna().unique()
     return labels.reorder_categories(list(ordered))
@@ -111,8 +117,8 @@ class Layout:
         The perturbation of every cell of the AnnData.
     rows
         Where the screen's cells are in the AnnData. The arrays below follow their order.
-    moi
-        ``"low"`` if each label is a target, and ``"high"`` if labels are split into their targets.
+    plan, moi
+        The choices that were made, unless a ``plan`` was given. At high MOI, labels are split into targets.
     targets, assignment
         The names of what is tested, and the cells by targets that say which cells carry each.
     guides, guide_assignment
@@ -125,15 +131,22 @@ class Layout:
         The batch and the categorical covariates, by their columns.
     stratum
         Each cell's combination of batch, categorical covariates and, in a paired design, replicate.
-        ``kinds``, which has a number for every cell of the AnnData, parts them further.
+        ``further``, which has a number for every cell of the AnnData, parts them further.
     covariates
-        Cells by continuous covariates, as :func:`flexible` gives them.
+        Cells by the plan's continuous covariates, as :func:`flexible` gives them.
+    cell_types
+        Those that the design names; ``None`` if it names none.
     replicates
         The donors, animals or wells; ``None`` if there are none.
     """
 
     def __init__(
-        self, adata: AnnData, design: Design, indices: Cells = None, kinds: np.ndarray | None = None
+        self,
+        adata: AnnData,
+        design: Design,
+        indices: Cells = None,
+        further: np.ndarray | None = None,
+        plan: Plan | None = None,
     ):
         if not isinstance(adata, AnnData):
             raise TypeError(f"adata is a {type(adata).__name__}; pass an AnnData.")
@@ -142,7 +155,7 @@ class Layout:
         self.cell_names = adata.obs_names
         self.labels = design.read_labels(adata)
         rows = labelled_rows(adata, self.labels, indices)
-        self.moi = design.moi or choose_moi(self.labels[rows].remove_unused_categories(), design)
+        self.moi = (plan or design).moi or choose_moi(self.labels[rows].remove_unused_categories(), design)
         n_controls = self.labels[rows].isin(design.control).sum()
         if n_controls == len(rows) or (n_controls == 0 and self.moi == "low"):
             fix = "Check the labels named in control." if n_controls else "Add the controls to the selection."
@@ -155,7 +168,32 @@ class Layout:
         self.rows = self._order(adata, rows)
         self._has_counts = np.ones(len(self.rows), bool)
         self._assign(adata)
-        self._stratify(adata, kinds)
+        self._numbers = dict(
+            zip(
+                design.continuous_covariate_keys,
+                covariates(adata, design, self.rows)[self.rows].T,
+                strict=True,
+            )
+        )
+        self.factors = {
+            key: factor(adata, design, key, self.rows)[self.rows].remove_unused_categories()
+            for key in design.factor_keys
+        }
+        self._further = [] if further is None else [further[self.rows]]
+        key = design.cell_type_key
+        self.cell_types = (
+            None if key is None else group_labels(adata, design, key, "cell_type_key")[self.rows]
+        )
+        self.plan = plan or self._chosen(adata)
+        self.replicate = self._replicate_codes(adata, self.plan.replicate_key)
+        self._follow_plan()
+        if plan is None and self.plan.unit == "guide" and len(self.control_guides) < MIN_CONTROL_GUIDES:
+            if design.unit == "guide":
+                raise ValueError(
+                    f"unit='guide' needs {MIN_CONTROL_GUIDES} control guides with {MIN_TARGET_CELLS} cells "
+                    "each. Name the column of guides as guide_key, or leave unit out."
+                )
+            self.plan = replace(self.plan, unit="cell")
 
     def _order(self, adata: AnnData, rows: np.ndarray) -> np.ndarray:
         return rows
@@ -170,27 +208,98 @@ class Layout:
         self.targets, self.assignment, table, self.guide_assignment = assign(labels, guides, self.design)
         self.guides = table.assign(is_control=~table["perturbation"].isin(self.targets))
         self.control = self.assignment.getnnz(axis=1) == 0
-        self.reference = self.control | (self.moi == "high")
 
-    def _stratify(self, adata: AnnData, kinds: np.ndarray | None) -> None:
+    def _chosen(self, adata: AnnData) -> Plan:
+        """Make the choices that need no counts."""
         design = self.design
-        values = covariates(adata, design, self.rows)[self.rows]
-        self.covariates = flexible(values)
-        self.factors = {
-            key: factor(adata, design, key, self.rows)[self.rows].remove_unused_categories()
-            for key in design.factor_keys
-        }
-        self._further = [] if kinds is None else [kinds[self.rows]]
-        self.stratum = self._strata()
-        self.replicates: Replicates | None = None
-        if (replicate := self._replicate_codes(adata)) is not None:
-            paired = self.moi == "high" or is_paired(replicate, self.assignment, self.control)
-            self._add_replicates(replicate, paired)
+        key, reasons = self._replicate_key(adata)
+        paired = None if key is None else design.paired
+        if key is not None and paired is None:
+            codes = self._replicate_codes(adata, key)
+            paired = self.moi == "high" or is_paired(codes, self.assignment, self.control)
+        counts_guides = design.adjust_for_guides
+        if counts_guides is None:
+            counts_guides = self.moi == "high" and len(self.guides) >= _MANY_GUIDES
+        excluded = design.excluded_guides
+        if excluded:
+            controls = self.guides["guide"][self.guides["is_control"]]
+            excluded = match_labels("excluded_guides", excluded, controls, "the control guides")
+        return Plan(
+            moi=self.moi,
+            unit=design.unit or ("guide" if key is None else "replicate"),
+            replicate_key=key,
+            paired=paired,
+            strata=design.factor_keys + as_list(key if paired else None),
+            covariates=design.continuous_covariate_keys,
+            size_factor_key=design.size_factor_key,
+            adjust_for_guides=counts_guides,
+            cell_type_key=design.cell_type_key,
+            excluded_guides=excluded,
+            reasons=reasons,
+        )
 
-    def _add_replicates(self, replicate: np.ndarray, paired: bool) -> None:
-        if paired:
-            self.stratum = combinations(len(self.rows), self.stratum, replicate)
-        self.replicates = Replicates(replicate, paired, self.stratum, self.covariates)
+    def _replicate_key(self, adata: AnnData) -> tuple[str | None, dict[str, str]]:
+        """Return the column of the replicates and, if it is not the design's, the reason."""
+        design = self.design
+        key = design.replicate_key
+        if design.unit is not None or self.moi == "high":
+            return key if design.unit in (None, "replicate") else None, {}
+        if key is not None:
+            donors = donors_of(adata.obs.iloc[self.rows], self._replicate_codes(adata, key), self.target)
+            reason = (
+                f"The replicates in {key!r} are nested in {donors!r}, which is therefore the unit. To keep "
+                f"{key!r}, set unit='replicate'."
+            )
+            return (key, {}) if donors is None else (donors, {"replicate_key": reason})
+        is_control = self.guides["is_control"].to_numpy()
+        stratum = self._strata()
+        by_stratum = self.guide_assignment[:, is_control].T @ one_hot(stratum, stratum.max() + 1)
+        if design.guide_key is None or is_control.sum() < 2 or by_stratum.getnnz(axis=0).max() > 1:
+            return None, {}
+        reason = "No two control guides share a batch, so the guides were not pooled, and are the replicates."
+        return design.guide_key, {"replicate_key": reason}
+
+    def _replicate_codes(self, adata: AnnData, key: str | None) -> np.ndarray:
+        if key is None:
+            return np.zeros(len(self.rows), int)
+        if self.design.replicate_key is None:
+            return self.guide_assignment.indices
+        return combinations(
+            len(self.rows), complete_labels(adata, "replicate_key", key, self.rows).codes[self.rows]
+        )
+
+    def _strata(self) -> np.ndarray:
+        return combinations(len(self.rows), *(x.codes for x in self.factors.values()), *self._further)
+
+    def _follow_plan(self) -> None:
+        plan = self.plan
+        excluded = self.guides["is_control"] & self.guides["guide"].isin(plan.excluded_guides or ())
+        # At high MOI a guide is in too few of the reference's cells to matter there.
+        self.reference = self.control & (self.guide_assignment @ excluded.to_numpy() == 0) | (
+            self.moi == "high"
+        )
+        self.covariates = flexible(
+            np.column_stack(
+                [np.zeros((len(self.rows), 0)), *self._numbers.values(), *self._technical_covariates()]
+            )
+        )
+        self.stratum = combinations(len(self.rows), self._strata(), self.replicate * bool(plan.paired))
+        self.replicates: Replicates | None = None
+        if plan.replicate_key is not None:
+            may_pair = self.design.paired is not False
+            self.replicates = Replicates(
+                self.replicate, bool(plan.paired), self.stratum, self.covariates, may_pair
+            )
+
+    def _technical_covariates(self) -> list[np.ndarray]:
+        """A cell that takes up more guides is more likely to hold any one target, and may differ for that."""
+        if not self.plan.adjust_for_guides:
+            return []
+        uncounted = self.plan.uncounted_targets or ()
+        n_guides = self.assignment @ ~self.targets.isin(uncounted)
+        if self.design.guide_key is not None:
+            n_guides = self.guide_assignment @ ~self.guides["perturbation"].isin(uncounted).to_numpy()
+        return [n_guides, np.log1p(n_guides)]
 
     @property
     def batch(self) -> np.ndarray:
@@ -198,38 +307,30 @@ class Layout:
         key = self.design.batch_key
         return 0 * self.stratum if key is None else self.factors[key].codes.astype(int)
 
-    @property
-    def replicate(self) -> np.ndarray:
-        """Each cell's replicate, as a number."""
-        return 0 * self.stratum if self.replicates is None else self.replicates.code
-
-    def regrouped(self, *, by: np.ndarray | None = None, without: str | None = None) -> Self:
-        """Return the same cells, in strata that are parted ``by`` some codes, or ``without`` a covariate."""
+    def revised(self, *, by: np.ndarray | None = None, without: str | None = None, **choices: Any) -> Self:
+        """Return the same cells with other choices, in strata parted ``by`` codes, or ``without`` a column."""
         other = copy(self)
         for name in vars(self):
             if isinstance(getattr(type(self), name, None), cached_property):
                 delattr(other, name)
+        other.plan = replace(self.plan, **choices)
         other.factors = {key: labels for key, labels in self.factors.items() if key != without}
+        other._numbers = {key: values for key, values in self._numbers.items() if key != without}
         other._further = self._further + ([] if by is None else [by])
-        other.stratum = other._strata()
-        if self.replicates is not None:
-            other._add_replicates(self.replicates.code, self.replicates.paired)
+        other._follow_plan()
         return other
 
-    def _strata(self) -> np.ndarray:
-        return combinations(len(self.rows), *(x.codes for x in self.factors.values()), *self._further)
-
-    def _replicate_codes(self, adata: AnnData) -> np.ndarray | None:
-        if (key := self.design.replicate_key) is not None:
-            codes = complete_labels(adata, "replicate_key", key, self.rows).codes[self.rows]
-            return combinations(len(self.rows), codes)
-        # Control guides of which no two share a stratum are not mixed in a pool. They are samples.
-        is_control = self.guides["is_control"].to_numpy()
-        by_stratum = self.guide_assignment[:, is_control].T @ one_hot(self.stratum, self.stratum.max() + 1)
-        apart = is_control.sum() > 1 and by_stratum.getnnz(axis=0).max() == 1
-        if apart and self.design.guide_key is not None and self.moi == "low":
-            return self.guide_assignment.indices
-        return None
+    @cached_property
+    def control_guides(self) -> np.ndarray:
+        """The rows of ``guides`` that can show how much guides differ: controls with enough cells."""
+        rows = np.flatnonzero(self.guides["is_control"])
+        member = self.guide_assignment.T.tocsr()[rows]
+        matching = Matching.of(member, self.terms())
+        enough = np.minimum(matching.n_cells, matching.n_controls) >= MIN_TARGET_CELLS
+        # Where each guide is a replicate too, the replicates carry the variance between them.
+        if self.replicates is not None and not self.replicates.paired:
+            enough &= (member @ self.replicates.cells).getnnz(axis=1) > 1
+        return rows[enough]
 
     @cached_property
     def target(self) -> np.ndarray:

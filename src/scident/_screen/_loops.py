@@ -19,11 +19,6 @@ def arrays(block: sparse.csr_matrix) -> tuple[np.ndarray, np.ndarray, np.ndarray
     )
 
 
-def rescale(block: sparse.csr_matrix, size: np.ndarray, scale: np.ndarray | None = None) -> None:
-    """Divide each row by its size, and multiply each column by its scale, in place."""
-    _rescale(*arrays(block), size, np.ones(block.shape[1]) if scale is None else scale)
-
-
 def column_moments(block: sparse.csr_matrix, weight: np.ndarray | None = None) -> np.ndarray:
     """Return three rows: each column's entries, and its sums of ``weight * x`` and of the square of that."""
     weight = np.ones(block.shape[0]) if weight is None else weight
@@ -58,18 +53,6 @@ def row_sums(offsets: np.ndarray, genes: np.ndarray, values: np.ndarray, weights
                 total += values[entry] * weights[genes[entry]]
         sums[row] = total
     return sums
-
-
-@loop
-def _rescale(
-    offsets: np.ndarray, genes: np.ndarray, values: np.ndarray, size: np.ndarray, scale: np.ndarray
-) -> None:
-    for row in range(len(size)):
-        own = values[offsets[row] : offsets[row + 1]]
-        own_genes = genes[offsets[row] : offsets[row + 1]]
-        divisor = size[row]
-        for k in range(len(own)):
-            own[k] = own[k] / divisor * scale[own_genes[k]]
 
 
 @loop

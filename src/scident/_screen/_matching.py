@@ -136,6 +136,10 @@ class Matching:
             imbalance=coefficients @ self.imbalance,
         )
 
+    def unadjusted(self) -> Matching:
+        """Return the same differences with no adjustment for the covariates."""
+        return replace(self, imbalance=0 * self.imbalance)
+
     def rows(self, rows: np.ndarray | slice) -> Matching:
         """Select groups."""
         parts = self.own, self.taken, self.imbalance, self.n_cells, self.n_controls
@@ -184,7 +188,7 @@ class Matching:
         if not self.imbalance.size:
             return np.ones(len(self.imbalance))
         per_weight = np.divide(1, reference.weight, out=0 * reference.weight, where=reference.weight > 0)
-        plain = replace(self, imbalance=0 * self.imbalance).noise(per_weight)
+        plain = self.unadjusted().noise(per_weight)
         added = (self.imbalance * np.linalg.solve(reference.gram, self.imbalance.T).T).sum(axis=1)
         return 1 + added / np.maximum(plain, 1e-30)
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from ._indicators import dense, membership, one_hot
+from scident._labels import clean_labels
+
+from ._indicators import combinations, dense, membership, one_hot
 
 MIN_REPLICATES = 2
 # A covariate belongs to the replicate, as a donor's age does, if under this share of its variance is within.
@@ -39,6 +43,33 @@ def is_paired(replicate: np.ndarray, assignment: sparse.csr_matrix, control: np.
     return bool(paired.any() and not apart.any())
 
 
+def donors_of(obs: pd.DataFrame, replicate: np.ndarray, target: np.ndarray) -> str | None:
+    """Return the column that groups the replicates into fewer units, each of one label, if there is one.
+
+    Most of its values must hold several replicates, and both the controls and a target must have two values.
+    ``target`` is -1 for a control.
+    """
+    found = {}
+    for key, codes in label_columns(obs, replicate.max()):
+        units = pd.DataFrame({"code": codes, "replicate": replicate, "target": target}).drop_duplicates()
+        by_code = units.groupby("code")
+        if codes.min() < 0 or units["replicate"].duplicated().any() or by_code["target"].nunique().max() > 1:
+            continue
+        n_units = by_code["target"].first().value_counts()
+        enough = n_units.index[n_units >= MIN_REPLICATES]
+        if by_code.size().gt(1).mean() > 0.5 and -1 in enough and len(enough) > 1:
+            found[key] = len(by_code)
+    return min(found, key=found.__getitem__, default=None)
+
+
+def label_columns(obs: pd.DataFrame, max_values: int) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the user's columns that could name groups of cells, with each cell's code; -1 if it has none."""
+    for key, column in obs.items():
+        values = column.astype(str) if column.dtype == object else column
+        if not str(key).startswith("scident_") and 1 < values.nunique() <= max_values:
+            yield key, clean_labels(column).codes.astype(int)
+
+
 class Samples(NamedTuple):
     """Groups by replicates: which hold a group's cells, and which its reference, in the blocks with both.
 
@@ -65,9 +96,12 @@ class Replicates:
         Replicates by the continuous covariates that belong to them, and that the blocks do not absorb.
     """
 
-    def __init__(self, code: np.ndarray, paired: bool, stratum: np.ndarray, covariates: np.ndarray):
+    def __init__(
+        self, code: np.ndarray, paired: bool, stratum: np.ndarray, covariates: np.ndarray, may_pair: bool
+    ):
         self.code = code
         self.paired = paired
+        self._may_pair = may_pair
         self.cells = one_hot(code, code.max() + 1)
         self._strata = one_hot(stratum, stratum.max() + 1)
         shared = self.cells.T @ self._strata
@@ -76,12 +110,21 @@ class Replicates:
         within = (covariates - means[code]).var(axis=0)
         self.covariates = means[:, (within < _WITHIN_SHARE * covariates.var(axis=0)) & (not paired)]
 
+    def design(
+        self, replicate: np.ndarray, paired: bool, treated: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the block of each sample of these replicates, and the columns of their design matrix."""
+        block = replicate if paired else self.block[replicate]
+        return combinations(len(block), block), np.c_[
+            self.covariates[replicate, : 0 if paired else None], treated
+        ]
+
     def samples(self, member: sparse.csr_matrix, reference: np.ndarray) -> Samples:
         """Find the samples that compare each group, given as groups by cells, with the reference cells."""
         matched = self._strata @ (reference @ self._strata > 0)
         own = _held(dense(member.multiply(matched) @ self.cells))
         rest = _held(reference @ self.cells - dense(member.multiply(reference) @ self.cells))
-        paired = _pairs_up(own, rest) | self.paired
+        paired = _pairs_up(own, rest) & self._may_pair | self.paired
         blocks = membership(self.block, self.block.max() + 1)
         both = (own @ blocks.T > 0) & (rest @ blocks.T > 0)
         used = np.where(paired[:, None], own & rest, both[:, self.block])

@@ -67,7 +67,7 @@ class States:
         origins = (batches.T @ values + _PRIOR_CELLS * mean) / (sizes + _PRIOR_CELLS)
         values -= batches @ origins
         scale = (values.var(axis=0) + _VARIANCE_FLOOR) ** -0.5
-        axes = scale[:, None] * randomized_svd(values * scale, _AXES, n_iter=3, random_state=0)[2].T
+        axes = scale[:, None] * _leading_axes(values * scale)
         self._axes = np.ascontiguousarray(axes, np.float32)
         self._origins = origins @ axes
         scores = (values @ axes).astype(float)
@@ -111,6 +111,11 @@ class States:
             own = (step >= _FOLLOWING_STEPS // 3) / (member.getnnz(axis=1) + _PRIOR_CELLS)
             offsets = residuals.mean(axis=0) + own[:, None] * (member @ (residuals - residuals.mean(axis=0)))
         return self.kind[state]
+
+
+def _leading_axes(values: np.ndarray) -> np.ndarray:
+    """The search starts from random cells, so that the order of the genes has no say."""
+    return randomized_svd(values.T, _AXES, n_iter=3, transpose=False, random_state=0)[0]
 
 
 def _variable_genes(sample: sparse.csr_matrix) -> np.ndarray:

@@ -51,16 +51,25 @@ class Store:
         The counts, of which every entry is checked, and the columns to keep; ``None`` for all.
     label
         For each row of the matrix, a code for its label, or -1 to leave it out.
+    gene_rank
+        Each kept column's place in an order that the file does not set.
 
     Attributes
     ----------
     fingerprints
-        For each row, what ``CellTable.fingerprints`` gives at a size of 1.
+        For each row, a hash of its counts.
     rank
         Each row's place in the order that is quickest to read, which is by label and fingerprint.
     """
 
-    def __init__(self, matrix: Matrix, columns: np.ndarray | None, label: np.ndarray, design: Design):
+    def __init__(
+        self,
+        matrix: Matrix,
+        columns: np.ndarray | None,
+        label: np.ndarray,
+        design: Design,
+        gene_rank: np.ndarray,
+    ):
         self.shape = matrix.shape[0], matrix.shape[1] if columns is None else len(columns)
         matrix = sliceable(matrix)
         per_row = max(n_entries(matrix) / self.shape[0], 1)
@@ -73,7 +82,9 @@ class Store:
             (matrix[part], slice(0, None), label[part]) if is_dask(matrix) else (matrix, part, label[part])
             for part in parts
         ]
-        pack = partial(_pack_run, columns, design, self._folder)
+        pack = partial(
+            _pack_run, columns, _cells.fingerprint_keys(len(gene_rank))[gene_rank], design, self._folder
+        )
 
         self._lengths = np.zeros(len(label), np.int32)
         self.fingerprints = np.zeros(len(label), np.uint64)
@@ -158,16 +169,15 @@ def _copy_spans(source: np.ndarray | Path, spans: list[list[int]], words: np.nda
 
 def _pack_run(
     columns: np.ndarray | None,
+    keys: np.ndarray,
     design: Design,
     folder: Folder | None,
     source: tuple[Matrix, slice, np.ndarray],
 ) -> tuple[_Piece, np.ndarray]:
     matrix, within, label = source
-    n_genes = matrix.shape[1] if columns is None else len(columns)
-    keys = _cells.fingerprint_keys(n_genes)
     sums = []
     blocks = []
-    wide = n_genes > _HALF_WORD
+    wide = len(keys) > _HALF_WORD
     for _, block in row_blocks(matrix, within):
         small = _are_small_counts(block.data)
         if not small and is_faulty(block.data, design.continuous, design.allow_fractional_counts):

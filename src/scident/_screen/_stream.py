@@ -61,11 +61,6 @@ class Stream:
         """Return these rows."""
         return self._read(self._cells, self._rows[positions]) if self._kept is None else self._kept[positions]
 
-    def squared(self) -> Stream:
-        """Return the squares of these values, in double precision."""
-        read = self._read
-        return Stream(self._cells, self._rows, lambda cells, rows: read(cells, rows).power(2, float))
-
     def factor(self, matrix: np.ndarray) -> np.ndarray:
         """Return genes by anything in the form by which a block is quickest to multiply."""
         return np.ascontiguousarray(matrix, self.read(np.zeros(1, int)).dtype)

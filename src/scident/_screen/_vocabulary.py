@@ -29,6 +29,7 @@ class Vocabulary:
         self._pieces_of_controls = {piece for name in control for piece in self.pieces(name)}
         self._families = {family: name for name in control[::-1] if (family := control_guide_family(name))}
         self._patterns = [name for name in control if "*" in name]
+        self._names: dict[str, str | None] = {}
         self._numbers = {_number(name): name for name in control if _number(name) is not None}
 
     def pieces(self, label: str) -> list[str]:
@@ -50,6 +51,11 @@ class Vocabulary:
 
     def control_name(self, label: str) -> str | None:
         """Return the control that a label is, by its name, a pattern, its number or its family of guides."""
+        if label not in self._names:
+            self._names[label] = self._control_name(label)
+        return self._names[label]
+
+    def _control_name(self, label: str) -> str | None:
         if label in self._control:
             return label
         matching = (pattern for pattern in self._patterns if fnmatchcase(label, pattern))

@@ -22,7 +22,7 @@ class Whitening:
     Parameters
     ----------
     sample
-        Cells by genes. Products are taken in its precision.
+        Cells by genes, sparse or dense. Products are taken in its precision.
     member, centres
         Cells by batches, one-hot, and each batch's mean. Variance is measured within batch.
     n_steps
@@ -34,18 +34,22 @@ class Whitening:
 
     def __init__(
         self,
-        sample: sparse.csr_matrix,
+        sample: sparse.csr_matrix | np.ndarray,
         member: sparse.csr_matrix,
         centres: np.ndarray,
         n_steps: int = 8,
         to_edge: bool = False,
     ):
         n_cells, n_genes = sample.shape
-        squares = column_moments(sample)[2]
+        squares = (
+            column_moments(sample)[2]
+            if sparse.issparse(sample)
+            else np.square(sample).sum(axis=0, dtype=float)
+        )
         variance = np.maximum(squares - member.getnnz(axis=0) @ centres**2, 0) / n_cells
         self.scale = (variance + _VARIANCE_FLOOR * variance.mean() + 1e-12) ** -0.5
 
-        parts = runs(n_cells, _BLOCK_ENTRIES * n_cells // max(sample.nnz, 1))
+        parts = runs(n_cells, _BLOCK_ENTRIES * n_cells // max(sample.size, 1))
 
         def covariance_times(block: np.ndarray) -> np.ndarray:
             scaled = self.scale[:, None] * block
@@ -53,7 +57,7 @@ class Whitening:
             scaled = np.ascontiguousarray(scaled, sample.dtype)
 
             def of_cells(part: slice) -> np.ndarray:
-                rows = _run_of(sample, part)
+                rows = _run_of(sample, part) if sparse.issparse(sample) else sample[part]
                 return rows.T @ (rows @ scaled - member[part] @ origins).astype(sample.dtype)
 
             total = sum(each(of_cells, parts, "Whitening", here=True), np.zeros(scaled.shape))
@@ -61,7 +65,8 @@ class Whitening:
 
         # With few cells, the leading components are those cells and not a property of the genes.
         rank = max(1, min(_RANK, n_genes, n_cells // 20))
-        basis = np.random.default_rng(0).normal(size=(n_genes, rank))
+        # The start is drawn for the genes in the order of their variances, so their own order has no say.
+        basis = np.random.default_rng(0).normal(size=(n_genes, rank))[np.argsort(np.argsort(variance))]
         for _ in range(n_steps):
             basis = np.linalg.qr(covariance_times(basis))[0]
         values, rotation = np.linalg.eigh(basis.T @ covariance_times(basis))

@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 _NAMED_HITS = 15
 _NAMED_CLUSTERS = 10
 _NAMED_PROGRAMMES = 5
-# The count of changes stands as it is if this share of them is significant over the whole screen too.
-_MOST = 0.9
 
 
 class Finding(NamedTuple):
@@ -61,6 +59,27 @@ def _own_gene_only(results: Results, hits: pd.Index) -> str:
     return f" Of these, {len(quiet):,} showed only in the targeted gene{named(quiet)}." if len(quiet) else ""
 
 
+def _two_guides(results: Results) -> str:
+    table = ranked(results)
+    if "qvalue_two_guides" not in table or not table["is_hit"].any():
+        return ""
+    qvalue = table["qvalue_two_guides"][table["is_hit"]]
+    held = qvalue.index[qvalue <= results.fdr]
+    parts = [
+        f"{len(held):,} of {counted(len(qvalue), 'hit')} held with any one guide left out{named(held, _NAMED_HITS)}."
+    ]
+    if len(alone := qvalue.index[qvalue > results.fdr]):
+        parts.append(f"{len(alone):,} may rest on one guide{named(alone, _NAMED_HITS)}.")
+    if len(single := qvalue.index[qvalue.isna()]):
+        parts.append(f"{len(single):,} had no second guide to check with{named(single, 5)}.")
+    if results.guides is not None:
+        controls = results.guides.guides.query("verdict == @CONTROL_GUIDE and phenotype_qvalue.notna()")
+        if len(controls):
+            share = f"{controls['flag'].count():,} of {counted(len(controls), 'control guide')}"
+            parts.append(f"For comparison, {share} had an effect of their own.")
+    return " ".join(parts)
+
+
 def _other_targets(results: Results) -> str:
     status = ranked(results)["status"]
     others = status[~status.isin([HIT, MIX])]
@@ -74,7 +93,7 @@ def _other_targets(results: Results) -> str:
 
 def _mix(results: Results) -> str:
     table = ranked(results)
-    only = table.index[table["status"] == MIX]
+    only = table.index[(table["status"] == MIX) | (table.get("change") == "mix")]
     both = table.index[table["is_hit"] & (table.get("change") == "both")]
     parts = []
     if len(only):
@@ -114,16 +133,7 @@ def _genes(results: Results) -> str:
         text = f"{share}. Most strongly{leading}."
     else:
         text = f"{share}, in {len(moved):,} pairs of a perturbation and a gene. Most often{leading}."
-    return text + _over_the_screen(moved, results.fdr)
-
-
-def _over_the_screen(moved: pd.DataFrame, fdr: float) -> str:
-    """Qualify a count of changes. Each target's list has its own error rate, and errors add up."""
-    n_kept = (moved["qvalue_screen"] <= fdr).sum()
-    if n_kept >= _MOST * len(moved):
-        return ""
-    share = f"{n_kept:,} of {counted(len(moved), 'change')}"
-    return f" Adjusted for the number of targets too (qvalue_screen), {share} would hold."
+    return text
 
 
 def _clusters(results: Results) -> str:
@@ -190,11 +200,11 @@ def _guides(results: Results) -> str:
 def _proteins(results: Results) -> str:
     if results.proteins is None:
         return ""
-    moved = results.proteins[results.proteins["qvalue_screen"] <= results.fdr].sort_values("pvalue")
+    moved = changed(results.proteins, results.fdr).sort_values("pvalue")
     parts = [
         f"{row.protein}{arrow(row.log2_fold_change)} by {row.perturbation}" for row in moved.itertuples()
     ]
-    return f"{counted(len(parts), 'change')} in a protein, adjusted over the whole screen{named(parts, 4)}."
+    return f"{counted(len(parts), 'change')} in a protein{named(parts, 4)}."
 
 
 def _pairs(results: Results) -> str:
@@ -260,6 +270,7 @@ def _potency(drug: Any) -> str:
 _TOPICS: list[tuple[str, str, Callable[[Results], str]]] = [
     ("Doses", "doses", _doses),
     ("Hits", "targets", _hits),
+    ("Two guides", "guides", _two_guides),
     ("Mix of cells", "mix", _mix),
     ("Other targets", "targets", _other_targets),
     ("Genes", "genes", _genes),

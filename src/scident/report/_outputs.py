@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 PAGE = "report.html"
 FRAME = "frame.json"
+_PLAN = "plan.json"
 _SUMMARY = "summary.txt"
 _DIAGNOSTICS = "model_diagnostics.txt"
 _WORKBOOK = "tables.xlsx"
@@ -30,6 +32,7 @@ _FOLD_CHANGES = "fold_changes.h5ad"
 OUTPUTS = (
     PAGE,
     FRAME,
+    _PLAN,
     _SUMMARY,
     _DIAGNOSTICS,
     _WORKBOOK,
@@ -47,6 +50,8 @@ def writers(results: Results, title: str) -> dict[str, Writer]:
     found = tables(results)
     files: dict[str, Writer] = {f"{name}.csv": partial(write_csv, table) for name, table in found.items()}
     files[_SUMMARY] = lambda path: path.write_text(results.summary(), encoding="utf-8")
+    if (plan := results.plan) is not None:
+        files[_PLAN] = lambda path: path.write_text(json.dumps(plan.to_dict(), indent=1), encoding="utf-8")
     # The page links to the other files, all of which are listed by the time that it is written.
     files[PAGE] = lambda path: path.write_text(_page.render(results, title, beside=files), encoding="utf-8")
     if (diagnostics := results.diagnostics()) is not None:

@@ -11,6 +11,7 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._frame import Frame
+from scident._screen import Plan
 from scident.io import backing_files
 from scident.pp import GuideAssignment
 from scident.tl import Audit, Comparison, DoseResponse, Guides, Programmes, Responders
@@ -45,6 +46,8 @@ class Results:
         What ``tl.compare_programmes`` returns, with this screen as ``a``, if another was given.
     fdr
         The rate that the hits were called at. It is applied to the genes too.
+    plan
+        The choices that the tests made, which :meth:`write` puts in ``plan.json``.
     self_check, guides, proteins
         What the functions of these names return; ``None`` where the screen has no guides or proteins.
     groupby
@@ -53,7 +56,7 @@ class Results:
         What ``tl.hits``, ``tl.genes``, ``tl.responders`` (its ``targets``) and ``tl.programmes`` (its
         ``activities``) return with ``groupby``.
     abundance
-        What ``tl.abundance`` returns: whether a perturbation changes the share of each kind of cell.
+        What ``tl.abundance`` returns: whether a perturbation changes the share of each cell type.
     doses
         What ``tl.dose_response`` returns, if the design has doses.
     drugs_by_group
@@ -79,6 +82,7 @@ class Results:
     trust: pd.DataFrame | None
     fdr: float = 0.05
     _: KW_ONLY
+    plan: Plan | None = None
     self_check: pd.DataFrame | None = None
     guides: Guides | None = None
     proteins: pd.DataFrame | None = None
@@ -148,10 +152,13 @@ class Results:
         return cautions(self)
 
     def summary(self) -> str:
-        """Return the opening of the report as text: the findings, the verdict and every caution."""
+        """Return the opening of the report as text: the findings, the verdict, every caution and the plan."""
         judged = self.verdict()
         doubts = [f"Caution: {line}" for line in self.cautions()]
-        return "\n".join([*self.findings(), "", " ".join([judged.text, *judged.checks]), *doubts]) + "\n"
+        plan = [] if self.plan is None else ["", str(self.plan)]
+        return (
+            "\n".join([*self.findings(), "", " ".join([judged.text, *judged.checks]), *doubts, *plan]) + "\n"
+        )
 
     def diagnostics(self) -> str | None:
         """Return the model's fit, identifiability and scores as text, or ``None`` if none was trained."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 import pandas as pd
 from scipy import stats
 
-from scident._keys import CONTROL_GUIDE
+from scident._keys import CONTROL_GUIDE, SHUFFLED
 
 from ._wording import some
 
@@ -34,7 +34,7 @@ class Verdict:
     ----------
     level
         ``sound`` if every check passed; ``care`` if there are cautions, or a check could not be made; and
-        ``unsound`` if nothing could be tested, or the controls gave more false calls than chance allows.
+        ``unsound`` if nothing could be tested, or the self-check gave more false calls than chance allows.
     text
         The verdict, in a sentence.
     checks
@@ -59,7 +59,7 @@ def verdict(results: Results) -> Verdict:
     if not n_targets and not n_drugs:
         return Verdict("unsound", "No conclusion: no perturbation could be tested.", [])
     if _too_many_false_calls(results):
-        return Verdict("unsound", "Do not rely on these results: the controls give false hits.", checks)
+        return Verdict("unsound", "Do not rely on these results: the self-check gives false hits.", checks)
     if unit == "cell":
         text = (
             "Provisional: there are no replicates or control guides to tell effects from sample differences."
@@ -68,10 +68,8 @@ def verdict(results: Results) -> Verdict:
     if results.self_check is None or not len(results.self_check) or not n_targets:
         return Verdict("care", "Use with care: the rate of false calls could not be checked.", checks)
     if _screen_cautions(results):
-        return Verdict(
-            "care", "Use with care: the controls behave as they should, but see the cautions.", checks
-        )
-    return Verdict("sound", "Sound: the controls behave as they should, and no check found a fault.", checks)
+        return Verdict("care", "Use with care: the self-check passed, but see the cautions.", checks)
+    return Verdict("sound", "Sound: the self-check passed, and no check found a fault in the design.", checks)
 
 
 def cautions(results: Results) -> list[str]:
@@ -88,14 +86,21 @@ def _self_check(results: Results) -> str:
     if check is None:
         return ""
     if not len(check):
-        return "Self-check: there are too few controls to test some of them against the others."
-    kind = "control guides" if (check["kind"] == CONTROL_GUIDE).all() else "sets of controls"
-    n_hits, n_with_genes = _false_calls(check)
-    return (
-        f"Self-check: {len(check):,} {kind} were tested like targets. {n_hits:,} had p under 0.05 (chance "
-        f"gives 0 to {_most_by_chance(len(check), _LEVEL):,}), and {n_with_genes:,} had a changed gene "
-        f"(chance gives 0 to {_most_by_chance(len(check), results.fdr):,})."
-    )
+        return "Self-check: there was nothing to shuffle."
+    sentences = []
+    for kind, rows in check.groupby("kind", sort=False):
+        n_hits, n_with_genes = _false_calls(rows)
+        tested = (
+            "shuffles of the labels were analysed"
+            if kind == SHUFFLED
+            else "control guides were tested like targets"
+        )
+        sentences.append(
+            f"{len(rows):,} {tested}. {n_hits:,} had p under 0.05 (chance gives 0 to "
+            f"{_most_by_chance(len(rows), _LEVEL):,}), and {n_with_genes:,} had a changed gene (chance gives 0 to "
+            f"{_most_by_chance(len(rows), results.fdr):,})."
+        )
+    return f"Self-check: {' '.join(sentences)}"
 
 
 def _most_by_chance(n_tests: int, rate: float) -> int:
@@ -111,8 +116,13 @@ def _too_many_false_calls(results: Results) -> bool:
     if results.self_check is None:
         return False
     kept = results.self_check[~results.self_check["excluded"].astype(bool)]
-    calls = zip(_false_calls(kept), (_LEVEL, results.fdr), strict=True)
-    return any(n > _most_by_chance(len(kept), rate) for n, rate in calls)
+    # A shuffle leaves no real difference, so one clear hit is too many. A control guide may have an effect.
+    shuffles = kept["pvalue"][kept["kind"] == SHUFFLED]
+    return bool(len(shuffles) * shuffles.min() < _ALARM / 2) or any(
+        n > _most_by_chance(len(rows), rate)
+        for _, rows in kept.groupby("kind")
+        for n, rate in zip(_false_calls(rows), (_LEVEL, results.fdr), strict=True)
+    )
 
 
 def _own_gene_counts(results: Results) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from ._evaluate import evaluate
 from ._genes import genes
 from ._guides import Guides, guides
 from ._hits import hits
-from ._inputs import prepare
+from ._inputs import plan, prepare
 from ._interactions import interactions
 from ._programme_result import Programmes
 from ._programmes import programmes
@@ -43,6 +43,7 @@ __all__ = [
     "has_proteins",
     "hits",
     "interactions",
+    "plan",
     "prepare",
     "programmes",
     "proteins",

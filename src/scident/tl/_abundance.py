@@ -1,22 +1,22 @@
-"""Whether a perturbation changed the share of each kind of cell."""
+"""Whether a perturbation changed the share of each cell type."""
 
 from __future__ import annotations
 
 import warnings
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
 from scident._arguments import require_rate
-from scident._effects import MixTests, mix_tests, qvalues
+from scident._effects import Composition, composition
 from scident._keys import FEW_CELLS, OK
 from scident._labels import as_list, clean_labels
-from scident._screen import Design, Layout, dense, group_labels, membership
+from scident._screen import Layout, dense, group_labels, membership
 from scident._selection import Cells
+from scident._stats._fdr import qvalues
 
-from ._inputs import DesignOrModel, cells_of, engine_of, given_design
+from ._inputs import DesignOrModel, engine_of, given_design
 
 UP = "up"
 DOWN = "down"
@@ -66,7 +66,8 @@ def abundance(
         A :class:`scident.Design`, or a model, whose design is used.
     groupby
         The ``obs`` column with each cell's group. Cells with none are left out. If it is a covariate of the
-        design, it is not adjusted for here. By default, the groups are kinds of cell found in the controls.
+        design, it is not adjusted for here. By default, the groups are the design's cell types, or
+        those found in the controls.
     fdr
         The false discovery rate, over the whole table, at which a change is called.
     indices
@@ -103,21 +104,22 @@ def abundance(
     2     T               0.0  no change found
     """
     require_rate(fdr=fdr)
-    if groupby is None:
-        kinds = engine_of(adata, model, indices).kinds
-        layout = kinds.layout
-        groups = kinds.names
-        reason = "No distinct kinds of cell were found in the controls. If you have labels, pass groupby."
+    design = given_design(model)
+    # Labels alone are enough, if they are all there is.
+    engine = engine_of(adata, model, indices) if adata.n_vars or groupby is None else None
+    layout = Layout(adata, design, indices) if engine is None else engine.settled
+    layout = layout.revised(without=groupby or design.cell_type_key)
+    if groupby is None and engine is not None:
+        groups = engine.cell_types
+        reason = "No distinct cell types were found in the controls. If you have labels, pass groupby."
     else:
-        design = _without(given_design(model), groupby)
-        layout = Layout(adata, design, cells_of(adata, model, indices))
-        groups = group_labels(adata, design, groupby)[layout.rows].remove_unused_categories()
+        groups = group_labels(adata, design, groupby or "")[layout.rows].remove_unused_categories()
         reason = f"groupby={groupby!r} has under two values among these cells."
     if len(groups.categories) < 2:
         warnings.warn(f"There are no shares to compare. {reason}", stacklevel=2)
         return pd.DataFrame(columns=_COLUMNS).astype({"n_cells": int} | dict.fromkeys(_COLUMNS[3:9], float))
 
-    tests = mix_tests(layout, groups.codes.astype(int))
+    tests = composition(layout, groups.codes.astype(int))
     if (key := _nested_in(adata, layout, groups)) is not None:
         warnings.warn(
             f"Each value of {key!r} holds cells of one group, so the design set the groups' shares, and they "
@@ -129,19 +131,10 @@ def abundance(
     return _table(tests, layout.targets, groups.categories, fdr)
 
 
-def _without(design: Design, groupby: str) -> Design:
-    """Return the design with no adjustment for the groups, which would leave nothing to test."""
-    return replace(
-        design,
-        categorical_covariate_keys=[key for key in design.categorical_covariate_keys if key != groupby],
-        continuous_covariate_keys=[key for key in design.continuous_covariate_keys if key != groupby],
-    )
-
-
 def _nested_in(adata: AnnData, layout: Layout, groups: pd.Categorical) -> str | None:
     """Return the design's column, if any, of which each value holds one group."""
     cells = membership(groups.codes.astype(int), len(groups.categories))
-    for key in [*as_list(layout.design.replicate_key), *layout.factors]:
+    for key in [*as_list(layout.plan.replicate_key), *layout.factors]:
         samples = clean_labels(adata.obs[key].iloc[layout.rows])
         samples = membership(samples.codes.astype(int), len(samples.categories))
         # The controls decide, since a perturbation may well turn nearly all of its cells into one kind.
@@ -159,7 +152,7 @@ def _mixing(counts: np.ndarray) -> float:
     return differing.sum() / max(sizes[sizes > 1].sum(), 1)
 
 
-def _table(tests: MixTests, targets: pd.Index, groups: pd.Index, fdr: float) -> pd.DataFrame:
+def _table(tests: Composition, targets: pd.Index, groups: pd.Index, fdr: float) -> pd.DataFrame:
     n_groups = len(groups)
     status = np.repeat(tests.status, n_groups)
     compared = status == OK
@@ -186,7 +179,7 @@ def _table(tests: MixTests, targets: pd.Index, groups: pd.Index, fdr: float) -> 
     return table.loc[best.sort_values(kind="stable").index, _COLUMNS].reset_index(drop=True)
 
 
-def _references(tests: MixTests, groups: pd.Index) -> np.ndarray:
+def _references(tests: Composition, groups: pd.Index) -> np.ndarray:
     """Name, as targets by groups, the groups that each is measured against."""
     occurs = tests.share + tests.share_control > 0
     patterns, pattern = np.unique(np.c_[tests.steady, occurs & ~tests.steady], axis=0, return_inverse=True)

@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from scident._effects import Engine, heterogeneity, qvalues
+from scident._effects import Engine, heterogeneity
 from scident._frame import Factors, regress
+from scident._stats._fdr import qvalues
 
 from ._groups import Groups
 

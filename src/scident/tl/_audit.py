@@ -11,10 +11,10 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._arguments import listing
-from scident._effects import Engine
+from scident._effects import Engine, confounders
 from scident._features import gene_mask, symbol_column
 from scident._keys import EXCLUDED, FEW_CELLS, FEW_REPLICATES, MIN_TARGET_CELLS, NOT_ESTIMABLE, NOTES, OK
-from scident._labels import clean_labels, looks_like_control
+from scident._labels import as_list, clean_labels, has_unnamed_guides, looks_like_control
 from scident._screen import Design, Layout, one_hot
 from scident.io._lanes import lanes_by_ending
 
@@ -81,9 +81,10 @@ class Audit:
 
 
 def audit(adata: AnnData, design: DesignOrModel | None = None, **keywords: Any) -> Audit:
-    """Count cells by target, guide and lane, and name what the design confounds. Only ``obs`` is read.
+    """Count cells by target, guide and lane, and name what the design confounds.
 
-    Pass a :class:`scident.Design`, a model, or the keywords of a design.
+    Pass a :class:`scident.Design`, a model, or the keywords of a design: only ``obs`` is then read. Given the
+    result of :func:`prepare`, it also looks for columns that the design lacks, and that explain expression.
 
     Examples
     --------
@@ -113,6 +114,8 @@ def audit(adata: AnnData, design: DesignOrModel | None = None, **keywords: Any) 
         )
     concerns = _concerns(layout, targets, lanes) + _undeclared_samples(adata, layout)
     concerns += _undeclared_lanes(adata, layout)
+    if isinstance(design, Engine):
+        concerns += _undeclared_columns(adata, design)
     if len(dates := adata.var_names[adata.var_names.astype(str).str.casefold().str.fullmatch(_DATE)]):
         concerns.append(f"Gene names that a spreadsheet turned into dates: {listing(dates)}.")
     left_out = _left_out(adata, layout, lane)
@@ -121,6 +124,15 @@ def audit(adata: AnnData, design: DesignOrModel | None = None, **keywords: Any) 
         causes = left_out.groupby("cause")["n_cells"].sum().sort_values(ascending=False)
         notes.append(
             f"Cells left out, by cause: {', '.join(f'{cause} ({n:,})' for cause, n in causes.items())}."
+        )
+    if (
+        n_multiplets := left_out["n_cells"]
+        .where(left_out["cause"].map(has_unnamed_guides).astype(bool), 0)
+        .sum()
+    ) > len(layout.rows):
+        concerns.append(
+            f"Most cells were left out for having several guides: {n_multiplets:,}, against {len(layout.rows):,} "
+            "that were kept. If cells carry several guides by design, set moi to high (--moi high)."
         )
     return Audit(targets, guides, lanes, concerns, layout.moi, replicates, notes, left_out)
 
@@ -156,14 +168,27 @@ def _notes(adata: AnnData, layout: Layout) -> list[str]:
     return [*map(str, adata.uns.get(NOTES, [])), *notes]
 
 
+def _undeclared_columns(adata: AnnData, engine: Engine) -> list[str]:
+    roles = engine.design.keywords | {"planned_key": engine.plan.replicate_key}
+    declared = [key for name, value in roles.items() if "_key" in name for key in as_list(value)]
+    uneven, nested = confounders(engine.settled, adata.obs.drop(columns=declared).iloc[engine.screen.rows])
+    found = {
+        "These columns are uneven over the labels, and explain expression among the controls: {}. Their effect "
+        "counts as the perturbations'. Name a batch as batch_key (--batch-key), and a cell type or state as "
+        "cell_type_key (--cell-type-key).": uneven,
+        "Replicates that share a value of these columns are alike: {}. If those are donors or animals, the "
+        "replicates are not independent, so name the column as replicate_key (--replicate-key). If they are "
+        "plates or runs, name it as batch_key (--batch-key).": nested,
+    }
+    return [advice.format(listing(keys)) for advice, keys in found.items() if keys]
+
+
 def _undeclared_lanes(adata: AnnData, layout: Layout) -> list[str]:
     """Point out barcode endings that the design's columns do not tell apart."""
     endings = lanes_by_ending(adata.obs_names, None)
     if endings is None:
         return []
-    groups = [layout.stratum]
-    if layout.design.replicate_key is not None:
-        groups.append(clean_labels(adata.obs[layout.design.replicate_key]).codes[layout.rows])
+    groups = [layout.stratum, layout.replicate]
     if pd.Series(endings.codes[layout.rows]).groupby(groups).nunique().max() == 1:
         return []
     return [
@@ -178,7 +203,7 @@ def _undeclared_samples(adata: AnnData, layout: Layout) -> list[str]:
     design = layout.design
     if layout.replicates is not None:
         return []
-    declared = {design.perturbation_key, design.guide_key, *design.factor_keys}
+    declared = {design.perturbation_key, design.guide_key, design.cell_type_key, *design.factor_keys}
     found = []
     for name, column in adata.obs.items():
         if name in declared or str(name).startswith("scident_") or not 1 < column.nunique() <= _MAX_SAMPLES:

@@ -19,12 +19,12 @@ from scident._effects import (
     DoseStudy,
     Drug,
     Engine,
-    qvalues,
 )
 from scident._features import symbol_column
 from scident._frame import Frame
 from scident._keys import OK
 from scident._screen import Design
+from scident._stats._fdr import qvalues
 
 from ._dose_result import DoseResponse
 from ._groups import Groups
@@ -74,25 +74,22 @@ def dose_response(
         raise ValueError(
             f"dose_key={design.dose_key!r} gives no drug a dose above 0. Is it the right column?"
         )
-    study = DoseStudy(screen, engine.columns)
+    study = DoseStudy(engine.test)
     weights = _weights(adata, model, engine, programmes if len(study.tested) else False)
-    studies = {screen: study}
-    results = {}
-    for drug, labels in design.doses(screen.targets).groupby("drug"):
-        if drug in study.tested:
-            # A drug that changed the mix is compared within kinds of cell, as its single doses are.
-            own = engine.screen_for(screen.targets.get_indexer(labels.index))
-            if own not in studies:
-                studies[own] = DoseStudy(own, engine.columns)
-            chosen = studies[own] if drug in studies[own].tested else study
-            results[drug] = chosen.analyse(drug, weights.to_numpy(), fdr)
+    results = {drug: study.analyse(drug, weights.to_numpy(), fdr) for drug in study.tested}
 
     names = {"together": None, "genes": screen.genes[engine.columns], "programmes": weights.columns}
     tables = {part: _table(results, part, features, study.table) for part, features in names.items()}
+    genes = tables["genes"]
+    genes.insert(genes.columns.get_loc("qvalue") + 1, "qvalue_screen", genes["qvalue"])
+    genes["qvalue"] = _listed(
+        genes["pvalue"].to_numpy().reshape(-1, len(engine.columns)), tables["together"]["qvalue"]
+    )
+    if engine.within is not None and results:
+        _add_within(tables, DoseStudy(engine.within.test), list(results), len(engine.columns))
     points = [_points(results, part, table, fdr) for part, table in tables.items()]
     together, genes, by_programme = (_judged(table, fdr) for table in tables.values())
 
-    genes.insert(genes.columns.get_loc("qvalue") + 1, "qvalue_screen", qvalues(genes["pvalue"].to_numpy()))
     genes = genes.rename(columns={"feature": "gene"})
     if symbol_column(screen.var) is not None:
         genes.insert(2, "gene_id", genes["gene"].map(dict(zip(screen.genes, screen.var.index, strict=True))))
@@ -102,6 +99,23 @@ def dose_response(
         programmes=by_programme.rename(columns={"feature": "programme"}) if weights.shape[1] else None,
         points=_joined(points),
     )
+
+
+def _listed(pvalues: np.ndarray, of_drugs: pd.Series) -> np.ndarray:
+    """Return the q-values of drugs by genes: the largest of that over all rows, within the drug, and the drug's."""
+    within = np.reshape([*map(qvalues, pvalues)], pvalues.shape)
+    return np.maximum(np.maximum(qvalues(pvalues), within), of_drugs.to_numpy()[:, None]).ravel()
+
+
+def _add_within(tables: dict[str, pd.DataFrame], study: DoseStudy, drugs: list[str], n_genes: int) -> None:
+    """Add the q-values of the trends between cells of one type."""
+    pvalues = np.full((len(drugs), n_genes + 1), np.nan)
+    for row, drug in zip(pvalues, drugs, strict=True):
+        if drug in study.tested:
+            trend = study.trend(drug)
+            row[:] = *trend.pvalue, trend.any_feature
+    tables["together"]["qvalue_within"] = qvalues(pvalues[:, -1])
+    tables["genes"]["qvalue_within"] = _listed(pvalues[:, :-1], tables["together"]["qvalue_within"])
 
 
 def drugs_by_group(adata: AnnData, groups: Groups, fdr: float) -> pd.DataFrame:
@@ -119,7 +133,7 @@ def drugs_by_group(adata: AnnData, groups: Groups, fdr: float) -> pd.DataFrame:
 def _drug_table(drugs: pd.DataFrame, tested: pd.DataFrame, genes: pd.DataFrame, fdr: float) -> pd.DataFrame:
     """Join the layout of every drug with the results of those that were tested."""
     tested = tested.astype({"perturbation": object, "status": object}).set_index("perturbation")
-    table = drugs.drop(columns="status").join(tested[["pvalue", "qvalue", *CURVE_COLUMNS]])
+    table = drugs.drop(columns="status").join(tested.drop(columns=["feature", "dose_unit", "status"]))
     n_genes = (genes["qvalue"] <= fdr).groupby(genes["perturbation"].astype(object)).sum()
     table["n_genes"] = n_genes.astype("Int64")
     table["status"] = drugs["status"].where(drugs["status"] != OK, tested["status"])
@@ -167,8 +181,7 @@ def _table(
     """Return a row for each drug and feature. With no ``features``, the feature is the drug."""
     tables = [getattr(result, part).table for result in results.values()]
     table = pd.concat(tables or [pd.DataFrame(columns=["pvalue", *CURVE_COLUMNS], dtype=float)])
-    if "qvalue" not in table:
-        table["qvalue"] = qvalues(table["pvalue"].to_numpy())
+    table["qvalue"] = qvalues(table["pvalue"])
     drug = pd.Categorical(list(results)).repeat(1 if features is None else len(features))
     feature = drug if features is None else pd.Categorical(features)[table.index.to_numpy(int)]
     table = table[["pvalue", "qvalue", *CURVE_COLUMNS]].reset_index(drop=True)

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from scident._effects import hill
 from scident._labels import match_labels
+from scident._stats._hill import hill
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,6 +31,8 @@ class DoseResponse:
         They are NaN unless the status is ``EC50 found``.
     ``ec50_low``, ``ec50_high``
         The 95% interval, wherever there is a trend. An open end is 0 or infinity.
+    ``qvalue_within``
+        Only if there are several cell types: for a trend between cells of one type, in drugs and in genes.
     ``highest_dose_effect``
         The curve's effect at the highest dose, wherever there is a trend.
 
@@ -42,7 +44,8 @@ class DoseResponse:
         their root mean square log2 fold change. The ``qvalue`` is over all drugs.
     genes
         A row for each tested drug and ``gene``, the most significant first. Effects are log2 fold changes.
-        The ``qvalue`` is within the drug, and ``qvalue_screen`` over all rows.
+        ``qvalue_screen`` is over all rows, and ``qvalue`` is the largest of that, the adjustment
+        within the drug, and the drug's own q-value.
     programmes
         A row for each tested drug and ``programme``, or ``None`` if there are no programmes. Effects are
         activities. The ``qvalue`` is over all rows.

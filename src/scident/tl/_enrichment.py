@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import sparse, stats
 
 from scident._arguments import listing, require_rate, require_whole
-from scident._effects import qvalues
+from scident._stats._fdr import qvalues
 from scident.io._gene_sets import GeneSets, read_gene_sets
 
 from ._gene_table import SHORTENED

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import h5py
@@ -11,9 +11,11 @@ import pandas as pd
 from anndata import AnnData
 from anndata.io import write_elem
 
-from scident._effects import Engine, shrunken
+from scident._effects import Engine
 from scident._features import symbol_column
 from scident._scratch import unload
+from scident._stats._fdr import adjustment, qvalues
+from scident._stats._moderation import shrunken
 from scident._workers import each, runs
 from scident.io import write_h5ad
 
@@ -30,12 +32,32 @@ _VALUES = [
     "qvalue",
     "qvalue_screen",
 ]
-_MIX = "log2_fold_change_mix"
-_POOLED = "qvalue_pooled"
+_WITHIN = ["log2_fold_change_within", "qvalue_within", "log2_fold_change_mix"]
+_TWO_GUIDES = "qvalue_two_guides"
 _BLOCK_PAIRS = 2**18
 # A shortened table keeps so many genes of each target, and all genes of so many targets.
 _LEADING_GENES = 100
 _LEADING_TARGETS = 200
+
+
+class _Listing:
+    """The q-values of the rows that a mask marks.
+
+    If it marks all, a gene is also no surer than its target. Genes of one target err together, as when its
+    samples differ by chance, and the hit test allows for that.
+    """
+
+    def __init__(self, engine: Engine, wanted: np.ndarray):
+        tested = np.flatnonzero(engine.tested)
+        ends = np.r_[0, np.cumsum(wanted.sum(axis=1)[tested])]
+        pvalues = np.empty(ends[-1])
+        for run, tests in engine.genes.in_runs() if len(tested) else ():
+            pvalues[ends[run.start] : ends[run.stop]] = tests.pvalue[wanted[tested[run]]]
+        self.over_screen = adjustment(pvalues)
+        self.least = qvalues(engine.hits["pvalue"]) * wanted.all()
+
+    def __call__(self, pvalue: np.ndarray, target: int) -> np.ndarray:
+        return np.maximum(self.over_screen(pvalue), self.least[target])
 
 
 class GeneTable:
@@ -48,10 +70,13 @@ class GeneTable:
         self._row = np.cumsum(engine.tested) - 1
         self._runs = runs(len(wanted), _BLOCK_PAIRS // wanted.shape[1])
         self._shown = wanted.any(axis=0, where=engine.tested[:, None])
-        self._screen_qvalue = _adjustment(self._pvalues())
-        self._mix = None
-        if engine.within_kinds.any():
-            self._mix = engine.kinds.due_to_kinds(engine.within_kinds, engine.columns) / np.log(2)
+        self._listing = _Listing(engine, wanted)
+        self._within = None if engine.within is None else _Listing(engine.within, wanted)
+        self._names = _VALUES + _WITHIN * (self._within is not None)
+        if (guides := engine.two_guides) is not None:
+            self._names.append(_TWO_GUIDES)
+            pvalues = np.concatenate([[], *(values[wanted[k]] for k, values in guides.genes.items())])
+            self._two_guides = adjustment(pvalues, self._sizes[~np.isnan(guides.pvalue)].sum())
 
     def __len__(self) -> int:
         return int(self._sizes.sum())
@@ -64,25 +89,17 @@ class GeneTable:
         counts = self._wanted.sum(axis=0, where=engine.tested[:, None])
         return pd.Series(counts, engine.screen.genes[engine.columns])
 
-    def _pvalues(self) -> np.ndarray:
-        tested = np.flatnonzero(self._engine.tested)
-        ends = np.r_[0, np.cumsum(self._sizes[tested])]
-        pvalues = np.empty(ends[-1])
-        for run, tests in self._engine.genes.in_runs() if len(tested) else ():
-            pvalues[ends[run.start] : ends[run.stop]] = tests.pvalue[self._wanted[tested[run]]]
-        return pvalues
-
     def _rows(self, run: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the target, the gene and the values of these targets' rows."""
         engine = self._engine
         target = np.repeat(np.arange(run.start, run.stop, dtype=np.int32), self._sizes[run])
         gene = np.full(len(target), -1, np.int32)
-        values = np.full((len(_VALUES), len(target)), np.nan)
+        values = np.full((len(self._names), len(target)), np.nan)
         starts = np.cumsum(self._sizes[run]) - self._sizes[run]
         for position in run.start + np.flatnonzero(engine.tested[run] & (self._sizes[run] > 0)):
             tests = engine.genes.rows(self._row[position])
             some = np.flatnonzero(self._wanted[position])
-            some = some[_best_first(tests.pvalue[some], tests.cells.score[some])]
+            some = some[_best_first(tests.pvalue[some], tests.change[some] ** 2 / tests.variance[some])]
             error = np.sqrt(tests.variance)
             pvalue = tests.pvalue[some]
             place = slice(starts[position - run.start], starts[position - run.start] + len(some))
@@ -91,25 +108,46 @@ class GeneTable:
                 tests.change[some] / np.log(2),
                 error[some] / np.log(2),
                 shrunken(tests.change, error)[some] / np.log(2),
-                tests.cells.baseline[some],
+                tests.baseline[some],
                 tests.score[some],
                 pvalue,
-                np.minimum.accumulate(pvalue[::-1] * len(some) / np.arange(len(some), 0, -1))[::-1],
-                self._screen_qvalue(pvalue),
+                self._listing(pvalue, position),
+                self._listing.over_screen(pvalue),
             ]
+            columns += self._beside(position, some, columns[0], columns[-2])
             for row, column in zip(values, columns, strict=True):
                 row[place] = column
         return target, gene, values
 
+    def _beside(self, target: int, genes: np.ndarray, change: np.ndarray, qvalue: np.ndarray) -> list:
+        """Return the columns of the change within cell types, and of two guides agreeing."""
+        engine = self._engine
+        columns: list = []
+        if self._within is not None and engine.within is not None:
+            columns = [np.nan] * len(_WITHIN)
+            if (row := engine.within.row(engine.table.index[target])) is not None:
+                tests = engine.within.genes
+                within = tests.change[row, genes] / np.log(2)
+                columns = [within, self._within(tests.pvalue[row, genes], target), change - within]
+        if (guides := engine.two_guides) is not None:
+            found = (
+                guides.pvalue[target]
+                if target not in guides.genes
+                else self._two_guides(guides.genes[target][genes])
+            )
+            columns.append(np.maximum(found, qvalue))
+        return columns
+
     def _all_rows(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         for rows in each(self._rows, self._runs, "Ranking genes", here=True):
-            if self._engine.tested.any():
-                unload(*self._engine.genes.tables)
+            for engine in self._engine, self._engine.within:
+                if engine is not None and engine.tested.any():
+                    unload(*engine.genes)
             yield rows
 
     def _frame(self, target: np.ndarray, gene: np.ndarray, values: np.ndarray) -> pd.DataFrame:
         engine = self._engine
-        table = pd.DataFrame(values.T, columns=_VALUES, copy=False)
+        table = pd.DataFrame(values.T, columns=self._names, copy=False)
         columns = engine.columns[self._shown]
         codes = np.r_[np.cumsum(self._shown) - 1, -1].astype(np.int32)[gene]
         table.insert(0, "perturbation", pd.Categorical.from_codes(target, engine.table.index.rename(None)))
@@ -117,18 +155,6 @@ class GeneTable:
         if symbol_column(engine.screen.var) is not None:
             identifiers = pd.Categorical(engine.screen.var.index[columns].tolist())
             table.insert(2, "gene_id", identifiers.take(codes, allow_fill=True))
-        if self._mix is not None:
-            table[_MIX] = np.where(gene >= 0, 0.0, np.nan)
-            mixed = np.flatnonzero(engine.within_kinds[target])
-            row = (np.cumsum(engine.within_kinds) - 1)[target[mixed]]
-            table.loc[mixed, _MIX] = self._mix[row, gene[mixed]]
-            table[_POOLED] = np.nan
-            starts = np.searchsorted(target, np.arange(len(engine.table) + 1))
-            column = table.columns.get_loc(_POOLED)
-            for position, qvalue in engine.pooled.items():
-                rows = slice(starts[position], starts[position + 1])
-                if rows.stop > rows.start:
-                    table.iloc[rows, column] = qvalue[gene[rows]]
         table["unit"] = pd.Categorical.from_codes(np.minimum(gene, 0), [engine.unit])
         table["status"] = pd.Categorical(engine.table["status"])[target]
         return table
@@ -139,7 +165,7 @@ class GeneTable:
 
     def whole(self) -> pd.DataFrame:
         """Return every row."""
-        columns = (*np.empty((2, len(self)), np.int32), np.empty((len(_VALUES), len(self))))
+        columns = (*np.empty((2, len(self)), np.int32), np.empty((len(self._names), len(self))))
         start = 0
         for rows in self._all_rows():
             for column, part in zip(columns, rows, strict=True):
@@ -189,7 +215,7 @@ class GeneTable:
             return pyarrow.Table.from_pandas(table, preserve_index=False, nthreads=1)
 
         none = np.zeros(0, np.int32)
-        fields = converted(none, none, np.zeros((len(_VALUES), 0))).schema
+        fields = converted(none, none, np.zeros((len(self._names), 0))).schema
         labels = [field.name for field in fields if pyarrow.types.is_dictionary(field.type)]
         text = pyarrow.dictionary(pyarrow.int32(), pyarrow.string())
         schema = pyarrow.schema([(x.name, text if x.name in labels else x.type) for x in fields])
@@ -224,20 +250,3 @@ def _best_first(pvalue: np.ndarray, score: np.ndarray) -> np.ndarray:
     genes = order[tied]
     order[tied] = genes[np.lexsort([genes, -np.abs(score[genes]), pvalue[genes]])]
     return order
-
-
-def _adjustment(pvalues: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """Return Benjamini and Hochberg's q-value as a function of any of these p-values, which it sorts.
-
-    That is a step function, and only its steps are kept.
-    """
-    pvalues.sort()
-    steps = [np.array([[np.inf], [1.0]])]
-    for run in reversed(runs(len(pvalues), _BLOCK_PAIRS)):
-        own = pvalues[run][::-1]
-        ratios = own * len(pvalues) / np.arange(run.stop, run.start, -1)
-        lower = ratios < np.minimum.accumulate(np.r_[steps[-1][1, -1], ratios[:-1]])
-        if lower.any():
-            steps.append(np.array([own[lower], ratios[lower]]))
-    ends, qvalues = np.hstack(steps)[:, ::-1].copy()
-    return lambda pvalue: qvalues[np.searchsorted(ends, pvalue)]

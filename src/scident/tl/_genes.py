@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from scident._effects import Engine, qvalues
+from scident._effects import Engine
 from scident._files import new_file
 from scident._gene_names import listed_pairs, named_genes
 from scident._keys import OK
 from scident._screen import Need, Screen
 from scident._selection import Cells
+from scident._stats._fdr import adjustment, qvalues
 
 from ._gene_table import GeneTable
 from ._groups import Groups
@@ -27,7 +27,7 @@ from ._scanpy_slot import write_scanpy_slot
 Pairs = tuple[pd.Index, np.ndarray]
 
 KEPT_FDR = 0.1
-_BYTES_PER_ROW = 95
+_BYTES_PER_ROW = 125
 
 
 def genes(
@@ -35,7 +35,6 @@ def genes(
     model: DesignOrModel,
     *,
     groupby: str | None = None,
-    replicate_key: str | None = None,
     gene_list: str | Sequence[str] | None = None,
     pairs: pd.DataFrame | None = None,
     indices: Cells = None,
@@ -46,8 +45,7 @@ def genes(
 
     The unit of the test is the replicate if the design has them, else the guide if there are three control
     guides, else the cell. A gene counts as expressed if it is detected in 10 cells. The targets' own genes
-    are always tested. Where a perturbation changed the mix of the kinds of cell, cells of one kind are
-    compared, so that a kind's marker genes do not read as changed.
+    are always tested. The change is the total one, which includes any change in the mix of cell types.
 
     Parameters
     ----------
@@ -58,8 +56,6 @@ def genes(
     groupby
         An ``obs`` column, such as the cell type or the day. Each gene is then tested in each group, against
         that group's controls. Cells with no group are left out.
-    replicate_key
-        Takes the place of the design's, for this call.
     gene_list
         Test only these genes of ``adata``, expressed or not.
     pairs
@@ -94,16 +90,21 @@ def genes(
     ``score``, ``pvalue``
         The first is the signed normal deviate of the second.
     ``qvalue``, ``qvalue_screen``
-        Benjamini and Hochberg's adjustment within the target, and over all rows of the table.
+        Among all rows with a ``qvalue`` up to 0.05, at most 5% are expected to be false. ``qvalue_screen`` is
+        Benjamini and Hochberg's adjustment over the whole table. ``qvalue`` is the larger of that and the
+        target's own q-value in :func:`hits`, so only hits have changed genes. With ``gene_list`` or ``pairs``,
+        the two are the same.
     ``unit``, ``status``
         The status is ``ok``, or a reason of :func:`hits` for not testing the target.
-    ``log2_fold_change_mix``, ``qvalue_pooled``
-        Only if a target changed the mix: the fold change that this alone would cause in the pooled cells, and
-        the ``qvalue`` that the gene has there, if scident found the kinds itself.
+    ``log2_fold_change_within``, ``qvalue_within``, ``log2_fold_change_mix``
+        Only if there are several cell types: the change between cells of one type, its q-value, and the rest of
+        the total change, which is due to the mix of types.
+    ``qvalue_two_guides``
+        Only if targets have several guides: for the gene having changed the same way without any one of them.
 
-    With ``groupby``, the rows have a ``group`` too, and a target's ``qvalue`` is adjusted over all its
-    groups. ``pvalue_differs`` tests whether the gene's fold change differs between the groups in which it has
-    enough counts, and ``qvalue_differs`` is its adjustment over the target's genes.
+    With ``groupby``, the rows have a ``group`` too, and ``qvalue`` is adjusted over all groups.
+    ``pvalue_differs`` tests whether the gene's fold change differs between the groups in which it has enough
+    counts, and ``qvalue_differs`` is its adjustment over all targets and genes.
     """
     design = given_design(model)
     design.require_counts("tl.genes")
@@ -113,15 +114,11 @@ def genes(
         raise ValueError("out writes the table of all cells together. Leave out either it or groupby.")
     if out is not None and Path(out).expanduser().exists():
         raise FileExistsError(f"{out} exists. Name a new file.")
-    if not isinstance(model, Engine):
-        design = design if replicate_key is None else replace(design, replicate_key=replicate_key)
-        screen = Screen(adata, design, indices)
-    elif replicate_key in (None, design.replicate_key):
-        screen = engine_of(adata, model, indices).screen
-    else:
-        raise ValueError(
-            "A prepared screen keeps its design. Name replicate_key there, and prepare it again."
-        )
+    screen = (
+        engine_of(adata, model, indices).screen
+        if isinstance(model, Engine)
+        else Screen(adata, design, indices)
+    )
 
     listed = None if gene_list is None else named_genes(screen.var, gene_list)
     asked = np.zeros(0, int) if listed is None else listed
@@ -182,16 +179,17 @@ def _by_group(whole: Engine, groups: Groups, listed: np.ndarray | None, pairs: P
     table = table.sort_values(["perturbation", "group"], kind="stable", ignore_index=True)
 
     gene = whole.screen.genes.get_indexer(table["gene"])
-    pvalue = table["pvalue"].to_numpy()
-    values = np.full((3, len(table)), np.nan)
+    differs = np.full(len(table), np.nan)
     ends = np.searchsorted(table["perturbation"].cat.codes, np.arange(len(whole.table) + 1))
     for start, stop, compared in zip(ends[:-1], ends[1:], groups.differences(), strict=True):
-        own = gene[start:stop]
-        differs = np.full(len(compared.by_gene) + 1, np.nan)  # the last is for rows with no gene
-        differs[own[own >= 0]] = compared.by_gene[own[own >= 0]]
-        values[:, start:stop] = qvalues(pvalue[start:stop]), differs[own], qvalues(differs)[own]
-    table = table.assign(qvalue=values[0], qvalue_screen=qvalues(pvalue))
-    table = table.assign(pvalue_differs=values[1], qvalue_differs=values[2])
-    if "log2_fold_change_mix" in table:
-        table["log2_fold_change_mix"] = table["log2_fold_change_mix"].fillna(0).where(gene >= 0)
+        differs[start:stop] = np.r_[compared.by_gene, np.nan][gene[start:stop]]
+    once = ~table.duplicated(["perturbation", "gene"]).to_numpy() & ~np.isnan(differs)
+    of_targets = groups.stack({name: engine.hits["pvalue"] for name, engine in groups.engines.items()})
+    of_targets[:] = qvalues(of_targets) * (listed is None and pairs is None)
+    least = of_targets.to_numpy()[
+        table["perturbation"].cat.codes.astype(int) * len(groups.names) + table["group"].cat.codes
+    ]
+    table["qvalue_screen"] = qvalues(table["pvalue"])
+    table["qvalue"] = np.maximum(table["qvalue_screen"], least)
+    table = table.assign(pvalue_differs=differs, qvalue_differs=adjustment(differs[once])(differs))
     return table.astype(dict.fromkeys(table.select_dtypes(object), "category"))

@@ -11,9 +11,10 @@ from anndata import AnnData
 from scipy import stats
 
 from scident._arguments import require_choice, require_rate
-from scident._effects import Engine, evidence_without, guide_evidence, qvalues, target_evidence
+from scident._effects import Engine, evidence_without, guide_evidence, target_evidence
 from scident._keys import CONTROL_GUIDE, FAILED, OK, PHENOTYPE
 from scident._selection import Cells
+from scident._stats._fdr import qvalues
 
 from ._inputs import DesignOrModel, engine_of
 
@@ -70,6 +71,7 @@ class Guides:
     targets
         By target: the same for its cells together, with ``n_guides`` and how many of those ``n_failed``.
         Guides with the flag ``phenotype, but own gene unchanged`` are left out, as likely off target.
+        With several cell types, ``phenotype_qvalue_within`` is for a change between cells of one type.
     modality
         What the guides were taken to do.
     cautions
@@ -138,7 +140,10 @@ def guides(
     ]
     controls = _control_guides(engine, fdr)
     everyone = pd.concat([table, controls] if len(controls) else [table], ignore_index=True)[columns]
-    return Guides(everyone, targets[_SHOWN].join(counts).join(targets["verdict"]), modality, cautions)
+    targets = targets[_SHOWN].join(counts).join(targets["verdict"])
+    if engine.within is not None:
+        targets["phenotype_qvalue_within"] = qvalues(target_evidence(engine.within)["pvalue"])
+    return Guides(everyone, targets, modality, cautions)
 
 
 def _with_intervals(table: pd.DataFrame) -> pd.DataFrame:
@@ -222,7 +227,7 @@ def _flags(table: pd.DataFrame, modality: Modality, fdr: float) -> pd.Series:
     has_effect = table["phenotype_qvalue"] <= fdr
     # One guide's effect may be its own. It takes two to show what the target does.
     weaker_effect &= has_effect.groupby(table["perturbation"]).transform("sum") - has_effect >= 2
-    alone = (table["echo"] + _MARGIN * table["echo_error"] < _WEAKER) & has_effect
+    alone = (table["reverse"] + _MARGIN * table["reverse_error"] < _WEAKER) & has_effect
     # A knock-out's RNA depends on where it cuts, and says little about how well it works.
     by_rna = modality != "knockout"
     # Siblings that hit the gene as hard would echo an effect that came from the gene.
@@ -260,12 +265,8 @@ def _verdicts(table: pd.DataFrame, modality: Modality, fdr: float) -> pd.Series:
 
 def _control_guides(engine: Engine, fdr: float) -> pd.DataFrame:
     table = engine.screen.guides.query("is_control").assign(verdict=CONTROL_GUIDE)
-    groups = engine.null_groups
-    if len(groups.table) and (groups.table["kind"] == CONTROL_GUIDE).all():
-        pvalues = engine.null_tests[0]["pvalue"]
-        table["phenotype_qvalue"] = pd.Series(qvalues(pvalues.to_numpy()), pvalues.index)
-        flagged = table.index.isin(pvalues.index[engine.excluded(groups)]) | (
-            table["phenotype_qvalue"] <= fdr
-        )
+    if len(tested := engine.control_guides):
+        table["phenotype_qvalue"] = pd.Series(qvalues(tested["pvalue"]), tested.index)
+        flagged = table.index.isin(tested.index[tested["excluded"]]) | (table["phenotype_qvalue"] <= fdr)
         table["flag"] = pd.Series("control guide with an effect", table.index, object).where(flagged)
     return table

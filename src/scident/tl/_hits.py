@@ -7,10 +7,11 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._arguments import listing, require_rate
-from scident._effects import Engine, qvalues, split_effects
+from scident._effects import Engine, composition_share
 from scident._keys import BOTH, CANNOT_TELL, CONTROL_GUIDE, HIT, MIX, NO_EFFECT, OK, ONLY_MIX, WITHIN_KINDS
 from scident._screen import Layout
 from scident._selection import Cells
+from scident._stats._fdr import qvalues
 
 from ._groups import Groups
 from ._inputs import DesignOrModel, engine_of
@@ -29,13 +30,13 @@ def hits(
 ) -> pd.DataFrame:
     """Find the perturbations that changed expression, in any of the expressed genes.
 
-    Three tests are joined: of a shift in all genes together, of a shift along the axes in which other targets
-    differ, and of the best single genes. With three control guides or more, a target has to beat the
-    differences between those as well. With replicates, only the genes' tests are used, with the replicate as
-    their unit. The test reads the counts, and never a model's weights, which have seen the labels.
+    Two tests are joined: of the best single genes, and of a shift in all genes together, which finds a response
+    that is broad and weak. A target has to exceed the differences between replicates, if there are any, and
+    those between control guides. The test reads the counts, and never a model's weights, which have seen the
+    labels.
 
-    A perturbation may also change the *mix* of cells: the shares of the kinds of cell, such as T cells and
-    monocytes, that the controls hold. That is tested apart, and then cells of one kind are compared.
+    The effect is the total one. It includes any change in the *mix* of cell types, such as more monocytes and
+    fewer T cells. Further columns tell that apart from a change within the types.
 
     Parameters
     ----------
@@ -59,21 +60,25 @@ def hits(
 
     ``effect``, ``effect_low``, ``effect_high``
         The length of the shift, in standard deviations of the controls along it, and its 95% interval.
-        Between few replicates that interval is wide, and may reach 0 even for a hit.
+        The interval reaches 0 exactly if the p-value is over 0.05.
     ``pvalue``, ``qvalue``
         The second is adjusted over the tested targets, by Benjamini and Hochberg's rule.
     ``n_cells``, ``n_matched``
         The target's cells, and those among them that share a batch and covariates with controls.
     ``status``
-        ``hit``, ``change of mix`` (and none found within kinds), ``no effect found``, ``few cells`` (under 10
+        ``hit``, ``change of mix`` (too small to show in expression), ``no effect found``, ``few cells`` (under 10
         matched cells or controls), ``few replicates`` (under 2 on a side), ``not estimable`` (no matched
         control, or tied to a covariate or another target) or ``control guide``.
     ``change``
-        What changed: cells ``within kinds``, their ``mix``, or ``both``. It is ``cannot tell`` where another
-        mix of the controls' own states would look the same as a response; the tests then count both.
-    ``mix_share``, ``mix_qvalue``
-        The part of the whole shift that the mix explains, from 0 to 1, and the test of the mix. The second is
-        NaN if the cells are of one kind. :func:`abundance` says which kinds grew.
+        What changed: cells ``within kinds`` (that is, within cell types), their ``mix``, or ``both``. It is
+        ``cannot tell`` where too few of the target's cells have a control of their type.
+    ``mix_share``, ``mix_qvalue``, ``qvalue_within``
+        The part of the whole shift that the mix explains, from 0 to 1; the test of the mix; and the hit test
+        between cells of one type. The q-values are NaN if the cells are of one type. :func:`abundance` says
+        which types grew.
+    ``qvalue_two_guides``
+        With a ``guide_key``: for the hit holding without any one of its guides, which may have hit something
+        else. NaN for a target with one guide.
 
     With ``groupby``, there is a row for each ``perturbation`` and ``group``, and ``qvalue`` is adjusted over
     them all. These columns are added:
@@ -101,44 +106,51 @@ def hits(
         return _signed(_by_group(Groups(adata, engine, groupby), fdr), engine)
     table = _with_mix(engine, _judged(_tests(engine), engine.table, fdr), fdr)
     table = table.sort_values(["pvalue", "effect"], ascending=[True, False])
-    guides = engine.control_guides.testable() if control_guides else None
-    if guides is None or not len(guides.table):
+    if not control_guides or not len(guides := engine.control_guides):
         return _signed(table, engine)
-    are_checked = (engine.null_groups.table["kind"] == CONTROL_GUIDE).any()
-    tests = (engine.null_tests if are_checked else engine.test_nulls(guides))[0]
-    extra = tests.join(guides.table[["n_cells", "n_matched"]]).assign(status=CONTROL_GUIDE)
+    extra = guides[guides.columns.intersection(table.columns)].assign(status=CONTROL_GUIDE)
     names = pd.Index(guide_names(engine.screen, extra.index), name=table.index.name)
     return _signed(pd.concat([table, extra.set_axis(names)]), engine)
 
 
 def _tests(engine: Engine) -> pd.DataFrame:
-    return engine.hits.assign(mix_pvalue=np.where(engine.tested, engine.kinds.pvalue, np.nan))
+    """Return the hit test, and the p-values of the tests that stand beside it, each named for its q-value."""
+    table = engine.hits.assign(mix_qvalue=np.nan, qvalue_within=np.nan)
+    if engine.within is not None and engine.composition is not None:
+        table["mix_qvalue"] = np.where(engine.tested, engine.composition.any_type, np.nan)
+        table["qvalue_within"] = engine.within.hits["pvalue"]
+    if engine.design.guide_key is not None:
+        table["qvalue_two_guides"] = np.nan if engine.two_guides is None else engine.two_guides.pvalue
+    return table
 
 
 def _judged(tests: pd.DataFrame, targets: pd.DataFrame, fdr: float) -> pd.DataFrame:
-    """Adjust both p-values over all the rows."""
-    table = with_status(tests.join(targets), fdr, HIT, NO_EFFECT)
-    table["mix_qvalue"] = qvalues(table.pop("mix_pvalue").to_numpy())
+    """Adjust each kind of p-value over all the rows."""
+    beside = tests.filter(like="qvalue")
+    table = with_status(tests.drop(columns=beside.columns).join(targets), fdr, HIT, NO_EFFECT)
+    table = table.join(beside.apply(qvalues))
+    if "qvalue_two_guides" in table:
+        table["qvalue_two_guides"] = table["qvalue_two_guides"].clip(lower=table["qvalue"])
     return table
 
 
 def _with_mix(engine: Engine, table: pd.DataFrame, fdr: float) -> pd.DataFrame:
     """Say what changed, given a row for each of the engine's targets."""
-    is_hit = (table["status"] == HIT).to_numpy()
-    is_mixed = (table["mix_qvalue"] <= fdr).to_numpy()
-    split = split_effects(engine, is_hit)
+    is_hit = table["status"] == HIT
+    is_mixed = table["mix_qvalue"] <= fdr
     changes = {
-        CANNOT_TELL: split["doubtful"],
-        BOTH: is_hit & is_mixed,
-        WITHIN_KINDS: is_hit,
+        CANNOT_TELL: is_mixed & table["qvalue_within"].isna(),
+        BOTH: is_mixed & (table["qvalue_within"] <= fdr),
         ONLY_MIX: is_mixed,
+        WITHIN_KINDS: is_hit,
     }
-    return table.drop(columns="mix_qvalue").assign(
-        status=table["status"].mask(is_mixed & ~is_hit, MIX),
-        change=np.array([*changes, None])[np.select(list(changes.values()), range(len(changes)), -1)],
-        mix_share=split["mix_share"].mask(is_mixed & ~is_hit, 1.0).mask(split["doubtful"]),
-        mix_qvalue=table["mix_qvalue"],
-    )
+    change = np.array([*changes, None])[np.select(list(changes.values()), range(len(changes)), -1)]
+    share = pd.Series(change, table.index).map({ONLY_MIX: 1.0, WITHIN_KINDS: 0.0}).astype(float)
+    share[change == BOTH] = [composition_share(engine, target) for target in table.index[change == BOTH]]
+    table = table.assign(status=table["status"].mask(is_mixed & ~is_hit, MIX))
+    table.insert(table.columns.get_loc("mix_qvalue"), "change", change)
+    table.insert(table.columns.get_loc("mix_qvalue"), "mix_share", share)
+    return table
 
 
 def _by_group(groups: Groups, fdr: float) -> pd.DataFrame:

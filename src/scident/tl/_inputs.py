@@ -10,7 +10,7 @@ from anndata import AnnData
 
 from scident._effects import Engine
 from scident._labels import Labels
-from scident._screen import Design, FittedDesign, Screen, control_labels
+from scident._screen import Design, FittedDesign, Plan, Screen, control_labels
 from scident._selection import Cells
 
 if TYPE_CHECKING:
@@ -65,6 +65,19 @@ def prepare(adata: AnnData, model: DesignOrModel, *, indices: Cells = None) -> E
     return Engine(Screen(adata, given_design(model), indices))
 
 
+def plan(adata: AnnData, model: DesignOrModel, *, indices: Cells = None) -> Plan:
+    """Return every choice that the tests make for these cells. The arguments are those of :func:`hits`.
+
+    Examples
+    --------
+    >>> import scident
+    >>> adata = scident.datasets.demo_screen(n_cells=1000)
+    >>> plan(adata, scident.Design(perturbation_key="perturbation", control="control")).unit
+    'cell'
+    """
+    return engine_of(adata, model, indices).plan
+
+
 def engine_of(adata: AnnData, model: DesignOrModel, indices: Cells = None) -> Engine:
     """Bind a design, or a model's, to the cells."""
     if not isinstance(model, Engine):
@@ -73,11 +86,6 @@ def engine_of(adata: AnnData, model: DesignOrModel, indices: Cells = None) -> En
         raise ValueError("A prepared screen keeps its cells. Pass indices to scident.tl.prepare.")
     model.screen.require_made_from(adata)
     return model
-
-
-def cells_of(adata: AnnData, model: DesignOrModel, indices: Cells) -> Cells:
-    """Return the cells to use: those of a prepared screen, or else the ``indices``."""
-    return engine_of(adata, model, indices).screen.rows if isinstance(model, Engine) else indices
 
 
 def read_roles(

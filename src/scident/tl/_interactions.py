@@ -8,6 +8,7 @@ from anndata import AnnData
 from scident._arguments import require_rate
 from scident._effects import pair_tests
 from scident._selection import Cells
+from scident._stats._fdr import qvalues
 
 from ._hits import with_status
 from ._inputs import DesignOrModel, engine_of
@@ -40,9 +41,13 @@ def interactions(
     ``pvalue``, ``qvalue``, ``n_cells``, ``status``
         The status is ``interaction``, ``no departure found``, ``single missing``, or a reason of :func:`hits`
         for not testing the combination or one of its singles.
+    ``departure_within``, ``qvalue_within``
+        Only if there are several cell types: the same between cells of one type, free of any change in their mix.
     """
     require_rate(fdr=fdr)
-    table = with_status(
-        pair_tests(engine_of(adata, model, indices)), fdr, "interaction", "no departure found"
-    )
+    engine = engine_of(adata, model, indices)
+    table = with_status(pair_tests(engine), fdr, "interaction", "no departure found")
+    if len(table) and engine.within is not None:
+        within = pair_tests(engine.within)
+        table = table.assign(departure_within=within["departure"], qvalue_within=qvalues(within["pvalue"]))
     return table.sort_values(["pvalue", "departure"], ascending=[True, False])

@@ -9,14 +9,13 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._counts import count_matrix, looks_like_counts
-from scident._effects import Engine
 from scident._features import ANTIBODY, of_type
 from scident._rows import by_row, read_rows
 from scident._screen import Design, Screen
 from scident._selection import Cells
 
 from ._genes import genes
-from ._inputs import DesignOrModel, cells_of, engine_of, given_design
+from ._inputs import DesignOrModel, engine_of, given_design
 
 _COUNTS = "protein_counts"
 _NAMES = "protein_names"
@@ -67,13 +66,15 @@ def proteins(adata: AnnData, model: DesignOrModel, *, indices: Cells = None) -> 
         raise ValueError(fault)
     panel = _panel(adata, design.layer)
     own = replace(design, layer=None, size_factor_key=None)
+    engine = engine_of(adata, model, indices)
+    screen = engine.settled
     if panel.n_vars < _MIN_PANEL:
-        screen = engine_of(adata, model, indices).screen
-        panel.obs[_DEPTH] = (
-            pd.Series(screen.size.clip(0.01), screen.rows).reindex(range(adata.n_obs)).to_numpy()
-        )
+        shift = np.zeros(len(screen.targets))
+        shift[engine.tested] = engine.genes.shift if engine.tested.any() else 0
+        size = screen.size.clip(0.01) * np.exp(screen.assignment @ shift)
+        panel.obs[_DEPTH] = pd.Series(size, screen.rows).reindex(range(adata.n_obs)).to_numpy()
         own = replace(own, size_factor_key=_DEPTH)
-    engine = Engine(Screen(panel, own, cells_of(adata, model, indices)), range(panel.n_vars))
+    engine = engine.like(Screen(panel, own, screen.rows, plan=screen.plan), range(panel.n_vars))
     return genes(panel, engine, key_added=None).rename(columns={"gene": "protein"})
 
 

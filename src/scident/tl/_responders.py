@@ -107,7 +107,7 @@ def _by_group(groups: Groups, chosen: pd.Index, false_call_rate: float) -> Respo
 
 def _responders(engine: Engine, chosen: pd.Index, false_call_rate: float) -> Responders:
     """Score the chosen targets' cells. They are indexed by their positions, and have their ``target``."""
-    screen = engine.cleaned
+    screen = engine.settled
     usable = np.flatnonzero(screen.targets.isin(chosen) & engine.tested)
     # A cell is scored if it carries one hit, against the reference cells that carry none.
     n_hits = screen.assignment[:, usable].getnnz(axis=1)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy import stats
 
 from scident._arguments import require_rate
-from scident._keys import CONTROL_GUIDE
+from scident._effects import Engine, shuffled
+from scident._keys import CONTROL_GUIDE, SHUFFLED
 from scident._selection import Cells
+from scident._stats._fdr import qvalues, simes
 
 from ._hits import guide_names
 from ._inputs import DesignOrModel, engine_of
@@ -30,23 +31,26 @@ _COLUMNS = [
 def self_check(
     adata: AnnData, model: DesignOrModel, *, fdr: float = 0.05, indices: Cells = None
 ) -> pd.DataFrame:
-    """Put groups of controls through the hit test and the gene test, to see how often those call in error.
+    """Run the hit test and the gene test where nothing happened, to see how often they call in error.
 
-    The groups are the control guides. With under three of them, the controls are split: into halves of their
-    replicates if the design is not paired, and otherwise into random sets of cells, of a target's size.
-    Random cells check the mathematics, but cannot show a difference between guides or samples. The arguments
-    are those of :func:`hits`.
+    The labels are shuffled four times, and each shuffle is analysed from the counts on, size factors included.
+    Cells are shuffled within their strata. With replicates, half of the samples swap their labels instead, so
+    that a real effect cancels. A large screen is checked on a sample of its targets and cells.
+
+    Each control guide is also tested against the others, which shows what a shuffle of cells cannot: whether
+    guides differ more than the tests allow for. The arguments are those of :func:`hits`.
 
     Returns
     -------
-    One row per group, and none if there are too few controls to split.
+    One row per shuffle and per control guide.
 
     ``kind``, ``n_cells``
-        The kind is ``control guide`` or ``split controls``.
+        The kind is ``shuffled labels`` or ``control guide``.
     ``effect``, ``pvalue``
-        Of the hit test. About one p-value in 20 should be under 0.05.
+        Of the hit test. For a shuffle, they are the largest effect and the smallest q-value of its targets.
+        About one p-value in 20 should be under 0.05.
     ``n_genes_tested``, ``n_genes_called``, ``share_under_0.05``
-        Of the gene test. At an FDR of 5%, about one group in 20 should have any gene called, and at most 5%
+        Of the gene test. At an FDR of 5%, about one row in 20 should have any gene called, and at most 5%
         of the genes should have a p-value under 0.05.
     ``excluded``
         Whether the guide has an effect of its own, and so does not count as a control. At high MOI its
@@ -54,17 +58,20 @@ def self_check(
     """
     require_rate(fdr=fdr)
     engine = engine_of(adata, model, indices)
-    groups = engine.null_groups
-    if not len(groups.table):
-        return pd.DataFrame(columns=_COLUMNS).rename_axis("group")
-    hits, genes = engine.null_tests
-    table = groups.table.join(hits).assign(
-        n_genes_tested=genes.pvalue.shape[1],
-        n_genes_called=(stats.false_discovery_control(genes.pvalue, axis=1) <= fdr).sum(axis=1),
-        excluded=engine.excluded(groups),
-        **{"share_under_0.05": (genes.pvalue < _LEVEL).mean(axis=1)},
-    )
-    names = [f"split {number}" for number in np.arange(len(table)) + 1]
-    if (table["kind"] == CONTROL_GUIDE).all():
-        names = guide_names(engine.screen, table.index)
-    return table[_COLUMNS].set_axis(pd.Index(names, name="group"))
+    rows = {f"shuffle {k + 1}": _of_shuffle(other, fdr) for k, other in enumerate(shuffled(adata, engine))}
+    guides = engine.control_guides
+    for name, guide in zip(guide_names(engine.screen, guides.index), guides.itertuples(), strict=True):
+        genes = _genes(guide.genes[None], np.array([guide.pvalue]), fdr)
+        rows[name] = [CONTROL_GUIDE, guide.n_cells, guide.effect, guide.pvalue, *genes, guide.excluded]
+    return pd.DataFrame(list(rows.values()), list(rows), _COLUMNS).rename_axis("group")
+
+
+def _of_shuffle(engine: Engine, fdr: float) -> list:
+    tests = engine.genes
+    hit_test = tests.effect.max(), float(simes(tests.any_change))
+    return [SHUFFLED, len(engine.screen.rows), *hit_test, *_genes(tests.pvalue, tests.any_change, fdr), False]
+
+
+def _genes(pvalues: np.ndarray, of_targets: np.ndarray, fdr: float) -> tuple[int, int, float]:
+    listed = (qvalues(pvalues) <= fdr)[qvalues(of_targets) <= fdr]
+    return pvalues.shape[1], listed.sum(), (pvalues < _LEVEL).mean()

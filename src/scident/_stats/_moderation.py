@@ -9,7 +9,7 @@ import numba
 import numpy as np
 from scipy import stats
 
-from ._tails import MIN_PVALUE, simes
+from ._fdr import MIN_PVALUE, simes
 
 # The variance between units, on the natural log scale, is one of these.
 VARIANCES = np.r_[0, np.geomspace(1e-4, 10, 16)]
@@ -87,6 +87,17 @@ def posterior(likelihood: np.ndarray, prior: np.ndarray) -> np.ndarray:
     """Apply Bayes' rule along the last axis."""
     joint = likelihood * prior
     return joint / joint.sum(axis=-1, keepdims=True)
+
+
+def typical(weights: np.ndarray, grid: np.ndarray = VARIANCES) -> np.ndarray:
+    """Return each gene's variance between units, given its posterior: the geometric mean."""
+    return np.exp(weights @ np.log(grid + grid[1])) - grid[1] / 2
+
+
+def implied_variance(change: np.ndarray, variance: np.ndarray, score: np.ndarray) -> np.ndarray:
+    """Return the variance with which a change gives its score, which knows the tails of few counts."""
+    clear = (np.abs(score) > 1) & (change * score > 0)
+    return np.where(clear, change**2 / np.where(clear, score**2, 1), variance)
 
 
 def averaged_pvalues(

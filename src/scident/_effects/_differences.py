@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from scipy import special, stats
 
-from ._tails import MIN_PVALUE, qvalues, simes
+from scident._stats._fdr import MIN_PVALUE, any_part, qvalues, simes
 
 if TYPE_CHECKING:
     from ._engine import Engine
@@ -68,21 +68,21 @@ def _pooled(change: np.ndarray, variance: np.ndarray) -> np.ndarray:
 def differences(engines: list[Engine | None], targets: Iterable[str], n_genes: int) -> Iterator[Differences]:
     """Compare each target's fold changes between the groups that these engines test."""
     for target in targets:
-        values = np.full((7, len(engines), n_genes), np.nan)
+        values = np.full((8, len(engines), n_genes), np.nan)
         df = np.full((len(engines), 1), np.inf)
         for group, engine in enumerate(engines):
             if engine is not None and (row := engine.row(target)) is not None:
                 df[group] = engine.df[engine.table.index.get_loc(target)] + _PRIOR_DF
-                tests = engine.genes
-                cells = tests.cells
+                tests = engine.genes.rows(row)
                 values[:, group, engine.columns] = [
-                    tests.change[row],
-                    tests.variance[row],
-                    qvalues(tests.pvalue[row]),
-                    cells.mean[row],
-                    cells.baseline[row],
-                    cells.count_step[row],
-                    cells.reference_variance[row],
+                    tests.change,
+                    tests.variance,
+                    tests.score,
+                    qvalues(tests.pvalue),
+                    tests.mean,
+                    tests.baseline,
+                    tests.count_step,
+                    tests.reference_variance,
                 ]
         yield _compare(df, *values)
 
@@ -97,6 +97,7 @@ def _compare(
     df: np.ndarray,
     change: np.ndarray,
     variance: np.ndarray,
+    score: np.ndarray,
     qvalue: np.ndarray,
     mean: np.ndarray,
     baseline: np.ndarray,
@@ -112,6 +113,7 @@ def _compare(
         under_null = apart_from_counting + _deviance_factor(change - common) / n_expected
     measured = (n_expected >= _MIN_COUNTS) & (reference_variance <= 1 / _MIN_COUNTS)
     by_gene = heterogeneity(np.where(measured, change, np.nan), under_null, df)
+    by_gene = np.maximum(by_gene, any_part(score))
 
     tested = np.isfinite(change).any(axis=1)
     strength = np.full(len(change), np.nan)

@@ -1,0 +1,79 @@
+"""What the control guides show: how much guides differ, and which have an effect of their own."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from scident._screen import MIN_CONTROL_GUIDES, Layout
+from scident._stats._guide_variance import GuideVariance
+from scident._stats._moderation import fit_priors, posterior
+from scident._workers import each
+
+from ._cells import CellTest
+from ._groups import Group, groups_of
+from ._test import Cellwise, GuideNoise, Outcome, Test
+
+# A control guide leaves the reference if it differs at this level, after Bonferroni's correction.
+_OUTLIER_LEVEL = 0.01
+_MAX_OUTLIER_SHARE = 0.25
+
+
+def counted_guides(screen: Layout) -> np.ndarray:
+    """Return the rows of the control guides that set the variance between guides; none if they are too few."""
+    rows = screen.control_guides
+    if screen.plan.unit == "cell" or len(rows) < MIN_CONTROL_GUIDES:
+        return rows[:0]
+    return rows[~screen.guides["guide"].iloc[rows].isin(screen.plan.excluded_guides or ())]
+
+
+def with_guides(test: Test) -> Test:
+    """Fit the variance between guides. Unless the plan names them, leave out those that stand apart."""
+    screen = test.cells.screen
+    is_open = screen.plan.excluded_guides is None
+    room = int(_MAX_OUTLIER_SHARE * len(screen.control_guides)) * is_open
+    status = screen.target_table()["status"]
+    while len(rows := counted_guides(screen)) >= MIN_CONTROL_GUIDES:
+        groups = groups_of(screen, screen.guide_assignment.T.tocsr()[rows])
+        found = [*test.summaries(groups, _summary)]
+        fitted = replace(test, guides=_noise(test.cells, groups, found))
+        assert fitted.guides is not None
+        if not room:
+            return fitted
+        pvalues = np.array(
+            [
+                fitted.between_guides(group._replace(fold=fold), cells).any_gene()
+                for group, fold, (cells, _) in zip(groups, fitted.guides.fold, found, strict=True)
+            ]
+        )
+        worst = np.argsort(pvalues)[: min(room, (pvalues * len(rows) <= _OUTLIER_LEVEL).sum())]
+        names = [*(screen.plan.excluded_guides or ()), *screen.guides["guide"].iloc[rows[worst]]]
+        if not len(worst) or not (screen := screen.revised(excluded_guides=names)).target_table()[
+            "status"
+        ].equals(status):
+            return fitted
+        room -= len(worst)
+        test = replace(test, cells=CellTest(screen, test.cells.columns, like=test.cells))
+    return test
+
+
+def _summary(group: Group, outcome: Outcome) -> tuple[Cellwise, list[float]]:
+    return Cellwise(*outcome.cells[:2], *np.zeros((6, 0))), [*outcome.distance[:2], group.guide_load]
+
+
+def _noise(test: CellTest, groups: list[Group], found: list[tuple[Cellwise, list[float]]]) -> GuideNoise:
+    share = np.array([len(group.cells) for group in groups]) / test.screen.reference.sum()
+    scores, variances = map(
+        np.array, zip(*((x.estimate.score, x.null_variance) for x, _ in found), strict=True)
+    )
+    variance = GuideVariance(scores, variances, share)
+
+    def fitted(fold: int | None) -> np.ndarray:
+        likelihood = variance.likelihood(fold)
+        # The tests read it by points of the grid.
+        return np.asfortranarray(posterior(likelihood, fit_priors(likelihood, test.model.mean)))
+
+    folds = [None, *range(variance.fold.max() + 1)]
+    posteriors = dict(zip(folds, each(fitted, folds, "Guides", here=True), strict=True))
+    return GuideNoise(posteriors, np.array([shift for _, shift in found]), variance.fold)

@@ -1,0 +1,75 @@
+"""The sets of cells that are tested, with all that the layout says about each."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from scident._screen import Layout, Matching
+
+from ._samples import Replication
+
+NO_GENES = np.zeros(0, int)
+
+
+class Group(NamedTuple):
+    """Some cells, such as a target's or a guide's.
+
+    Attributes
+    ----------
+    imbalance, size
+        How far its covariates exceed the reference's, and the number of cells whose mean would be as precise.
+    guide_load
+        The weight, in its change, of the variance between guides: the sum of their squared weights.
+    replication
+        Its replicates, or ``None`` if they do not compare it with the reference.
+    inflation, others
+        In a regression on all groups that share its cells, its own change has the first coefficient, and
+        the others' cells come with theirs.
+    own_genes
+        The positions, among the tested genes, of those that it targets.
+    fold
+        For a control guide, the fold that is left out of the variance between guides.
+    """
+
+    cells: np.ndarray
+    imbalance: np.ndarray
+    size: float
+    guide_load: float
+    replication: Replication | None
+    inflation: float = 1
+    others: tuple[tuple[float, np.ndarray], ...] = ()
+    own_genes: np.ndarray = NO_GENES
+    fold: int | None = None
+
+
+def groups_of(
+    layout: Layout,
+    member: sparse.csr_matrix,
+    rows: np.ndarray | None = None,
+    unmixing: sparse.csr_matrix | None = None,
+    own_genes: sparse.csr_matrix | None = None,
+) -> list[Group]:
+    """Describe these ``rows`` of ``member``, which is groups by cells. The other matrices have the same rows."""
+    rows = np.arange(member.shape[0]) if rows is None else rows
+    member = member.sorted_indices()
+    cells = np.split(member.indices, member.indptr[1:-1])
+    matching = Matching.of(member[rows], layout.terms())
+    loads = matching.concentration(layout.guide_assignment)
+    sizes = matching.unadjusted().size
+    samples = None if layout.replicates is None else layout.replicates.samples(member[rows], layout.reference)
+    groups = []
+    for k, row in enumerate(rows):
+        replication = Replication(*(x[k] for x in samples)) if samples and samples.df[k] else None
+        group = Group(cells[row], matching.imbalance[k], sizes[k], loads[k], replication)
+        if unmixing is not None and (linked := unmixing[row]).nnz > 1:
+            others = [(x, cells[j]) for j, x in zip(linked.indices, linked.data, strict=True) if j != row]
+            group = group._replace(inflation=unmixing[row, row], others=tuple(others))
+        if own_genes is not None:
+            group = group._replace(
+                own_genes=own_genes.indices[own_genes.indptr[row] : own_genes.indptr[row + 1]]
+            )
+        groups.append(group)
+    return groups

@@ -1,0 +1,365 @@
+"""The test of one group of cells in every gene, and in all genes together. :meth:`Test.run` lists its steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from scident._scratch import stacked
+from scident._stats._distance import Distance, between_folds, between_guides, between_samples
+from scident._stats._fdr import deviate, simes, two_sided
+from scident._stats._moderation import (
+    VARIANCES,
+    any_gene_pvalue,
+    averaged_pvalues,
+    fit_priors,
+    implied_variance,
+    posterior,
+    typical,
+)
+from scident._stats._normalisation import size_shift
+from scident._stats._regression import Pseudobulk, Regression
+from scident._workers import each, runs
+
+from ._cells import CellTest, Sides
+from ._groups import NO_GENES, Group
+from ._results import GeneTests
+from ._samples import compared
+from ._shifts import ShiftSpace
+
+Summary = TypeVar("Summary")
+
+_LEVEL = 0.05
+_Z = float(deviate(np.array(_LEVEL)))
+# The prior of the variance between replicates is fitted to this many groups at most.
+_PRIOR_GROUPS = 20
+# A task holds groups with about so many cells, each in one gene.
+_TASK_ENTRIES = 2**23
+NO_INFORMATION = 1e6
+
+
+class GuideNoise(NamedTuple):
+    """What the control guides say of the differences between guides.
+
+    Attributes
+    ----------
+    posteriors
+        Genes by ``VARIANCES``: from all the guides, under the key ``None``, and without each fold.
+    shifts, fold
+        For each guide, what :func:`between_guides` takes, and its fold.
+    """
+
+    posteriors: Mapping[int | None, np.ndarray]
+    shifts: np.ndarray
+    fold: np.ndarray
+
+
+class Prior(NamedTuple):
+    """Genes by ``VARIANCES``, for the variance between replicates, and the degrees of freedom behind it."""
+
+    weights: np.ndarray
+    df: int
+
+
+class Estimate(NamedTuple):
+    """One group's genes, with the unit so far.
+
+    ``noise`` has what :func:`any_gene_pvalue` takes, once the unit is more than the cell.
+    """
+
+    change: np.ndarray
+    variance: np.ndarray
+    score: np.ndarray
+    pvalue: np.ndarray
+    noise: tuple[np.ndarray, np.ndarray, np.ndarray, float] | None = None
+
+    def any_gene(self, without: np.ndarray = NO_GENES) -> float:
+        """Return the p-value for none of the genes having changed, but for some."""
+        pvalue = self.pvalue.copy()
+        pvalue[without] = 1
+        if self.noise is None:
+            return float(simes(pvalue))
+        score, load, weights, df = self.noise
+        return any_gene_pvalue(pvalue, score * (pvalue < 1), load, weights, VARIANCES, df)
+
+
+class Cellwise(NamedTuple):
+    """One group's genes, with cells as the unit. Means are over what the null model expects.
+
+    ``null_variance`` is that of the change if there is none, and ``unmixed`` is what was taken out of the
+    change as due to other groups in the same cells.
+    """
+
+    estimate: Estimate
+    null_variance: np.ndarray
+    mean: np.ndarray
+    baseline: np.ndarray
+    step: np.ndarray
+    cell_variance: np.ndarray
+    reference_variance: np.ndarray
+    unmixed: np.ndarray
+
+
+class Shift(NamedTuple):
+    """A group's shift in the broad genes: its ``folds``, with each one's share of it, in units of one cell.
+
+    ``size`` is the number of cells whose mean would be as precise.
+    """
+
+    folds: np.ndarray
+    share: np.ndarray
+    size: float
+
+
+class Outcome(NamedTuple):
+    """All that the test of one group found. ``shift`` is whitened, and lacks the target's own genes."""
+
+    tests: GeneTests
+    cells: Cellwise
+    shift: Shift
+    distance: Distance
+
+
+class _Between(NamedTuple):
+    samples: Pseudobulk
+    regression: Regression
+    alpha: np.ndarray
+
+
+@dataclass(frozen=True)
+class Test:
+    """The one test that every analysis is made of.
+
+    Attributes
+    ----------
+    guides
+        ``None`` if guides are not a unit.
+    priors
+        For paired groups and for others. Without one, such groups are tested between cells.
+    """
+
+    cells: CellTest
+    space: ShiftSpace
+    guides: GuideNoise | None = None
+    priors: Mapping[bool, Prior] = field(default_factory=dict)
+
+    def with_priors(self, groups: Sequence[Group]) -> Test:
+        """Fit the priors that these groups need. Donors differ far more than their responses do."""
+        priors = dict(self.priors)
+        for paired in {True, False} - priors.keys():
+            alike = [
+                (x.cells, x.replication) for x in groups if x.replication and x.replication.paired == paired
+            ]
+            if some := alike[:: len(alike) // _PRIOR_GROUPS + 1]:
+                found = each(
+                    lambda x: Pseudobulk.likelihood(*compared(self.cells.sides(x[0]), x[1])),
+                    some,
+                    "Replicates",
+                )
+                weights = fit_priors(np.stack([*found]), self.cells.model.mean)
+                priors[paired] = Prior(weights, sum(replication.df for _, replication in some))
+        return replace(self, priors=priors)
+
+    def run(self, group: Group) -> Outcome:
+        """Test one group."""
+        sides = self.cells.sides(group.cells)
+        others = [(weight, self.cells.sides(cells)) for weight, cells in group.others]
+        taken = _taken(sides, group, others)
+
+        def genes(shift: float) -> tuple[Cellwise, Estimate, _Between | None]:
+            cells = self._between_cells(group, sides, *taken, shift)
+            return cells, *self._between_replicates(
+                group, sides, cells, self.between_guides(group, cells), shift
+            )
+
+        # A response changes the cells' totals, so the size factors are corrected once a gene has changed.
+        cells, estimate, between = genes(0)
+        if shift := self._size_shift(cells, estimate):
+            cells, estimate, between = genes(shift)
+
+        moved = _folds(sides, shift, group, others)
+        found = []
+        for without in [NO_GENES, group.own_genes][: 1 + bool(len(group.own_genes))]:
+            kept = ~np.isin(self.cells.broad, without)
+            whitened = moved._replace(folds=self.space(moved.folds * kept))
+            distance = self._distance(group, whitened, between, kept)
+            any_gene = estimate.any_gene(without)
+            found.append((any_gene, float(simes(np.array([any_gene, distance.pvalue]))), whitened, distance))
+        any_gene, pvalue, whitened, distance = found[0]
+
+        unit = self.cells.model.mean
+        tests = GeneTests(
+            *estimate[:4],
+            unit * cells.mean * np.exp((estimate.change - cells.estimate.change) * self.cells.counts),
+            unit * cells.baseline,
+            unit * cells.step,
+            cells.cell_variance,
+            cells.reference_variance,
+            np.maximum(estimate.variance - cells.estimate.variance, 0),
+            *np.array([any_gene, pvalue, found[-1][1], *self._effect(whitened, distance, pvalue), shift]),
+        )
+        return Outcome(tests, cells, *found[-1][2:])
+
+    def _slope_noise(self, group: Group) -> float:
+        """Return the variance that the covariates' slopes add to a change, over that of the cells."""
+        return float(group.imbalance @ np.linalg.solve(self.cells.gram, group.imbalance)) * group.size
+
+    def _between_cells(
+        self, group: Group, sides: Sides, taken: np.ndarray, borrowed: np.ndarray, shift: float
+    ) -> Cellwise:
+        score = sides.score(shift)
+        own, rest = score[:2]
+        inflation = (1 + self._slope_noise(group)) * abs(group.inflation)
+        baseline = np.maximum(rest.mean - taken, 0) if self.cells.counts else rest.mean - taken
+        null_variance = score.variance * inflation
+        silent = null_variance <= 0
+        z = sides.tails(
+            (own.mean - baseline) / np.sqrt(np.where(silent, np.inf, null_variance)), score, shift
+        )
+        if self.cells.counts:
+            # Half a count is added to the lower side, and as much to the other, which keeps the sign.
+            floor = np.where(own.mean < baseline, own.step, rest.step) / 2 + 1e-12
+            # Taking out other targets leaves their noise in the baseline, which matters beside a large rise.
+            floor += np.maximum(np.sqrt(borrowed) - baseline, 0)
+            raised = baseline + floor
+            change = np.log((own.mean + floor) / raised)
+            unmixed = np.log(raised / (rest.mean + floor))
+            counting = own.step / (own.mean + floor)
+            of_reference = np.maximum(rest.step / raised + rest.spread, borrowed / (raised**2 * inflation))
+            null_variance = null_variance / (score.pooled**2 + 1e-150)
+        else:
+            change, unmixed, counting, of_reference = own.mean - baseline, -taken, 0 * taken, rest.spread
+        variance = np.clip((counting + own.spread + of_reference) * inflation, 1e-12, NO_INFORMATION)
+        return Cellwise(
+            Estimate(change, variance, z, two_sided(z)),
+            np.where(silent, NO_INFORMATION, null_variance),
+            own.mean,
+            baseline,
+            own.step,
+            own.spread * inflation,
+            of_reference * inflation,
+            unmixed,
+        )
+
+    def between_guides(self, group: Group, cells: Cellwise) -> Estimate:
+        """Add the variance between guides, if they are a unit."""
+        if self.guides is None:
+            return cells.estimate
+        change, variance, score = cells.estimate[:3]
+        weights = self.guides.posteriors[group.fold]
+        df = (self.guides.fold != group.fold).sum() - 1
+        variance = variance + group.guide_load * (weights @ VARIANCES)
+        return with_unit(change, variance, score, group.guide_load / cells.null_variance, weights, df)
+
+    def _between_replicates(
+        self, group: Group, sides: Sides, cells: Cellwise, estimate: Estimate, shift: float
+    ) -> tuple[Estimate, _Between | None]:
+        if group.replication is None or (prior := self.priors.get(group.replication.paired)) is None:
+            return estimate, None
+        samples, regression = compared(sides, group.replication, shift)
+        weights = posterior(samples.likelihood(regression), prior.weights)
+        alpha = typical(weights)
+        change, sampling, load = samples.coefficient(regression, alpha)
+        change = np.where(cells.null_variance < NO_INFORMATION, change - cells.unmixed, 0)
+        variance = np.maximum(sampling, estimate.variance) + load * (weights @ VARIANCES)
+        sampling = implied_variance(*estimate[:3]) * np.maximum(sampling / estimate.variance, 1)
+        found = with_unit(change, variance, change / np.sqrt(sampling), load / sampling, weights, prior.df)
+        return found, _Between(samples, regression, alpha)
+
+    def _size_shift(self, cells: Cellwise, estimate: Estimate) -> float:
+        weights = self.cells.screen.size_weights
+        if weights is None or simes(estimate.pvalue) > _LEVEL:
+            return 0.0
+        share = weights[self.cells.columns] * self.cells.model.mean * cells.baseline
+        return size_shift(estimate.change, estimate.variance, share)
+
+    def _distance(self, group: Group, shift: Shift, between: _Between | None, kept: np.ndarray) -> Distance:
+        """The shift must stand out at every level: between cells, guides and replicates."""
+        noise = abs(group.inflation) / shift.size
+        distance = between_folds(
+            shift.folds, shift.share, noise, self._slope_noise(group) * noise, self.space.spectrum
+        )
+        if self.guides is not None:
+            distance = between_guides(
+                distance, group.guide_load, self.guides.shifts[self.guides.fold != group.fold]
+            )
+        if between is None:
+            return distance
+        mean, step, spread = (x[:, self.cells.broad] for x in between.samples[:3])
+        variance = step + spread + between.alpha[self.cells.broad]
+        weight = 1 / np.median(variance / np.median(variance, axis=0), axis=1)
+        found = between_samples(
+            self.space(mean * self.cells.typical[self.cells.broad] * kept), weight, between.regression
+        )
+        return Distance(min(found.square, distance.square), *np.maximum(found[1:], distance[1:]))
+
+    def _effect(self, shift: Shift, distance: Distance, pvalue: float) -> tuple[float, float, float]:
+        """Return the shift's length in standard deviations of the reference, with its interval.
+
+        No test of so many cells reaches a deviate ``z`` unless the length is about ``z`` standard errors. That
+        is the floor for a response of a few genes, which the noise of all the others would hide.
+        """
+        square = max(distance.square, 0)
+        half = _Z * np.sqrt(distance.error**2 + 4 * distance.along * (square + _Z**2 * distance.along))
+        centre = square + 2 * _Z**2 * distance.along
+        ends = np.sqrt(np.maximum([square, centre - half, centre + half], 0))
+        ends /= self.space.spread(shift.folds.sum(axis=0))
+        z = float(deviate(np.array(pvalue)))
+        effect, low, high = np.maximum(
+            ends, np.array([np.sqrt(max(z * z - 1, 0)), z - _Z, z + _Z]) / np.sqrt(shift.size)
+        )
+        return effect, low if pvalue < _LEVEL else 0.0, high
+
+    def summaries(
+        self, groups: Sequence[Group], summarise: Callable[[Group, Outcome], Summary]
+    ) -> Iterator[Summary]:
+        """Test each group, and keep only what ``summarise`` makes of the outcome."""
+        n_entries = len(self.cells.columns) * sum(len(group.cells) for group in groups)
+        parts = runs(len(groups), _TASK_ENTRIES * len(groups) // max(n_entries, 1))
+        for found in each(
+            lambda run: [summarise(x, self.run(x)) for x in groups[run]], parts, "Testing genes"
+        ):
+            yield from found
+
+    def whole(self, groups: Sequence[Group]) -> GeneTests:
+        """Return all the results of one group or more."""
+        found = self.summaries(groups, lambda _, outcome: [x[None] for x in outcome.tests.compact()])
+        return GeneTests(*stacked(found, len(groups)))
+
+
+def with_unit(
+    change: np.ndarray,
+    variance: np.ndarray,
+    score: np.ndarray,
+    load: np.ndarray,
+    weights: np.ndarray,
+    df: float,
+) -> Estimate:
+    """Allow for a variance between units, whose posterior is ``weights``, and which weighs ``load`` in a score."""
+    pvalue = averaged_pvalues(score, load, weights, VARIANCES)
+    return Estimate(change, variance, deviate(pvalue) * np.sign(score), pvalue, (score, load, weights, df))
+
+
+def _taken(sides: Sides, group: Group, others: list[tuple[float, Sides]]) -> tuple[np.ndarray, np.ndarray]:
+    """Return what other groups in the same cells take from the baseline, and the variance of that."""
+    taken, variance = np.zeros((2, len(sides.test.columns)))
+    for weight, other in [(group.inflation - 1, sides), *others] if others else ():
+        score = other.score()
+        taken += weight * (score.own.mean - score.rest.mean)
+        variance += weight**2 * score.variance
+    return taken, variance
+
+
+def _folds(sides: Sides, shift: float, group: Group, others: list[tuple[float, Sides]]) -> Shift:
+    def of(sides: Sides, shift: float) -> Shift:
+        scores, precision = sides.folds(shift)
+        sizes = (precision / sides.test.typical[sides.test.broad]).mean(axis=1)
+        size = max(float(sizes.sum()), 1e-3)
+        return Shift(scores / size, sizes / size, size)
+
+    own = of(sides, shift)
+    linked = [(group.inflation - 1, sides), *others] if others else ()
+    return own._replace(folds=own.folds + sum(weight * of(other, 0).folds for weight, other in linked))

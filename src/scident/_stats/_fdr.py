@@ -1,0 +1,69 @@
+"""From several p-values to one, and to q-values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy import special
+
+from scident._workers import runs
+
+MIN_PVALUE = 1e-300
+_RUN = 2**18
+
+
+def two_sided(score: np.ndarray) -> np.ndarray:
+    """Return the p-values of normal deviates. None is zero."""
+    return np.maximum(2 * special.ndtr(-np.abs(score, dtype=float)), MIN_PVALUE)
+
+
+def deviate(pvalue: np.ndarray) -> np.ndarray:
+    """Return the positive normal deviates that have these two-sided p-values."""
+    return -special.ndtri(pvalue / 2)
+
+
+def simes(pvalues: np.ndarray, n_tests: int | None = None) -> np.ndarray:
+    """Return, along the last axis, Simes' p-value for no test having an effect: the smallest q-value.
+
+    NaN is left out. If these are the smallest of more tests, ``n_tests`` says of how many.
+
+    >>> simes(np.array([[0.01, 0.5, np.nan], [0.04, 0.03, 0.045]])).round(3).tolist()
+    [0.02, 0.045]
+    """
+    ranks = np.arange(1, pvalues.shape[-1] + 1)
+    smallest = np.fmin.reduce(np.sort(pvalues) / ranks, axis=-1)
+    return np.clip(smallest * (n_tests or (~np.isnan(pvalues)).sum(axis=-1)), MIN_PVALUE, 1)
+
+
+def any_part(score: np.ndarray) -> np.ndarray:
+    """Return, for each column of normal deviates, the p-value for all being zero. NaN is left out.
+
+    A contrast of changes is zero if they all are. So this, which has the exact tails of few counts, is the
+    least that a contrast's p-value can be.
+    """
+    squares = np.nansum(np.square(score, dtype=float), axis=0)
+    return special.chdtrc(np.maximum(np.isfinite(score).sum(axis=0), 1), squares)
+
+
+def qvalues(pvalues: np.ndarray) -> np.ndarray:
+    """Adjust p-values by Benjamini and Hochberg's rule, leaving out NaN."""
+    pvalues = np.asarray(pvalues, float)
+    return adjustment(pvalues[~np.isnan(pvalues)])(pvalues)
+
+
+def adjustment(pvalues: np.ndarray, n_tests: int | None = None) -> Callable[[np.ndarray], np.ndarray]:
+    """Return Benjamini and Hochberg's q-value as a function of any of these p-values, which it sorts.
+
+    That is a step function, and only its steps are kept. Of ``n_tests``, those not given count as 1.
+    """
+    pvalues.sort()
+    steps = [np.array([[np.nan, np.inf], [np.nan, 1.0]])]
+    for run in reversed(runs(len(pvalues), _RUN)):
+        own = pvalues[run][::-1]
+        ratios = own * (n_tests or len(pvalues)) / np.arange(run.stop, run.start, -1)
+        lower = ratios < np.minimum.accumulate(np.r_[steps[-1][1, -1], ratios[:-1]])
+        if lower.any():
+            steps.append(np.array([own[lower], ratios[lower]]))
+    ends, adjusted = np.hstack(steps)[:, ::-1].copy()
+    return lambda pvalue: adjusted[np.searchsorted(ends, pvalue)]
