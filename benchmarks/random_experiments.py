@@ -92,7 +92,14 @@ def pooled(rng, source, with_guides):
         tags += ["one guide a target"] * int(n_guides == 1)
     else:
         del obs["guide"]
-    return Draft(cells_of(rng, source, rng.choice(source.n_obs, len(obs), replace=False)), obs, roles, tags)
+    draft = Draft(cells_of(rng, source, rng.choice(source.n_obs, len(obs), replace=False)), obs, roles, tags)
+    if with_guides and rng.random() < 0.3:
+        guide = pd.factorize(obs["guide"])[0]
+        shape = guide.max() + 1, draft.counts.shape[1]
+        together = np.outer(rng.normal(size=shape[0]), rng.normal(0, 0.07, shape[1]))
+        draft.thin(rng, (rng.normal(-0.3, 0.07, shape) + together)[guide])
+        draft.tags.append("guides that differ")
+    return draft
 
 
 def high_moi(rng, source):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from support import DESIGN
 
-from scident._effects import mix_tests
+from scident._effects import composition
 from scident._screen import Layout
 
 SHARES = np.array([0.35, 0.25, 0.2, 0.12, 0.08])
@@ -17,7 +17,7 @@ GROWN = 0
 def run(labels, kind, obs=None, **design):
     obs = pd.DataFrame({"perturbation": labels, **(obs or {})}).rename(index=str)
     layout = Layout(AnnData(obs=obs), DESIGN(**design))
-    return mix_tests(layout, np.asarray(kind)[layout.rows])
+    return composition(layout, np.asarray(kind)[layout.rows])
 
 
 def from_counts(counts, **design):
@@ -43,7 +43,7 @@ def assert_sound(tests, power=0.85):
     assert (tests.pvalue[:20, GROWN] < 0.05).mean() >= power
     assert tests.change[:20, GROWN].mean() == pytest.approx(np.log(3), abs=0.25)
     assert 0.01 < (tests.pvalue[20:] < 0.05).mean() < 0.085
-    assert (tests.any_kind[20:] < 0.05).mean() < 0.11
+    assert (tests.any_type[20:] < 0.05).mean() < 0.11
 
 
 def test_two_kinds_give_the_odds_ratio_and_score_of_mantel_and_haenszel():
@@ -54,7 +54,7 @@ def test_two_kinds_give_the_odds_ratio_and_score_of_mantel_and_haenszel():
     assert tests.change[0] == pytest.approx([theirs.logodds_pooled, -theirs.logodds_pooled])
     assert np.sqrt(tests.variance[0]) == pytest.approx(theirs.logodds_pooled_se, rel=0.03)
     assert tests.pvalue[0] == pytest.approx(theirs.test_null_odds().pvalue, rel=0.25)
-    assert tests.any_kind[0] == pytest.approx(tests.pvalue[0, 0])
+    assert tests.any_type[0] == pytest.approx(tests.pvalue[0, 0])
 
 
 @pytest.mark.parametrize(("n_cells", "share"), [(10, 0.02), (10, 0.35), (30, 0.1), (200, 0.02)])
@@ -93,7 +93,7 @@ def test_lanes_with_other_mixes_are_no_change():
     lane = (rng.random(len(labels)) < np.where(labels == "control", 0.25, 0.75)) * 1
     kind = draw(rng, change + np.outer(lane, [0, 1, -1, 0.5, 0]))
     assert_sound(run(labels, kind, {"lane": lane}, batch_key="lane"))
-    assert (run(labels, kind).any_kind[20:] < 0.05).mean() > 0.5
+    assert (run(labels, kind).any_type[20:] < 0.05).mean() > 0.5
 
 
 def test_a_covariate_that_goes_with_kind_and_label_is_no_change():
@@ -102,7 +102,7 @@ def test_a_covariate_that_goes_with_kind_and_label_is_no_change():
     covariate = rng.normal(size=len(labels)) + (labels != "control")
     kind = draw(rng, change + np.outer(covariate, [0, 0.8, -0.6, 0, 0.3]))
     assert_sound(run(labels, kind, {"x": covariate}, continuous_covariate_keys="x"))
-    assert (run(labels, kind).any_kind[20:] < 0.05).mean() > 0.5
+    assert (run(labels, kind).any_type[20:] < 0.05).mean() > 0.5
 
 
 @pytest.mark.parametrize("unit", ["guide", "paired", "unpaired"])
@@ -157,7 +157,7 @@ def test_at_high_moi_neither_uptake_nor_a_companion_is_a_change():
     names = np.array([f"T{k:02}" for k in range(60)])
     tests = run(["+".join(names[row]) or "control" for row in carried], kind, moi="high")
     assert tests.pvalue[0, 3] < 1e-10
-    assert tests.any_kind[1] > 0.01
+    assert tests.any_type[1] > 0.01
     assert (tests.pvalue[2:, 1] < 0.05).mean() < 0.12
 
 
@@ -187,5 +187,5 @@ def test_any_sparse_table_gives_finite_answers(seed, n_kinds, role):
     tested = tests.status == "ok"
     assert np.isfinite([tests.change[tested], tests.variance[tested]]).all()
     assert ((tests.pvalue[tested] > 0) & (tests.pvalue[tested] <= 1)).all()
-    assert np.isnan(tests.any_kind).tolist() == (~tested).tolist()
+    assert np.isnan(tests.any_type).tolist() == (~tested).tolist()
     np.testing.assert_allclose([tests.share[tested].sum(axis=1), tests.share_control[tested].sum(axis=1)], 1)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import optimize
 
-from scident._effects._dose_hill import hill_curves
+from scident._stats._hill import hill_curves
 from scident._effects._dose_wells import Series
 
 DOSES = np.array([0, 0.01, 0.1, 0.3, 1, 3, 10, 100])

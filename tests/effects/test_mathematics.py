@@ -6,20 +6,23 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import optimize, special, stats
+from scipy import optimize, sparse, special, stats
 from support import DESIGN, poisson_screen
 
-from scident._effects import responder_probabilities, shrunken
-from scident._effects._genes import compare_cells
-from scident._effects._mixtures import averaged_pvalues, fit_prior
-from scident._effects._replicate_level import SampleRegression
-from scident._effects._tails import normal_score, simes
-from scident._screen import Screen
+from scident import tl
+from scident._effects import responder_probabilities
+from scident._stats._distance import Spectrum, between_folds, between_samples
+from scident._stats._fdr import qvalues, simes
+from scident._stats._moderation import averaged_pvalues, fit_prior, shrunken
+from scident._stats._null_model import Cells, count_slopes
+from scident._stats._regression import Pseudobulk, Regression
+from scident._stats._saddlepoint import normal_score
 
 
 def compared(adata, **keywords):
-    screen = Screen(adata, DESIGN(size_factor_key="size", **keywords))
-    return compare_cells(screen, screen.assignment.T.tocsr(), np.arange(adata.n_vars))
+    engine = tl.prepare(adata, DESIGN(size_factor_key="size", **keywords))
+    engine.tested = np.ones(1, bool)
+    return engine.test.run(engine.targets[0]).cells
 
 
 @given(st.integers(0, 1000), st.integers(1, 5))
@@ -29,7 +32,7 @@ def test_the_null_variance_is_that_of_every_shuffle(seed, n):
     shuffles = (np.isin(np.arange(9), cells) for cells in combinations(range(9), n))
     differences = [counts[own].mean(axis=0) - counts[~own].mean(axis=0) for own in shuffles]
     expected = np.var(differences, axis=0) / counts.mean(axis=0) ** 2
-    np.testing.assert_allclose(compared(adata).null_variance[0], expected, rtol=1e-5)
+    np.testing.assert_allclose(compared(adata).null_variance, expected, rtol=1e-5)
 
 
 @given(st.integers(0, 1000))
@@ -37,13 +40,15 @@ def test_the_fold_change_is_mantel_and_haenszels(seed):
     rng = np.random.default_rng(seed)
     treated = rng.random(200) < 0.3
     lane = (rng.random(200) < 0.3 + 0.4 * treated).astype(int)
-    adata = poisson_screen(np.where(treated, "A", "control"), (lane + treated)[:, None], 3, seed, lane=lane)
+    adata = poisson_screen(np.where(treated, "A", "control"), n_genes=3, lane=lane)
+    # With no more variance than Poisson's, every cell has the same weight.
+    adata.X = rng.binomial(1, 0.2 + 0.2 * lane[:, None] + 0.3 * treated[:, None], (200, 3)).astype("f4")
     sides = np.zeros((2, 3))
     for here in lane == 0, lane == 1:
         for side, own, other in zip(sides, (treated, ~treated), (~treated, treated), strict=True):
             side += adata.X[here & own].sum(axis=0) * (here & other).sum() / here.sum()
     found = compared(adata, batch_key="lane")
-    np.testing.assert_allclose(found.mean[0] / found.baseline[0], sides[0] / sides[1], rtol=1e-5)
+    np.testing.assert_allclose(found.mean / found.baseline, sides[0] / sides[1], rtol=1e-5)
 
 
 @pytest.mark.parametrize(("n_counts", "share"), [(400, 0.05), (60, 0.3), (2000, 0.002), (100, 0.8)])
@@ -52,7 +57,8 @@ def test_tails_of_rare_counts_are_those_of_the_binomial_test(n_counts, share):
     seen = np.arange(n_counts + 1)
     upper = seen > exact.mean()
     mid_p = np.where(upper, exact.sf(seen), exact.cdf(seen - 1)) + exact.pmf(seen) / 2
-    scores = normal_score((seen - exact.mean()) / exact.std(), 1 / exact.std(), 1 / exact.var(), share)
+    points = np.array([[1 / exact.std()], [n_counts], [share]])
+    scores = np.array([normal_score(z, *points) for z in (seen - exact.mean()) / exact.std() + 1e-9])
     tail = (mid_p > 1e-8) & (mid_p < 0.05)
     ratio = special.ndtr(-np.abs(scores[tail])) / mid_p[tail]
     assert ratio.min() > 0.5
@@ -60,10 +66,71 @@ def test_tails_of_rare_counts_are_those_of_the_binomial_test(n_counts, share):
     assert ((scores > 0) == upper)[tail].all()
 
 
+def test_lanes_that_lean_both_ways_have_the_tail_of_their_exact_distribution():
+    """A gene has 40 counts in each of two lanes, of which the group holds a twentieth and nineteen twentieths."""
+    exact = np.convolve(*(stats.binom.pmf(np.arange(41), 40, share) for share in (0.05, 0.95)))
+    error = np.sqrt(80 * 0.05 * 0.95)
+    points = np.full(2, 1 / error), np.full(2, 40.0), np.array([0.05, 0.95])
+    for seen in 46, 50, 55:
+        found = special.ndtr(-normal_score((seen - 40) / error, *points))
+        assert found == pytest.approx(exact[seen:].sum() - exact[seen] / 2, rel=0.35)
+
+
+@given(st.integers(0, 1000))
+def test_slopes_are_those_of_a_poisson_regression_with_an_intercept_for_each_stratum(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(300, 2))
+    stratum = np.arange(300) % 3
+    counts = rng.binomial(40, np.exp(x @ [0.3, -0.2] + 0.3 * stratum - 3).clip(max=1)).astype("f4")
+    matrix = np.c_[np.eye(3)[stratum], x]
+    best = optimize.minimize(lambda b: -stats.poisson.logpmf(counts, np.exp(matrix @ b)).sum(), np.zeros(5)).x
+    found = count_slopes(Cells(sparse.csr_matrix(counts[:, None]), stratum, np.zeros(300), x))
+    np.testing.assert_allclose(found[:, 0], best[3:], atol=5e-3)
+
+
+@given(st.integers(0, 1000))
+def test_rotation_of_one_gene_is_the_t_test(seed):
+    values = np.random.default_rng(seed).normal(np.arange(10) < 4)
+    found = between_samples(values[:, None], np.ones(10), Regression(np.zeros(10, int), np.c_[np.arange(10) < 4]))
+    tests = (stats.ttest_ind(values[:4], values[4:], equal_var=pooled).statistic for pooled in (True, False))
+    pvalues = [2 * stats.t.sf(abs(t), 8) for t in tests]
+    assert min(pvalues) / 1.3 < found.pvalue < 1.3 * max(pvalues) + 0.2 * (pvalues[1] > pvalues[0])
+
+
+@pytest.mark.parametrize("noisier", [1, 3])
+def test_rotation_holds_its_level_with_correlated_genes_and_a_noisier_arm(noisier):
+    rng = np.random.default_rng(0)
+    treated = np.arange(8) < 2
+    regression = Regression(np.zeros(8, int), np.c_[treated])
+    pvalues = []
+    for _ in range(400):
+        values = rng.normal(size=(8, 200)) + np.outer(rng.normal(size=8), rng.normal(0, 0.3, 200))
+        pvalues.append(between_samples(values * np.where(treated, noisier, 1)[:, None], np.ones(8), regression).pvalue)
+    assert np.mean(np.array(pvalues) < 0.05) < 0.07 * noisier**0.5
+
+
+def test_folds_estimate_a_squared_length_and_two_rare_cells_are_no_shift():
+    rng = np.random.default_rng(0)
+    cells = Spectrum(400, 400, 400)
+    share = np.full(16, 1 / 16)
+    found = [between_folds(rng.normal(0.1, 1, (16, 400)) / 16, share, 1 / 16, 0, cells) for _ in range(200)]
+    assert np.mean([x.square for x in found]) == pytest.approx(4, abs=0.4)
+    assert np.std([x.square for x in found]) == pytest.approx(np.hypot(found[0].error, 1), rel=0.2)
+    rare = rng.normal(size=(16, 400))
+    rare[:2] += 10
+    assert between_folds(rare / 16, share, 1 / 16, 0, cells).pvalue > 0.01
+
+
+@given(st.lists(st.floats(1e-12, 1), min_size=1, max_size=20))
+def test_qvalues_are_benjamini_and_hochbergs(pvalues):
+    expected = [*stats.false_discovery_control(pvalues), np.nan]
+    np.testing.assert_allclose(qvalues([*pvalues, np.nan]), expected)
+
+
 def test_one_outlying_cell_is_no_more_than_its_chance_of_being_drawn():
     adata = poisson_screen(np.repeat(["A", "control"], [20, 1980]), n_genes=1)
     adata.X[0] = 5000
-    assert special.ndtr(-compared(adata).score[0, 0]) > 0.01 / 4
+    assert special.ndtr(-compared(adata).estimate.score[0]) > 0.01 / 4
 
 
 def test_averaging_over_an_inverse_chi_squared_variance_gives_students_t():
@@ -98,7 +165,7 @@ def test_the_regression_of_samples_is_the_negative_binomial_maximum_likelihood(s
 
     best = optimize.minimize(loss, np.zeros(6)).x
     ones = np.ones((8, 1))
-    found = SampleRegression(counts[:, None], depth[:, None], ones, 0 * ones, block, columns).estimate(0.05)
+    found = Pseudobulk((counts / depth)[:, None], 1 / depth[:, None], 0 * ones, ones).coefficient(Regression(block, columns), 0.05)
     information = matrix.T / (1 / (depth * np.exp(matrix @ best)) + 0.05) @ matrix
     assert found.change[0] == pytest.approx(best[-1], abs=2e-3)
     assert (found.sampling + 0.05 * found.load)[0] == pytest.approx(

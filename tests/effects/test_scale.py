@@ -18,13 +18,13 @@ from support import DESIGN, poisson_screen
 
 from scident import _scratch, _workers, analyse, io, tl
 from scident._effects import Contrasts, leading
-from scident._effects._mixtures import averaged_pvalues
+from scident._stats._moderation import averaged_pvalues
 from scident._screen import _limits
 from scident._screen._store import Store
+from scident._stats._fdr import adjustment
 from scident.report._listings import listings
 from scident.report._outputs import writers
 from scident.report._packing import pack
-from scident.tl._gene_table import _adjustment
 
 FULL = DESIGN(batch_key="lane", guide_key="guide", continuous_covariate_keys=["stress"])
 
@@ -69,7 +69,9 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.setattr("scident._screen._cells.BUFFER_ENTRIES", 40_000)
     monkeypatch.setattr("scident._rows._BLOCK_ENTRIES", 20_000)
     monkeypatch.setattr("scident._scratch.TABLE_BYTES", 1000)
-    for module in "_effects._cell_level", "_effects._genes", "tl._gene_table":
+    monkeypatch.setattr("scident._effects._cells._BLOCK_ENTRIES", 9000)
+    monkeypatch.setattr("scident._effects._test._TASK_ENTRIES", 9000)
+    for module in "_effects._results", "tl._gene_table":
         monkeypatch.setattr(f"scident.{module}._BLOCK_PAIRS", 300)
     (tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
@@ -199,7 +201,7 @@ def test_the_screens_qvalues_are_benjamini_and_hochbergs(pvalues):
     pvalues = np.array(pvalues)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("scident.tl._gene_table._BLOCK_PAIRS", 3)
-        found = _adjustment(pvalues.copy())(pvalues)
+        found = adjustment(pvalues.copy())(pvalues)
     np.testing.assert_allclose(found, stats.false_discovery_control(pvalues))
 
 

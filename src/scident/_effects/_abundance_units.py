@@ -58,7 +58,7 @@ def between_units(odds: Odds, load: np.ndarray, weights: np.ndarray) -> Odds:
     shape = odds.score.shape
     flat = np.broadcast_to(weights, (*shape, len(VARIANCES))).reshape(-1, len(VARIANCES)).copy()
     relative = load / implied_variance(odds.change, odds.null_variance, odds.score)
-    found = with_unit(odds.change, odds.variance, odds.score.ravel(), relative.ravel(), flat, np.inf)
+    found = with_unit(odds.change, odds.variance, odds.score.ravel(), relative.ravel(), flat)
     added = load * (weights @ VARIANCES)
     return Odds(odds.change, odds.variance + added, found.score.reshape(shape), odds.null_variance + added)
 

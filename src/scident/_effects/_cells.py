@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from scident._screen import Screen, combinations, membership
+from scident._screen import Screen, combinations, membership, one_hot
 from scident._stats import _score
 from scident._stats._null_model import Cells, CountModel, ValueModel, Weighted, count_slopes, value_slopes
-from scident._stats._score import N_BINS, N_MOMENTS, NORMAL_LIMIT, A, E, Score
+from scident._stats._score import N_BINS, N_MOMENTS, NORMAL_LIMIT, Score
 from scident._workers import each, runs
 
 # Cells are made dense in blocks of so many entries.
@@ -150,6 +150,14 @@ class CellTest:
         observed, expected = map(np.vstack, zip(*parts, strict=True))
         return observed - expected * (observed.sum(axis=0) / (expected.sum(axis=0) + 1e-30))
 
+    def label_residuals(self, member: sparse.csr_matrix) -> np.ndarray:
+        """Return roughly what each group's residuals in the broad genes sum to, from their plain counts."""
+        model = self.model
+        sums = member @ self.screen.values(self.columns[self.broad])
+        exposure = member.multiply(self.screen.size) @ one_hot(self._stratum, len(self._n_reference))
+        scale = 1 if isinstance(model, ValueModel) else model.weight[:, self.broad].mean(axis=0)
+        return np.nan_to_num(sums - exposure @ model.centre[:, self.broad]) * scale
+
     def _sums(self, cells: np.ndarray, fold: np.ndarray, kept: list | None) -> Sums:
         slots, slot = np.unique(self._slot[cells], return_inverse=True)
         pieces, piece = np.unique(self._stratum[cells] * N_FOLDS + fold, return_inverse=True)
@@ -266,19 +274,21 @@ class Sides:
         if not len(genes):
             return z
         strata, own = self.test._histograms(self.cells, genes, self.kept)
-        rest = self.test._bins[np.ix_(strata, genes)] - self.inside * own
-        own[..., 1:] *= self.test.resized(np.ones((1, 2, len(genes))), shift, genes)[0].T[:, None]
+        rest = np.array([self.test._bins[k].take(genes, axis=0) for k in strata])
+        if self.inside:
+            rest -= own
+        if shift:
+            own[..., 1:] *= self.test.resized(np.ones((1, 2, len(genes)), np.float32), shift, genes)[0].T[
+                :, None
+            ]
         z = z.copy()
         z[genes] = _score.tails(z[genes], np.sqrt(score.variance[genes]) * score.precision[genes], own, rest)
         return z
 
-    def folds(self, shift: float = 0) -> tuple[np.ndarray, np.ndarray]:
+    def folds(self, shift: float = 0) -> np.ndarray:
         """Return folds by broad genes: each fold's score against the reference's same fold, and its precision."""
         own = self.test.resized(self.own.totals, shift, self.test.broad)
-        rest = self.rest_totals
-        share = own[:, E] / (own[:, E] + rest[:, E] + 1e-30)
-        member = (np.arange(N_FOLDS)[:, None] == self.own.pieces % N_FOLDS).astype(np.float32)
-        return member @ (own[:, A] - share * (own[:, A] + rest[:, A])), member @ (share * rest[:, E])
+        return _score.fold_scores(own, self.rest_totals, self.own.pieces % N_FOLDS, N_FOLDS)
 
     def by_slot(self, shift: float) -> tuple[tuple[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
         """Return the slots and moments of the group, and of all the reference that is not in it."""

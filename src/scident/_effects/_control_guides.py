@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from scident._screen import MIN_CONTROL_GUIDES, Layout
+from scident._stats._fdr import simes
 from scident._stats._guide_variance import GuideVariance
 from scident._stats._moderation import fit_priors, posterior
 from scident._workers import each
@@ -43,7 +44,7 @@ def with_guides(test: Test) -> Test:
             return fitted
         pvalues = np.array(
             [
-                fitted.between_guides(group._replace(fold=fold), cells).any_gene()
+                simes(fitted.between_guides(group._replace(fold=fold), cells).pvalue)
                 for group, fold, (cells, _) in zip(groups, fitted.guides.fold, found, strict=True)
             ]
         )
@@ -58,11 +59,15 @@ def with_guides(test: Test) -> Test:
     return test
 
 
-def _summary(group: Group, outcome: Outcome) -> tuple[Cellwise, list[float]]:
-    return Cellwise(*outcome.cells[:2], *np.zeros((6, 0))), [*outcome.distance[:2], group.guide_load]
+def _summary(group: Group, outcome: Outcome) -> tuple[Cellwise, list[list[float]]]:
+    return Cellwise(*outcome.cells[:2], *np.zeros((6, 0))), [
+        [*x[:2], group.guide_load] for x in (outcome.distances[0], outcome.distances[-1])
+    ]
 
 
-def _noise(test: CellTest, groups: list[Group], found: list[tuple[Cellwise, list[float]]]) -> GuideNoise:
+def _noise(
+    test: CellTest, groups: list[Group], found: list[tuple[Cellwise, list[list[float]]]]
+) -> GuideNoise:
     share = np.array([len(group.cells) for group in groups]) / test.screen.reference.sum()
     scores, variances = map(
         np.array, zip(*((x.estimate.score, x.null_variance) for x, _ in found), strict=True)

@@ -11,7 +11,7 @@ from scident._keys import FEW_CELLS, FEW_REPLICATES, MIN_TARGET_CELLS, NOT_ESTIM
 from scident._screen import MAX_INFLATION
 from scident._stats._fdr import qvalues
 from scident._stats._hill import Curves
-from scident._stats._moderation import VARIANCES, fit_priors, typical
+from scident._stats._moderation import ERRATIC_SHARE, VARIANCES, fit_priors, typical
 
 from ._dose_curve import dose_means, fit_curves, without_blocks
 from ._dose_trend import Trend, best_shape, relative, shape_likelihoods, trend_test
@@ -78,10 +78,7 @@ class DoseStudy:
         if len(self.tested):
             some = [self._series(drug)[0] for drug in self.tested[:: -(-len(self.tested) // _PRIOR_DRUGS)]]
             likelihood = np.stack([best_shape(shape_likelihoods(series, VARIANCES)) for series in some])
-            self._prior = fit_priors(likelihood, test.cells.model.mean)
-            # The drugs share their controls, which count once.
-            own = sum((series.level > 0).sum() - 1 for series in some)
-            self._prior_df = max(series.df - (series.level > 0).sum() for series in some) + own
+            self._prior = fit_priors(likelihood, test.cells.model.mean, ERRATIC_SHARE)
 
     def _describe(self, drug: str) -> dict[str, object]:
         targets, doses = self._labels[drug]
@@ -111,12 +108,12 @@ class DoseStudy:
 
     def trend(self, drug: str) -> Trend:
         """Only test one drug's genes."""
-        return trend_test(self._series(drug)[0], VARIANCES, self._prior, self._prior_df)
+        return trend_test(self._series(drug)[0], VARIANCES, self._prior)
 
     def analyse(self, drug: str, programmes: np.ndarray, fdr: float) -> Drug:
         """Test one drug and fit its curves. ``programmes`` is genes by programmes, in log2 fold changes."""
         series, wells = self._series(drug)
-        trend = trend_test(series, VARIANCES, self._prior, self._prior_df)
+        trend = trend_test(series, VARIANCES, self._prior)
         alpha = typical(trend.weights, VARIANCES)
         qvalue = qvalues(trend.pvalue)
         # The leading genes stand for the drug, which may have a trend at another FDR than they have.
@@ -186,7 +183,7 @@ class DoseStudy:
         grid = VARIANCES * _SCORE_STEP**2
         # Flat in the log of a well's whole variance, as in a t test, but never under the cells' part of it.
         prior = np.gradient(np.log(np.median(noise, axis=0)[:, None] + grid), axis=1) + TINY
-        trend = trend_test(series, grid, prior, series.df - 1)
+        trend = trend_test(series, grid, prior)
         curves, alpha = fit_curves(series, grid, prior, typical(trend.weights, grid))
         effect, error = (values / _SCORE_STEP for values in dose_means(series, alpha).log_ratios())
         rows = np.arange(len(effect))

@@ -9,7 +9,7 @@ from scipy import special, stats
 
 from scident._stats._fdr import simes
 from scident._stats._hill import hill
-from scident._stats._moderation import any_gene_pvalue, averaged_pvalues, likelihoods, posterior, typical
+from scident._stats._moderation import averaged_pvalues, likelihoods, posterior, typical
 
 from ._dose_wells import TINY, Series
 
@@ -62,15 +62,14 @@ def best_shape(log_likelihoods: np.ndarray) -> np.ndarray:
     return likelihoods(special.logsumexp(log_likelihoods, axis=0))
 
 
-def trend_test(series: Series, grid: np.ndarray, prior: np.ndarray, prior_df: float) -> Trend:
+def trend_test(series: Series, grid: np.ndarray, prior: np.ndarray) -> Trend:
     """Test the contrast of each candidate curve in a :func:`relative` series, and join their p-values.
 
-    ``prior`` is that of the variance between wells, and was fitted with ``prior_df`` degrees of freedom.
+    ``prior`` is that of the variance between wells.
     """
     noise = series.count_step + series.spread
     logs = shape_likelihoods(series, grid)
     pvalues = []
-    overall = []
     for shape, log_likelihood in zip(shapes(series.doses).T, logs, strict=True):
         weights = posterior(likelihoods(log_likelihood), prior)
         regression = series.nuisance.testing(shape[series.level])
@@ -79,12 +78,9 @@ def trend_test(series: Series, grid: np.ndarray, prior: np.ndarray, prior_df: fl
         # The wells' own cells know of an outlying cell, and of the long tail of few counts.
         own = np.square(regression.contrast(1 / (noise + alpha))) * series.own_noise
         sampling = np.maximum(sampling, own.sum(axis=0)) + TINY
-        inputs = change / np.sqrt(sampling), load / sampling, weights, grid
-        pvalues.append(averaged_pvalues(*inputs))
-        overall.append(any_gene_pvalue(pvalues[-1], *inputs, prior_df))
-    return Trend(
-        _cauchy(np.array(pvalues)), posterior(best_shape(logs), prior), float(simes(np.array(overall)))
-    )
+        pvalues.append(averaged_pvalues(change / np.sqrt(sampling), load / sampling, weights, grid))
+    joined = _cauchy(np.array(pvalues))
+    return Trend(joined, posterior(best_shape(logs), prior), float(simes(joined)))
 
 
 def _cauchy(pvalues: np.ndarray) -> np.ndarray:

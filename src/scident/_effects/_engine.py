@@ -12,6 +12,7 @@ from anndata import AnnData
 
 from scident._keys import OK
 from scident._screen import Plan, Screen
+from scident._stats._fdr import qvalues
 
 from ._abundance import Composition, active_targets, composition
 from ._cell_types import find_cell_types
@@ -22,6 +23,8 @@ from ._results import HIT_COLUMNS, GeneTests
 from ._shifts import ShiftSpace
 from ._test import Test
 from ._two_guides import TwoGuides, two_guides
+
+_MIXED_FDR = 0.05
 
 
 class Engine:
@@ -160,6 +163,16 @@ class Engine:
         codes = self.cell_types.codes.astype(int)
         one = pd.Categorical.from_codes(0 * codes, ["all cells"])
         return Engine(self.settled.revised(by=codes), self.columns, cell_types=one)
+
+    def beside(self, fdr: float = _MIXED_FDR) -> Engine | None:
+        """Return :attr:`within` if the design names the cell types, or a target changed their shares.
+
+        Otherwise the total effect is the effect within types.
+        """
+        if self.composition is None:
+            return None
+        is_mixed = (qvalues(self.composition.any_type) <= max(fdr, _MIXED_FDR)).any()
+        return self.within if is_mixed or self.design.cell_type_key is not None else None
 
     @cached_property
     def composition(self) -> Composition | None:

@@ -25,6 +25,8 @@ class Group(NamedTuple):
         The weight, in its change, of the variance between guides: the sum of their squared weights.
     replication
         Its replicates, or ``None`` if they do not compare it with the reference.
+    target
+        The position of its target, or -1 for controls.
     inflation, others
         In a regression on all groups that share its cells, its own change has the first coefficient, and
         the others' cells come with theirs.
@@ -39,6 +41,7 @@ class Group(NamedTuple):
     size: float
     guide_load: float
     replication: Replication | None
+    target: int
     inflation: float = 1
     others: tuple[tuple[float, np.ndarray], ...] = ()
     own_genes: np.ndarray = NO_GENES
@@ -63,7 +66,9 @@ def groups_of(
     groups = []
     for k, row in enumerate(rows):
         replication = Replication(*(x[k] for x in samples)) if samples and samples.df[k] else None
-        group = Group(cells[row], matching.imbalance[k], sizes[k], loads[k], replication)
+        group = Group(
+            cells[row], matching.imbalance[k], sizes[k], loads[k], replication, layout.target[cells[row][0]]
+        )
         if unmixing is not None and (linked := unmixing[row]).nnz > 1:
             others = [(x, cells[j]) for j, x in zip(linked.indices, linked.data, strict=True) if j != row]
             group = group._replace(inflation=unmixing[row, row], others=tuple(others))

@@ -2,17 +2,40 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
+from scipy import linalg
 
 from scident._screen import Whitening, one_hot
 from scident._stats._distance import Spectrum
+from scident._workers import each, runs
 
 from ._cells import CellTest
+from ._directions import Contrasts, leading, read_out
 
 _SAMPLE_CELLS = 2000
 _GRAM_CELLS = 400
 # The tests are valid under any whitening, so it need not converge.
 _WHITENING_STEPS = 3
+# Shared axes are sought among so many of the strongest targets, which are dealt into so many folds.
+_AXIS_TARGETS = 400
+_AXIS_FOLDS = 10
+_MAX_AXES = 20
+# An axis must clear the largest eigenvalue expected of noise by this factor.
+_EDGE = 1.1
+_TARGETS_AT_ONCE = 100
+
+
+class View(NamedTuple):
+    """Orthonormal rows in the whitened space, or ``None`` for all of it, and the spectrum of cells there."""
+
+    basis: np.ndarray | None
+    spectrum: Spectrum
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        """Project whitened rows."""
+        return rows if self.basis is None else rows @ self.basis.T
 
 
 class ShiftSpace:
@@ -27,23 +50,63 @@ class ShiftSpace:
     """
 
     def __init__(self, test: CellTest):
+        screen = test.screen
         cells = np.flatnonzero(test.usable)[:_SAMPLE_CELLS]
         sample = test.residuals(cells, test.broad)
-        centre = np.zeros((1, len(test.broad)))
-        self._whiten = Whitening(sample, one_hot(0 * cells, 1), centre, _WHITENING_STEPS, to_edge=True)
-        common = self._whiten(test.typical[None, test.broad])[0]
-        self._common = common / np.linalg.norm(common) * (test.screen.size_weights is not None)
-        self.spectrum = Spectrum.of(self(sample[:_GRAM_CELLS]))
-        reference = np.flatnonzero(test.usable & test.screen.reference)[:_GRAM_CELLS]
-        self._reference = self(test.residuals(reference, test.broad)).astype(np.float32)
+        whiten = Whitening(
+            sample, one_hot(0 * cells, 1), np.zeros_like(sample[:1]), _WHITENING_STEPS, to_edge=True
+        )
+        common = whiten(test.typical[None, test.broad])[0]
+        self._common = (common / np.linalg.norm(common) * (screen.size_weights is not None)).astype(
+            np.float32
+        )
+        self._whiten = whiten.in_single_precision()
+        sample = self(sample)
+        self.spectrum = Spectrum.of(sample[:_GRAM_CELLS])
+        reference = np.flatnonzero(test.usable & screen.reference)[:_GRAM_CELLS]
+        self._reference = self(test.residuals(reference, test.broad))
+        # At high MOI other targets are in the same cells, so their axes would know a target's own noise.
+        bases = self._shared_axes(test) if screen.moi == "low" and len(screen.targets) > 2 else []
+        self._axes = [
+            [View(x, Spectrum.of(sample[: 2 * _GRAM_CELLS] @ x.T))] if len(x) else [] for x in bases
+        ]
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         """Whiten rows of residuals."""
-        rows = self._whiten(rows)
+        rows = self._whiten(rows.astype(np.float32, copy=False))
         return rows - np.outer(rows @ self._common, self._common)
+
+    def views(self, target: int) -> list[View]:
+        """Return all genes and, if other targets than this one share any, their axes."""
+        return [View(None, self.spectrum), *(self._axes[target % len(self._axes)] if self._axes else ())]
+
+    def _shared_axes(self, test: CellTest) -> list[np.ndarray]:
+        """Return, without each fold of the targets, the directions in which several of the others moved."""
+        member = test.screen.assignment.T.tocsr()
+        parts = runs(member.shape[0], _TARGETS_AT_ONCE)
+        sums = np.vstack(
+            [*each(lambda run: self(test.label_residuals(member[run])), parts, "Summing the targets")]
+        )
+        sums /= np.sqrt(member.getnnz(axis=1), dtype=np.float32)[:, None]
+        squares = np.einsum("tg,tg->t", sums, sums)
+        strongest = np.argsort(-squares, kind="stable")[:_AXIS_TARGETS]
+        n_folds = min(_AXIS_FOLDS, len(sums))
+        bases = []
+        for fold in range(n_folds):
+            used = strongest[strongest % n_folds != fold]
+            first, second, _ = self.spectrum
+            edge = _EDGE * (2 * np.sqrt(len(used) * second) + len(used) * second / max(first, 1e-30))
+            values, patterns = leading(Contrasts(sums[used], squares[used]), _MAX_AXES)
+            patterns = patterns[:, values > edge]
+            bases.append(
+                linalg.orth(read_out(sums[used], patterns).T).T.astype(np.float32)
+                if patterns.size
+                else sums[:0]
+            )
+        return bases
 
     def spread(self, shift: np.ndarray) -> float:
         """Return the standard deviation of the reference cells along a whitened shift."""
-        along = self._reference @ (shift / max(np.linalg.norm(shift), 1e-30)).astype(np.float32)
+        along = self._reference @ (shift / max(np.linalg.norm(shift), 1e-30))
         # A gene that no control has would otherwise give an infinite effect.
         return float(np.sqrt((along @ along + 0.01) / max(len(along) - 1, 1)))

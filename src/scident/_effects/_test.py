@@ -12,8 +12,8 @@ from scident._scratch import stacked
 from scident._stats._distance import Distance, between_folds, between_guides, between_samples
 from scident._stats._fdr import deviate, simes, two_sided
 from scident._stats._moderation import (
+    ERRATIC_SHARE,
     VARIANCES,
-    any_gene_pvalue,
     averaged_pvalues,
     fit_priors,
     implied_variance,
@@ -34,6 +34,8 @@ Summary = TypeVar("Summary")
 
 _LEVEL = 0.05
 _Z = float(deviate(np.array(_LEVEL)))
+# Of the hit test's error rate, this share goes to the shift in all genes, whose p-value falls the faster.
+_BROAD_WEIGHT = 0.25
 # The prior of the variance between replicates is fitted to this many groups at most.
 _PRIOR_GROUPS = 20
 # A task holds groups with about so many cells, each in one gene.
@@ -49,7 +51,7 @@ class GuideNoise(NamedTuple):
     posteriors
         Genes by ``VARIANCES``: from all the guides, under the key ``None``, and without each fold.
     shifts, fold
-        For each guide, what :func:`between_guides` takes, and its fold.
+        Guides by views by what :func:`between_guides` takes, and each guide's fold.
     """
 
     posteriors: Mapping[int | None, np.ndarray]
@@ -57,33 +59,13 @@ class GuideNoise(NamedTuple):
     fold: np.ndarray
 
 
-class Prior(NamedTuple):
-    """Genes by ``VARIANCES``, for the variance between replicates, and the degrees of freedom behind it."""
-
-    weights: np.ndarray
-    df: int
-
-
 class Estimate(NamedTuple):
-    """One group's genes, with the unit so far.
-
-    ``noise`` has what :func:`any_gene_pvalue` takes, once the unit is more than the cell.
-    """
+    """One group's genes, with the unit so far."""
 
     change: np.ndarray
     variance: np.ndarray
     score: np.ndarray
     pvalue: np.ndarray
-    noise: tuple[np.ndarray, np.ndarray, np.ndarray, float] | None = None
-
-    def any_gene(self, without: np.ndarray = NO_GENES) -> float:
-        """Return the p-value for none of the genes having changed, but for some."""
-        pvalue = self.pvalue.copy()
-        pvalue[without] = 1
-        if self.noise is None:
-            return float(simes(pvalue))
-        score, load, weights, df = self.noise
-        return any_gene_pvalue(pvalue, score * (pvalue < 1), load, weights, VARIANCES, df)
 
 
 class Cellwise(NamedTuple):
@@ -120,7 +102,7 @@ class Outcome(NamedTuple):
     tests: GeneTests
     cells: Cellwise
     shift: Shift
-    distance: Distance
+    distances: list[Distance]
 
 
 class _Between(NamedTuple):
@@ -138,13 +120,14 @@ class Test:
     guides
         ``None`` if guides are not a unit.
     priors
-        For paired groups and for others. Without one, such groups are tested between cells.
+        Of the variance between replicates, for paired groups and for others. Without one,
+        such groups are tested between cells.
     """
 
     cells: CellTest
     space: ShiftSpace
     guides: GuideNoise | None = None
-    priors: Mapping[bool, Prior] = field(default_factory=dict)
+    priors: Mapping[bool, np.ndarray] = field(default_factory=dict)
 
     def with_priors(self, groups: Sequence[Group]) -> Test:
         """Fit the priors that these groups need. Donors differ far more than their responses do."""
@@ -159,8 +142,9 @@ class Test:
                     some,
                     "Replicates",
                 )
-                weights = fit_priors(np.stack([*found]), self.cells.model.mean)
-                priors[paired] = Prior(weights, sum(replication.df for _, replication in some))
+                priors[paired] = fit_priors(
+                    np.stack([*found]), self.cells.model.mean, ERRATIC_SHARE * (not paired)
+                )
         return replace(self, priors=priors)
 
     def run(self, group: Group) -> Outcome:
@@ -177,7 +161,7 @@ class Test:
 
         # A response changes the cells' totals, so the size factors are corrected once a gene has changed.
         cells, estimate, between = genes(0)
-        if shift := self._size_shift(cells, estimate):
+        if shift := self._size_shift(cells, estimate, group.size):
             cells, estimate, between = genes(shift)
 
         moved = _folds(sides, shift, group, others)
@@ -185,21 +169,25 @@ class Test:
         for without in [NO_GENES, group.own_genes][: 1 + bool(len(group.own_genes))]:
             kept = ~np.isin(self.cells.broad, without)
             whitened = moved._replace(folds=self.space(moved.folds * kept))
-            distance = self._distance(group, whitened, between, kept)
-            any_gene = estimate.any_gene(without)
-            found.append((any_gene, float(simes(np.array([any_gene, distance.pvalue]))), whitened, distance))
-        any_gene, pvalue, whitened, distance = found[0]
+            distances = self._distances(group, whitened, between, kept)
+            any_gene = (
+                float(simes(np.delete(estimate.pvalue, without)))
+                if len(without) < len(estimate.pvalue)
+                else 1
+            )
+            found.append((any_gene, _joined(any_gene, distances), whitened, distances))
+        any_gene, pvalue, whitened, distances = found[0]
 
         unit = self.cells.model.mean
         tests = GeneTests(
-            *estimate[:4],
+            *estimate,
             unit * cells.mean * np.exp((estimate.change - cells.estimate.change) * self.cells.counts),
             unit * cells.baseline,
             unit * cells.step,
             cells.cell_variance,
             cells.reference_variance,
             np.maximum(estimate.variance - cells.estimate.variance, 0),
-            *np.array([any_gene, pvalue, found[-1][1], *self._effect(whitened, distance, pvalue), shift]),
+            *np.array([any_gene, pvalue, found[-1][1], *self._effect(whitened, distances, pvalue), shift]),
         )
         return Outcome(tests, cells, *found[-1][2:])
 
@@ -250,9 +238,8 @@ class Test:
             return cells.estimate
         change, variance, score = cells.estimate[:3]
         weights = self.guides.posteriors[group.fold]
-        df = (self.guides.fold != group.fold).sum() - 1
         variance = variance + group.guide_load * (weights @ VARIANCES)
-        return with_unit(change, variance, score, group.guide_load / cells.null_variance, weights, df)
+        return with_unit(change, variance, score, group.guide_load / cells.null_variance, weights)
 
     def _between_replicates(
         self, group: Group, sides: Sides, cells: Cellwise, estimate: Estimate, shift: float
@@ -260,53 +247,57 @@ class Test:
         if group.replication is None or (prior := self.priors.get(group.replication.paired)) is None:
             return estimate, None
         samples, regression = compared(sides, group.replication, shift)
-        weights = posterior(samples.likelihood(regression), prior.weights)
+        weights = posterior(samples.likelihood(regression), prior)
         alpha = typical(weights)
         change, sampling, load = samples.coefficient(regression, alpha)
         change = np.where(cells.null_variance < NO_INFORMATION, change - cells.unmixed, 0)
         variance = np.maximum(sampling, estimate.variance) + load * (weights @ VARIANCES)
         sampling = implied_variance(*estimate[:3]) * np.maximum(sampling / estimate.variance, 1)
-        found = with_unit(change, variance, change / np.sqrt(sampling), load / sampling, weights, prior.df)
+        found = with_unit(change, variance, change / np.sqrt(sampling), load / sampling, weights)
         return found, _Between(samples, regression, alpha)
 
-    def _size_shift(self, cells: Cellwise, estimate: Estimate) -> float:
+    def _size_shift(self, cells: Cellwise, estimate: Estimate, size: float) -> float:
         weights = self.cells.screen.size_weights
         if weights is None or simes(estimate.pvalue) > _LEVEL:
             return 0.0
-        share = weights[self.cells.columns] * self.cells.model.mean * cells.baseline
-        return size_shift(estimate.change, estimate.variance, share)
+        n_counts = size * self.cells.model.mean * (cells.mean + cells.baseline) / 2
+        return size_shift(estimate.change, estimate.variance, weights[self.cells.columns] * n_counts)
 
-    def _distance(self, group: Group, shift: Shift, between: _Between | None, kept: np.ndarray) -> Distance:
-        """The shift must stand out at every level: between cells, guides and replicates."""
+    def _distances(
+        self, group: Group, shift: Shift, between: _Between | None, kept: np.ndarray
+    ) -> list[Distance]:
+        """Test the shift in each view. It must stand out at every level: between cells, guides and replicates."""
         noise = abs(group.inflation) / shift.size
-        distance = between_folds(
-            shift.folds, shift.share, noise, self._slope_noise(group) * noise, self.space.spectrum
-        )
-        if self.guides is not None:
-            distance = between_guides(
-                distance, group.guide_load, self.guides.shifts[self.guides.fold != group.fold]
+        if between is not None:
+            broad = self.cells.broad
+            mean, step, spread = (x[:, broad] for x in between.samples[:3])
+            variance = step + spread + between.alpha[broad]
+            weight = 1 / np.median(variance / np.median(variance, axis=0), axis=1)
+            samples = self.space((mean - 1) * self.cells.typical[broad] * kept)
+        distances = []
+        for k, view in enumerate(self.space.views(group.target)):
+            found = between_folds(
+                view(shift.folds), shift.share, noise, self._slope_noise(group) * noise, view.spectrum
             )
-        if between is None:
-            return distance
-        mean, step, spread = (x[:, self.cells.broad] for x in between.samples[:3])
-        variance = step + spread + between.alpha[self.cells.broad]
-        weight = 1 / np.median(variance / np.median(variance, axis=0), axis=1)
-        found = between_samples(
-            self.space(mean * self.cells.typical[self.cells.broad] * kept), weight, between.regression
-        )
-        return Distance(min(found.square, distance.square), *np.maximum(found[1:], distance[1:]))
+            if self.guides is not None:
+                found = between_guides(
+                    found, group.guide_load, self.guides.shifts[self.guides.fold != group.fold, k]
+                )
+            if between is not None:
+                coarse = between_samples(view(samples), weight, between.regression)
+                found = Distance(min(found.square, coarse.square), *np.maximum(found[1:], coarse[1:]))
+            distances.append(found)
+        return distances
 
-    def _effect(self, shift: Shift, distance: Distance, pvalue: float) -> tuple[float, float, float]:
+    def _effect(self, shift: Shift, distances: list[Distance], pvalue: float) -> tuple[float, float, float]:
         """Return the shift's length in standard deviations of the reference, with its interval.
 
         No test of so many cells reaches a deviate ``z`` unless the length is about ``z`` standard errors. That
         is the floor for a response of a few genes, which the noise of all the others would hide.
         """
-        square = max(distance.square, 0)
-        half = _Z * np.sqrt(distance.error**2 + 4 * distance.along * (square + _Z**2 * distance.along))
-        centre = square + 2 * _Z**2 * distance.along
-        ends = np.sqrt(np.maximum([square, centre - half, centre + half], 0))
-        ends /= self.space.spread(shift.folds.sum(axis=0))
+        # The shift along some axes is a lower limit for the whole shift.
+        ends = np.max([distance.interval(_Z) for distance in distances], axis=0)
+        ends = np.sqrt(np.maximum(ends, 0)) / self.space.spread(shift.folds.sum(axis=0))
         z = float(deviate(np.array(pvalue)))
         effect, low, high = np.maximum(
             ends, np.array([np.sqrt(max(z * z - 1, 0)), z - _Z, z + _Z]) / np.sqrt(shift.size)
@@ -336,11 +327,16 @@ def with_unit(
     score: np.ndarray,
     load: np.ndarray,
     weights: np.ndarray,
-    df: float,
 ) -> Estimate:
     """Allow for a variance between units, whose posterior is ``weights``, and which weighs ``load`` in a score."""
     pvalue = averaged_pvalues(score, load, weights, VARIANCES)
-    return Estimate(change, variance, deviate(pvalue) * np.sign(score), pvalue, (score, load, weights, df))
+    return Estimate(change, variance, deviate(pvalue) * np.sign(score), pvalue)
+
+
+def _joined(any_gene: float, distances: list[Distance]) -> float:
+    """Return the hit test's p-value, by Simes' rule with weights (Benjamini and Hochberg 1997)."""
+    broad = float(simes(np.array([distance.pvalue for distance in distances])))
+    return min(any_gene / (1 - _BROAD_WEIGHT), broad / _BROAD_WEIGHT, max(any_gene, broad))
 
 
 def _taken(sides: Sides, group: Group, others: list[tuple[float, Sides]]) -> tuple[np.ndarray, np.ndarray]:

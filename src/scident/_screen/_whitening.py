@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from copy import copy
+
 import numpy as np
 from scipy import sparse
 
@@ -80,6 +82,12 @@ class Whitening:
         self.components = basis @ rotation
         level = rest * (1 + to_edge * np.sqrt(n_genes / n_cells)) ** 2
         self.shrinkage = 1 - np.sqrt(level / np.maximum(values, level))
+
+    def in_single_precision(self) -> Whitening:
+        """Return the same whitening, for rows that are to stay in single precision."""
+        other = copy(self)
+        vars(other).update({name: values.astype(np.float32) for name, values in vars(self).items()})
+        return other
 
     def _shrink(self, rows: np.ndarray) -> np.ndarray:
         return rows - (rows @ self.components * self.shrinkage) @ self.components.T

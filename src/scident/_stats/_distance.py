@@ -24,6 +24,13 @@ class Distance(NamedTuple):
     along: float
     pvalue: float
 
+    def interval(self, z: float) -> list[float]:
+        """Return the estimate, and the truths from which it lies ``z`` standard deviations."""
+        square = max(self.square, 0)
+        half = z * np.sqrt(self.error**2 + 4 * self.along * (square + z * z * self.along))
+        centre = square + 2 * z * z * self.along
+        return [square, centre - half, centre + half]
+
 
 class Spectrum(NamedTuple):
     """The traces of the first three powers of the covariance between cells."""

@@ -23,17 +23,17 @@ def deviate(pvalue: np.ndarray) -> np.ndarray:
     return -special.ndtri(pvalue / 2)
 
 
-def simes(pvalues: np.ndarray, n_tests: int | None = None) -> np.ndarray:
+def simes(pvalues: np.ndarray) -> np.ndarray:
     """Return, along the last axis, Simes' p-value for no test having an effect: the smallest q-value.
 
-    NaN is left out. If these are the smallest of more tests, ``n_tests`` says of how many.
+    NaN is left out.
 
     >>> simes(np.array([[0.01, 0.5, np.nan], [0.04, 0.03, 0.045]])).round(3).tolist()
     [0.02, 0.045]
     """
     ranks = np.arange(1, pvalues.shape[-1] + 1)
     smallest = np.fmin.reduce(np.sort(pvalues) / ranks, axis=-1)
-    return np.clip(smallest * (n_tests or (~np.isnan(pvalues)).sum(axis=-1)), MIN_PVALUE, 1)
+    return np.clip(smallest * (~np.isnan(pvalues)).sum(axis=-1), MIN_PVALUE, 1)
 
 
 def any_part(score: np.ndarray) -> np.ndarray:

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import math
-from functools import cache
 
 import numba
 import numpy as np
-from scipy import stats
 
-from ._fdr import MIN_PVALUE, simes
+from ._fdr import MIN_PVALUE
 
 # The variance between units, on the natural log scale, is one of these.
 VARIANCES = np.r_[0, np.geomspace(1e-4, 10, 16)]
 _EFFECT_VARIANCES = np.r_[0, np.geomspace(0.03, 8, 9) ** 2]
 # Every value of a grid counts as seen in this many genes, so that one gene can still overrule the others.
 _PSEUDO_GENES = 0.1
+# Between samples that are not paired, this share of the genes may have any variance. Some are on or off by
+# genotype or sex, and a few samples that happen to agree do not show it.
+ERRATIC_SHARE = 0.02
 _GENES_PER_BIN = 200
 _MAX_BINS = 10
 
-# Genes vary between units together, as if there were this many independent ones.
-_INDEPENDENT_GENES = 3
-_FACTORS = np.geomspace(1, 4096, 13)
-_LEADING_GENES = 300
 # Chebyshev's fit for erfc, whose relative error is under 1.2e-7 everywhere (Press et al. 1992).
 _ERFC = (
     0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807,
@@ -74,13 +71,16 @@ def _fit_prior(likelihood: np.ndarray, n_steps: int) -> np.ndarray:
     return prior
 
 
-def fit_priors(likelihood: np.ndarray, abundance: np.ndarray) -> np.ndarray:
-    """Return genes by grid: a prior for genes of like abundance, given any groups by genes by grid."""
+def fit_priors(likelihood: np.ndarray, abundance: np.ndarray, flat: float = 0) -> np.ndarray:
+    """Return genes by grid: a prior for genes of like abundance, given any groups by genes by grid.
+
+    The share ``flat`` of it is spread evenly over the grid.
+    """
     n_bins = np.clip(len(abundance) // _GENES_PER_BIN, 1, _MAX_BINS)
     priors = np.zeros((len(abundance), likelihood.shape[-1]))
     for genes in np.array_split(np.argsort(abundance, kind="stable"), n_bins):
         priors[genes] = fit_prior(likelihood[..., genes, :].reshape(-1, priors.shape[1]))
-    return priors
+    return (1 - flat) * priors + flat / priors.shape[1]
 
 
 def posterior(likelihood: np.ndarray, prior: np.ndarray) -> np.ndarray:
@@ -137,33 +137,6 @@ def _exp(x: float) -> float:
     series = 1 / 120 + r * (1 / 720 + r * (1 / 5040 + r * (1 / 40320)))
     series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * series))))
     return series * np.int64((np.int64(np.int32(n)) + 1023) << 52).view(np.float64)
-
-
-def any_gene_pvalue(
-    pvalues: np.ndarray, score: np.ndarray, load: np.ndarray, weights: np.ndarray, grid: np.ndarray, df: float
-) -> float:
-    """Return the p-value for no gene having changed, given what :func:`averaged_pvalues` took and gave.
-
-    A few units can agree by chance in a whole programme of genes, which makes every variance between them
-    look small. So Simes' rule is averaged over a common factor on those variances, which is inverse
-    chi-squared, with three times the units' degrees of freedom.
-    """
-    leading = np.argpartition(pvalues, min(_LEADING_GENES, len(pvalues)) - 1)[:_LEADING_GENES]
-    # A factor on the variances is a factor on their load.
-    widened = averaged_pvalues(
-        np.tile(score[leading], len(_FACTORS)),
-        np.outer(_FACTORS, load[leading]).ravel(),
-        np.tile(weights.T[:, leading], len(_FACTORS)).T,
-        grid,
-    )
-    return float(simes(widened.reshape(len(_FACTORS), -1), len(pvalues)) @ _chances_of_factors(df))
-
-
-@cache
-def _chances_of_factors(df: float) -> np.ndarray:
-    total = _INDEPENDENT_GENES * df
-    above = stats.chi2.cdf(total / np.sqrt(_FACTORS[:-1] * _FACTORS[1:]), total)
-    return -np.diff(np.r_[1, above, 0])
 
 
 def shrunken(change: np.ndarray, error: np.ndarray) -> np.ndarray:

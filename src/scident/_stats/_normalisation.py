@@ -4,36 +4,52 @@ from __future__ import annotations
 
 import numpy as np
 
-# A gene has no say in a shift that is this many standard errors from its own change.
+# A gene has no say in a shift that is this many standard deviations from its own change.
 _REACH = 4
-# Fold changes that are this close, in natural logs, are never told apart.
-_RESOLUTION = 0.02
+# The spread between unchanged genes is one of these, in natural logs.
+_SPREADS = np.geomspace(0.02, 1, 18)
+# Half of the genes lie this many standard deviations from their centre, and half as many are asked for.
+_QUARTILE = 0.6745
+# Only so many genes take part, since the log ratio of a few counts is biased. The most precise find the mode.
+_GENES = 2000
+_PRECISE_GENES = 200
 _CANDIDATES = np.linspace(0.02, 0.98, 49)
-_VOTERS = 2000
 _STEPS = 10
 
 
-def size_shift(change: np.ndarray, variance: np.ndarray, share: np.ndarray) -> float:
-    """Return the log fold change that the unchanged genes show, given each gene's ``share`` of the size.
+def size_shift(change: np.ndarray, variance: np.ndarray, n_counts: np.ndarray) -> float:
+    """Return the log fold change that the unchanged genes show, given the counts that each adds to the sizes.
 
-    The unchanged genes are those around the most common fold change, as Tukey's biweight finds it. The shift
-    is that of their summed counts, so it is zero, and has no noise, unless some gene stands apart.
+    The unchanged genes are those around the most common fold change, as Tukey's biweight finds it. If they
+    agree, they weigh by their counts, as they do in the sizes. The shift is then near zero unless some gene
+    stands apart. The more they spread, the more equally they weigh, as in a median of ratios.
 
     >>> change = np.r_[np.full(55, 0.25), np.full(45, -0.44)]
     >>> round(size_shift(change, np.full(100, 1e-3), np.ones(100)), 2)
     0.25
     """
-    reach = _REACH * np.sqrt(variance + _RESOLUTION**2)
-    voters = reach <= np.sort(reach)[:_VOTERS][-1]
-    candidates = np.quantile(change[voters], _CANDIDATES)
-    shift = candidates[_biweight((change[voters] - candidates[:, None]) / reach[voters]).sum(axis=1).argmax()]
+    used = n_counts >= np.sort(n_counts)[-_GENES:][0]
+    change, variance, n_counts = (values[used] for values in (change, variance, n_counts))
+    precise = variance <= np.sort(variance)[:_PRECISE_GENES][-1]
+    candidates = np.quantile(change[precise], _CANDIDATES)[:, None]
+    for spread in _SPREADS:
+        error = np.sqrt(variance[precise] + spread**2)
+        deviations = (change[precise] - candidates) / error
+        best = _biweight(deviations).sum(axis=1).argmax()
+        if np.average(np.abs(deviations[best]) < _QUARTILE, weights=1 / error) >= 0.25:
+            break
+    shift = candidates[best, 0]
+    # If all genes spread, and not just half of them, that found half of their spread.
+    spread = 2 * spread - _SPREADS[0]
     for _ in range(_STEPS):
-        weight = share * _biweight((change - shift) / reach)
-        if not weight.any():
-            return 0.0
-        shift = np.log(weight @ np.exp(change) / weight.sum())
+        weight = (
+            n_counts
+            / (1 + n_counts * spread**2)
+            * _biweight((change - shift) / np.sqrt(variance + spread**2))
+        )
+        shift = weight @ change / max(weight.sum(), 1e-30)
     return float(shift)
 
 
-def _biweight(x: np.ndarray) -> np.ndarray:
-    return np.square(np.maximum(1 - x * x, 0))
+def _biweight(deviation: np.ndarray) -> np.ndarray:
+    return np.square(np.maximum(1 - np.square(deviation / _REACH), 0))

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from scipy import sparse
+
+from scident._kernels import exp, kernel
 
 _MIN_EXPONENT = 0.25
 _MAX_DISPERSION = 1e4
 _FITTING_STEPS = 4
-_MAX_LOG = 20
+_MAX_LOG = np.float32(20)
 _TINY_RATE = 1e-9
 
 
@@ -44,14 +45,15 @@ class CountModel(NamedTuple):
 
     Attributes
     ----------
-    rate, weight
-        Strata by genes: :math:`m_k`, and the weight at an exposure of 1.
+    centre, rate, weight
+        Strata by genes: the mean of all cells at a size of 1, :math:`m_k`, and the weight at an exposure of 1.
     slopes
         Covariates by genes.
     mean, exponent, dispersion
         For each gene: the reference's count at a size of 1, :math:`e` and :math:`\phi`.
     """
 
+    centre: np.ndarray
     rate: np.ndarray
     weight: np.ndarray
     slopes: np.ndarray
@@ -67,11 +69,13 @@ class CountModel(NamedTuple):
 
         The model is then stated at the reference's rate, which is ``level`` times that of all cells.
         """
-        exposure = np.exp(_log_exposure(sample, slopes))
+        exposure = _exposure(sample, slopes)
         overall = np.maximum(mean, _TINY_RATE) / level
+        centre = rate.astype(np.float32)
         rate = rate * np.exp(sample.log_size).sum() / exposure.sum(axis=0, dtype=float)
         dispersion = _dispersion(sample.values.toarray(), rate.astype(np.float32)[sample.stratum] * exposure)
         return cls(
+            centre=centre,
             rate=np.maximum(rate * level, _TINY_RATE).astype(np.float32),
             weight=(1 / (1 + dispersion * rate)).astype(np.float32),
             slopes=slopes,
@@ -87,13 +91,13 @@ class CountModel(NamedTuple):
 
     def weighted(self, cells: Cells) -> Weighted:
         """Return these cells' counts and what they expect."""
-        logs = _log_exposure(cells, self.slopes)
-        weight = logs * (self.exponent - 1)
-        expected = np.exp(logs, out=logs)
-        np.exp(weight, out=weight)
-        observed = cells.values.toarray()
-        _weigh(observed, expected, weight, cells.stratum, self.rate, self.weight)
-        return Weighted(observed, expected, weight)
+        found = Weighted(
+            cells.values.toarray(),
+            _log_exposure(cells, self.slopes),
+            np.empty(cells.values.shape, np.float32),
+        )
+        _weigh(*found, cells.stratum, self.rate, self.weight, self.exponent)
+        return found
 
 
 class ValueModel(NamedTuple):
@@ -129,26 +133,42 @@ class ValueModel(NamedTuple):
 
 def _log_exposure(cells: Cells, slopes: np.ndarray) -> np.ndarray:
     terms = np.column_stack([cells.log_size, cells.covariates]).astype(np.float32)
-    logs = np.dot(terms, np.vstack([np.ones(slopes.shape[1], np.float32), slopes]))
-    return np.minimum(logs, _MAX_LOG, out=logs) if len(slopes) else logs
+    return np.dot(terms, np.vstack([np.ones(slopes.shape[1], np.float32), slopes]))
 
 
-@numba.njit(cache=True, nogil=True)
+def _exposure(cells: Cells, slopes: np.ndarray) -> np.ndarray:
+    logs = _log_exposure(cells, slopes)
+    _exponentiate(logs.reshape(-1))
+    return logs
+
+
+@kernel
+def _exponentiate(logs: np.ndarray) -> None:
+    for k in range(len(logs)):
+        logs[k] = exp(_MAX_LOG if logs[k] > _MAX_LOG else logs[k])
+
+
+@kernel
 def _weigh(
-    observed: np.ndarray,
-    expected: np.ndarray,
+    counts: np.ndarray,
+    logs: np.ndarray,
     weight: np.ndarray,
     stratum: np.ndarray,
     rate: np.ndarray,
     of_stratum: np.ndarray,
+    exponent: np.ndarray,
 ) -> None:
+    """Fill in the weights, and turn the counts and the log exposures into what is observed and expected."""
     for cell in range(len(stratum)):
         k = stratum[cell]
-        for gene in range(observed.shape[1]):
-            w = weight[cell, gene] * of_stratum[k, gene]
-            weight[cell, gene] = w
-            observed[cell, gene] *= w
-            expected[cell, gene] *= w * rate[k, gene]
+        row = logs[cell]
+        w = weight[cell]
+        for gene in range(len(row)):
+            w[gene] = exp((exponent[gene] - np.float32(1)) * row[gene]) * of_stratum[k, gene]
+        _exponentiate(row)
+        for gene in range(len(row)):
+            counts[cell, gene] *= w[gene]
+            row[gene] *= w[gene] * rate[k, gene]
 
 
 def _dispersion(counts: np.ndarray, fitted: np.ndarray) -> np.ndarray:
@@ -173,10 +193,12 @@ def count_slopes(sample: Cells) -> np.ndarray:
     slopes = np.zeros((sample.covariates.shape[1], counts.shape[1]), np.float32)
     total = _summing(sample.stratum)
     weight = np.ones_like(counts)
-    for _ in range(_FITTING_STEPS):
-        exposure = np.exp(_log_exposure(sample, slopes))
+    for step in range(_FITTING_STEPS):
+        exposure = _exposure(sample, slopes)
         fitted = exposure * (total(weight * counts) / total(weight * exposure))[sample.stratum]
-        weight = 1 / (1 + _dispersion(counts, fitted).astype(np.float32) * fitted)
+        if step % 2 == 0:
+            dispersion = _dispersion(counts, fitted).astype(np.float32)
+        weight = 1 / (1 + dispersion * fitted)
         slopes += np.clip(_step(sample, weight * (counts - fitted), weight * fitted, slopes), -1, 1)
     return slopes
 

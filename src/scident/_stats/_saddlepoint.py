@@ -10,6 +10,8 @@ import numpy as np
 # So much of the variance is taken as normal at the least, which keeps every value of the score possible.
 _MIN_NORMAL = 0.01
 _STEPS = 60
+# In standard deviations. The deviance is wrong by only the square of this.
+_TOLERANCE = 3e-3
 
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
@@ -25,13 +27,16 @@ def normal_score(z: float, value: np.ndarray, count: np.ndarray, chance: np.ndar
     where that is less extreme.
     """
     normal = 1.0
+    skew = 0.0
     for j in range(len(value)):
-        normal -= count[j] * chance[j] * (1 - chance[j]) * value[j] ** 2
+        variance = count[j] * chance[j] * (1 - chance[j]) * value[j] ** 2
+        normal -= variance
+        skew += variance * (1 - 2 * chance[j]) * value[j]
     normal = max(normal, _MIN_NORMAL)
     sign = math.copysign(1, z)
     low = 0.0
     high = abs(z) / normal
-    t = min(abs(z), 3.0)
+    t = min(abs(z) / (1 + max(z * skew, 0) / 2), 3.0)
     curvature = 1.0
     for _ in range(_STEPS):
         slope = normal * t
@@ -41,7 +46,7 @@ def normal_score(z: float, value: np.ndarray, count: np.ndarray, chance: np.ndar
             drawn = chance[j] / (chance[j] + (1 - chance[j]) * math.exp(min(-t * x, 700)))
             slope += count[j] * x * (drawn - chance[j])
             curvature += count[j] * x * x * drawn * (1 - drawn)
-        if abs(slope - abs(z)) < 1e-4 * math.sqrt(curvature):
+        if abs(slope - abs(z)) < _TOLERANCE * math.sqrt(curvature):
             break
         if slope > abs(z):
             high = t

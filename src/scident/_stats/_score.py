@@ -88,8 +88,8 @@ def add_bins(
     bins: np.ndarray,
 ) -> None:
     """Add each cell to its ``row`` of ``bins``. ``scale`` standardises residuals, as rows by these genes."""
-    for j in range(len(genes)):
-        for cell in range(len(row)):
+    for cell in range(len(row)):
+        for j in range(len(genes)):
             a = observed[cell, genes[j]]
             e = expected[cell, genes[j]]
             # The leading bits of a float count its half octaves.
@@ -99,6 +99,20 @@ def add_bins(
             own[0] += 1
             own[1] += a
             own[2] += e
+
+
+@_loop
+def fold_scores(own: np.ndarray, rest: np.ndarray, fold: np.ndarray, n_folds: int) -> np.ndarray:
+    """Return the score and its precision, as folds by genes, given both sides' totals in rows of one fold."""
+    found = np.zeros((2, n_folds, own.shape[2]), np.float32)
+    for k in range(len(fold)):
+        scores = found[0, fold[k]]
+        precision = found[1, fold[k]]
+        for j in range(own.shape[2]):
+            f = own[k, E, j] / (own[k, E, j] + rest[k, E, j] + np.float32(1e-30))
+            scores[j] += own[k, A, j] - f * (own[k, A, j] + rest[k, A, j])
+            precision[j] += f * rest[k, E, j]
+    return found
 
 
 class Side(NamedTuple):

@@ -11,7 +11,7 @@ import math
 import numpy as np
 from numpy import float32 as f32
 
-from ._loops import exp, kernel
+from scident._kernels import exp, kernel
 
 _TALLIED = 64
 _LOG_FACTORIALS = np.array([math.lgamma(n + 1) for n in range(256)])

@@ -7,8 +7,10 @@ import torch
 from numpy import float32 as f32
 from torch import Tensor
 
+from scident._kernels import exp, kernel
+
 from ._kernels import FAR, MEDIAN_PAIRS, negative_squared_distances, unit_median
-from ._loops import WithSlopes, exp, in_loops, kernel
+from ._loops import WithSlopes, in_loops
 
 
 def squared_mmd(x: Tensor, y: Tensor, kept: Tensor | None = None) -> Tensor:

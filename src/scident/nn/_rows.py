@@ -12,7 +12,7 @@ from scipy import sparse
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from ._loops import kernel
+from scident._kernels import kernel
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from anndata.io import write_elem
 from scident._effects import Engine
 from scident._features import symbol_column
 from scident._scratch import unload
-from scident._stats._fdr import adjustment, qvalues
+from scident._stats._fdr import adjustment
 from scident._stats._moderation import shrunken
 from scident._workers import each, runs
 from scident.io import write_h5ad
@@ -43,18 +43,19 @@ _LEADING_TARGETS = 200
 class _Listing:
     """The q-values of the rows that a mask marks.
 
-    If it marks all, a gene is also no surer than its target. Genes of one target err together, as when its
-    samples differ by chance, and the hit test allows for that.
+    If it marks all, none is under its target's p-value. Thousands of true genes of one target leave room for
+    many false ones, which would otherwise fall to the targets that do nothing.
     """
 
     def __init__(self, engine: Engine, wanted: np.ndarray):
+        self.engine = engine
         tested = np.flatnonzero(engine.tested)
         ends = np.r_[0, np.cumsum(wanted.sum(axis=1)[tested])]
         pvalues = np.empty(ends[-1])
         for run, tests in engine.genes.in_runs() if len(tested) else ():
             pvalues[ends[run.start] : ends[run.stop]] = tests.pvalue[wanted[tested[run]]]
         self.over_screen = adjustment(pvalues)
-        self.least = qvalues(engine.hits["pvalue"]) * wanted.all()
+        self.least = engine.hits["pvalue"].to_numpy() * wanted.all()
 
     def __call__(self, pvalue: np.ndarray, target: int) -> np.ndarray:
         return np.maximum(self.over_screen(pvalue), self.least[target])
@@ -71,7 +72,7 @@ class GeneTable:
         self._runs = runs(len(wanted), _BLOCK_PAIRS // wanted.shape[1])
         self._shown = wanted.any(axis=0, where=engine.tested[:, None])
         self._listing = _Listing(engine, wanted)
-        self._within = None if engine.within is None else _Listing(engine.within, wanted)
+        self._within = None if (within := engine.beside()) is None else _Listing(within, wanted)
         self._names = _VALUES + _WITHIN * (self._within is not None)
         if (guides := engine.two_guides) is not None:
             self._names.append(_TWO_GUIDES)
@@ -123,10 +124,10 @@ class GeneTable:
         """Return the columns of the change within cell types, and of two guides agreeing."""
         engine = self._engine
         columns: list = []
-        if self._within is not None and engine.within is not None:
+        if self._within is not None:
             columns = [np.nan] * len(_WITHIN)
-            if (row := engine.within.row(engine.table.index[target])) is not None:
-                tests = engine.within.genes
+            if (row := self._within.engine.row(engine.table.index[target])) is not None:
+                tests = self._within.engine.genes
                 within = tests.change[row, genes] / np.log(2)
                 columns = [within, self._within(tests.pvalue[row, genes], target), change - within]
         if (guides := engine.two_guides) is not None:
@@ -140,9 +141,9 @@ class GeneTable:
 
     def _all_rows(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         for rows in each(self._rows, self._runs, "Ranking genes", here=True):
-            for engine in self._engine, self._engine.within:
-                if engine is not None and engine.tested.any():
-                    unload(*engine.genes)
+            for listing in self._listing, self._within:
+                if listing is not None and listing.engine.tested.any():
+                    unload(*listing.engine.genes)
             yield rows
 
     def _frame(self, target: np.ndarray, gene: np.ndarray, values: np.ndarray) -> pd.DataFrame:

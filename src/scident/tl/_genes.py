@@ -92,12 +92,12 @@ def genes(
     ``qvalue``, ``qvalue_screen``
         Among all rows with a ``qvalue`` up to 0.05, at most 5% are expected to be false. ``qvalue_screen`` is
         Benjamini and Hochberg's adjustment over the whole table. ``qvalue`` is the larger of that and the
-        target's own q-value in :func:`hits`, so only hits have changed genes. With ``gene_list`` or ``pairs``,
+        target's own p-value in :func:`hits`, which spares targets that show nothing. With ``gene_list`` or ``pairs``,
         the two are the same.
     ``unit``, ``status``
         The status is ``ok``, or a reason of :func:`hits` for not testing the target.
     ``log2_fold_change_within``, ``qvalue_within``, ``log2_fold_change_mix``
-        Only if there are several cell types: the change between cells of one type, its q-value, and the rest of
+        If a target changed the mix of cell types, or the design names them: the change between cells of one type, its q-value, and the rest of
         the total change, which is due to the mix of types.
     ``qvalue_two_guides``
         Only if targets have several guides: for the gene having changed the same way without any one of them.
@@ -185,7 +185,7 @@ def _by_group(whole: Engine, groups: Groups, listed: np.ndarray | None, pairs: P
         differs[start:stop] = np.r_[compared.by_gene, np.nan][gene[start:stop]]
     once = ~table.duplicated(["perturbation", "gene"]).to_numpy() & ~np.isnan(differs)
     of_targets = groups.stack({name: engine.hits["pvalue"] for name, engine in groups.engines.items()})
-    of_targets[:] = qvalues(of_targets) * (listed is None and pairs is None)
+    of_targets *= listed is None and pairs is None
     least = of_targets.to_numpy()[
         table["perturbation"].cat.codes.astype(int) * len(groups.names) + table["group"].cat.codes
     ]

@@ -71,7 +71,7 @@ class Guides:
     targets
         By target: the same for its cells together, with ``n_guides`` and how many of those ``n_failed``.
         Guides with the flag ``phenotype, but own gene unchanged`` are left out, as likely off target.
-        With several cell types, ``phenotype_qvalue_within`` is for a change between cells of one type.
+        If the mix of cell types changed, ``phenotype_qvalue_within`` is for a change between cells of one type.
     modality
         What the guides were taken to do.
     cautions
@@ -141,8 +141,8 @@ def guides(
     controls = _control_guides(engine, fdr)
     everyone = pd.concat([table, controls] if len(controls) else [table], ignore_index=True)[columns]
     targets = targets[_SHOWN].join(counts).join(targets["verdict"])
-    if engine.within is not None:
-        targets["phenotype_qvalue_within"] = qvalues(target_evidence(engine.within)["pvalue"])
+    if (within := engine.beside(fdr)) is not None:
+        targets["phenotype_qvalue_within"] = qvalues(target_evidence(within)["pvalue"])
     return Guides(everyone, targets, modality, cautions)
 
 

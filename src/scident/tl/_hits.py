@@ -74,7 +74,8 @@ def hits(
         ``cannot tell`` where too few of the target's cells have a control of their type.
     ``mix_share``, ``mix_qvalue``, ``qvalue_within``
         The part of the whole shift that the mix explains, from 0 to 1; the test of the mix; and the hit test
-        between cells of one type. The q-values are NaN if the cells are of one type. :func:`abundance` says
+        between cells of one type. The q-values are NaN if the cells are of one type. The last is also NaN
+        if no target changed the mix, unless the design has a ``cell_type_key``. :func:`abundance` says
         which types grew.
     ``qvalue_two_guides``
         With a ``guide_key``: for the hit holding without any one of its guides, which may have hit something
@@ -104,7 +105,7 @@ def hits(
         if control_guides:
             raise ValueError("Control guides are tested on all cells. Leave out control_guides, or groupby.")
         return _signed(_by_group(Groups(adata, engine, groupby), fdr), engine)
-    table = _with_mix(engine, _judged(_tests(engine), engine.table, fdr), fdr)
+    table = _with_mix(engine, _judged(_tests(engine, fdr), engine.table, fdr), fdr)
     table = table.sort_values(["pvalue", "effect"], ascending=[True, False])
     if not control_guides or not len(guides := engine.control_guides):
         return _signed(table, engine)
@@ -113,12 +114,13 @@ def hits(
     return _signed(pd.concat([table, extra.set_axis(names)]), engine)
 
 
-def _tests(engine: Engine) -> pd.DataFrame:
+def _tests(engine: Engine, fdr: float) -> pd.DataFrame:
     """Return the hit test, and the p-values of the tests that stand beside it, each named for its q-value."""
     table = engine.hits.assign(mix_qvalue=np.nan, qvalue_within=np.nan)
-    if engine.within is not None and engine.composition is not None:
+    if engine.composition is not None:
         table["mix_qvalue"] = np.where(engine.tested, engine.composition.any_type, np.nan)
-        table["qvalue_within"] = engine.within.hits["pvalue"]
+    if (within := engine.beside(fdr)) is not None:
+        table["qvalue_within"] = within.hits["pvalue"]
     if engine.design.guide_key is not None:
         table["qvalue_two_guides"] = np.nan if engine.two_guides is None else engine.two_guides.pvalue
     return table
@@ -155,7 +157,9 @@ def _with_mix(engine: Engine, table: pd.DataFrame, fdr: float) -> pd.DataFrame:
 
 def _by_group(groups: Groups, fdr: float) -> pd.DataFrame:
     engines = groups.engines.items()
-    table = _judged(groups.stack({name: _tests(engine) for name, engine in engines}), groups.targets(), fdr)
+    table = _judged(
+        groups.stack({name: _tests(engine, fdr) for name, engine in engines}), groups.targets(), fdr
+    )
     rows = {name: table.xs(name, level="group").loc[engine.table.index] for name, engine in engines}
     described = groups.stack({name: _with_mix(engine, rows[name], fdr) for name, engine in engines})
     compared = list(groups.differences())

@@ -42,12 +42,12 @@ def interactions(
         The status is ``interaction``, ``no departure found``, ``single missing``, or a reason of :func:`hits`
         for not testing the combination or one of its singles.
     ``departure_within``, ``qvalue_within``
-        Only if there are several cell types: the same between cells of one type, free of any change in their mix.
+        If a target changed the mix of cell types, or the design names them: the same between cells of one type.
     """
     require_rate(fdr=fdr)
     engine = engine_of(adata, model, indices)
     table = with_status(pair_tests(engine), fdr, "interaction", "no departure found")
-    if len(table) and engine.within is not None:
-        within = pair_tests(engine.within)
+    if len(table) and (beside := engine.beside(fdr)) is not None:
+        within = pair_tests(beside)
         table = table.assign(departure_within=within["departure"], qvalue_within=qvalues(within["pvalue"]))
     return table.sort_values(["pvalue", "departure"], ascending=[True, False])

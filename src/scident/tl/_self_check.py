@@ -73,5 +73,5 @@ def _of_shuffle(engine: Engine, fdr: float) -> list:
 
 
 def _genes(pvalues: np.ndarray, of_targets: np.ndarray, fdr: float) -> tuple[int, int, float]:
-    listed = (qvalues(pvalues) <= fdr)[qvalues(of_targets) <= fdr]
+    listed = (qvalues(pvalues) <= fdr)[of_targets <= fdr]
     return pvalues.shape[1], listed.sum(), (pvalues < _LEVEL).mean()
