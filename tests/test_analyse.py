@@ -19,11 +19,11 @@ def test_the_tests_are_those_of_tl_on_one_screen_and_the_input_is_not_changed(sc
     screen.obsm["X_scident_salient"] = np.ones((screen.n_obs, 2))
     screen.raw = screen.copy()
     before = repr(screen)
-    built = []
-    build = Screen.__init__
-    monkeypatch.setattr(Screen, "__init__", lambda *args: built.append(build(*args)))
+    read = []
+    reading = Screen._read
+    monkeypatch.setattr(Screen, "_read", lambda *args: read.append(1) or reading(*args))
     results = analyse(screen, DESIGN, train=False)
-    assert len(built) == 1  # the frame takes the tests' screen
+    assert len(read) == 1  # the shuffles and the frame take the tests' counts
     assert repr(screen) == before
     assert results.adata.X is screen.X
     assert results.adata.raw.shape == screen.shape

@@ -152,6 +152,7 @@ def test_without_a_model_four_features_are_enough_and_torch_is_not_imported(tmp_
     assert contents(tmp_path / "out").keys() == tables | others | programmes | {
         "programmes.gmt",
         "frame.json",
+        "plan.json",
     }
 
 
@@ -253,7 +254,7 @@ def test_a_table_of_pairs_restricts_the_genes_and_the_self_check_is_printed(
     (tmp_path / "pairs.csv").write_text("gene;perturbation;distance\ngene3;P1T1;5\ngene4;P2T1;7\n")
     assert scident(f"{RUN} --no-model --pairs pairs.csv --moi low") == 0
     assert pd.read_csv("out/genes.csv")["gene"].tolist() == ["gene3", "gene4"]
-    assert set(pd.read_csv("out/self_check.csv")["kind"]) == {"split controls"}
+    assert set(pd.read_csv("out/self_check.csv")["kind"]) == {"shuffled labels"}
     assert "Self-check: " in capsys.readouterr().out
     (tmp_path / "pairs.csv").write_text("gene,target\ngene3,P1T1\n")
     assert "has: 'gene', 'target'" in scident(f"{RUN} --no-model --pairs pairs.csv --overwrite")

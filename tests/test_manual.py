@@ -71,7 +71,7 @@ def dose_study():
 def written(tmp_path_factory):
     """The tables of two runs that, between them, write every file."""
     adata = screen_with_everything()
-    design = DESIGN(guide_key="guide", size_factor_key="size")
+    design = DESIGN(guide_key="guide", size_factor_key="size", cell_type_key="cell_type")
     screen = scident.analyse(
         adata,
         design,
@@ -81,7 +81,7 @@ def written(tmp_path_factory):
         max_steps=1,
         progress=False,
     )
-    design = DESIGN(dose_key="dose", replicate_key="well", size_factor_key="size")
+    design = DESIGN(dose_key="dose", replicate_key="well", size_factor_key="size", cell_type_key="line")
     study = dose_study()
     study.obs["line"] = np.resize(["a", "b"], study.n_obs)
     doses = scident.analyse(study, design, groupby="line", train=False, progress=False)
@@ -98,8 +98,9 @@ def test_the_reference_has_exactly_the_columns_that_runs_write(written):
     found = {
         name: {PROGRAMME.sub("salient_1", column) for column in table} for name, table in written.items()
     }
-    found["genes_by_group.csv"] |= {"log2_fold_change_mix", "qvalue_pooled"}  # if a group's mix changes
-    assert documented_columns() == found
+    documented = documented_columns()
+    assert documented.keys() == found.keys()
+    assert {name: wrong for name in found if (wrong := found[name] ^ documented[name])} == {}
 
 
 def test_the_reference_names_every_file_and_every_status():

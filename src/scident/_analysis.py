@@ -39,10 +39,10 @@ if TYPE_CHECKING:
 _MIN_TRAINING_CONTROLS = 100
 # A table of genes with more rows stays on disk, and only its leading rows are in the results.
 _MAX_GENE_ROWS = 20_000_000
-_KIND = "scident_kind"
+_CELL_TYPE = "scident_kind"
 # What a run leaves in the cells. An earlier run's would pass for this one's.
 _SLOTS = {
-    "obs": ["scident_class", "scident_class_global", "scident_class_p_ko", "scident_genes_group", _KIND],
+    "obs": ["scident_class", "scident_class_global", "scident_class_p_ko", "scident_genes_group", _CELL_TYPE],
     "obsm": [obsm_key("scident", block) for block in BLOCKS],
     "varm": ["scident_programmes"],
     "uns": ["scident_genes", "_scvi_uuid", "_scvi_manager_uuid"],
@@ -259,7 +259,7 @@ def _with_abundance(results: Results, adata: AnnData, engine: Engine) -> Results
     types = engine.cell_types
     has_types = len(types.categories) > 1
     if has_types:
-        adata.obs[_KIND] = pd.Series(types, engine.screen.rows).reindex(range(adata.n_obs)).array
+        adata.obs[_CELL_TYPE] = pd.Series(types, engine.screen.rows).reindex(range(adata.n_obs)).array
     for groupby in as_list(results.groupby) + [None] * has_types:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", category=UserWarning, module=__name__)  # of untested groups

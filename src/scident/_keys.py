@@ -33,7 +33,7 @@ CONTROL_GUIDE = "control guide"
 SHUFFLED = "shuffled labels"
 
 # What a target changed.
-WITHIN_KINDS = "within kinds"
+WITHIN_TYPES = "within kinds"
 ONLY_MIX = "mix"
 BOTH = "both"
 CANNOT_TELL = "cannot tell"

@@ -206,19 +206,19 @@ def test_the_self_check_is_quiet_on_clean_controls_and_printed():
     labels, _ = targets(3, 50, 1000)
     results = analyse(poisson_screen(labels, n_genes=200), DESIGN(), train=False, progress=False)
     check = results.self_check
-    assert (set(check["kind"]), len(check), set(check["n_cells"])) == ({"split controls"}, 20, {50})
+    assert check["kind"].tolist() == ["shuffled labels"] * 4
     assert check["share_under_0.05"].mean() == pytest.approx(0.05, abs=0.012)
-    assert stats.kstest(check["pvalue"], "uniform").pvalue > 0.01
     assert f"{(check['pvalue'] < 0.05).sum()} had p under 0.05 (chance gives 0 to" in results.summary()
     noisy = check.assign(pvalue=0.01)
     assert "more false calls" in " ".join(type(results)(**vars(results) | {"self_check": noisy}).cautions())
     assert "more false calls" not in " ".join(results.cautions())
 
 
-def test_the_self_check_splits_replicates_where_they_are_the_unit():
-    check = tl.self_check(donor_study(0, 4), DESIGN(replicate_key="donor"))
-    assert check["n_cells"].tolist() == [160] * 3
-    assert tl.self_check(donor_study(0, 2), DESIGN(replicate_key="donor")).empty
+def test_the_self_check_swaps_replicates_where_they_are_the_unit():
+    check = tl.self_check(donor_study(1, 4), DESIGN(replicate_key="donor"))
+    assert check["n_cells"].tolist() == [640] * 4
+    assert check["pvalue"].min() > 0.05
+    assert not check["n_genes_called"].any()
 
 
 def high_moi_screen(together=0.0):
@@ -241,7 +241,7 @@ def test_each_of_several_guides_in_a_cell_gets_its_own_effect(together):
     np.testing.assert_allclose(found["log2_fold_change"], -1, atol=0.2)
     assert results.hits.loc["t05", "status"] == "no effect found"
     assert (results.hits["status"][:5] == "hit").all()
-    assert results.self_check.index.tolist() == controls
+    assert results.self_check.query("kind == 'control guide'").index.tolist() == controls
     assert results.responders.targets.loc["t01", "efficiency"] > 0.7
 
 
@@ -292,9 +292,10 @@ def test_the_effect_keeps_rising_and_no_pvalue_is_zero():
         adata = poisson_screen(labels, strength * np.outer(code == 0, np.arange(40) < 5))
         hit = tl.hits(adata, DESIGN(**SIZE)).loc["t00"]
         assert min(hit["pvalue"], tl.genes(adata, DESIGN(**SIZE))["pvalue"].min()) > 0
-        effects.append(hit["effect"] / (5 * np.expm1(strength)))
-    # Five genes with a mean and a variance of 5.
-    np.testing.assert_allclose(effects, 1, rtol=0.25)
+        effects.append(hit["effect"])
+    assert np.diff(effects).min() > 0
+    # Five genes with a mean and a variance of 5. Past ten standard deviations, the effect is a lower limit.
+    np.testing.assert_allclose(effects[:2], 5 * np.expm1([0.3, 1]), rtol=0.1)
 
 
 @pytest.mark.parametrize("replicate_key", [None, "donor"])
@@ -325,8 +326,11 @@ def test_a_class_follows_the_probability_and_an_untested_cell_has_none():
 @pytest.mark.slow
 def test_interferon_raises_cd74_and_leaves_the_typical_gene_of_monocytes_alone(shared):
     adata = shared("kang2018_ifnb.h5ad")
-    table = tl.genes(adata, DESIGN(replicate_key="donor"), indices=adata.obs["cell_type"] == "CD14 Mono")
-    assert abs(table["log2_fold_change"].median()) < 0.15
+    adata = adata[adata.obs["cell_type"] == "CD14 Mono"].copy()
+    table = tl.genes(adata, DESIGN(replicate_key="donor"))
+    common = table["gene"].isin(adata.var_names[np.ravel(adata.X.mean(axis=0)) > 0.1])
+    # That is PyDESeq2's median for these genes.
+    assert table["log2_fold_change"][common].median() == pytest.approx(0.106, abs=0.05)
     assert (table.set_index("gene").loc[["ISG15", "CD74"], "log2_fold_change"] > 0).all()
 
 

@@ -5,27 +5,21 @@ import pytest
 from scipy import optimize
 
 from scident._stats._hill import hill_curves
-from scident._effects._dose_wells import Series
+from scident._stats._regression import Regression
 
 DOSES = np.array([0, 0.01, 0.1, 0.3, 1, 3, 10, 100])
 
 
-def test_the_normal_equations_are_those_of_a_regression_with_blocks_and_covariates():
+def test_residuals_are_those_of_a_weighted_regression_with_blocks_and_covariates():
     rng = np.random.default_rng(0)
     block = np.arange(15) % 3
-    covariates, columns, values, weight = rng.uniform(0.1, 2, (4, 15, 2))
-    series = Series(DOSES, block, block, covariates, *[values] * 4)
-    found = series.equations(values, weight, columns)
+    covariates, values, weight = rng.uniform(0.1, 2, (3, 15, 2))
+    found = Regression(block, covariates).residuals(values, weight)
+    matrix = np.c_[np.eye(3)[block], covariates]
     for gene in range(2):
-        root = np.sqrt(weight[:, gene, None])
-        nuisance = root * np.c_[np.eye(3)[block], covariates]
-        both = root * np.c_[columns, values[:, gene]]
-        left = both - nuisance @ np.linalg.lstsq(nuisance, both, rcond=None)[0]
-        gram = left.T @ left
-        np.testing.assert_allclose(found.gram[..., gene], gram[:2, :2])
-        np.testing.assert_allclose(np.r_[found.products[:, gene], found.squares[gene]], gram[2])
-        np.testing.assert_allclose(found.log_determinant[gene], np.linalg.slogdet(nuisance.T @ nuisance)[1])
-        np.testing.assert_allclose(series.centred(values, weight)[:, gene] * root[:, 0], left[:, 2])
+        root = np.sqrt(weight[:, gene])
+        slopes = np.linalg.lstsq(root[:, None] * matrix, root * values[:, gene], rcond=None)[0]
+        np.testing.assert_allclose(found[:, gene], values[:, gene] - matrix @ slopes)
 
 
 @pytest.mark.parametrize(("top", "noise"), [(5, 0.15), (5, 0.005), (0.3, 0.03), (-0.05, 0.02)])

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scipy import optimize, sparse, special, stats
 from support import DESIGN, poisson_screen
 
-from scident import tl
-from scident._effects import responder_probabilities
+from scident._effects import Engine, responder_probabilities
+from scident._screen import Screen
 from scident._stats._distance import Spectrum, between_folds, between_samples
 from scident._stats._fdr import qvalues, simes
 from scident._stats._moderation import averaged_pvalues, fit_prior, shrunken
@@ -20,7 +20,7 @@ from scident._stats._saddlepoint import normal_score
 
 
 def compared(adata, **keywords):
-    engine = tl.prepare(adata, DESIGN(size_factor_key="size", **keywords))
+    engine = Engine(Screen(adata, DESIGN(size_factor_key="size", **keywords)), range(adata.n_vars))
     engine.tested = np.ones(1, bool)
     return engine.test.run(engine.targets[0]).cells
 
@@ -85,13 +85,15 @@ def test_slopes_are_those_of_a_poisson_regression_with_an_intercept_for_each_str
     matrix = np.c_[np.eye(3)[stratum], x]
     best = optimize.minimize(lambda b: -stats.poisson.logpmf(counts, np.exp(matrix @ b)).sum(), np.zeros(5)).x
     found = count_slopes(Cells(sparse.csr_matrix(counts[:, None]), stratum, np.zeros(300), x))
-    np.testing.assert_allclose(found[:, 0], best[3:], atol=5e-3)
+    np.testing.assert_allclose(found[:, 0], best[3:], atol=0.01)  # a weak prior draws them toward zero
 
 
 @given(st.integers(0, 1000))
 def test_rotation_of_one_gene_is_the_t_test(seed):
     values = np.random.default_rng(seed).normal(np.arange(10) < 4)
-    found = between_samples(values[:, None], np.ones(10), Regression(np.zeros(10, int), np.c_[np.arange(10) < 4]))
+    found = between_samples(
+        values[:, None], np.ones(10), Regression(np.zeros(10, int), np.c_[np.arange(10) < 4])
+    )
     tests = (stats.ttest_ind(values[:4], values[4:], equal_var=pooled).statistic for pooled in (True, False))
     pvalues = [2 * stats.t.sf(abs(t), 8) for t in tests]
     assert min(pvalues) / 1.3 < found.pvalue < 1.3 * max(pvalues) + 0.2 * (pvalues[1] > pvalues[0])
@@ -105,7 +107,9 @@ def test_rotation_holds_its_level_with_correlated_genes_and_a_noisier_arm(noisie
     pvalues = []
     for _ in range(400):
         values = rng.normal(size=(8, 200)) + np.outer(rng.normal(size=8), rng.normal(0, 0.3, 200))
-        pvalues.append(between_samples(values * np.where(treated, noisier, 1)[:, None], np.ones(8), regression).pvalue)
+        pvalues.append(
+            between_samples(values * np.where(treated, noisier, 1)[:, None], np.ones(8), regression).pvalue
+        )
     assert np.mean(np.array(pvalues) < 0.05) < 0.07 * noisier**0.5
 
 
@@ -165,7 +169,9 @@ def test_the_regression_of_samples_is_the_negative_binomial_maximum_likelihood(s
 
     best = optimize.minimize(loss, np.zeros(6)).x
     ones = np.ones((8, 1))
-    found = Pseudobulk((counts / depth)[:, None], 1 / depth[:, None], 0 * ones, ones).coefficient(Regression(block, columns), 0.05)
+    found = Pseudobulk((counts / depth)[:, None], 1 / depth[:, None], 0 * ones, ones).coefficient(
+        Regression(block, columns), 0.05
+    )
     information = matrix.T / (1 / (depth * np.exp(matrix @ best)) + 0.05) @ matrix
     assert found.change[0] == pytest.approx(best[-1], abs=2e-3)
     assert (found.sampling + 0.05 * found.load)[0] == pytest.approx(

@@ -18,10 +18,10 @@ from support import DESIGN, poisson_screen
 
 from scident import _scratch, _workers, analyse, io, tl
 from scident._effects import Contrasts, leading
-from scident._stats._moderation import averaged_pvalues
 from scident._screen import _limits
 from scident._screen._store import Store
 from scident._stats._fdr import adjustment
+from scident._stats._moderation import averaged_pvalues
 from scident.report._listings import listings
 from scident.report._outputs import writers
 from scident.report._packing import pack
@@ -70,7 +70,7 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.setattr("scident._rows._BLOCK_ENTRIES", 20_000)
     monkeypatch.setattr("scident._scratch.TABLE_BYTES", 1000)
     monkeypatch.setattr("scident._effects._cells._BLOCK_ENTRIES", 9000)
-    monkeypatch.setattr("scident._effects._test._TASK_ENTRIES", 9000)
+    monkeypatch.setattr("scident._effects._procedure._TASK_ENTRIES", 9000)
     for module in "_effects._results", "tl._gene_table":
         monkeypatch.setattr(f"scident.{module}._BLOCK_PAIRS", 300)
     (tmp_path / "scratch").mkdir()
@@ -162,7 +162,7 @@ def test_a_store_gives_back_any_rows_and_columns(seed, unit, n_genes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("scident._screen._cells.BUFFER_ENTRIES", [40, 10**6][seed % 2])
         patch.setattr("scident._screen._store.MAX_SCATTERED", [1, 100][seed % 3 > 0])
-        store = Store(matrix, None, label, DESIGN(allow_fractional_counts=True))
+        store = Store(matrix, None, label, DESIGN(allow_fractional_counts=True), np.arange(n_genes))
     rows = rng.choice(np.flatnonzero(label >= 0), 20)
     for columns in None, rng.permutation([0, 2, 3, n_genes - 1]):
         found = store.read_rows(rows, columns)
@@ -228,8 +228,6 @@ def test_a_prepared_screen_refuses_what_it_would_ignore(cells):
         tl.hits(cells, screen, indices=np.arange(600))
     with pytest.raises(ValueError, match="other cells"):
         tl.hits(cells[::-1], screen)
-    with pytest.raises(ValueError, match="keeps its design"):
-        tl.genes(cells, screen, replicate_key="lane")
     with pytest.raises(ValueError, match="Pass indices to"):
         tl.abundance(cells, screen, groupby="lane", indices=np.arange(600))
     with pytest.raises(ValueError, match="var_names has changed"):

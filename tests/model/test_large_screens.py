@@ -7,7 +7,8 @@ from support import poisson_screen, quick_model
 
 from scident import Design, analyse, datasets, tl
 from scident._effects import Engine
-from scident._frame import Frame, Kinds
+from scident._effects._shuffles import _N_SHUFFLES
+from scident._frame import CellTypes, Frame
 from scident._frame._changes import _whole_groups
 from scident._screen import FittedDesign
 from scident.model import _training
@@ -88,10 +89,10 @@ def test_training_need_not_see_every_cell_unless_means_are_learned(screen, monke
 @pytest.mark.parametrize(("options", "n_engines"), [({"train": False}, 1), ({"max_steps": 2}, 2)])
 def test_a_run_repeats_no_test_and_no_reading(demo, monkeypatch, options, n_engines):
     engines = counted(monkeypatch, Engine, "__init__")
-    kinds = counted(monkeypatch, Kinds, "__init__")
+    types = counted(monkeypatch, CellTypes, "__init__")
     readings = counted(monkeypatch, FittedDesign, "read")
     results = analyse(demo[0], DESIGN, progress=False, **options)
-    assert (len(engines), len(kinds), len(readings)) == (n_engines, 1, 2)
+    assert (len(engines) - _N_SHUFFLES, len(types), len(readings)) == (n_engines, 1, 2)
     alone = tl.programmes(results.adata, results.model or DESIGN)
     pd.testing.assert_frame_equal(results.programmes.activities, alone.activities)
     pd.testing.assert_frame_equal(results.programmes.targets, alone.targets)

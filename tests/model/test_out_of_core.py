@@ -160,7 +160,7 @@ def test_the_counts_are_never_all_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr("scident._frame._summary._SAMPLE_CELLS", 400)
     monkeypatch.setattr("scident._effects._space._SAMPLE_CELLS", 500)
     monkeypatch.setattr("scident._effects._shifts._SAMPLE_CELLS", 500)
-    for module in "_frame._kinds", "_effects._kinds", "_effects._background":
+    for module in "_frame._cell_types", "_effects._cell_types":
         monkeypatch.setattr(f"scident.{module}._SAMPLE_CELLS", 500)
     monkeypatch.setattr("scident._effects._cells._SAMPLE_CELLS", 500)
     monkeypatch.setattr("scident._effects._cells._SAMPLE_ENTRIES", 2**16)

@@ -10,7 +10,7 @@ from scipy import integrate, optimize, stats
 from support import DESIGN, latents, poisson_screen, quick_model, set_up, train
 
 from scident import analyse, metrics, pp
-from scident._frame import Kinds
+from scident._frame import CellTypes
 from scident._frame._sparse import Side
 from scident._screen import FittedDesign
 from scident.datasets import spike_in_screen
@@ -204,7 +204,9 @@ def test_a_kind_of_cell_that_the_perturbed_cells_lack_is_no_programme(unperturbe
     def surplus(some):
         rows = np.arange(some.n_obs)
         table = FittedDesign.learn(some, DESIGN()).read(some, rows)
-        return some.obs["cell_type"].iloc[Kinds(table, table.shuffled(rows)).surplus(table.shuffled(rows))]
+        return some.obs["cell_type"].iloc[
+            CellTypes(table, table.shuffled(rows)).surplus(table.shuffled(rows))
+        ]
 
     assert surplus(adata).empty
     adata = adata[(adata.obs["cell_type"] != "A") | (adata.obs["perturbation"] == "control")].copy()
@@ -255,7 +257,7 @@ def test_one_targets_change_of_mix_gives_no_other_target_a_programme():
     effects = np.outer(moved, 1.5 * (np.arange(100) < 15)) - np.outer(labels == "C", np.arange(100) >= 90)
     results = analyse(poisson_screen(labels, effects, 100), DESIGN(), train=False, progress=False)
     np.testing.assert_allclose(results.programmes.activities["activity"], [0, 0, 1], atol=0.1)
-    assert results.hits.loc["A", "status"] == "change of mix"
+    assert results.hits.loc["A", ["status", "change"]].tolist() == ["hit", "mix"]
 
 
 @pytest.mark.parametrize("seed", range(3))

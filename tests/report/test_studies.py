@@ -50,7 +50,7 @@ def test_groups_and_a_change_of_mix_are_found_and_can_be_looked_up(visit, tmp_pa
     page = visit(written(found, tmp_path), 1000)
     assert page.locator("#mix img, #groups img").count() == 4
     assert_fits(page)
-    assert look_up(page, "more T")[0].startswith("Change of mix")
+    assert look_up(page, "more T")[0].startswith("Hit.")
     assert cells(table(page, "abundance")).set_index("group")["share"].to_dict() == {"<T>": "90%", "B": "10%"}
     look_up(page, "gene57")
     by_group = cells(table(page, "genes_by_group")).set_index(["target", "group"])["result"]

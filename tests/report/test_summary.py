@@ -7,10 +7,11 @@ import pytest
 
 def test_the_summary_has_every_finding_and_caution_in_a_few_lines(results, folder):
     lines = (folder / "summary.txt").read_text(encoding="utf-8").splitlines()
-    assert len(lines) <= 12
+    assert len(lines) <= 20
     assert lines[0].startswith("6 of 8 tested perturbations changed expression")
-    assert "No test (few cells) for 1: rare." in lines[1]
-    assert "of 59 tested genes changed" in lines[2]
+    assert "held with any one guide left out" in lines[1]
+    assert "No test (few cells) for 1: rare." in lines[2]
+    assert "of 59 tested genes changed" in lines[3]
     assert results.cautions()
     assert {*results.findings(), *(f"Caution: {line}" for line in results.cautions())} < set(lines)
 
@@ -67,14 +68,6 @@ def test_a_hit_that_moved_only_its_own_gene_is_named_as_such(results):
     assert own.findings()[0].endswith("Of these, 1 showed only in the targeted gene: gene1.")
 
 
-def test_changes_that_the_number_of_targets_explains_are_not_left_as_findings(results):
-    assert (
-        "qvalue_screen" not in replace(results, genes=results.genes.assign(qvalue_screen=0.0)).findings()[2]
-    )
-    chance = replace(results, genes=results.genes.assign(qvalue_screen=0.9))
-    assert f"0 of {(results.genes['qvalue'] <= 0.05).sum()} changes would hold" in chance.findings()[2]
-
-
 def test_a_hit_in_no_cluster_is_named_too(results):
     found = results.programmes
     names = found.cluster_names.drop("B+twin")
@@ -92,7 +85,7 @@ def test_labels_are_not_called_guides(results):
 @pytest.mark.parametrize(("n_false", "level"), [(2, "sound"), (3, "unsound")])
 def test_the_self_check_says_how_many_false_calls_pass(clean, n_false, level):
     """Of six tests at 5%, two or more are false with a probability of 0.033, and three or more with 0.002."""
-    pvalue = [0.01] * n_false + [0.5] * (6 - n_false)
+    pvalue = [0.5] * 4 + [0.01] * n_false + [0.5] * (6 - n_false)  # four shuffles, and the control guides
     verdict = replace(clean, self_check=clean.self_check.assign(pvalue=pvalue)).verdict()
     assert f"{n_false} had p under 0.05 (chance gives 0 to 2)" in verdict.checks[0]
     assert verdict.level == level

@@ -117,15 +117,15 @@ def test_with_no_labels_the_kinds_of_the_controls_are_the_groups():
     adata = poisson_screen(labels, 1.5 * (kind[:, None] == np.arange(80) // 10), 80, cell_type=kind)
     found = tl.abundance(adata, DESIGN())
     labelled = tl.abundance(adata, DESIGN(), groupby="cell_type")
-    assert found["group"].str.fullmatch(r"kind \d \(gene\d+, gene\d+, gene\d+\)").all()
+    assert found["group"].str.fullmatch(r"type \d \(gene\d+, gene\d+, gene\d+\)").all()
     assert sorted(found["status"]) == sorted(labelled["status"]) == ["no change found"] * 3 + ["up"]
     assert sorted(found["share"]) == pytest.approx(sorted(labelled["share"]), abs=0.01)
-    declared = tl.abundance(adata, DESIGN(categorical_covariate_keys="cell_type"))
+    declared = tl.abundance(adata, DESIGN(cell_type_key="cell_type"))
     pd.testing.assert_frame_equal(declared, labelled)
 
 
 def test_cells_of_one_kind_give_an_empty_table(cells):
-    with pytest.warns(UserWarning, match="No distinct kinds of cell"):
+    with pytest.warns(UserWarning, match="No distinct cell types"):
         assert tl.abundance(cells, DESIGN()).empty
 
 

@@ -1,4 +1,4 @@
-"""Effects by group, changes of mix, and the power that the background gives."""
+"""Effects by group, and changes in the mix of cell types."""
 
 import anndata
 import numpy as np
@@ -50,22 +50,21 @@ def mixes():
     )
 
 
-@pytest.mark.parametrize("covariates", [None, "cell_type"])
-def test_a_change_of_mix_is_told_from_a_change_within_kinds(mixes, covariates):
-    engine = Engine(Screen(mixes, DESIGN(categorical_covariate_keys=covariates)))
+@pytest.mark.parametrize("cell_type_key", [None, "cell_type"])
+def test_the_total_effect_is_the_answer_and_the_change_within_types_stands_beside_it(mixes, cell_type_key):
+    engine = Engine(Screen(mixes, DESIGN(cell_type_key=cell_type_key)))
     hits = tl.hits(mixes, engine).loc[["mix", "within", "both", "null"]]
-    assert hits["status"].tolist() == ["change of mix", "hit", "hit", "no effect found"]
+    assert hits["status"].tolist() == ["hit", "hit", "hit", "no effect found"]
     assert hits["change"].tolist() == ["mix", "within kinds", "both", None]
     assert hits["mix_share"][["mix", "within"]].tolist() == [1, 0]
     assert 0.3 < hits.loc["both", "mix_share"] < 0.95
 
     genes = tl.genes(mixes, engine, key_added=None)
-    assert not called(genes, "mix")
-    assert set(RESPONDING) <= called(genes, "both")
-    assert len(called(genes, "both")) <= 14
+    assert len(called(genes, "mix")) > N_GENES / 2
+    assert not called(genes, "mix", "qvalue_within")
+    assert set(RESPONDING) <= called(genes, "both", "qvalue_within")
+    assert len(called(genes, "both", "qvalue_within")) <= 14
     of_mix = genes[genes["perturbation"] == "mix"].set_index("gene").loc[mixes.var_names]
-    if covariates is None:
-        assert len(called(genes, "mix", "qvalue_pooled")) > N_GENES / 2
     rates = np.exp(PROFILES)
     truth = np.log2([0.2, 0.7, 0.1] @ rates / ([1 / 2, 1 / 3, 1 / 6] @ rates))
     assert np.std(of_mix["log2_fold_change_mix"] - truth) < 0.2 * truth.std()
@@ -82,14 +81,15 @@ def test_a_few_controls_that_look_perturbed_do_not_cost_the_effect(escaped):
 def test_an_annotation_tells_types_that_no_gap_parts():
     labels = np.repeat(["control", "A"], 300)
     types = np.repeat(["naive", "memory", "naive", "memory"], [150, 150, 250, 50])
-    adata = poisson_screen(labels, cell_type=types, plate=types)
-    for key, status in ("cell_type", "change of mix"), ("plate", "no effect found"):
-        assert tl.hits(adata, DESIGN(categorical_covariate_keys=key)).loc["A", "status"] == status
+    adata = poisson_screen(labels, plate=types)
+    assert tl.hits(adata, DESIGN(cell_type_key="plate")).loc["A", "status"] == "change of mix"
+    assert tl.hits(adata, DESIGN()).loc["A", "status"] == "no effect found"
 
 
-def test_a_type_that_the_controls_lack_is_not_put_down_to_a_change_within_kinds():
+def test_a_type_that_the_controls_lack_is_a_hit_and_a_change_of_mix_if_it_is_named():
     adata = blood({"A": ((150, 100, 100), 0)}, controls=(300, 200, 0))
-    assert tl.hits(adata, DESIGN()).loc["A", "change"] == "cannot tell"
+    assert tl.hits(adata, DESIGN()).loc["A", "status"] == "hit"
+    assert tl.hits(adata, DESIGN(cell_type_key="cell_type")).loc["A", "change"] == "mix"
 
 
 def test_at_high_moi_a_response_is_no_kind_and_active_guides_move_no_other_share():
@@ -111,38 +111,17 @@ def test_a_drug_that_only_thins_a_kind_has_no_trend_within_kinds():
     adata.obs["dose"] = adata.obs["perturbation"].replace("control", "0")
     adata.obs["perturbation"] = np.where(adata.obs["dose"] == "0", "control", "drug")
     found = tl.dose_response(adata, DESIGN(dose_key="dose"), programmes=False)
-    assert found.drugs["n_genes"].item() <= 2
+    assert found.drugs["qvalue"].item() < 0.05 < found.drugs["qvalue_within"].item()
+    assert (found.genes["qvalue_within"] <= 0.05).sum() <= 2
 
 
-def test_a_shift_along_the_controls_own_gradient_keeps_its_genes_and_cannot_be_told():
+def test_a_shift_along_the_controls_own_gradient_keeps_its_genes():
     rng = np.random.default_rng(0)
     labels = np.repeat(["control", "A"], [1000, 200])
     place = rng.normal(size=1200) + 0.7 * (labels == "A")
     adata = poisson_screen(labels, np.outer(place, 0.7 * RESPONSE), N_GENES)
-    assert tl.hits(adata, DESIGN()).loc["A", ["status", "change"]].tolist() == ["hit", "cannot tell"]
+    assert tl.hits(adata, DESIGN()).loc["A", "status"] == "hit"
     assert set(RESPONDING) <= called(tl.genes(adata, DESIGN()), "A")
-
-
-def test_the_background_gives_power_and_keeps_the_false_calls(monkeypatch):
-    rng = np.random.default_rng(1)
-    names = [f"t{k}" for k in range(20)]
-    labels = np.r_[np.full(1000, "control"), np.repeat(names, 60)]
-    log_fold = rng.normal(size=(len(labels), 3)) @ rng.normal(0, 0.3, (3, N_GENES))
-    log_fold += np.isin(labels, names[:10])[:, None] * RESPONSE / 3
-    adata = poisson_screen(labels, log_fold, N_GENES)
-    genes = tl.genes(adata, DESIGN())
-    monkeypatch.setattr("scident._effects._background._MIN_CELLS", np.inf)
-    plain = tl.genes(adata, DESIGN())
-
-    def is_true(table):
-        return table["perturbation"].isin(names[:10]) & table["gene"].isin(RESPONDING)
-
-    assert (genes["qvalue"][is_true(genes)] <= 0.05).sum() > 2 * (
-        plain["qvalue"][is_true(plain)] <= 0.05
-    ).sum()
-    nulls = genes[~is_true(genes)]
-    assert 0.02 < (nulls["pvalue"] < 0.05).mean() < 0.07
-    assert (nulls["log2_fold_change"].abs() > 1.96 * nulls["standard_error"]).mean() < 0.08
 
 
 @pytest.fixture(scope="module")

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import anndata
 import numpy as np
 import pandas as pd
@@ -61,7 +63,7 @@ def test_units_that_differ_for_no_reason_give_no_genes(kind):
     if kind == "guides":
         table = tl.genes(adata, untrained(adata, guide_key="unit", **SIZE))
     else:
-        table = tl.genes(adata, untrained(adata, **SIZE), replicate_key="unit")
+        table = tl.genes(adata, untrained(adata, replicate_key="unit", **SIZE))
     real = adata.var_names[:20]
     assert (by_cell["pvalue"][~by_cell["gene"].isin(real)] < 0.05).mean() > 0.15
     assert 0.01 < (table["pvalue"][~table["gene"].isin(real)] < 0.05).mean() < 0.08
@@ -82,7 +84,7 @@ def test_any_gene_can_be_asked_for_and_a_silent_one_is_finite(screen):
         tl.genes(screen, model, gene_list="gene599")
     screen.obs["donor"] = ["a", None] * 200
     with pytest.raises(ValueError, match="no value for cell 'cell1'"):
-        tl.genes(screen, model, replicate_key="donor")
+        tl.genes(screen, replace(model.design, replicate_key="donor"))
 
 
 def test_scanpy_reads_the_slot_after_saving_a_thousand_targets(tmp_path):

@@ -16,10 +16,10 @@ from scident._stats._fdr import qvalues, simes, two_sided
 from ._abundance_cells import Odds, TypeCounts, predicted_shares
 from ._abundance_units import ReplicateCounts, between_units, guide_posterior
 from ._control_guides import counted_guides
-from ._test import NO_INFORMATION
+from ._procedure import NO_INFORMATION
 
 # A type that differs from the others at this level is no longer used to measure them by.
-_STEADY_LEVEL = 0.02
+_REFERENCE_LEVEL = 0.02
 _ACTIVE_LEVEL = 0.05
 
 
@@ -31,11 +31,11 @@ class Composition(NamedTuple):
     share, share_control
         The type's share of the target's cells and of its reference, with the same weights on the strata.
     change, variance, pvalue
-        The log odds ratio of the type against the other ``steady`` types. Of two types, each is measured
+        The log odds ratio of the type against the other ``unchanged`` types. Of two types, each is measured
         against the other. A type that neither side has gets no change, and a p-value of 1.
     any_type
         For each target, the p-value for the mix being unchanged.
-    steady
+    unchanged
         Marks the types that are taken to be unchanged. They are more than half of those that occur.
     status
         For each target, the status of ``Layout.compare`` among the cells that have a type.
@@ -49,7 +49,7 @@ class Composition(NamedTuple):
     pvalue: np.ndarray
     any_type: np.ndarray
     unit: str
-    steady: np.ndarray
+    unchanged: np.ndarray
     status: np.ndarray
 
     @property
@@ -63,14 +63,14 @@ def composition(layout: Layout, code: np.ndarray) -> Composition:
     tests = _tests(layout, code)
     # Among cells with so many guides, those of an active target would crowd out the guide that is tested.
     if layout.plan.adjust_for_guides and (active := active_targets(tests.any_type, layout.targets)):
-        return _tests(layout.revised(uncounted_targets=active), code)
+        return _tests(layout.revised(active_targets=dict.fromkeys(active, 0)), code)
     return tests
 
 
 def active_targets(pvalues: np.ndarray, targets: pd.Index) -> list[str]:
-    """Return the targets that clearly did something, up to half of them."""
+    """Return the targets that clearly did something, up to half of them, the clearest first."""
     active = pd.Series(pvalues, targets)[qvalues(pvalues) <= _ACTIVE_LEVEL]
-    return sorted(active.nsmallest(len(targets) // 2).index)
+    return active.nsmallest((len(targets) + 1) // 2).index.tolist()
 
 
 def _tests(layout: Layout, code: np.ndarray) -> Composition:
@@ -89,7 +89,7 @@ def _tests(layout: Layout, code: np.ndarray) -> Composition:
     n_cells = dense(member @ types).astype(int)
     values = np.full((5, *n_cells.shape), np.nan)
     any_type = np.full(len(status), np.nan)
-    steady = np.zeros(n_cells.shape, bool)
+    unchanged = np.zeros(n_cells.shape, bool)
     if len(tested):
         predicted = predicted_shares(terms, types)
         matching = Matching.of(member, terms)
@@ -109,37 +109,37 @@ def _tests(layout: Layout, code: np.ndarray) -> Composition:
             return odds if layout.replicates is None else samples.odds(odds, rows, against)
 
         occurs = (counts.share + counts.baseline)[tested] > 0
-        odds, steady[tested], any_type[tested] = _against_steady_types(compare, occurs)
+        odds, unchanged[tested], any_type[tested] = _against_reference_types(compare, occurs)
         shares = counts.share[tested], counts.baseline[tested]
         values[:, tested] = *shares, odds.change, odds.variance, two_sided(odds.score)
     share, share_control, change, variance, pvalue = values
     return Composition(
-        n_cells, share, share_control, change, variance, pvalue, any_type, unit, steady, status
+        n_cells, share, share_control, change, variance, pvalue, any_type, unit, unchanged, status
     )
 
 
-def _against_steady_types(
+def _against_reference_types(
     compare: Callable[[np.ndarray, np.ndarray], Odds], occurs: np.ndarray
 ) -> tuple[Odds, np.ndarray, np.ndarray]:
     """Set aside the type that differs most from the others, and test again, while most types remain.
 
     Return the last tests, the types that remain, and Simes' p-value of the first tests, which chose nothing.
     """
-    steady = occurs.copy()
-    rows = np.arange(len(steady))
-    odds = compare(rows, steady)
+    unchanged = occurs.copy()
+    rows = np.arange(len(unchanged))
+    odds = compare(rows, unchanged)
     informative = odds.variance < NO_INFORMATION
     informative[:, 0] |= ~informative.any(axis=1)
     any_type = simes(np.where(informative, two_sided(odds.score), np.nan))
     while True:
-        evidence = np.abs(odds.score[rows]) * steady[rows]
-        has_room = 2 * (steady[rows].sum(axis=1) - 1) > occurs[rows].sum(axis=1)
-        moved = has_room & (two_sided(evidence.max(axis=1)) < _STEADY_LEVEL)
+        evidence = np.abs(odds.score[rows]) * unchanged[rows]
+        has_room = 2 * (unchanged[rows].sum(axis=1) - 1) > occurs[rows].sum(axis=1)
+        moved = has_room & (two_sided(evidence.max(axis=1)) < _REFERENCE_LEVEL)
         rows = rows[moved]
         if not len(rows):
-            return odds, steady, any_type
-        steady[rows, evidence[moved].argmax(axis=1)] = False
-        for array, part in zip(odds, compare(rows, steady[rows]), strict=True):
+            return odds, unchanged, any_type
+        unchanged[rows, evidence[moved].argmax(axis=1)] = False
+        for array, part in zip(odds, compare(rows, unchanged[rows]), strict=True):
             array[rows] = part
 
 

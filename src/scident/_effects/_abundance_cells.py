@@ -12,7 +12,7 @@ from scident._screen import Matching, Reference, combinations, dense, one_hot
 from scident._stats._saddlepoint import normal_score
 from scident._stats._score import NORMAL_LIMIT
 
-from ._test import NO_INFORMATION
+from ._procedure import NO_INFORMATION
 
 # A stratum's shares are drawn toward those of all strata, which count as this many cells.
 _PRIOR_CELLS = 5
@@ -116,13 +116,13 @@ class TypeCounts:
         tilted = self._rest * factor
         self._rest = tilted * (self._rest.sum(axis=1) / np.maximum(tilted.sum(axis=1), 1e-300))[:, None]
 
-    def odds(self, groups: np.ndarray, steady: np.ndarray) -> Odds:
-        """Compare each type with the other types that ``steady``, as these groups by types, marks.
+    def odds(self, groups: np.ndarray, unchanged: np.ndarray) -> Odds:
+        """Compare each type with the other types that ``unchanged``, as these groups by types, marks.
 
         The score is Cochran, Mantel and Haenszel's, and the odds ratio is Mantel and Haenszel's.
         """
         inflation = self._inflation[groups]
-        sums = _table_sums(self._starts, groups, steady, self._own, self._rest, inflation[:, 0])
+        sums = _table_sums(self._starts, groups, unchanged, self._own, self._rest, inflation[:, 0])
         rise, fall, information, precision, own, rest, of_own, of_rest, score = sums
         silent = information < 1e-9
         information = np.where(silent, 1, information)
@@ -161,12 +161,12 @@ def _leverage(matching: Matching) -> np.ndarray:
 def _table_sums(
     starts: np.ndarray,
     groups: np.ndarray,
-    steady: np.ndarray,
+    unchanged: np.ndarray,
     own: np.ndarray,
     rest: np.ndarray,
     inflation: np.ndarray,
 ) -> np.ndarray:
-    """Sum over strata the terms of each table: group or reference, by this type or the steady others.
+    """Sum over strata the terms of each table: group or reference, by this type or the unchanged others.
 
     The last row is the score, with the tail of its permutation distribution.
     """
@@ -181,8 +181,8 @@ def _table_sums(
                 c = rest[slot, cell_type]
                 b = d = 0.0
                 for other in range(own.shape[1]):
-                    b += own[slot, other] * (steady[row, other] and other != cell_type)
-                    d += rest[slot, other] * (steady[row, other] and other != cell_type)
+                    b += own[slot, other] * (unchanged[row, other] and other != cell_type)
+                    d += rest[slot, other] * (unchanged[row, other] and other != cell_type)
                 n = a + b + c + d
                 if a + b == 0 or c + d < 1e-9:
                     continue

@@ -13,7 +13,7 @@ from scident._stats._moderation import VARIANCES, implied_variance, likelihoods,
 from scident._stats._regression import Regression, log_odds
 
 from ._abundance_cells import Odds
-from ._test import NO_INFORMATION, with_unit
+from ._procedure import NO_INFORMATION, with_unit
 
 # Before any data are seen, the variance of a log odds is about this, give or take a factor of e**2.
 _BETWEEN_GUIDES = 0.003
@@ -97,7 +97,7 @@ class ReplicateCounts:
         self._tilt = tilt
         self._priors: np.ndarray | None = None
 
-    def _fits(self, groups: np.ndarray, steady: np.ndarray) -> Iterator[tuple]:
+    def _fits(self, groups: np.ndarray, unchanged: np.ndarray) -> Iterator[tuple]:
         """Yield the positions of groups with the same samples, their regression, and its response and noise.
 
         Those have a column for each group and type. The last array marks the odds ratios that are finite.
@@ -115,7 +115,8 @@ class ReplicateCounts:
             cells, expected = np.split(sums, 2, axis=2)
             expected = np.maximum(expected, 1e-9) * np.where(treated, self._tilt[some], 1)
             others, of_others = (
-                (x * steady[rows]).sum(axis=2, keepdims=True) - x * steady[rows] for x in (cells, expected)
+                (x * unchanged[rows]).sum(axis=2, keepdims=True) - x * unchanged[rows]
+                for x in (cells, expected)
             )
             offset = np.log(expected / np.maximum(of_others, 1e-9))
             regression = Regression(*replicates.design(replicate, self._paired[some[0]], side))
@@ -126,10 +127,10 @@ class ReplicateCounts:
             )
             yield rows, regression, *log_odds(regression, cells, others, offset, _BETWEEN_REPLICATES), finite
 
-    def odds(self, cells: Odds, groups: np.ndarray, steady: np.ndarray) -> Odds:
+    def odds(self, cells: Odds, groups: np.ndarray, unchanged: np.ndarray) -> Odds:
         """Make replicates the unit of these groups' odds. The first call, on all groups, fits the prior."""
-        fits = [*self._fits(groups, steady)]
-        likelihood = np.zeros((*steady.shape, len(VARIANCES)))
+        fits = [*self._fits(groups, unchanged)]
+        likelihood = np.zeros((*unchanged.shape, len(VARIANCES)))
         for rows, regression, response, noise, _ in fits:
             logs = regression.log_likelihood(response, noise, VARIANCES)
             likelihood[rows] = likelihoods(logs).reshape(len(rows), -1, len(VARIANCES))
@@ -142,7 +143,7 @@ class ReplicateCounts:
                 n_groups = _PRIOR_GROUPS if paired else 2
                 self._priors[alike] = _priors(likelihood[alike], usual, min(n_groups / alike.sum(), 1))
         weights = posterior(likelihood, self._priors[groups])
-        found = np.zeros((5, *steady.shape))
+        found = np.zeros((5, *unchanged.shape))
         for rows, regression, response, noise, finite in fits:
             fit = regression.coefficient(response, noise, typical(weights[rows]).ravel())
             least = regression.coefficient(response, noise, 0).sampling

@@ -7,7 +7,7 @@ import pandas as pd
 from scipy import sparse
 from sklearn.metrics import homogeneity_score
 
-from scident._screen import Screen, States, combinations, dense, membership, one_hot
+from scident._screen import Clusters, Screen, combinations, dense, membership, one_hot
 
 _SAMPLE_CELLS = 4000
 _MARKERS = 3
@@ -23,41 +23,41 @@ def find_cell_types(screen: Screen) -> pd.Categorical:
     # At high MOI the reference holds perturbed cells, whose responses would pass for types.
     reference = screen.reference & screen.control & (screen.size > 0)
     sampled = reference & (np.cumsum(reference) <= _SAMPLE_CELLS)
-    if screen.design.continuous or not States.can_fit(sampled.sum(), len(screen.common)):
+    if screen.design.continuous or not Clusters.can_fit(sampled.sum(), len(screen.common)):
         return everyone
     sample = screen.expression(screen.common).take(sampled)
     batches = one_hot(screen.batch, screen.batch.max() + 1)
-    states = States(sample, batches[sampled])
-    if _information(states.kind[states.sampled], screen.replicate[sampled]) > _DONORS:
+    clusters = Clusters(sample, batches[sampled])
+    if _information(clusters.cell_type[clusters.sampled], screen.replicate[sampled]) > _DONORS:
         codes = combinations(len(screen.rows), screen.batch, screen.replicate)
         batches = one_hot(codes, codes.max() + 1)
-        states = States(sample, batches[sampled])
-    if not states.kind.any():
+        clusters = Clusters(sample, batches[sampled])
+    if not clusters.cell_type.any():
         return everyone
-    variable = screen.expression(screen.common[states.columns])
+    variable = screen.expression(screen.common[clusters.columns])
     scores = variable.map(
-        lambda cells, block: states.project(block, batches[cells]), task="Finding cell types"
+        lambda cells, block: clusters.project(block, batches[cells]), task="Finding cell types"
     )
-    cluster, distance = states.nearest(scores)
+    cluster, distance = clusters.nearest(scores)
     usual = pd.Series(distance[reference]).groupby(cluster[reference]).median().reindex(cluster).to_numpy()
     carried = screen.assignment.T
     unlike = carried @ (distance > _UNLIKE * usual) > carried.getnnz(axis=1) / 2
-    codes = states.follow(scores, np.where(np.r_[unlike, False][screen.target], screen.target, -1))
-    names = _names(sample, codes[sampled], states.kind.max() + 1, screen.genes[screen.common])
+    codes = clusters.follow(scores, np.where(np.r_[unlike, False][screen.target], screen.target, -1))
+    names = _names(sample, codes[sampled], clusters.cell_type.max() + 1, screen.genes[screen.common])
     return pd.Categorical.from_codes(codes, names)
 
 
-def _information(kind: np.ndarray, codes: np.ndarray) -> float:
-    """Return the share of the kinds' entropy that some codes explain."""
-    return homogeneity_score(kind, codes) if np.ptp(kind) else 0.0
+def _information(cell_type: np.ndarray, codes: np.ndarray) -> float:
+    """Return the share of the types' entropy that some codes explain."""
+    return homogeneity_score(cell_type, codes) if np.ptp(cell_type) else 0.0
 
 
-def _names(sample: sparse.csr_matrix, kind: np.ndarray, n_kinds: int, genes: pd.Index) -> list[str]:
-    """Name each kind for the genes in which it most exceeds every other."""
-    member = membership(kind, n_kinds)
+def _names(sample: sparse.csr_matrix, cell_type: np.ndarray, n_cell_types: int, genes: pd.Index) -> list[str]:
+    """Name each type for the genes in which it most exceeds every other."""
+    member = membership(cell_type, n_cell_types)
     means = dense(member @ sample) / np.maximum(member.getnnz(axis=1), 1)[:, None]
     names = []
-    for k in range(n_kinds):
+    for k in range(n_cell_types):
         lead = means[k] - np.delete(means, k, axis=0).max(axis=0)
         names.append(f"type {k + 1} ({', '.join(genes[np.argsort(-lead, kind='stable')[:_MARKERS]])})")
     return names

@@ -116,7 +116,7 @@ class CellTest:
         screen = self.screen
         if not self._covariates.shape[1]:
             return np.zeros((0, len(self.columns)), np.float32), np.zeros((0, 0))
-        group = combinations(len(cells), screen.target[cells] * (screen.moi == "low"), self._stratum[cells])
+        group = screen.alike[cells]
         chosen = np.argsort(-np.bincount(group)[group], kind="stable")[:n_cells]
         group = combinations(len(chosen), group[chosen])
         sample = self._read(cells[chosen])._replace(stratum=group)

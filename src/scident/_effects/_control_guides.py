@@ -14,7 +14,7 @@ from scident._workers import each
 
 from ._cells import CellTest
 from ._groups import Group, groups_of
-from ._test import Cellwise, GuideNoise, Outcome, Test
+from ._procedure import Cellwise, GuideNoise, Outcome, Procedure
 
 # A control guide leaves the reference if it differs at this level, after Bonferroni's correction.
 _OUTLIER_LEVEL = 0.01
@@ -29,7 +29,7 @@ def counted_guides(screen: Layout) -> np.ndarray:
     return rows[~screen.guides["guide"].iloc[rows].isin(screen.plan.excluded_guides or ())]
 
 
-def with_guides(test: Test) -> Test:
+def with_guides(test: Procedure) -> Procedure:
     """Fit the variance between guides. Unless the plan names them, leave out those that stand apart."""
     screen = test.cells.screen
     is_open = screen.plan.excluded_guides is None

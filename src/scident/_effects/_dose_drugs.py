@@ -16,7 +16,7 @@ from scident._stats._moderation import ERRATIC_SHARE, VARIANCES, fit_priors, typ
 from ._dose_curve import dose_means, fit_curves, without_blocks
 from ._dose_trend import Trend, best_shape, relative, shape_likelihoods, trend_test
 from ._dose_wells import TINY, Series, Wells
-from ._test import Test
+from ._procedure import Procedure
 
 FEW_DOSES = "few doses"
 NO_TREND = "no trend found"
@@ -62,7 +62,7 @@ class DoseStudy:
         it can be tested.
     """
 
-    def __init__(self, test: Test):
+    def __init__(self, test: Procedure):
         screen = test.cells.screen
         self._wells = Wells(test)
         self._has_replicates = screen.replicates is not None

@@ -12,8 +12,8 @@ from scident._screen import combinations, membership, one_hot
 from scident._stats._regression import Regression
 
 from ._groups import groups_of
+from ._procedure import Procedure
 from ._samples import pseudobulk
-from ._test import Test
 
 _SAMPLE_CELLS = 1000
 TINY = 1e-30
@@ -62,8 +62,8 @@ class Wells:
         wells are compared; and its number of cells.
     """
 
-    def __init__(self, test: Test):
-        self._test = replace(test, guides=None, priors={})
+    def __init__(self, test: Procedure):
+        self._procedure = replace(test, guides=None, priors={})
         self._screen = screen = test.cells.screen
         of_strata = _linked(screen.target, screen.stratum)
         self._replicate = of_strata[test.cells.slot_stratum]
@@ -106,11 +106,11 @@ class Wells:
 
     def measured(self, series: Series, wells: np.ndarray) -> Series:
         """Return such a series with its genes."""
-        cells = self._test.cells
+        cells = self._procedure.cells
         targets = np.unique(self.target[wells])
         labels = [cells.reference[:2]]
         for group in groups_of(self._screen, self._screen.assignment.T.tocsr(), targets[1:]):
-            shift = self._test.run(group).tests.shift if group.size else 0
+            shift = self._procedure.run(group).tests.shift if group.size else 0
             labels.append(cells.moments(group.cells, float(shift)))
         samples = pseudobulk(cells, labels, self._replicate)[0]
         rows = np.flatnonzero(np.isin(self.target, targets)).searchsorted(wells)

@@ -11,7 +11,7 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._keys import OK
-from scident._screen import Plan, Screen
+from scident._screen import DEPTH, Plan, Screen
 from scident._stats._fdr import qvalues
 
 from ._abundance import Composition, active_targets, composition
@@ -19,9 +19,9 @@ from ._cell_types import find_cell_types
 from ._cells import CellTest
 from ._control_guides import counted_guides, with_guides
 from ._groups import Group, groups_of
+from ._procedure import Procedure
 from ._results import HIT_COLUMNS, GeneTests
 from ._shifts import ShiftSpace
-from ._test import Test
 from ._two_guides import TwoGuides, two_guides
 
 _MIXED_FDR = 0.05
@@ -72,25 +72,27 @@ class Engine:
         return {target: row for row, target in enumerate(self.table.index[self.tested])}
 
     @cached_property
-    def test(self) -> Test:
+    def test(self) -> Procedure:
         """The test with the plan's unit. Fitting it makes the choices that need the counts."""
         screen = self.screen
         testable = (self.table["status"] == OK).to_numpy()
-        test = self._between_cells(screen)
-        is_open = screen.plan.adjust_for_guides and screen.plan.uncounted_targets is None
-        if is_open and (active := self._active(test, testable)):
-            test = self._between_cells(screen.revised(uncounted_targets=active))
-        test = with_guides(test)
+        if screen.moi == "high" and screen.plan.active_targets is None:
+            screen = screen.revised(active_targets=self._active(testable))
+        test = with_guides(self._between_cells(screen))
         return test.with_priors(self._targets(test.cells.screen, testable))
 
-    def _between_cells(self, screen: Screen) -> Test:
+    def _between_cells(self, screen: Screen) -> Procedure:
         cells = CellTest(screen, self.columns)
-        return Test(cells, ShiftSpace(cells))
+        return Procedure(cells, ShiftSpace(cells))
 
-    def _active(self, test: Test, testable: np.ndarray) -> list[str]:
-        """Among cells with so many guides, those of an active target would crowd out the one that is tested."""
-        found = test.summaries(self._targets(self.screen, testable), lambda _, x: x.tests.any_change)
-        return active_targets(np.array([*found]), self.table.index[testable])
+    def _active(self, testable: np.ndarray) -> dict[str, float]:
+        """Take a first look, in which depth is no covariate, since a strong response changes it."""
+        screen = self.screen.revised(without=DEPTH)
+        found = self._between_cells(screen).summaries(
+            self._targets(screen, testable), lambda _, x: (x.tests.any_change, x.tests.shift)
+        )
+        table = pd.DataFrame(found, self.table.index[testable], ["pvalue", "shift"], dtype=float)
+        return table["shift"][active_targets(table["pvalue"].to_numpy(), table.index)].to_dict()
 
     def _targets(self, screen: Screen, wanted: np.ndarray) -> list[Group]:
         own_genes = screen.own_genes[:, self.columns]
@@ -109,7 +111,7 @@ class Engine:
         screen = self.test.cells.screen
         plan = screen.plan
         return screen.revised(
-            uncounted_targets=plan.uncounted_targets or [], excluded_guides=plan.excluded_guides or []
+            active_targets=plan.active_targets or {}, excluded_guides=plan.excluded_guides or []
         )
 
     @property

@@ -14,8 +14,8 @@ from scident._stats._distance import Spectrum, cross_product
 
 from ._engine import Engine
 from ._groups import Group, groups_of
+from ._procedure import Outcome, Shift
 from ._results import GeneTests
-from ._test import Outcome, Shift
 
 # Siblings set a direction to agree with if their squared shift is this many standard errors.
 _CLEAR_SHIFT = 8

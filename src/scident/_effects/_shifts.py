@@ -61,15 +61,17 @@ class ShiftSpace:
             np.float32
         )
         self._whiten = whiten.in_single_precision()
-        sample = self(sample)
+        # Cells with no effect vary as the reference does. Other cells stand in only if it is small.
+        cells = np.argsort(2 * ~test.usable + ~screen.reference, kind="stable")[
+            : min(2 * _GRAM_CELLS, test.usable.sum())
+        ]
+        sample = self(test.residuals(cells, test.broad))
         self.spectrum = Spectrum.of(sample[:_GRAM_CELLS])
-        reference = np.flatnonzero(test.usable & screen.reference)[:_GRAM_CELLS]
-        self._reference = self(test.residuals(reference, test.broad))
+        self._reference = sample[screen.reference[cells]]
+        self._reference -= self._reference.mean(axis=0)
         # At high MOI other targets are in the same cells, so their axes would know a target's own noise.
         bases = self._shared_axes(test) if screen.moi == "low" and len(screen.targets) > 2 else []
-        self._axes = [
-            [View(x, Spectrum.of(sample[: 2 * _GRAM_CELLS] @ x.T))] if len(x) else [] for x in bases
-        ]
+        self._axes = [[View(x, Spectrum.of(sample @ x.T))] if len(x) else [] for x in bases]
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         """Whiten rows of residuals."""

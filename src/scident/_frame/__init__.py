@@ -1,20 +1,20 @@
 """The frame: the programmes that perturbations switch, as axes in units of cell noise."""
 
 from ._axes import map_to_means
+from ._cell_types import CellTypes
 from ._dose_means import means_on_curves
 from ._factors import MIN_ERRORS, SURE, Factors, regress
 from ._fitting import fit_frame, fit_principal_axes, fit_to_labels, fit_to_states
 from ._frame import MAX_AXES, Frame, by_label
-from ._kinds import Kinds
 from ._summary import Summary
 
 __all__ = [
     "MAX_AXES",
     "MIN_ERRORS",
     "SURE",
+    "CellTypes",
     "Factors",
     "Frame",
-    "Kinds",
     "Summary",
     "by_label",
     "fit_frame",

@@ -15,9 +15,9 @@ from scident._screen import CellTable, Design, FittedDesign, Layout, Screen, Str
 from scident._selection import Cells
 
 from ._axes import Axes, find_axes, map_to_means
+from ._cell_types import CellTypes
 from ._factors import MAX_LABELS, Factors, distinct, find_factors, state_factors
 from ._frame import MAX_AXES, Frame, by_label
-from ._kinds import Kinds
 from ._nuisance import explained_labels, suspects
 from ._states import Background, find_states
 from ._summary import Summary
@@ -45,7 +45,7 @@ def fit_frame(
     fitted = FittedDesign.learn(adata, design)
     cells = fitted.read(adata, layout.rows)
     rows = cells.shuffled(layout.rows)
-    inputs = adata, fitted, cells, rows, Kinds(cells, rows), max_axes
+    inputs = adata, fitted, cells, rows, CellTypes(cells, rows), max_axes
     return fit_to_labels(*inputs, engine=engine, every_label=True) if use_labels else fit_to_states(*inputs)
 
 
@@ -54,7 +54,7 @@ def fit_to_labels(
     design: FittedDesign,
     cells: CellTable,
     rows: np.ndarray,
-    kinds: Kinds,
+    types: CellTypes,
     max_axes: int,
     *,
     add_genes: bool = True,
@@ -66,11 +66,11 @@ def fit_to_labels(
     An ``engine`` of the same cells is used if it compares them as the frame does. Without ``every_label``,
     a large screen's genes are tested only in the labels that the frame may place.
     """
-    if engine is None or kinds.differ or engine.screen.moi != "low":
-        engine = Engine(Screen(adata, replace(design, moi="low"), rows, kinds.codes(rows)))
+    if engine is None or types.differ or engine.screen.moi != "low":
+        engine = Engine(Screen(adata, design.by_label(), rows, types.codes(rows)))
     n_added = _MAX_ADDED_GENES * add_genes
     frame = _fit_to_screen(adata, design, engine, cells, rows, max_axes, n_added, every_label)
-    return replace(frame, within_kinds=kinds.differ)
+    return replace(frame, within_kinds=types.differ)
 
 
 def _fit_to_screen(
@@ -101,7 +101,7 @@ def _fit_to_screen(
         return fit_principal_axes(screen, design, cells, rows, max_axes)
 
     n_cells = _matched_cells(engine.table, design)
-    common = replace(screen.cells(screen.common), labels=cells.labels, control=cells.control)
+    common = replace(screen.cells(screen.common), size=cells.size, labels=cells.labels, control=cells.control)
     summary: Summary | None
     summary = Summary(screen, common, rows, len(labels))
     principal, n_found = find_axes(summary, max_axes)
@@ -129,11 +129,11 @@ def _fit_to_screen(
 
 
 def fit_to_states(
-    adata: AnnData, design: FittedDesign, cells: CellTable, rows: np.ndarray, kinds: Kinds, max_axes: int
+    adata: AnnData, design: FittedDesign, cells: CellTable, rows: np.ndarray, types: CellTypes, max_axes: int
 ) -> Frame:
     """Fit a frame to shuffled rows, of which only control or perturbed is known."""
     design.require_counts("A frame without labels")
-    rows = rows[~np.isin(rows, kinds.surplus(rows))]
+    rows = rows[~np.isin(rows, types.surplus(rows))]
     rows = np.concatenate([group[: _STATE_CELLS // 2] for group in cells.groups(rows)])
     layout = by_label(adata, design, rows)
     place = pd.Index(layout.rows).get_indexer(rows)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +57,7 @@ class Frame:
     units
         With programmes, how far along each axis an activity of 1 is.
     within_kinds
-        Whether the groups held kinds of cell in such different shares that each kind was compared by itself.
+        Whether the groups held the cell types in such different shares that each type was compared by itself.
 
     Examples
     --------
@@ -217,4 +217,4 @@ class Frame:
 
 def by_label(adata: AnnData, design: Design, indices: Cells) -> Layout:
     """Return the layout that a model has of these cells, in which every label is compared as a whole."""
-    return Layout(adata, replace(design, moi="low"), indices)
+    return Layout(adata, design.by_label(), indices)

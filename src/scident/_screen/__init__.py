@@ -1,10 +1,12 @@
 """The one owner of a screen's facts: its design, its cells, their strata, and who is compared with whom."""
 
 from ._cells import CellTable
+from ._clusters import CONVERTED_RATIO, Clusters
 from ._design import Design, control_labels
 from ._fitted import FittedDesign
 from ._indicators import combinations, dense, membership, one_hot
 from ._layout import (
+    DEPTH,
     MAX_GROUPS,
     MAX_INFLATION,
     MIN_CONTROL_GUIDES,
@@ -18,16 +20,17 @@ from ._matching import Matching, Reference
 from ._plan import Plan
 from ._replicates import Replicates, label_columns
 from ._screen import Screen
-from ._states import CONVERTED_RATIO, States
 from ._stream import Stream, expression
 from ._whitening import Whitening
 
 __all__ = [
     "CONVERTED_RATIO",
+    "DEPTH",
     "MAX_GROUPS",
     "MAX_INFLATION",
     "MIN_CONTROL_GUIDES",
     "CellTable",
+    "Clusters",
     "Design",
     "FittedDesign",
     "Layout",
@@ -37,7 +40,6 @@ __all__ = [
     "Reference",
     "Replicates",
     "Screen",
-    "States",
     "Stream",
     "Whitening",
     "combinations",

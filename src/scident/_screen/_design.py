@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -178,6 +178,10 @@ class Design:
     def vocabulary(self) -> Vocabulary:
         """What this design takes labels to mean."""
         return Vocabulary(self.control, self.pair_separator)
+
+    def by_label(self) -> Design:
+        """Return the design of a model, which compares each label as a whole, whatever the MOI."""
+        return replace(self, moi="low", unit=None if self.unit == "guide" else self.unit)
 
     def typed_labels(self, adata: AnnData) -> pd.Categorical:
         """Return each cell's perturbation as text, as it is spelled, and with its dose if it has one."""

@@ -32,10 +32,14 @@ MAX_INFLATION = 50
 _MANY_VALUES = 50
 _ALIKE = 0.99
 MAX_GROUPS = 200
+# The name of the covariate that is the log of each cell's size.
+DEPTH = "scident_depth"
 # So many control guides can show how much guides differ.
 MIN_CONTROL_GUIDES = 3
 # With fewer guides than this, their number in a cell says more about which they are than about the cell.
 _MANY_GUIDES = 8
+# At high MOI, cells count as treated alike if they agree in the guides of so many of the strongest targets.
+_STRONGEST_TARGETS = 8
 
 
 def labelled_rows(adata: AnnData, labels: pd.Categorical, indices: Cells) -> np.ndarray:
@@ -222,7 +226,12 @@ class Layout:
             counts_guides = self.moi == "high" and len(self.guides) >= _MANY_GUIDES
         excluded = design.excluded_guides
         if excluded:
-            controls = self.guides["guide"][self.guides["is_control"]]
+            names = self.guides["guide"].astype(str)
+            # Where each label is taken whole, a control guide may occur only beside others.
+            parts = names.str.split(design.pair_separator, regex=False)
+            controls = pd.concat(
+                [names[self.guides["is_control"]], parts[parts.str.len() > 1].explode()]
+            ).unique()
             excluded = match_labels("excluded_guides", excluded, controls, "the control guides")
         return Plan(
             moi=self.moi,
@@ -278,11 +287,12 @@ class Layout:
         self.reference = self.control & (self.guide_assignment @ excluded.to_numpy() == 0) | (
             self.moi == "high"
         )
-        self.covariates = flexible(
-            np.column_stack(
-                [np.zeros((len(self.rows), 0)), *self._numbers.values(), *self._technical_covariates()]
-            )
+        responses = self.assignment @ pd.Series(plan.active_targets, dtype=float).reindex(
+            self.targets, fill_value=0
         )
+        columns = [values + responses * (key == DEPTH) for key, values in self._numbers.items()]
+        columns += self._guide_counts()
+        self.covariates = flexible(np.reshape(columns, (-1, len(self.rows))).T)
         self.stratum = combinations(len(self.rows), self._strata(), self.replicate * bool(plan.paired))
         self.replicates: Replicates | None = None
         if plan.replicate_key is not None:
@@ -291,11 +301,11 @@ class Layout:
                 self.replicate, bool(plan.paired), self.stratum, self.covariates, may_pair
             )
 
-    def _technical_covariates(self) -> list[np.ndarray]:
+    def _guide_counts(self) -> list[np.ndarray]:
         """A cell that takes up more guides is more likely to hold any one target, and may differ for that."""
         if not self.plan.adjust_for_guides:
             return []
-        uncounted = self.plan.uncounted_targets or ()
+        uncounted = [*(self.plan.active_targets or ())]
         n_guides = self.assignment @ ~self.targets.isin(uncounted)
         if self.design.guide_key is not None:
             n_guides = self.guide_assignment @ ~self.guides["perturbation"].isin(uncounted).to_numpy()
@@ -340,10 +350,19 @@ class Layout:
 
     def terms(self, weight: np.ndarray | None = None) -> Reference:
         """Return the reference, with these weights on the cells or with equal ones."""
-        label = self.target if self.moi == "low" else 0 * self.stratum
-        sample = combinations(len(self.rows), label, self.stratum)
         weight = self._has_counts * 1.0 if weight is None else weight
-        return Reference(self.reference, self.stratum, weight, self.covariates, sample)
+        return Reference(self.reference, self.stratum, weight, self.covariates, self.alike)
+
+    @cached_property
+    def alike(self) -> np.ndarray:
+        """Each cell's stratum and treatment, as one number. Slopes fitted within these take up no effect."""
+        treatment = self.target
+        if self.moi == "high":
+            strong = self.guides["perturbation"].isin([*(self.plan.active_targets or ())][:_STRONGEST_TARGETS])
+            # A set of guides is known by the sum of their random numbers.
+            numbers = np.random.default_rng(0).integers(2**40, size=len(strong))
+            treatment = pd.factorize(self.guide_assignment @ (numbers * strong.to_numpy()))[0]
+        return combinations(len(self.rows), treatment, self.stratum)
 
     @cached_property
     def unmixing(self) -> sparse.csr_matrix:

@@ -28,8 +28,12 @@ class Plan:
         The columns within whose values cells are compared, and those that are adjusted for by regression.
     size_factor_key
         The column with each cell's depth, or ``None`` if it is measured from the counts.
-    adjust_for_guides, uncounted_targets
-        Whether the number of guides in a cell is a covariate, and the active targets that it leaves out.
+    adjust_for_guides
+        Whether the number of guides in a cell is a covariate.
+    active_targets
+        At high MOI, the targets with the clearest effects, the strongest first. Their guides are left out of
+        that number, and the covariates are fitted so that they cannot take up these effects. Each has the log of
+        the factor that takes its response out of its cells' depth.
     excluded_guides
         The control guides that have an effect of their own, and so do not count as controls.
     cell_type_key, cell_types
@@ -48,7 +52,7 @@ class Plan:
     adjust_for_guides: bool
     cell_type_key: str | None
     # These are None until the counts have been read.
-    uncounted_targets: list[str] | None = None
+    active_targets: dict[str, float] | None = None
     excluded_guides: list[str] | None = None
     cell_types: list[str] | None = None
     reasons: dict[str, str] = field(default_factory=dict)

@@ -21,7 +21,7 @@ from scident._selection import Cells
 from ._cells import CellTable
 from ._design import Design
 from ._indicators import combinations, membership
-from ._layout import Layout, factor, group_labels
+from ._layout import DEPTH, Layout, factor, group_labels
 from ._limits import Need, require_within_limits, room_for_genes
 from ._loops import arrays, column_moments, row_sums
 from ._plan import Plan
@@ -65,7 +65,6 @@ class Screen(Layout):
         whole: Screen | None = None,
     ):
         self._whole = whole
-        self.size = np.ones(0)
         super().__init__(adata, design, indices, further, plan)
         self._source = _source(adata, design) if whole is None else {}
         self.var = adata.var[gene_mask(adata)]
@@ -87,6 +86,9 @@ class Screen(Layout):
             self.size_weights = None
         self._has_counts = size > 0
         self.size = size / np.median(size[size > 0])
+        if self.moi == "high" and not design.continuous:
+            # Guides are detected more often in deep cells, so those that lack a target are the shallower.
+            self._numbers[DEPTH] = self.log_size
         vars(self).pop("control_guides", None)
         self._follow_plan()
         self.expressed = _at_least(n_detected, MIN_TARGET_CELLS)
@@ -102,12 +104,6 @@ class Screen(Layout):
         now = _source(adata, self.design)
         if changed := [name for name, digest in self._source.items() if now.get(name) != digest]:
             raise ValueError(f"{changed[0]} has changed since the screen was prepared. {again}")
-
-    def _technical_covariates(self) -> list[np.ndarray]:
-        """Guides are detected more often in deep cells, so those that lack a target are the shallower."""
-        if self.moi == "low" or self.design.continuous or not len(self.size):
-            return super()._technical_covariates()
-        return [*super()._technical_covariates(), self.log_size]
 
     @property
     def log_size(self) -> np.ndarray:

@@ -25,7 +25,7 @@ def gene_weights(totals: np.ndarray, *, are_proteins: bool) -> np.ndarray:
     return cap / np.maximum(totals, cap)
 
 
-def steady_weights(control: np.ndarray, perturbed: np.ndarray, *, are_proteins: bool) -> np.ndarray:
+def response_free_weights(control: np.ndarray, perturbed: np.ndarray, *, are_proteins: bool) -> np.ndarray:
     """Return the same with the genes that respond strongly faded out, given both sides' total counts.
 
     A model takes these. Its sizes are then free of the response and need no label, so they serve new cells.

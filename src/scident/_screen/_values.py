@@ -11,7 +11,7 @@ from scident._labels import numeric_column
 from scident._rows import Matrix, row_blocks
 
 from ._design import Design
-from ._sizes import steady_weights
+from ._sizes import response_free_weights
 
 
 def checked_matrix(adata: AnnData, design: Design) -> Matrix:
@@ -45,7 +45,7 @@ def size_weights(
         totals += roles[start : start + block.shape[0]].T.astype(float) @ block
     modelled = totals.sum() if columns is None else totals[:, columns].sum()
     genes = gene_mask(adata)
-    weights = steady_weights(*totals[:, genes], are_proteins=are_proteins(adata))
+    weights = response_free_weights(*totals[:, genes], are_proteins=are_proteins(adata))
     total = totals[:, genes].sum(axis=0)
     if not modelled:
         raise ValueError("Every cell has a count of zero for every modelled gene. Select other genes.")

@@ -17,7 +17,7 @@ from scvi.model.base import BaseModelClass
 
 from scident._counts import count_matrix
 from scident._effects import Engine
-from scident._frame import Kinds
+from scident._frame import CellTypes
 from scident._keys import BLOCKS
 from scident._labels import Labels
 from scident._screen import CellTable, FittedDesign
@@ -456,14 +456,14 @@ class ScreenModel(BaseModelClass):
             self.register_manager(before)
 
     def _plan(
-        self, cells: CellTable, training: np.ndarray, kinds: Callable[[], Kinds], of_format_1: bool
+        self, cells: CellTable, training: np.ndarray, types: Callable[[], CellTypes], of_format_1: bool
     ) -> None:
         """Settle what the training cells decide: the model's genes, and the sizes of its blocks."""
 
     def _start(self, cells: CellTable, training: np.ndarray) -> None:
         """Prepare for the first step."""
 
-    def _unaligned(self, kinds: Callable[[], Kinds], rows: np.ndarray) -> np.ndarray:
+    def _unaligned(self, types: Callable[[], CellTypes], rows: np.ndarray) -> np.ndarray:
         """Return the controls among the rows that alignment is to leave out."""
         return rows[:0]
 

@@ -17,8 +17,8 @@ from scident._arguments import require_whole
 from scident._counts import count_matrix
 from scident._frame import (
     MAX_AXES,
+    CellTypes,
     Frame,
-    Kinds,
     by_label,
     fit_principal_axes,
     fit_to_labels,
@@ -323,7 +323,7 @@ class MOCOcVAE(ScreenModel):
         )
 
     def _plan(
-        self, cells: CellTable, training: np.ndarray, kinds: Callable[[], Kinds], of_format_1: bool
+        self, cells: CellTable, training: np.ndarray, types: Callable[[], CellTypes], of_format_1: bool
     ) -> None:
         """Fit the frame, and make room for its axes and its genes."""
         if not self.fits_frame:
@@ -339,11 +339,11 @@ class MOCOcVAE(ScreenModel):
         room = min(settings["n_hidden"], len(design.genes)) - settings["n_background_latent"]
         max_axes = min(MAX_AXES, room) if self._size_is_open else size
         if self.salient_prior == "mixture":
-            frame = fit_to_states(adata, design, cells, training, kinds(), max_axes)
+            frame = fit_to_states(adata, design, cells, training, types(), max_axes)
         else:
             # Shapes that were given for the model's genes leave it no room for others.
             add_genes = settings["nb_shape"] is None
-            frame = fit_to_labels(adata, design, cells, training, kinds(), max_axes, add_genes=add_genes)
+            frame = fit_to_labels(adata, design, cells, training, types(), max_axes, add_genes=add_genes)
         if self._size_is_open and frame.n_axes:
             size = min(frame.n_axes + _SPARE_AXES, room)
         self._rebuild(replace(design, genes=frame.weights.index.tolist()), n_salient_latent=size)
@@ -353,8 +353,8 @@ class MOCOcVAE(ScreenModel):
         frame = self.frame if self.fits_frame else None
         self._prior.start(self.module, frame, self.adata, cells, training, self._linear_start)
 
-    def _unaligned(self, kinds: Callable[[], Kinds], rows: np.ndarray) -> np.ndarray:
-        return rows[:0] if self.module.reader is None else kinds().surplus(rows)
+    def _unaligned(self, types: Callable[[], CellTypes], rows: np.ndarray) -> np.ndarray:
+        return rows[:0] if self.module.reader is None else types().surplus(rows)
 
     def _needs_prior_at_once(self) -> bool:
         # Random weights would settle on axes of their own during a warm-up, and no step undoes a reflection.

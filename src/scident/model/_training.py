@@ -20,7 +20,7 @@ from scident._arguments import (
     require_positive,
     require_whole,
 )
-from scident._frame import Kinds
+from scident._frame import CellTypes
 from scident._screen import CellTable
 from scident._selection import Cells
 from scident._workers import with_progress_option
@@ -94,10 +94,10 @@ def train(
     cells, rows = training_cells(model._data(None), model.design, indices)
     training, validation = stratified_split(cells, rows, validation_size)
     done = model.outcome_["n_steps"] if model.outcome_ else 0
-    kinds = cache(partial(Kinds, cells, training))
+    types = cache(partial(CellTypes, cells, training))
     if not done:
         genes = model.design.genes
-        model._plan(cells, training, kinds, of_format_1)
+        model._plan(cells, training, types, of_format_1)
         if model.design.genes != genes:
             cells = model.design.read(model._data(None), rows)
     if file:
@@ -111,8 +111,8 @@ def train(
         model._start(cells, training)
     rng = np.random.default_rng([model.seed, 1, done])
     aligned = np.ones(len(cells.size), bool)
-    aligned[model._unaligned(kinds, rows)] = False
-    del kinds  # it may hold another copy of the counts
+    aligned[model._unaligned(types, rows)] = False
+    del types  # it may hold another copy of the counts
     batches = TrainingBatches(cells, training, batch_size, ROUND, rng, hardware.n_processes, aligned)
     per_unit = {"max_epochs": batches.steps_per_pass, "max_steps": 1}
     # A learned mean moves only when its label's cells are seen.

@@ -21,7 +21,7 @@ def hits(
 ) -> Axes:
     """Draw how far each target moved its cells from the controls, with a 95% interval.
 
-    The effect is the change within cells of one kind, so a ``change of mix`` can lie near zero.
+    The effect is the total one, which includes any change in the mix of cell types.
 
     Parameters
     ----------

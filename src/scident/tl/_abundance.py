@@ -182,12 +182,14 @@ def _table(tests: Composition, targets: pd.Index, groups: pd.Index, fdr: float) 
 def _references(tests: Composition, groups: pd.Index) -> np.ndarray:
     """Name, as targets by groups, the groups that each is measured against."""
     occurs = tests.share + tests.share_control > 0
-    patterns, pattern = np.unique(np.c_[tests.steady, occurs & ~tests.steady], axis=0, return_inverse=True)
+    patterns, pattern = np.unique(
+        np.c_[tests.unchanged, occurs & ~tests.unchanged], axis=0, return_inverse=True
+    )
     labels = groups.to_numpy()
     names = np.empty((len(patterns), len(labels)), object)
-    for row, (steady, moved) in enumerate(patterns.reshape(len(patterns), 2, -1)):
+    for row, (unchanged, moved) in enumerate(patterns.reshape(len(patterns), 2, -1)):
         for place, others in enumerate(~np.eye(len(labels), dtype=bool)):
-            used = labels[steady & others]
+            used = labels[unchanged & others]
             left_out = labels[moved & others]
             if len(used) == 1:
                 names[row, place] = f"only {used[0]}"

@@ -8,7 +8,7 @@ from anndata import AnnData
 
 from scident._arguments import listing, require_rate
 from scident._effects import Engine, composition_share
-from scident._keys import BOTH, CANNOT_TELL, CONTROL_GUIDE, HIT, MIX, NO_EFFECT, OK, ONLY_MIX, WITHIN_KINDS
+from scident._keys import BOTH, CANNOT_TELL, CONTROL_GUIDE, HIT, MIX, NO_EFFECT, OK, ONLY_MIX, WITHIN_TYPES
 from scident._screen import Layout
 from scident._selection import Cells
 from scident._stats._fdr import qvalues
@@ -144,10 +144,10 @@ def _with_mix(engine: Engine, table: pd.DataFrame, fdr: float) -> pd.DataFrame:
         CANNOT_TELL: is_mixed & table["qvalue_within"].isna(),
         BOTH: is_mixed & (table["qvalue_within"] <= fdr),
         ONLY_MIX: is_mixed,
-        WITHIN_KINDS: is_hit,
+        WITHIN_TYPES: is_hit,
     }
     change = np.array([*changes, None])[np.select(list(changes.values()), range(len(changes)), -1)]
-    share = pd.Series(change, table.index).map({ONLY_MIX: 1.0, WITHIN_KINDS: 0.0}).astype(float)
+    share = pd.Series(change, table.index).map({ONLY_MIX: 1.0, WITHIN_TYPES: 0.0}).astype(float)
     share[change == BOTH] = [composition_share(engine, target) for target in table.index[change == BOTH]]
     table = table.assign(status=table["status"].mask(is_mixed & ~is_hit, MIX))
     table.insert(table.columns.get_loc("mix_qvalue"), "change", change)

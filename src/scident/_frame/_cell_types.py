@@ -1,11 +1,11 @@
-"""Kinds of cell, such as T cells and monocytes, for groups that hold them in different shares."""
+"""Cell types, such as T cells and monocytes, for groups that hold them in different shares."""
 
 from __future__ import annotations
 
 import numpy as np
 from scipy import sparse, stats
 
-from scident._screen import CONVERTED_RATIO, CellTable, States, Stream, one_hot
+from scident._screen import CONVERTED_RATIO, CellTable, Clusters, Stream, one_hot
 
 _SAMPLE_CELLS = 3000
 # Shares are left alone unless one differs by this factor, by this much, and at this level.
@@ -16,8 +16,8 @@ _LEVEL = 1e-4
 _MAX_THINNING = 3
 
 
-class Kinds:
-    """Sets of controls that clear gaps part. Any other cell is of the kind that it is nearest to.
+class CellTypes:
+    """Clusters of controls that a dip in density separates. Any other cell is of the type that it is nearest to.
 
     Parameters
     ----------
@@ -27,7 +27,7 @@ class Kinds:
     Attributes
     ----------
     differ
-        Whether the perturbed cells hold the kinds in quite other shares than the controls do.
+        Whether the perturbed cells hold the types in quite other shares than the controls do.
     """
 
     def __init__(self, cells: CellTable, rows: np.ndarray):
@@ -35,13 +35,15 @@ class Kinds:
         self.differ = False
         controls, perturbed = (group[:_SAMPLE_CELLS] for group in cells.groups(rows))
         n_cells = min(len(controls), len(perturbed))
-        if cells.moments is not None or not States.can_fit(n_cells, cells.n_genes):
+        if cells.moments is not None or not Clusters.can_fit(n_cells, cells.n_genes):
             return
         sample = Stream(cells, controls).take(np.ones(len(controls), bool))
-        self._states = States(sample, _one_batch(len(controls)))
+        self._clusters = Clusters(sample, _one_batch(len(controls)))
 
         groups = self._nearest(controls), self._nearest(perturbed)
-        counts = np.array([np.bincount(group, minlength=self._states.kind.max() + 1) for group in groups])
+        counts = np.array(
+            [np.bincount(group, minlength=self._clusters.cell_type.max() + 1) for group in groups]
+        )
         shares = counts / counts.sum(axis=1, keepdims=True)
         ratio = shares[1] / np.maximum(shares[0], 1e-9)
         unlike = np.maximum(ratio, 1 / (ratio + 1e-9)) > _TOLERATED_FACTOR
@@ -53,21 +55,21 @@ class Kinds:
         self._kept = ratio / min(ratio[shares[1] > _TOLERATED_GAP].max(), _MAX_THINNING)
 
     def _nearest(self, rows: np.ndarray) -> np.ndarray:
-        states = self._states
+        clusters = self._clusters
         scores = Stream(self._cells, rows).map(
-            lambda part, block: states.project(block[:, states.columns], _one_batch(len(part)))
+            lambda part, block: clusters.project(block[:, clusters.columns], _one_batch(len(part)))
         )
-        return states.kind[states.nearest(scores)[0]]
+        return clusters.cell_type[clusters.nearest(scores)[0]]
 
     def codes(self, rows: np.ndarray) -> np.ndarray:
-        """Return a number for every cell of the table. It tells these rows' kinds, if the shares differ."""
+        """Return a number for every cell of the table. It tells these rows' types, if the shares differ."""
         codes = np.zeros(len(self._cells.size), int)
         if self.differ:
             codes[rows] = self._nearest(rows)
         return codes
 
     def surplus(self, rows: np.ndarray) -> np.ndarray:
-        """Return the controls among shuffled rows without which both groups have one mix of kinds."""
+        """Return the controls among shuffled rows without which both groups have one mix of types."""
         if not self.differ:
             return rows[:0]
         controls = self._cells.groups(rows)[0]

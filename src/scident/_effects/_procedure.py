@@ -1,4 +1,4 @@
-"""The test of one group of cells in every gene, and in all genes together. :meth:`Test.run` lists its steps."""
+"""The test of one group of cells in every gene, and in all genes together. :meth:`Procedure.run` lists its steps."""
 
 from __future__ import annotations
 
@@ -112,7 +112,7 @@ class _Between(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Test:
+class Procedure:
     """The one test that every analysis is made of.
 
     Attributes
@@ -129,7 +129,7 @@ class Test:
     guides: GuideNoise | None = None
     priors: Mapping[bool, np.ndarray] = field(default_factory=dict)
 
-    def with_priors(self, groups: Sequence[Group]) -> Test:
+    def with_priors(self, groups: Sequence[Group]) -> Procedure:
         """Fit the priors that these groups need. Donors differ far more than their responses do."""
         priors = dict(self.priors)
         for paired in {True, False} - priors.keys():

@@ -1,4 +1,4 @@
-"""The states that control cells are in, and the kinds of cell, such as T cells and monocytes, among them."""
+"""Clusters of control cells, and the cell types, such as T cells and monocytes, that they form."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from sklearn.utils.extmath import randomized_svd
 
 from ._indicators import dense, membership
 
-# Cells of a kind that a target has this many times as often as the controls may be cells that responded.
+# Cells of a type that a target has this many times as often as the controls may be cells that responded.
 CONVERTED_RATIO = 4
 _MIN_CELLS = 200
 _MIN_GENES = 20
@@ -23,11 +23,11 @@ _GENES = 1000
 _GENES_PER_BIN = 200
 _VARIANCE_FLOOR = 0.1
 _AXES = 15
-_STATES = 20
-_CELLS_PER_STATE = 50
+_CLUSTERS = 20
+_CELLS_PER_CLUSTER = 50
 # Two sets of cells are apart if the density between them is under this share of that at either centre.
 _VALLEY = 0.6
-# A state links others if it has this share of the mean state's cells.
+# A cluster links others if it has this share of the mean cluster's cells.
 _LINK_SHARE = 0.6
 _WINDOW = 0.17
 # A line that is fitted to few cells finds a gap that is not there, so it is held near that between centres.
@@ -38,11 +38,11 @@ _PRIOR_CELLS = 10
 _FOLLOWING_STEPS = 12
 
 
-class States:
+class Clusters:
     """Clusters of control cells in their leading principal components.
 
-    The states tile the controls finely, whether or not they form groups. States that no gap parts are of one
-    kind.
+    The clusters tile the controls finely, whether or not they form groups. Clusters with no dip in density
+    between them are of one cell type.
 
     Parameters
     ----------
@@ -54,9 +54,9 @@ class States:
     Attributes
     ----------
     sampled
-        Each sampled cell's state.
-    kind
-        Each state's kind. The largest kind is the first.
+        Each sampled cell's cluster.
+    cell_type
+        Each cluster's type. The largest type is the first.
     """
 
     def __init__(self, sample: sparse.csr_matrix, batches: sparse.csr_matrix):
@@ -71,12 +71,12 @@ class States:
         self._axes = np.ascontiguousarray(axes, np.float32)
         self._origins = origins @ axes
         scores = (values @ axes).astype(float)
-        n_states = min(_STATES, len(scores) // _CELLS_PER_STATE, len(np.unique(scores, axis=0)))
-        clusters = KMeans(n_states, n_init=1, random_state=0).fit(scores)
-        self._centres = clusters.cluster_centers_
-        self.sampled = clusters.labels_
+        n_clusters = min(_CLUSTERS, len(scores) // _CELLS_PER_CLUSTER, len(np.unique(scores, axis=0)))
+        means = KMeans(n_clusters, n_init=1, random_state=0).fit(scores)
+        self._centres = means.cluster_centers_
+        self.sampled = means.labels_
         chain = _chains(scores, self.sampled)
-        self.kind = _join(scores, chain[self.sampled])[chain]
+        self.cell_type = _join(scores, chain[self.sampled])[chain]
 
     @staticmethod
     def can_fit(n_cells: int, n_genes: int) -> bool:
@@ -88,29 +88,29 @@ class States:
         return values @ self._axes - batches @ self._origins
 
     def nearest(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return each cell's nearest state, and its squared distance from that state's centre."""
-        state, distance = pairwise_distances_argmin_min(scores, self._centres)
-        return state, distance**2
+        """Return each cell's nearest cluster, and its squared distance from that cluster's centre."""
+        cluster, distance = pairwise_distances_argmin_min(scores, self._centres)
+        return cluster, distance**2
 
     def follow(self, scores: np.ndarray, group: np.ndarray) -> np.ndarray:
-        """Return each cell's kind. In each group but -1, a response may have moved every kind its own way."""
-        kind = self.kind[self.nearest(scores)[0]]
+        """Return each cell's type. In each group but -1, a response may have moved every type its own way."""
+        cell_type = self.cell_type[self.nearest(scores)[0]]
         for cells in pd.Series(group).groupby(group).indices.values():
             if group[cells[0]] >= 0:
-                kind[cells] = self._follow(scores[cells])
-        return kind
+                cell_type[cells] = self._follow(scores[cells])
+        return cell_type
 
     def _follow(self, scores: np.ndarray) -> np.ndarray:
-        """Move each kind's centres to its cells, and assign the cells again, as k-means does."""
-        offsets = np.zeros((self.kind.max() + 1, scores.shape[1]))
+        """Move each type's centres to its cells, and assign the cells again, as k-means does."""
+        offsets = np.zeros((self.cell_type.max() + 1, scores.shape[1]))
         for step in range(_FOLLOWING_STEPS):
-            state = cdist(scores, self._centres + offsets[self.kind], "sqeuclidean").argmin(axis=1)
-            residuals = scores - self._centres[state]
-            member = membership(self.kind[state], len(offsets))
-            # The kinds first move together, so that none is left behind without cells.
+            cluster = cdist(scores, self._centres + offsets[self.cell_type], "sqeuclidean").argmin(axis=1)
+            residuals = scores - self._centres[cluster]
+            member = membership(self.cell_type[cluster], len(offsets))
+            # The types first move together, so that none is left behind without cells.
             own = (step >= _FOLLOWING_STEPS // 3) / (member.getnnz(axis=1) + _PRIOR_CELLS)
             offsets = residuals.mean(axis=0) + own[:, None] * (member @ (residuals - residuals.mean(axis=0)))
-        return self.kind[state]
+        return self.cell_type[cluster]
 
 
 def _leading_axes(values: np.ndarray) -> np.ndarray:
@@ -143,23 +143,23 @@ def _bridge(first: np.ndarray, second: np.ndarray) -> float:
     return float((lowest + 2 * np.sqrt(lowest + 1)) / max(ends, 1))
 
 
-def _chains(scores: np.ndarray, state: np.ndarray) -> np.ndarray:
-    """Number the chains of bridged states. A curve, such as the cell cycle, shows gaps to a straight line."""
-    cells = [scores[state == k] for k in range(state.max() + 1)]
+def _chains(scores: np.ndarray, cluster: np.ndarray) -> np.ndarray:
+    """Number the chains of bridged clusters. A curve, such as the cell cycle, shows gaps to a straight line."""
+    cells = [scores[cluster == k] for k in range(cluster.max() + 1)]
     bridged = np.zeros((len(cells), len(cells)), bool)
-    # A small state may be the doublets between two kinds.
-    large = [k for k, own in enumerate(cells) if len(own) >= _LINK_SHARE * len(state) / len(cells)]
+    # A small cluster may be the doublets between two types.
+    large = [k for k, own in enumerate(cells) if len(own) >= _LINK_SHARE * len(cluster) / len(cells)]
     for a, b in combinations(large, 2):
         bridged[a, b] = _bridge(cells[a], cells[b]) >= _VALLEY
     return connected_components(bridged, directed=False)[1]
 
 
-def _join(scores: np.ndarray, state: np.ndarray) -> np.ndarray:
-    """Join states, the best bridged first, until gaps part all that are left."""
-    members = {k: [k] for k in np.unique(state)}
+def _join(scores: np.ndarray, cluster: np.ndarray) -> np.ndarray:
+    """Join clusters, the best bridged first, until a dip in density separates all that are left."""
+    members = {k: [k] for k in np.unique(cluster)}
     bridges: dict[tuple[int, int], float] = {}
     while len(members) > 1:
-        cells = {k: scores[np.isin(state, own)] for k, own in members.items()}
+        cells = {k: scores[np.isin(cluster, own)] for k, own in members.items()}
         for a, b in combinations(members, 2):
             if (a, b) not in bridges:
                 bridges[a, b] = _bridge(cells[a], cells[b])
@@ -168,7 +168,7 @@ def _join(scores: np.ndarray, state: np.ndarray) -> np.ndarray:
             break
         members[a] += members.pop(b)
         bridges = {pair: value for pair, value in bridges.items() if a not in pair and b not in pair}
-    kind = np.zeros(state.max() + 1, int)
-    for rank, own in enumerate(sorted(members.values(), key=lambda own: -np.isin(state, own).sum())):
-        kind[own] = rank
-    return kind
+    cell_type = np.zeros(cluster.max() + 1, int)
+    for rank, own in enumerate(sorted(members.values(), key=lambda own: -np.isin(cluster, own).sum())):
+        cell_type[own] = rank
+    return cell_type
