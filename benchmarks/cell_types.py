@@ -1,16 +1,14 @@
-"""Effects by cell type beside PyDESeq2, changes of mix, and the power that the background gives.
+"""Effects by cell type beside DESeq2, and changes of composition.
 
-Usage: python benchmarks/cell_types.py [SECTION ...]. ``SCIDENT_PEER_PYTHON`` is as in gene_tests.py.
+Usage: python benchmarks/cell_types.py [SECTION ...]. R needs DESeq2.
 """
 
 import sys
 import time
-from unittest import mock
 
 import numpy as np
 import pandas as pd
 import planted
-import screens
 import store
 from gene_tests import FDR, peer
 from planted import Experiment, design
@@ -37,10 +35,10 @@ def kang():
             path.unlink()
         cells = Experiment(planted.blood(True, name), layout)
         start = time.perf_counter()
-        theirs = peer("PyDESeq2", f"kang-{name}", cells).query("qvalue <= @FDR")
+        theirs = peer("DESeq2", f"kang-{name}", cells).query("qvalue <= @FDR")
         rows[name] = {
             "scident": len(ours),
-            "PyDESeq2": len(theirs),
+            "DESeq2": len(theirs),
             "both": theirs["gene"].isin(ours["gene"]).sum(),
             "peer's seconds": time.perf_counter() - start,
         }
@@ -121,55 +119,16 @@ def mix(n_seeds=5):
     for treated, seed in [(False, seed) for seed in range(n_seeds)] + [(True, 0)]:
         adata = more_monocytes(np.random.default_rng(seed), treated)
         for annotation in None, "cell_type":
-            hits, genes = both_tables(adata, design(categorical_covariate_keys=annotation))
+            hits, genes = both_tables(adata, design(cell_type_key=annotation))
             found = hits.loc["T", ["status", "change", "mix_share"]]
-            n_genes = (genes["qvalue"] <= FDR).sum()
-            rows.append({"treated": treated, "annotation": annotation, **found, "genes": n_genes})
+            n_genes = (genes.filter(["qvalue", "qvalue_within"]) <= FDR).sum()
+            rows.append({"treated": treated, "annotation": annotation, **found, **n_genes})
     print(pd.DataFrame(rows))
-
-
-def few_treated(rng):
-    adata = planted.blood(treated=True)
-    is_control = (adata.obs["perturbation"] == "control").to_numpy()
-    adata = adata[
-        np.r_[np.flatnonzero(is_control), rng.choice(np.flatnonzero(~is_control), 200, False)]
-    ].copy()
-    adata.obs["perturbation"] = ["control"] * is_control.sum() + [f"set {k % 5}" for k in range(200)]
-    return adata
-
-
-def background(n_seeds=5):
-    """Calls of the default test, and of the same with neither the background nor kinds of cell."""
-    papalexi = design(size_factor_key="total_counts", batch_key="replicate", guide_key="guide")
-    cases = [("spike-in", screens.spike_in(seed, log2_fold_change=0.6), design()) for seed in range(n_seeds)]
-    cases += [
-        ("Kang, five sets of 40 cells", few_treated(np.random.default_rng(0)), design()),
-        ("Kang, donors paired", planted.blood(treated=True), design(replicate_key="donor")),
-        ("Papalexi", screens.papalexi(), papalexi),
-    ]
-    rows = []
-    for name, adata, layout in cases:
-        default = tl.genes(adata, layout, key_added=None)
-        with (
-            mock.patch("scident._effects._background._MIN_CELLS", np.inf),
-            mock.patch("scident._screen._states._MIN_CELLS", np.inf),
-        ):
-            plain = tl.genes(adata, layout, key_added=None)
-        for test, genes in ("plain", plain), ("default", default):
-            calls = genes[genes["qvalue"] <= FDR]
-            rows.append({"data": name, "test": test, "calls": len(calls)})
-            if name == "spike-in":
-                programme = calls["perturbation"].str[1].astype(int) - 1
-                truth = adata.varm["true_log2_fold_change"][
-                    adata.var_names.get_indexer(calls["gene"]), programme
-                ]
-                rows[-1] |= {"true": (truth != 0).sum(), "false": (truth == 0).sum()}
-    print(pd.DataFrame(rows).groupby(["data", "test"], sort=False).mean())
 
 
 if __name__ == "__main__":
     pd.set_option("display.width", 200, "display.max_columns", None, "display.precision", 3)
-    for section in [kang, differs, cell_lines, mix, background]:
+    for section in [kang, differs, cell_lines, mix]:
         if section.__name__ in sys.argv[1:] or not sys.argv[1:]:
             print(f"\n{section.__doc__}", flush=True)
             section()

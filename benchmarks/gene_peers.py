@@ -1,6 +1,6 @@
-"""The peers of the gene test. It runs in their own environment, with pysceptre and PyDESeq2 installed.
+"""pysceptre, which runs in an environment of its own.
 
-Usage: python benchmarks/gene_peers.py METHOD CELLS.h5ad RESULT.csv. The design is in the cells' ``uns``.
+Usage: python benchmarks/gene_peers.py CELLS.h5ad RESULT.csv. The design is in the cells' ``uns``.
 """
 
 import json
@@ -9,37 +9,6 @@ import sys
 import anndata
 import numpy as np
 import pandas as pd
-
-
-def deseq2(adata, design):
-    """Sum by sample and label. Samples are paired where they hold both, and lanes are a factor otherwise."""
-    from pydeseq2.dds import DeseqDataSet
-    from pydeseq2.ds import DeseqStats
-
-    obs = adata.obs.astype({"perturbation": str, "sample": str})
-    paired = obs.groupby("sample")["perturbation"].nunique().min() > 1
-    obs["block"] = obs["sample"] if paired else obs.get(design["batch_key"], "all")
-    groups = obs.groupby(["sample", "perturbation"])
-    samples = groups[["block"]].first().reset_index().astype(str).rename(index=str)
-    counts = [np.ravel(adata.X[groups.indices[key]].sum(axis=0)) for key in groups.size().index]
-    data = DeseqDataSet(
-        counts=pd.DataFrame(np.array(counts, int), samples.index, adata.var_names),
-        metadata=samples,
-        design="~block + perturbation" if samples["block"].nunique() > 1 else "~perturbation",
-        n_cpus=1,
-        quiet=True,
-    )
-    data.deseq2()
-    for label in sorted(set(samples["perturbation"]) - {"control"}):
-        test = DeseqStats(data, contrast=["perturbation", label, "control"], n_cpus=1, quiet=True)
-        test.summary()
-        columns = {"log2FoldChange": "log2_fold_change", "lfcSE": "standard_error", "padj": "qvalue"}
-        yield (
-            test.results_df.rename(columns=columns)
-            .rename_axis("gene")
-            .reset_index()
-            .assign(perturbation=label)
-        )
 
 
 def sceptre(adata, design):
@@ -74,11 +43,10 @@ def sceptre(adata, design):
         seed=0,
     )
     columns = {"response_id": "gene", "grna_target": "perturbation", "p_value": "pvalue"}
-    yield result.rename(columns=columns).assign(log2_fold_change=np.log2(result["fold_change"]))
+    return result.rename(columns=columns).assign(log2_fold_change=np.log2(result["fold_change"]))
 
 
 if __name__ == "__main__":
-    method, source, target = sys.argv[1:]
+    source, target = sys.argv[1:]
     adata = anndata.read_h5ad(source)
-    tables = {"PyDESeq2": deseq2, "pysceptre": sceptre}[method](adata, json.loads(adata.uns["design"]))
-    pd.concat(tables).to_csv(target, index=False)
+    sceptre(adata, json.loads(adata.uns["design"])).to_csv(target, index=False)

@@ -1,7 +1,7 @@
-"""Power and false calls of the gene test and the hit test, beside pysceptre, PyDESeq2 and Wilcoxon's test.
+"""Power and false calls of the gene test and the hit test, beside pysceptre, DESeq2, edgeR and Wilcoxon's test.
 
 Usage: python benchmarks/gene_tests.py [SECTION ...]. ``SCIDENT_PEER_PYTHON`` names the Python of an
-environment with pysceptre and pydeseq2. Their results are kept, and scident's are computed afresh.
+environment with pysceptre, and R needs DESeq2 and edgeR. Their results are kept; scident's are computed afresh.
 """
 
 import json
@@ -27,10 +27,6 @@ FDR = 0.05
 KEYS = ["perturbation", "gene"]
 
 
-def within_targets(table):
-    return table.groupby("perturbation", observed=True)["pvalue"].transform(stats.false_discovery_control)
-
-
 def ours(experiment):
     """Return the gene table, and the engine that made it, so that further tests need no second pass."""
     engine = tl.prepare(experiment.adata, experiment.design)
@@ -54,33 +50,50 @@ def wilcoxon(adata):
             yield pd.DataFrame({"perturbation": label, "gene": adata.var_names[genes], **columns})
 
 
+def run_in_r(method, adata, batch_key, folder, path):
+    """Sum by sample and label. Samples are paired where they hold both, and lanes are a factor otherwise."""
+    obs = adata.obs.astype({"perturbation": str, "sample": str})
+    paired = obs.groupby("sample")["perturbation"].nunique().min() > 1
+    obs["block"] = obs["sample"] if paired else obs.get(batch_key, "all")
+    groups = obs.groupby(["sample", "perturbation"])
+    counts = [np.ravel(adata.X[groups.indices[key]].sum(axis=0)) for key in groups.size().index]
+    pd.DataFrame(np.array(counts, int).T, adata.var_names).to_csv(folder / "counts.csv")
+    groups[["block"]].first().to_csv(folder / "samples.csv")
+    script = Path(__file__).with_name("gene_peers.R")
+    subprocess.run(["Rscript", script, method, folder, path], check=True, stderr=subprocess.DEVNULL)
+
+
 def peer(method, name, experiment):
-    """Return a peer's table for the genes that are detected in 10 cells."""
+    """Return a peer's table for the genes that are detected in 10 cells, with an FDR over the screen."""
     path = store.RESULTS / "genes" / f"{name}-{method}.csv.gz"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         expressed = experiment.adata[:, experiment.adata.X.getnnz(axis=0) >= 10]
         uns = {"design": json.dumps(experiment.design.to_dict())}
         cells = anndata.AnnData(expressed.X.copy(), expressed.obs.copy(), expressed.var[[]], uns=uns)
-        if method == "Wilcoxon":
-            pd.concat(wilcoxon(cells)).to_csv(path, index=False)
-        else:
-            with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder:
+            if method == "Wilcoxon":
+                pd.concat(wilcoxon(cells)).to_csv(path, index=False)
+            elif method == "pysceptre":
                 cells.write_h5ad(source := Path(folder) / "cells.h5ad")
                 script = Path(__file__).with_name("gene_peers.py")
-                command = [os.environ["SCIDENT_PEER_PYTHON"], "-W", "ignore", script, method, source, path]
-                subprocess.run(command, check=True)
+                python = os.environ["SCIDENT_PEER_PYTHON"]
+                subprocess.run([python, "-W", "ignore", script, source, path], check=True)
+            else:
+                run_in_r(method, cells, experiment.design.batch_key, Path(folder), path)
     table = pd.read_csv(path, dtype=dict.fromkeys(KEYS, str)).dropna(subset="pvalue")
-    return table if "qvalue" in table else table.assign(qvalue=within_targets(table))
+    kept = table["pvalue"][table["filtered_in"]] if "filtered_in" in table else table["pvalue"]
+    return table.assign(qvalue=pd.Series(stats.false_discovery_control(kept), kept.index))
 
 
 def scores(table, truth, hits=None):
-    """Count true and false calls. A peer's p-value for a target is its smallest q-value."""
+    """Count true and false calls. A peer's p-value for a target is Simes' over its genes."""
     real = truth.to_numpy()[
         truth.index.get_indexer(table["perturbation"]), truth.columns.get_indexer(table["gene"])
     ]
     called = table["qvalue"] <= FDR
-    pvalues = table.groupby("perturbation")["qvalue"].min().fillna(1) if hits is None else hits["pvalue"]
+    by_target = table.groupby("perturbation")["pvalue"]
+    pvalues = by_target.agg(lambda p: stats.false_discovery_control(p).min()) if hits is None else hits["pvalue"]
     pvalues = pvalues.dropna()  # a target that could not be tested
     return {
         "true genes": (called & (real != 0)).sum(),
@@ -107,27 +120,28 @@ def run(name, make, n_seeds, peers, n_peer_seeds=3):
 
 
 CELLS = ["pysceptre", "Wilcoxon"]
-ALL = ["pysceptre", "PyDESeq2", "Wilcoxon"]
+SAMPLES = ["DESeq2", "edgeR"]
+ALL = ["pysceptre", *SAMPLES, "Wilcoxon"]
 
 
 def power():
-    """Planted effects. PyDESeq2 sums by replicate or donor. pysceptre is too slow for all Kang's genes."""
+    """Planted effects. DESeq2 and edgeR sum by replicate or donor. pysceptre is too slow for Kang."""
     cases = {
-        "three abundant genes rise four-fold (9)": (planted.abundant_genes, 3, ["PyDESeq2", "Wilcoxon"], 1),
-        "40 steady genes fall by 30%, 16 targets (640)": (planted.steady_genes, 3, ["Wilcoxon"], 1),
-        "one gene falls by 80%, 15 targets (15)": (planted.one_gene, 3, ["Wilcoxon"], 1),
+        "three abundant genes rise four-fold (9)": (planted.abundant_genes, 3, SAMPLES, 1),
+        "40 steady genes fall by 30%, 16 targets (640)": (planted.steady_genes, 3, SAMPLES, 1),
+        "one gene falls by 80%, 15 targets (15)": (planted.one_gene, 3, SAMPLES, 1),
         "guides of efficacy 1, 0.7 and 0, 10 targets (30)": (planted.uneven_guides, 10, ALL, 10),
         "three guides a cell, 20 of 50 targets (60)": (planted.three_guides_a_cell, 10, CELLS, 3),
         "three paired donors (100)": (
             partial(planted.paired_donors, n_donors=3),
             5,
-            ["PyDESeq2", "Wilcoxon"],
+            SAMPLES,
             5,
         ),
         "five paired donors (100)": (
             partial(planted.paired_donors, n_donors=5),
             5,
-            ["PyDESeq2", "Wilcoxon"],
+            SAMPLES,
             5,
         ),
     }
@@ -147,15 +161,15 @@ def power():
 def nulls():
     """Designs in which nothing happened."""
     cases = {
-        "donors, 4 v 4": (partial(planted.donors_in_arms, n_each=4), 40, ["PyDESeq2"], 4),
-        "donors, 2 v 2": (partial(planted.donors_in_arms, n_each=2), 60, ["PyDESeq2"], 4),
+        "donors, 4 v 4": (partial(planted.donors_in_arms, n_each=4), 40, SAMPLES, 4),
+        "donors, 2 v 2": (partial(planted.donors_in_arms, n_each=2), 60, SAMPLES, 4),
         "donors, one of each in a lane": (
             partial(planted.donors_in_arms, n_each=4, lanes=True),
             40,
-            ["PyDESeq2"],
+            SAMPLES,
             4,
         ),
-        "paired donors, half swapped": (planted.half_swapped, 25, ["PyDESeq2"], 4),
+        "paired donors, half swapped": (planted.half_swapped, 25, SAMPLES, 4),
         "half depth, Kang": (partial(planted.half_depth, cells=planted.blood), 8, ["Wilcoxon"], 1),
         "half depth, Papalexi": (partial(planted.half_depth, cells=planted.inert), 30, ALL, 3),
         "tied to a covariate": (planted.tied_to_a_covariate, 40, CELLS, 3),
@@ -210,7 +224,7 @@ def kang():
             continue
         experiment = Experiment(planted.blood(True, cell_type), design(replicate_key="donor"))
         own = tl.genes(*experiment[:2], key_added=None).astype({"gene": str}).set_index("gene")
-        theirs = peer("PyDESeq2", f"kang-{cell_type}", experiment).set_index("gene")
+        theirs = peer("DESeq2", f"kang-{cell_type}", experiment).set_index("gene")
         signs = pd.DataFrame(
             {
                 name: np.sign(t["log2_fold_change"]) * (t["qvalue"] <= FDR)
@@ -218,12 +232,14 @@ def kang():
             }
         )
         called = theirs.index[theirs["qvalue"] <= FDR]
+        counted = experiment.adata.var_names[np.ravel(experiment.adata.X.mean(axis=0)) > 0.1]
+        difference = (own["log2_fold_change"] - theirs["log2_fold_change"])[counted]
         rows[cell_type] = {
             "scident, up / down": f"{(signs['a'] > 0).sum()} / {(signs['a'] < 0).sum()}",
-            "PyDESeq2": f"{(signs['b'] > 0).sum()} / {(signs['b'] < 0).sum()}",
+            "DESeq2": f"{(signs['b'] > 0).sum()} / {(signs['b'] < 0).sum()}",
             "its calls found": f"{(signs['a'] == signs['b'])[called].mean():.0%}",
             "with the other sign": (own["log2_fold_change"] * theirs["log2_fold_change"] < 0)[called].sum(),
-            "median log2 fold change": f"{own['log2_fold_change'].median():.2f}",
+            "log2 fold change less DESeq2's": f"{difference.median():.3f}",
         }
     store.report("kang-deseq2", pd.DataFrame(rows).T.rename_axis("Kang"))
 
@@ -235,29 +251,42 @@ def over_pairs(table, pairs):
 
 
 def calibration(adata, engine):
-    check = tl.self_check(adata, engine)
+    check = tl.self_check(adata, engine).query("kind == 'control guide'")
     share = check["share_under_0.05"].mean()
     return f"{(check['pvalue'] < 0.05).sum()} of {len(check)}, and {share:.1%} of their gene tests"
+
+
+def sceptre_calls():
+    """Return the calls of R sceptre's stored results on Papalexi, for the genes that the file has."""
+    stored = pd.read_csv(planted.DATA / "peers" / "sceptre_papalexi_discovery.csv.gz")
+    stored = stored.rename(columns={"grna_group": "perturbation", "response_id": "gene", "p_value": "pvalue"})
+    stored = stored.dropna(subset="pvalue")
+    calls = over_pairs(stored, pd.MultiIndex.from_frame(stored[KEYS]))
+    return calls[stored["gene"].isin(planted.read("papalexi2021_guides").var_names).to_numpy()]
+
+
+def with_sceptres_covariates():
+    """Return Papalexi's screen, adjusted as sceptre is: for depth, genes detected and mitochondrial share."""
+    adata = planted.read("papalexi2021_guides").copy()
+    adata.obs[["depth", "detected"]] = np.log(adata.obs[["total_counts", "n_genes_total"]].astype(float))
+    keywords = {"batch_key": "replicate", "guide_key": "guide", "size_factor_key": "total_counts"}
+    return Experiment(adata, design(continuous_covariate_keys=["depth", "detected", "frac_mito"], **keywords))
 
 
 def screens():
     """Papalexi against R sceptre's stored results, the TAP-seq screen, and Gasperini's listed pairs."""
     rows = {}
-    stored = pd.read_csv(planted.DATA / "peers" / "sceptre_papalexi_discovery.csv.gz").dropna(
-        subset="p_value"
-    )
-    stored = stored.rename(columns={"grna_group": "perturbation", "response_id": "gene", "p_value": "pvalue"})
-    pairs = pd.MultiIndex.from_frame(stored[KEYS])
-    theirs = over_pairs(stored, pairs)
+    theirs = sceptre_calls()
+    pairs = theirs.index
     plain = design(batch_key="replicate", guide_key="guide")
-    for name, own in {
-        "Papalexi": plain,
-        "with the whole depth": replace(plain, size_factor_key="total_counts"),
+    for name, experiment in {
+        "Papalexi": Experiment(planted.read("papalexi2021_guides"), plain),
+        "with sceptre's covariates": with_sceptres_covariates(),
     }.items():
-        genes, engine = ours(Experiment(planted.read("papalexi2021_guides"), own))
+        genes, engine = ours(experiment)
         called = over_pairs(genes, pairs)
         found = f"{called.sum()} calls, with {(called & theirs).sum()} of R sceptre's {theirs.sum()}"
-        rows[name] = found, calibration(planted.read("papalexi2021_guides"), engine)
+        rows[name] = found, calibration(experiment.adata, engine)
     experiment = Experiment(
         planted.read("papalexi2021_guides"), replace(plain, size_factor_key="total_counts")
     )

@@ -82,7 +82,7 @@ def test_one_kinds_growth_is_not_the_fall_of_the_others():
 
 def test_a_kind_that_vanishes_is_found_beside_one_that_grows():
     tests = from_counts([[[3500, 2500, 2000, 1200, 800]], [[3 * 350, 250, 200, 120, 0]]])
-    assert tests.steady[0].tolist() == [False, True, True, True, False]
+    assert tests.unchanged[0].tolist() == [False, True, True, True, False]
     assert tests.change[0, 4] < -4
     assert tests.pvalue[0, 4] < 1e-10
 

@@ -217,7 +217,7 @@ def test_the_axes_of_many_targets_are_those_of_a_full_decomposition():
         size=(3, 300)
     )
     values, vectors = np.linalg.eigh(sums @ sums.T - 300 * np.eye(700))
-    found, patterns = leading(Contrasts(sums.astype(np.float32), np.full(700, 300.0)), 10, 1.1 * values[-4])
+    found, patterns = leading(Contrasts(sums.astype(np.float32), np.full(700, 300.0)), 10)
     np.testing.assert_allclose(found[:3], values[:-4:-1], rtol=1e-4)
     np.testing.assert_allclose(np.abs(patterns[:, :3].T @ vectors[:, :-4:-1]), np.eye(3), atol=0.01)
 

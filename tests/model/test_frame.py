@@ -159,7 +159,7 @@ def test_whitening_matches_dense_algebra(seed):
     )
     centres = pd.DataFrame(dense).groupby(batch).mean().to_numpy()
     whiten, residuals = (
-        Whitening(sparse.csr_matrix(dense), one_hot(batch, 2), centres),
+        Whitening(sparse.csr_matrix(dense), one_hot(batch, 2), 8, False),
         dense - centres[batch],
     )
     white = whiten(residuals)
@@ -167,4 +167,4 @@ def test_whitening_matches_dense_algebra(seed):
     np.testing.assert_allclose(residuals @ whiten.weights(np.eye(8)), white, atol=1e-8)
     cells = CellTable(sparse.csr_matrix(dense), None, np.ones(300), *[None] * 4)
     stream = Stream(cells, np.arange(300), lambda cells, rows: cells.matrix[rows])
-    np.testing.assert_allclose(whiten.squared_norms(stream, centres, batch), (white**2).sum(axis=1))
+    np.testing.assert_allclose(whiten.squared_norms(stream, batch), (white**2).sum(axis=1))

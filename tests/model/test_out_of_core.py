@@ -158,7 +158,7 @@ def test_the_counts_are_never_all_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr("scident._rows._BLOCK_ENTRIES", 2**19)
     monkeypatch.setattr("scident._screen._cells.BUFFER_ENTRIES", 2**19)
     monkeypatch.setattr("scident._frame._summary._SAMPLE_CELLS", 400)
-    monkeypatch.setattr("scident._effects._space._SAMPLE_CELLS", 500)
+    monkeypatch.setattr("scident._effects._response._SAMPLE_CELLS", 500)
     monkeypatch.setattr("scident._effects._shifts._SAMPLE_CELLS", 500)
     for module in "_frame._cell_types", "_effects._cell_types":
         monkeypatch.setattr(f"scident.{module}._SAMPLE_CELLS", 500)

@@ -25,8 +25,7 @@ _RARE_SHARE = 0.1
 
 
 class Confounders(NamedTuple):
-    """Columns that explain expression among the controls, and are ``uneven`` over the labels or hold ``nested``
-    replicates."""
+    """Columns that explain expression in controls: ``uneven`` over labels, or with ``nested`` replicates."""
 
     uneven: list[str]
     nested: list[str]
@@ -59,9 +58,8 @@ def confounders(screen: Screen, obs: pd.DataFrame) -> Confounders:
 
 def _gram(screen: Screen, cells: np.ndarray) -> np.ndarray:
     sample = screen.expression(np.sort(screen.by_detection[:_GENES])).read(cells)
-    centre = np.asarray(sample.mean(axis=0))
-    whiten = Whitening(sample, membership(0 * cells, 1).T.tocsr(), centre, 3, to_edge=True)
-    values = whiten(dense(sample) - centre).astype(np.float32)
+    whiten = Whitening(sample)
+    values = whiten(dense(sample) - whiten.centres).astype(np.float32)
     return values @ values.T
 
 

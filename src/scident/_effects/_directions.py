@@ -5,13 +5,19 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+from scipy import linalg
 
+from scident._stats._distance import Spectrum
+
+# Shared axes are sought among so many groups at most.
+AXIS_GROUPS = 400
+_MAX_AXES = 20
+# An axis must clear the largest eigenvalue expected of noise by this factor.
+_EDGE = 1.1
 _DENSE_LABELS = 500
 # The iteration follows this many directions more than are asked for, through so many steps.
 _SPARE = 4
 _STEPS = (6, 40)
-# Directions that are not settled after so many steps are at the edge of the noise, where any will serve.
-_STEPS_WITH_FLOOR = 10
 _TOLERANCE = 2e-3
 
 
@@ -30,11 +36,8 @@ class Contrasts(NamedTuple):
     own: np.ndarray
 
 
-def leading(contrasts: Contrasts, k: int, floor: float = -np.inf) -> tuple[np.ndarray, np.ndarray]:
-    """Return the top eigenpairs of the labels' Gram matrix, counting only products of two different cells.
-
-    Those under the ``floor`` need not be exact.
-    """
+def leading(contrasts: Contrasts, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the top eigenpairs of the labels' Gram matrix, counting only products of two different cells."""
     sums, own = contrasts
     if len(sums) <= max(_DENSE_LABELS, 2 * _STEPS[0] * (k + _SPARE)):
         values, vectors = np.linalg.eigh(sums @ sums.T - np.diag(own))
@@ -42,8 +45,7 @@ def leading(contrasts: Contrasts, k: int, floor: float = -np.inf) -> tuple[np.nd
     # Block Lanczos reads the sums once for many directions (Golub and Underwood 1977).
     basis = images = np.zeros((0, len(sums)))
     block = np.random.default_rng(0).normal(size=(k + _SPARE, len(sums)))
-    most = _STEPS_WITH_FLOOR if np.isfinite(floor) else _STEPS[1]
-    for step in range(1, min(most, len(sums) // len(block)) + 1):
+    for step in range(1, min(_STEPS[1], len(sums) // len(block)) + 1):
         for _ in range(2):
             block = np.linalg.qr((block - block @ basis.T @ basis).T)[0].T
         basis = np.vstack([basis, block])
@@ -54,7 +56,7 @@ def leading(contrasts: Contrasts, k: int, floor: float = -np.inf) -> tuple[np.nd
             values = values[::-1][:k]
             rotation = rotation[:, ::-1][:, :k].T
             residuals = np.linalg.norm(rotation @ images - values[:, None] * (rotation @ basis), axis=1)
-            if ((residuals <= _TOLERANCE * np.abs(values)) | (values + residuals < floor)).all():
+            if (residuals <= _TOLERANCE * np.abs(values)).all():
                 break
     return values, (rotation @ basis).T
 
@@ -69,3 +71,11 @@ def read_out(sums: np.ndarray, patterns: np.ndarray) -> np.ndarray:
     strength = np.square(scores).sum(axis=0)
     noise = len(scores) + np.sqrt(2 * len(scores))
     return scores * np.clip(1 - noise / np.maximum(strength, 1e-12), 0.02, None)
+
+
+def shared_axes(sums: np.ndarray, cells: Spectrum) -> np.ndarray:
+    """Return, as orthonormal rows, the directions in which several groups moved, given ``Contrasts.sums``."""
+    edge = 2 * np.sqrt(len(sums) * cells.second) + len(sums) * cells.second / max(cells.first, 1e-30)
+    values, patterns = leading(Contrasts(sums, np.square(sums).sum(axis=1)), _MAX_AXES)
+    patterns = patterns[:, values > _EDGE * edge]
+    return linalg.orth(read_out(sums, patterns).T).T.astype(sums.dtype) if patterns.size else sums[:0]

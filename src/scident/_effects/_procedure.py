@@ -161,8 +161,11 @@ class Procedure:
 
         # A response changes the cells' totals, so the size factors are corrected once a gene has changed.
         cells, estimate, between = genes(0)
-        if shift := self._size_shift(cells, estimate, group.size):
+        shift, uncertainty = self._size_shift(cells, estimate, group.size)
+        if shift:
             cells, estimate, between = genes(shift)
+            score = estimate.score / np.sqrt(1 + uncertainty / implied_variance(*estimate[:3]))
+            estimate = Estimate(estimate.change, estimate.variance + uncertainty, score, two_sided(score))
 
         moved = _folds(sides, shift, group, others)
         found = []
@@ -256,10 +259,10 @@ class Procedure:
         found = with_unit(change, variance, change / np.sqrt(sampling), load / sampling, weights)
         return found, _Between(samples, regression, alpha)
 
-    def _size_shift(self, cells: Cellwise, estimate: Estimate, size: float) -> float:
+    def _size_shift(self, cells: Cellwise, estimate: Estimate, size: float) -> tuple[float, float]:
         weights = self.cells.screen.size_weights
         if weights is None or simes(estimate.pvalue) > _LEVEL:
-            return 0.0
+            return 0.0, 0.0
         n_counts = size * self.cells.model.mean * (cells.mean + cells.baseline) / 2
         return size_shift(estimate.change, estimate.variance, weights[self.cells.columns] * n_counts)
 

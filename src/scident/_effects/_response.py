@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice, starmap
 
 import numpy as np
 from scipy import sparse, special, stats
 
 from scident._screen import Matching, Reference, Screen, Stream, Whitening, combinations, membership
+from scident._stats._distance import Spectrum
+from scident._workers import each, runs
 
-from ._directions import read_out
-from ._space import Space
+from ._directions import AXIS_GROUPS, read_out, shared_axes
 
 _FOLDS = 5
 _MAX_CONTROLS = 4000
+_SAMPLE_CELLS = 30_000
+_GRAM_CELLS = 500
+_GROUPS_AT_ONCE = 64
 _ITERATIONS = 200
 _MIN_SIZE = 0.01
 
@@ -26,97 +28,86 @@ def held_out_scores(screen: Screen, group: np.ndarray, control: np.ndarray) -> t
     ``group`` is each cell's target among those to score, or -1. Returns each of these cells' score along its
     own target's direction, with NaN for other cells, and a sample of controls' scores along every direction.
     """
-    space = Space(screen.expression(screen.common), screen.stratum, control)
+    # The mean of log1p rises with depth, so depth is a covariate here.
+    covariates = np.c_[screen.covariates, np.log(np.maximum(screen.size, _MIN_SIZE))]
+    terms = screen.stratum, np.ones(len(group)), covariates, combinations(len(group), group, screen.stratum)
+    scorer = _Scorer.of(screen.expression(screen.common), Reference(control, *terms))
     n_groups = group.max() + 1
     # Dealing each label's cells out in turn gives every fold its share.
     fold = stats.rankdata(screen.target, "ordinal").astype(int) % _FOLDS
     scored = (group >= 0) & np.isin(screen.stratum, screen.stratum[control])
-    sampled = control & (np.cumsum(control) <= _MAX_CONTROLS)
-    controls = np.flatnonzero(sampled)
-    sample = space.values.take(sampled)
-    bases = list(islice(space.axes(screen.target, fold, _FOLDS), _FOLDS))
-    fitted = ((group >= 0) | control)[:, None] & (fold[:, None] != np.arange(_FOLDS))
-    outside = space.norms[:, None] - space.norms_along(bases, fitted)
-
-    # The mean of log1p rises with depth, so depth is a covariate here.
-    covariates = np.c_[screen.covariates, np.log(np.maximum(screen.size, _MIN_SIZE))]
-    terms = screen.stratum, np.ones(len(group)), covariates, combinations(len(group), group, screen.stratum)
-    whole = Reference(control, *terms)
-    slopes = sparse.csr_matrix(whole.slopes) @ space.values
-    n_controls = np.maximum(whole.by_stratum.getnnz(axis=1), 1)[:, None]
-    centres = space.centres(control) - whole.by_stratum @ covariates / n_controls @ slopes
-
+    controls = np.flatnonzero(control)[:_MAX_CONTROLS]
     own = np.full(len(group), np.nan)
     reference = np.zeros((len(controls), n_groups))
-    for k, basis in enumerate(bases):
-        held_out = fold == k
-        fitting = Reference(control & ~held_out, *terms)
-        matching = Matching.of(membership(np.where(held_out, -1, group), n_groups), fitting)
+    for held_out in fold == np.arange(_FOLDS)[:, None]:
+        fitted = membership(np.where(held_out, -1, group), n_groups)
+        member = membership(np.where(held_out & scored, group, -1), n_groups)
         some = held_out[controls]
-        scorer = _Scorer(
-            space.values,
-            space.whiten,
-            basis,
-            size=matching.size,
-            noise=matching.noise(outside[:, k]),
-            member=membership(np.where(held_out & scored, group, -1), n_groups),
-            controls=controls[some],
-            sample=sample[some],
-            stratum=screen.stratum,
-            covariates=covariates,
-            centres=centres,
-            slopes=slopes,
-        )
-        found = space.shifts(matching, np.vstack([fitting.by_stratum @ space.values, slopes]), scorer)
-        own[scorer.member.indices] = np.concatenate([scores for scores, _ in found])
-        reference[some] = np.hstack([scores for _, scores in found])
+        matching = Matching.of(fitted, Reference(control & ~held_out, *terms))
+        own[member.indices], reference[some] = scorer.fold(matching, member, controls[some])
     return own, reference
 
 
 @dataclass(frozen=True)
 class _Scorer:
-    """Scores one fold: the cells of ``member``, which is groups by cells, and the ``sample`` of controls."""
+    """Log expression, its whitening, and what the controls expect of a cell by its stratum and covariates."""
 
     values: Stream
     whiten: Whitening
-    basis: np.ndarray
-    size: np.ndarray
-    noise: np.ndarray
-    member: sparse.csr_matrix
-    controls: np.ndarray
-    sample: sparse.csr_matrix
-    stratum: np.ndarray
-    covariates: np.ndarray
+    spectrum: Spectrum
+    controls: Reference
     centres: np.ndarray
     slopes: np.ndarray
 
-    def __call__(self, run: slice, shift: Callable[..., np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        weights = self.whiten.weights(_directions(shift(run), self.size[run], self.noise[run], self.basis))
-        weights = np.ascontiguousarray(weights)
-        origins = self.centres @ weights
-        gradients = self.slopes @ weights
+    @classmethod
+    def of(cls, values: Stream, controls: Reference) -> _Scorer:
+        sample = values.take_as_read(np.arange(values.shape[0]) < _SAMPLE_CELLS)
+        strata = controls.strata[:_SAMPLE_CELLS]
+        whiten = Whitening(sample, strata)
+        some = sample[:_GRAM_CELLS].toarray() - strata[:_GRAM_CELLS] @ whiten.centres
+        slopes = sparse.csr_matrix(controls.slopes) @ values
+        sums = controls.by_stratum @ values - controls.by_stratum @ controls.covariates @ slopes
+        centres = sums / np.maximum(controls.by_stratum.getnnz(axis=1), 1)[:, None]
+        return cls(values, whiten, Spectrum.of(whiten(some)), controls, centres, slopes)
 
-        def scores(cells: np.ndarray, block: sparse.csr_matrix) -> np.ndarray:
-            return block @ weights - origins[self.stratum[cells]] - self.covariates[cells] @ gradients
+    def fold(
+        self, matching: Matching, member: sparse.csr_matrix, controls: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Score the cells of ``member``, which is groups by cells, and some controls, along these shifts."""
+        of_reference = np.vstack([matching.reference.by_stratum @ self.values, self.slopes])
+        root = np.sqrt(matching.size)[:, None]
+        sample = self.values.read(controls)
 
-        member = self.member[run]
-        along = np.vstack(
-            [np.zeros((0, len(origins.T))), *starmap(scores, self.values.blocks(member.indices))]
-        )
-        own = along[np.arange(member.nnz), np.repeat(np.arange(member.shape[0]), np.diff(member.indptr))]
-        return own, scores(self.controls, self.sample)
+        def shifts(rows: np.ndarray | slice) -> np.ndarray:
+            return self.whiten(matching.rows(rows).shift(self.values, of_reference)) * root[rows]
+
+        basis = shared_axes(shifts(np.argsort(-matching.size, kind="stable")[:AXIS_GROUPS]), self.spectrum)
+
+        def scores(run: slice) -> tuple[np.ndarray, np.ndarray]:
+            weights = self.whiten.weights(_directions(shifts(run), self.spectrum.first, basis))
+            own = [
+                self._along(weights[:, [k]], cells, self.values.read(cells))[:, 0]
+                for k, cells in enumerate(row.indices for row in member[run])
+            ]
+            return np.concatenate(own), self._along(weights, controls, sample)
+
+        own, reference = zip(*each(scores, runs(len(root), _GROUPS_AT_ONCE), "Scoring the cells"), strict=True)
+        return np.concatenate(own), np.hstack(reference)
+
+    def _along(self, weights: np.ndarray, cells: np.ndarray, block: sparse.csr_matrix) -> np.ndarray:
+        expected = (self.centres @ weights)[self.controls.stratum[cells]]
+        return block @ weights - expected - self.controls.covariates[cells] @ (self.slopes @ weights)
 
 
-def _directions(shift: np.ndarray, size: np.ndarray, noise: np.ndarray, basis: np.ndarray) -> np.ndarray:
+def _directions(shift: np.ndarray, noise: float, basis: np.ndarray) -> np.ndarray:
     """Return unit rows: each shift within the shared axes, plus as much of the rest as is not noise.
 
-    ``noise`` is what the cells add to each squared shift outside those axes.
+    Shifts are in standard errors, and ``noise`` is what the cells add to their squared length.
     """
-    root = np.sqrt(np.maximum(size, 1e-12))[:, None]
     shared = shift @ basis.T @ basis
     rest = shift - shared
     kept = np.clip(1 - noise / np.maximum(np.square(rest).sum(axis=1), 1e-30), 0.01, None)[:, None]
-    thinned = np.vstack([read_out(row[None], np.ones((1, 1))) for row in rest * root]) / root
+    thinned = np.vstack([read_out(row[None], np.ones((1, 1))) for row in rest])
     # Thinning drops most of the noise, so what it leaves is scaled to carry the signal that there is.
     overlap = np.maximum((thinned * rest).sum(axis=1, keepdims=True), 1e-30)
     scale = np.minimum(kept * np.square(rest).sum(axis=1, keepdims=True) / overlap, 1)

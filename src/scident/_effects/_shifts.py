@@ -5,25 +5,18 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
 
-from scident._screen import Whitening, one_hot
+from scident._screen import Whitening
 from scident._stats._distance import Spectrum
 from scident._workers import each, runs
 
 from ._cells import CellTest
-from ._directions import Contrasts, leading, read_out
+from ._directions import AXIS_GROUPS, shared_axes
 
 _SAMPLE_CELLS = 2000
 _GRAM_CELLS = 400
-# The tests are valid under any whitening, so it need not converge.
-_WHITENING_STEPS = 3
-# Shared axes are sought among so many of the strongest targets, which are dealt into so many folds.
-_AXIS_TARGETS = 400
+# The targets are dealt into so many folds, and each is tested along the axes of the other folds.
 _AXIS_FOLDS = 10
-_MAX_AXES = 20
-# An axis must clear the largest eigenvalue expected of noise by this factor.
-_EDGE = 1.1
 _TARGETS_AT_ONCE = 100
 
 
@@ -53,9 +46,7 @@ class ShiftSpace:
         screen = test.screen
         cells = np.flatnonzero(test.usable)[:_SAMPLE_CELLS]
         sample = test.residuals(cells, test.broad)
-        whiten = Whitening(
-            sample, one_hot(0 * cells, 1), np.zeros_like(sample[:1]), _WHITENING_STEPS, to_edge=True
-        )
+        whiten = Whitening(sample)
         common = whiten(test.typical[None, test.broad])[0]
         self._common = (common / np.linalg.norm(common) * (screen.size_weights is not None)).astype(
             np.float32
@@ -90,22 +81,9 @@ class ShiftSpace:
             [*each(lambda run: self(test.label_residuals(member[run])), parts, "Summing the targets")]
         )
         sums /= np.sqrt(member.getnnz(axis=1), dtype=np.float32)[:, None]
-        squares = np.einsum("tg,tg->t", sums, sums)
-        strongest = np.argsort(-squares, kind="stable")[:_AXIS_TARGETS]
+        strongest = np.argsort(-np.einsum("tg,tg->t", sums, sums), kind="stable")[:AXIS_GROUPS]
         n_folds = min(_AXIS_FOLDS, len(sums))
-        bases = []
-        for fold in range(n_folds):
-            used = strongest[strongest % n_folds != fold]
-            first, second, _ = self.spectrum
-            edge = _EDGE * (2 * np.sqrt(len(used) * second) + len(used) * second / max(first, 1e-30))
-            values, patterns = leading(Contrasts(sums[used], squares[used]), _MAX_AXES)
-            patterns = patterns[:, values > edge]
-            bases.append(
-                linalg.orth(read_out(sums[used], patterns).T).T.astype(np.float32)
-                if patterns.size
-                else sums[:0]
-            )
-        return bases
+        return [shared_axes(sums[strongest[strongest % n_folds != k]], self.spectrum) for k in range(n_folds)]
 
     def spread(self, shift: np.ndarray) -> float:
         """Return the standard deviation of the reference cells along a whitened shift."""

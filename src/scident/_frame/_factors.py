@@ -110,8 +110,7 @@ def regress(engine: Engine, weights: pd.DataFrame) -> list[pd.DataFrame]:
         return [pd.DataFrame(np.nan, targets, weights.columns)] * 2
     screen = engine.screen
     sample = screen.expression(screen.common).take(np.arange(len(screen.rows)) < _SAMPLE_CELLS)
-    whiten = Whitening(sample, one_hot(np.zeros(sample.shape[0], int), 1), np.asarray(sample.mean(axis=0)), 3)
-    table = ChangeTable(engine, whiten)
+    table = ChangeTable(engine, Whitening(sample, to_edge=False))
     genes = screen.var.index[table.columns].astype(str)
     given = weights.reindex(genes, fill_value=0.0).to_numpy() * np.log(2)
     nobody = table.rows(np.zeros(0, int))

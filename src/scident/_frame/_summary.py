@@ -12,7 +12,7 @@ from scident._effects import Contrasts
 from scident._screen import CellTable, Layout, Reference, Stream, Whitening, combinations, one_hot
 from scident._workers import runs
 
-_QUICK_STEPS = 3
+_EXACT_STEPS = 8
 _SAMPLE_CELLS = 30_000
 _SAMPLE_CELLS_PER_LABEL = 5
 # A table of labels by genes is built in runs of this many entries. A longer one is in single precision.
@@ -68,12 +68,10 @@ class Summary:
         picked = np.isin(np.arange(len(rank)), self._picked)
         self._sample = self.values.take_as_read(picked).astype(precision, copy=False)
         member = one_hot(self.batch[self._picked], self.n_batches)
-        sums = (member.T.astype(precision) @ self._sample).toarray()
-        self._centres = sums / np.maximum(member.getnnz(axis=0), 1)[:, None]
-        options = () if exact else (_QUICK_STEPS, True)
-        self.whiten = Whitening(self._sample, member, self._centres, *options)
+        options = (_EXACT_STEPS, False) if exact else ()
+        self.whiten = Whitening(self._sample, member, *options)
 
-        norms = self.whiten.squared_norms(self.values, self._centres, self.batch)
+        norms = self.whiten.squared_norms(self.values, self.batch)
         self._norms = norms[self._picked]
         groups = one_hot(self.group, self.n_groups).T.tocsr()
         imbalance = groups @ self._covariates
@@ -112,7 +110,7 @@ class Summary:
             shape = own.shape[0], cells.shape[1]
             return sparse.csr_matrix((cells.data, cells.indices, cells.indptr[own.indptr]), shape).toarray()
 
-        return self._contrasts(sums, self._centres, group, batch, self._norms)
+        return self._contrasts(sums, self.whiten.centres, group, batch, self._norms)
 
     def project(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Take a second pass, in the few dimensions of ``weights``.

@@ -61,14 +61,6 @@ class Stream:
         """Return these rows."""
         return self._read(self._cells, self._rows[positions]) if self._kept is None else self._kept[positions]
 
-    def factor(self, matrix: np.ndarray) -> np.ndarray:
-        """Return genes by anything in the form by which a block is quickest to multiply."""
-        return np.ascontiguousarray(matrix, self.read(np.zeros(1, int)).dtype)
-
-    def groups_at_once(self, member: sparse.csr_matrix) -> int:
-        """Return how many of these groups, given as groups by cells, have about two blocks of cells."""
-        return max(2 * self.block_cells * member.shape[0] // max(member.nnz, 1), 1)
-
     def _parts(self, wanted: np.ndarray | None) -> list[np.ndarray]:
         """Cut into blocks all cells or those of a mask, in the quickest order, or positions as given."""
         if wanted is None or wanted.dtype == bool:
@@ -78,10 +70,6 @@ class Stream:
     def _quickest(self, positions: np.ndarray) -> np.ndarray:
         rows = self._rows[positions]
         return positions[np.argsort(self._cells.matrix.rank[rows] if self._stored else rows)]
-
-    def blocks(self, wanted: np.ndarray | None = None) -> Iterator[tuple[np.ndarray, sparse.csr_matrix]]:
-        """Yield positions and their rows: all of them, or those that a mask marks."""
-        return ((part, self.read(part)) for part in self._parts(wanted))
 
     def each(
         self,
@@ -99,7 +87,7 @@ class Stream:
         """Return the rows that a mask marks, in the precision in which they are read."""
         if self._stored or self._kept is not None or not on_disk(self._cells.matrix):
             return self.read(np.flatnonzero(wanted))
-        parts, blocks = zip(*self.blocks(wanted), strict=True)
+        parts, blocks = zip(*self.each(lambda _, block: block, wanted), strict=True)
         return sparse.vstack(blocks, "csr")[np.argsort(np.concatenate(parts))]
 
     def take(self, wanted: np.ndarray) -> sparse.csr_matrix:

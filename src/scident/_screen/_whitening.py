@@ -9,6 +9,7 @@ from scipy import sparse
 
 from scident._workers import each, runs
 
+from ._indicators import dense, one_hot
 from ._loops import arrays, column_moments, quadratic
 from ._stream import Stream
 
@@ -25,24 +26,31 @@ class Whitening:
     ----------
     sample
         Cells by genes, sparse or dense. Products are taken in its precision.
-    member, centres
-        Cells by batches, one-hot, and each batch's mean. Variance is measured within batch.
+    batch
+        Cells by batches, one-hot, if there are several. Variance is measured within batch.
     n_steps
-        Of the power iteration that finds the components.
+        Of the power iteration that finds the components. A test is valid even if it has not converged.
     to_edge
         Shrink only as far as the largest component that noise would have. With more genes than cells, an
         effect that is a leading component would otherwise end up smaller than noise.
+
+    Attributes
+    ----------
+    centres
+        Each batch's mean.
     """
 
     def __init__(
         self,
         sample: sparse.csr_matrix | np.ndarray,
-        member: sparse.csr_matrix,
-        centres: np.ndarray,
-        n_steps: int = 8,
-        to_edge: bool = False,
+        batch: sparse.csr_matrix | None = None,
+        n_steps: int = 3,
+        to_edge: bool = True,
     ):
         n_cells, n_genes = sample.shape
+        member = one_hot(np.zeros(n_cells, int), 1) if batch is None else batch
+        sums = dense(member.T.astype(sample.dtype) @ sample)
+        self.centres = centres = sums / np.maximum(member.getnnz(axis=0), 1)[:, None]
         squares = (
             column_moments(sample)[2]
             if sparse.issparse(sample)
@@ -100,16 +108,15 @@ class Whitening:
         """Turn rows in the whitened space into the gene weights, as columns, that project on them."""
         return (self._shrink(directions) * self.scale).T
 
-    def squared_norms(
-        self, values: Stream, centres: np.ndarray, batch: np.ndarray, wanted: np.ndarray | None = None
-    ) -> np.ndarray:
-        """Return the squared length of each whitened row of ``values - centres[batch]``; 0 if not wanted."""
+    def squared_norms(self, values: Stream, batch: np.ndarray) -> np.ndarray:
+        """Return the squared length of each whitened row of ``values - centres[batch]``."""
+        centres = self.centres
         precision = self.scale**2
         directions = self.scale[:, None] * self.components
         pulls = -2 * centres * precision
         offsets = centres**2 @ precision
         origins = centres @ directions
-        factor = values.factor(directions)
+        factor = np.ascontiguousarray(directions, values.read(np.zeros(1, int)).dtype)
         removed = 1 - (1 - self.shrinkage) ** 2
 
         def compute(part: np.ndarray, block: sparse.csr_matrix) -> np.ndarray:
@@ -117,7 +124,7 @@ class Whitening:
             plain = quadratic(*arrays(block), precision, pulls, batch[part]) + offsets[batch[part]]
             return plain - along**2 @ removed
 
-        return values.map(compute, wanted, "Measuring the cells")
+        return values.map(compute, task="Measuring the cells")
 
 
 def _run_of(matrix: sparse.csr_matrix, rows: slice) -> sparse.csr_matrix:

@@ -74,8 +74,10 @@ def _fit_prior(likelihood: np.ndarray, n_steps: int) -> np.ndarray:
 def fit_priors(likelihood: np.ndarray, abundance: np.ndarray, flat: float = 0) -> np.ndarray:
     """Return genes by grid: a prior for genes of like abundance, given any groups by genes by grid.
 
-    The share ``flat`` of it is spread evenly over the grid.
+    The share ``flat`` of it is spread evenly over the grid. So is the chance that a gene is unlike all the
+    others, by Laplace's rule, which matters in a small panel.
     """
+    flat += 1 / (len(abundance) + 1)
     n_bins = np.clip(len(abundance) // _GENES_PER_BIN, 1, _MAX_BINS)
     priors = np.zeros((len(abundance), likelihood.shape[-1]))
     for genes in np.array_split(np.argsort(abundance, kind="stable"), n_bins):

@@ -17,15 +17,15 @@ _CANDIDATES = np.linspace(0.02, 0.98, 49)
 _STEPS = 10
 
 
-def size_shift(change: np.ndarray, variance: np.ndarray, n_counts: np.ndarray) -> float:
-    """Return the log fold change that the unchanged genes show, given the counts that each adds to the sizes.
+def size_shift(change: np.ndarray, variance: np.ndarray, n_counts: np.ndarray) -> tuple[float, float]:
+    """Return the unchanged genes' log fold change and its variance, given the counts that each adds to sizes.
 
     The unchanged genes are those around the most common fold change, as Tukey's biweight finds it. If they
     agree, they weigh by their counts, as they do in the sizes. The shift is then near zero unless some gene
     stands apart. The more they spread, the more equally they weigh, as in a median of ratios.
 
     >>> change = np.r_[np.full(55, 0.25), np.full(45, -0.44)]
-    >>> round(size_shift(change, np.full(100, 1e-3), np.ones(100)), 2)
+    >>> round(size_shift(change, np.full(100, 1e-3), np.ones(100))[0], 2)
     0.25
     """
     used = n_counts >= np.sort(n_counts)[-_GENES:][0]
@@ -42,13 +42,11 @@ def size_shift(change: np.ndarray, variance: np.ndarray, n_counts: np.ndarray) -
     # If all genes spread, and not just half of them, that found half of their spread.
     spread = 2 * spread - _SPREADS[0]
     for _ in range(_STEPS):
-        weight = (
-            n_counts
-            / (1 + n_counts * spread**2)
-            * _biweight((change - shift) / np.sqrt(variance + spread**2))
-        )
-        shift = weight @ change / max(weight.sum(), 1e-30)
-    return float(shift)
+        near = _biweight((change - shift) / np.sqrt(variance + spread**2))
+        weight = near * n_counts / (1 + n_counts * spread**2)
+        weight /= max(weight.sum(), 1e-30)
+        shift = weight @ change
+    return float(shift), float(weight**2 @ (variance + spread**2))
 
 
 def _biweight(deviation: np.ndarray) -> np.ndarray:
