@@ -59,7 +59,10 @@ def survey(seeds):
         except Exception as error:
             rows.append({"seed": seed, "tags": draw(seed)[0].tags, "crashes": 1})
             print(f"seed {seed} crashed: {error!r}", flush=True)
-        if called := [name for name in ANALYSES if rows[-1].get(name)]:
+        called = [name for name in ANALYSES if rows[-1].get(name)]
+        if (n_false := rows[-1].get("false genes", 0)) > 5:
+            called.append(f"{n_false} genes after planting")
+        if called:
             print(f"seed {seed}: false {', '.join(called)} ({', '.join(rows[-1]['tags'])})", flush=True)
     return pd.DataFrame(rows).reindex(columns=["tags", *ANALYSES, "crashes", "true genes", "false genes"])
 

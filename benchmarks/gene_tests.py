@@ -1,7 +1,7 @@
-"""Power and false calls of the gene test and the hit test, beside pysceptre, DESeq2, edgeR and Wilcoxon's test.
+"""Power and false calls of the gene and hit tests, beside pysceptre, DESeq2, edgeR and Wilcoxon's test.
 
 Usage: python benchmarks/gene_tests.py [SECTION ...]. ``SCIDENT_PEER_PYTHON`` names the Python of an
-environment with pysceptre, and R needs DESeq2 and edgeR. Their results are kept; scident's are computed afresh.
+environment with pysceptre, and R needs DESeq2 and edgeR. Only the peers' results are kept.
 """
 
 import json
@@ -93,7 +93,9 @@ def scores(table, truth, hits=None):
     ]
     called = table["qvalue"] <= FDR
     by_target = table.groupby("perturbation")["pvalue"]
-    pvalues = by_target.agg(lambda p: stats.false_discovery_control(p).min()) if hits is None else hits["pvalue"]
+    pvalues = (
+        by_target.agg(lambda p: stats.false_discovery_control(p).min()) if hits is None else hits["pvalue"]
+    )
     pvalues = pvalues.dropna()  # a target that could not be tested
     return {
         "true genes": (called & (real != 0)).sum(),

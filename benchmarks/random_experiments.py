@@ -102,9 +102,9 @@ def pooled(rng, source, with_guides):
     return draft
 
 
-def high_moi(rng, source):
+def high_moi(rng, source, tie=None):
     counts = cells_of(rng, source, rng.choice(source.n_obs, min(source.n_obs, 4000), replace=False))
-    tie = rng.choice([0, 0.3])
+    tie = rng.choice([0, 0.3]) if tie is None else tie
     uptake = rng.choice([2, 5]) * np.exp(tie * state_of(counts))
     carried = rng.random((len(counts), 30)) < uptake[:, None] / 30
     labels = ["+".join(f"T{k}" for k in np.flatnonzero(row)) or "control" for row in carried]

@@ -67,7 +67,7 @@ def test_tails_of_rare_counts_are_those_of_the_binomial_test(n_counts, share):
 
 
 def test_lanes_that_lean_both_ways_have_the_tail_of_their_exact_distribution():
-    """A gene has 40 counts in each of two lanes, of which the group holds a twentieth and nineteen twentieths."""
+    """A gene has 40 counts in each of two lanes, of which the group holds 5% and 95%."""
     exact = np.convolve(*(stats.binom.pmf(np.arange(41), 40, share) for share in (0.05, 0.95)))
     error = np.sqrt(80 * 0.05 * 0.95)
     points = np.full(2, 1 / error), np.full(2, 40.0), np.array([0.05, 0.95])

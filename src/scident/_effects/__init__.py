@@ -11,30 +11,3 @@ from ._guides import evidence_without, guide_evidence, target_evidence
 from ._pairs import pair_tests
 from ._response import held_out_scores, responder_probabilities
 from ._shuffles import shuffled
-
-__all__ = [
-    "BRACKETED",
-    "CURVE_COLUMNS",
-    "NOT_BRACKETED",
-    "NO_TREND",
-    "Composition",
-    "Contrasts",
-    "Differences",
-    "DoseStudy",
-    "Drug",
-    "Engine",
-    "composition",
-    "composition_share",
-    "confounders",
-    "differences",
-    "evidence_without",
-    "guide_evidence",
-    "held_out_scores",
-    "heterogeneity",
-    "leading",
-    "pair_tests",
-    "read_out",
-    "responder_probabilities",
-    "shuffled",
-    "target_evidence",
-]

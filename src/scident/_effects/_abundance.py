@@ -63,7 +63,10 @@ def composition(layout: Layout, code: np.ndarray) -> Composition:
     tests = _tests(layout, code)
     # Among cells with so many guides, those of an active target would crowd out the guide that is tested.
     if layout.plan.adjust_for_guides and (active := active_targets(tests.any_type, layout.targets)):
-        return _tests(layout.revised(active_targets=dict.fromkeys(active, 0)), code)
+        others = ~layout.targets.isin(active)
+        without = _tests(layout.revised(active_targets=dict.fromkeys(active, 0)), code)
+        for name in set(Composition._fields) - {"unit"}:
+            getattr(tests, name)[others] = getattr(without, name)[others]
     return tests
 
 

@@ -13,7 +13,7 @@ _SAMPLE_CELLS = 4000
 _MARKERS = 3
 # Clusters are donors, and no cell types, if the replicates hold this share of their information.
 _DONORS = 0.5
-# Cells are unlike any control if their squared distance from the nearest cluster is this many times the usual.
+# A cell is unlike any control if its squared distance from the nearest cluster is so many times the usual.
 _UNLIKE = 1.5
 
 

@@ -24,6 +24,9 @@ _SAMPLE_CELLS = 4000
 _BROAD_GENES = 4000
 N_FOLDS = 16
 
+# The log of a factor on size factors: one for all genes, or one for each.
+Offset = np.ndarray | float
+
 
 class Sums(NamedTuple):
     """What some cells hold.
@@ -202,13 +205,15 @@ class CellTest:
         first = np.unique(self.slot_stratum[slots], return_index=True)[1]
         return moments if len(first) == len(slots) else np.add.reduceat(moments, first)
 
-    def resized(self, sums: np.ndarray, shift: float, genes: np.ndarray | slice = slice(None)) -> np.ndarray:
+    def resized(self, sums: np.ndarray, shift: Offset, genes: np.ndarray | slice = slice(None)) -> np.ndarray:
         """Return sums as they would be if the log of each size factor were higher by ``shift``."""
-        if not shift or isinstance(self.model, ValueModel):
+        if not np.any(shift) or isinstance(self.model, ValueModel):
             return sums
-        return _score.resized(sums, np.exp(shift), self.model.exponent[genes])
+        return _score.resized(
+            sums, np.exp(shift + 0 * self.model.exponent)[genes], self.model.exponent[genes]
+        )
 
-    def moments(self, cells: np.ndarray, shift: float) -> tuple[np.ndarray, np.ndarray]:
+    def moments(self, cells: np.ndarray, shift: Offset) -> tuple[np.ndarray, np.ndarray]:
         """Return the slots of any cells, and their moments."""
         cells = cells[self.usable[cells]]
         sums = self._sums(cells, 0 * cells, None)
@@ -249,10 +254,7 @@ def _less(whole: np.ndarray, part: np.ndarray, counts: bool) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Sides:
-    """A group's sums, and those of its reference by stratum and by piece.
-
-    A ``shift`` is the log of a factor on the group's size factors.
-    """
+    """A group's sums, and those of its reference by stratum and by piece. A ``shift`` resizes the group."""
 
     test: CellTest
     cells: np.ndarray
@@ -262,14 +264,14 @@ class Sides:
     rest_totals: np.ndarray
     kept: list | None
 
-    def score(self, shift: float = 0) -> Score:
+    def score(self, shift: Offset = 0) -> Score:
         """Compare the sides in every gene."""
         test = self.test
         own = self.test.resized(test.by_stratum(self.own.slots, self.own.moments), shift)
         return _score.score(own, self.rest, test.model.dispersion, test.counts)
 
-    def tails(self, z: np.ndarray, score: Score, shift: float) -> np.ndarray:
-        """Turn standardised scores into normal deviates, by the permutation distribution of the large ones."""
+    def tails(self, z: np.ndarray, score: Score, shift: Offset) -> np.ndarray:
+        """Turn standardised scores into normal deviates; large ones by their permutation distribution."""
         genes = np.flatnonzero(np.abs(z) > NORMAL_LIMIT)
         if not len(genes):
             return z
@@ -277,20 +279,19 @@ class Sides:
         rest = np.array([self.test._bins[k].take(genes, axis=0) for k in strata])
         if self.inside:
             rest -= own
-        if shift:
-            own[..., 1:] *= self.test.resized(np.ones((1, 2, len(genes)), np.float32), shift, genes)[0].T[
-                :, None
-            ]
+        if np.any(shift):
+            factors = self.test.resized(np.ones((1, 2, len(genes)), np.float32), shift, genes)
+            own[..., 1:] *= factors[0].T[:, None]
         z = z.copy()
         z[genes] = _score.tails(z[genes], np.sqrt(score.variance[genes]) * score.precision[genes], own, rest)
         return z
 
-    def folds(self, shift: float = 0) -> np.ndarray:
-        """Return folds by broad genes: each fold's score against the reference's same fold, and its precision."""
+    def folds(self, shift: Offset = 0) -> np.ndarray:
+        """Return the score against the reference's same fold, and its precision, as folds by broad genes."""
         own = self.test.resized(self.own.totals, shift, self.test.broad)
         return _score.fold_scores(own, self.rest_totals, self.own.pieces % N_FOLDS, N_FOLDS)
 
-    def by_slot(self, shift: float) -> tuple[tuple[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
+    def by_slot(self, shift: Offset) -> tuple[tuple[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
         """Return the slots and moments of the group, and of all the reference that is not in it."""
         slots, moments = self.test.reference[:2]
         if self.inside:

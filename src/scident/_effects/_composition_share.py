@@ -11,22 +11,15 @@ _CLEAR = 3
 
 
 def composition_share(engine: Engine, target: str) -> float:
-    r"""Return :math:`M / (M + W)`, or NaN if the target was not tested both in total and within types.
+    r"""Return :math:`M / (M + W)`, for a target that was tested both in total and within types.
 
     With :math:`w_g` a gene's change within types, :math:`m_g` what the total change adds to that and
-    :math:`v_g` the variance, :math:`M = \sum_g m_g^2 / v_g` and :math:`W = \sum_g (w_g^2 / v_g - 1)`, over the
-    genes that clearly changed.
+    :math:`v_g` the variance, :math:`M = \sum_g m_g^2 / v_g` and :math:`W = \sum_g (w_g^2 / v_g - 1)`,
+    over the genes that clearly changed.
     """
-    if (
-        engine.within is None
-        or (row := engine.within.row(target)) is None
-        or (own := engine.row(target)) is None
-    ):
-        return np.nan
-    within = engine.within.genes.rows(row)
-    total = engine.genes.rows(own)
+    assert engine.within is not None
+    within, total = (x.genes.rows(x.rows[target]) for x in (engine.within, engine))
     of_types = (np.square(total.change - within.change) / within.variance)[np.abs(total.score) > _CLEAR].sum()
-    of_within = np.maximum(np.square(within.change) / within.variance - 1, 0)[
-        np.abs(within.score) > _CLEAR
-    ].sum()
+    clear = np.abs(within.score) > _CLEAR
+    of_within = np.maximum(np.square(within.change) / within.variance - 1, 0)[clear].sum()
     return float(of_types / max(of_types + of_within, 1e-30))

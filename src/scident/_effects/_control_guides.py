@@ -22,7 +22,7 @@ _MAX_OUTLIER_SHARE = 0.25
 
 
 def counted_guides(screen: Layout) -> np.ndarray:
-    """Return the rows of the control guides that set the variance between guides; none if they are too few."""
+    """Return the rows of the control guides that set the variance between guides; none if too few."""
     rows = screen.control_guides
     if screen.plan.unit == "cell" or len(rows) < MIN_CONTROL_GUIDES:
         return rows[:0]

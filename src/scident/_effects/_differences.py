@@ -9,14 +9,13 @@ import numpy as np
 from scipy import special, stats
 
 from scident._stats._fdr import MIN_PVALUE, any_part, qvalues, simes
+from scident._stats._normalisation import RESOLUTION
 
 if TYPE_CHECKING:
     from ._engine import Engine
 
 # A gene is compared in the groups where a common fold change would leave each side this many counts.
 _MIN_COUNTS = 5
-# Size factors are not known so well that log fold changes this close could be told apart.
-_RESOLUTION = 0.03
 # A variance between cells has about these degrees of freedom. Other genes add the second to replicates'.
 _MAX_DF = 60
 _PRIOR_DF = 10
@@ -71,7 +70,7 @@ def differences(engines: list[Engine | None], targets: Iterable[str], n_genes: i
         values = np.full((8, len(engines), n_genes), np.nan)
         df = np.full((len(engines), 1), np.inf)
         for group, engine in enumerate(engines):
-            if engine is not None and (row := engine.row(target)) is not None:
+            if engine is not None and (row := engine.rows.get(target)) is not None:
                 df[group] = engine.df[engine.table.index.get_loc(target)] + _PRIOR_DF
                 tests = engine.genes.rows(row)
                 values[:, group, engine.columns] = [
@@ -104,8 +103,8 @@ def _compare(
     step: np.ndarray,
     reference_variance: np.ndarray,
 ) -> Differences:
-    variance = variance + _RESOLUTION**2
-    apart_from_counting = np.maximum(variance - step / (mean + step / 2 + 1e-30), _RESOLUTION**2)
+    variance = variance + RESOLUTION**2
+    apart_from_counting = np.maximum(variance - step / (mean + step / 2 + 1e-30), RESOLUTION**2)
     under_null = variance
     for _ in range(_POOLING_STEPS):
         common = _pooled(change, under_null)

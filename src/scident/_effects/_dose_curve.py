@@ -9,6 +9,7 @@ from scipy import special
 
 from scident._stats._hill import Curves, hill_curves
 from scident._stats._moderation import likelihoods, posterior
+from scident._stats._normalisation import RESOLUTION
 
 from ._dose_wells import TINY, Series
 
@@ -92,18 +93,24 @@ def without_blocks(series: Series, means: Means, alpha: np.ndarray) -> Series:
 
 
 def fit_curves(
-    series: Series, grid: np.ndarray, prior: np.ndarray, alpha: np.ndarray
+    series: Series, grid: np.ndarray, prior: np.ndarray, alpha: np.ndarray, scaled: np.ndarray
 ) -> tuple[Curves, np.ndarray]:
     """Fit Hill curves by reweighted least squares. Return them, and the variance between wells about them.
 
-    ``prior`` is features by ``grid``, for that variance, and ``alpha`` is a first guess at it.
+    ``prior`` is features by ``grid``, for that variance, and ``alpha`` is a first guess at it. ``scaled`` is
+    wells by features: the part of each rate that an error in the size factors would scale.
     """
     means = dose_means(series, alpha)
     fitted = hill_curves(series.doses, means.mean, means.precision, np.zeros(len(alpha))).fitted
     for _ in range(2):
         alpha, df = _well_variance(series, fitted.T, alpha, grid, prior)
     means = dose_means(series, alpha, fitted.T)
-    curves = hill_curves(series.doses, means.mean, means.precision, special.stdtrit(df, 0.975) ** 2)
+    # All wells of a dose share one correction of their sizes, so its error does not average out.
+    error = RESOLUTION * (scaled.T @ _levels(series)) / np.bincount(series.level) * (series.doses > 0)
+    precision = np.linalg.inv(
+        np.linalg.inv(means.precision) + error[:, None] ** 2 * np.eye(len(series.doses))
+    )
+    curves = hill_curves(series.doses, means.mean, precision, special.stdtrit(df, 0.975) ** 2)
     return curves._replace(
         bottom=np.maximum(curves.bottom, means.floor[:, 0]),
         top=np.maximum(curves.top, means.floor[:, -1]),

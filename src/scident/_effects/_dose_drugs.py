@@ -119,7 +119,8 @@ class DoseStudy:
         # The leading genes stand for the drug, which may have a trend at another FDR than they have.
         leading = np.argsort(trend.pvalue, kind="stable")[: np.clip((qvalue <= fdr).sum(), 1, _LEADING_GENES)]
         some = np.union1d(np.flatnonzero(qvalue <= fdr), leading)
-        curves, alpha[some] = fit_curves(series.features(some), VARIANCES, self._prior[some], alpha[some])
+        chosen = series.features(some)
+        curves, alpha[some] = fit_curves(chosen, VARIANCES, self._prior[some], alpha[some], chosen.rate)
         means = dose_means(series, alpha)
         change, error = (values / np.log(2) for values in means.log_ratios())
         genes = _responses(series.doses, curves, some, change, error, 1 / np.log(2))
@@ -169,22 +170,20 @@ class DoseStudy:
         precision = 1 / ((genes.count_step + genes.spread).mean(axis=0) + alpha)
         weighted = precision[:, None] * patterns
         coefficients = weighted @ np.linalg.pinv(patterns.T @ weighted)
-        squares = (_SCORE_STEP / np.log(2) * coefficients) ** 2
-        factor = self._wells.correlation_factor(coefficients)
-        noise = genes.own_noise @ squares * factor
-        noise = (
-            np.maximum(noise, (genes.count_step + genes.spread) @ squares * factor)
-            + (alpha * np.maximum(genes.rate, 1) ** 2) @ squares
-            + TINY
-        )
-        rate = 1 + _SCORE_STEP / np.log(2) * (genes.rate - 1) @ coefficients
+        steps = _SCORE_STEP / np.log(2) * coefficients
+        of_cells = np.maximum(genes.own_noise @ steps**2, (genes.count_step + genes.spread) @ steps**2)
+        # Wells differ gene by gene, and in how strongly they respond, which moves all genes together.
+        response = genes.rate - genes.rate[genes.level == 0].mean(axis=0)
+        of_wells = (alpha * np.maximum(genes.rate, 1) ** 2) @ steps**2 + (alpha**0.5 * response @ steps) ** 2
+        noise = of_cells * self._wells.correlation_factor(coefficients) + of_wells + TINY
+        rate = 1 + (genes.rate - 1) @ steps
         series = relative(Series(*genes[:3], rate, 0 * noise, noise, noise))
 
         grid = VARIANCES * _SCORE_STEP**2
         # Flat in the log of a well's whole variance, as in a t test, but never under the cells' part of it.
         prior = np.gradient(np.log(np.median(noise, axis=0)[:, None] + grid), axis=1) + TINY
         trend = trend_test(series, grid, prior)
-        curves, alpha = fit_curves(series, grid, prior, typical(trend.weights, grid))
+        curves, alpha = fit_curves(series, grid, prior, typical(trend.weights, grid), genes.rate @ steps)
         effect, error = (values / _SCORE_STEP for values in dose_means(series, alpha).log_ratios())
         rows = np.arange(len(effect))
         largest = np.abs(effect).argmax(axis=1)

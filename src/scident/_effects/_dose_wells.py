@@ -53,7 +53,7 @@ class Series(NamedTuple):
 class Wells:
     """A well is a label's cells in one replicate.
 
-    With no replicates, each label is one well, and so are the controls of the batches that share treated wells.
+    With no replicates, each label is one well, and so are the controls of batches that share treated wells.
 
     Attributes
     ----------

@@ -63,12 +63,9 @@ class Engine:
         self.table = screen.target_table()
         self.tested = ((self.table["status"] == OK) | self.table.index.isin(small)).to_numpy()
 
-    def row(self, target: str) -> int | None:
-        """Return where a target is in :attr:`genes`, or ``None`` if it is not tested."""
-        return self._rows.get(target)
-
     @cached_property
-    def _rows(self) -> dict[str, int]:
+    def rows(self) -> dict[str, int]:
+        """Where each tested target is in :attr:`genes`."""
         return {target: row for row, target in enumerate(self.table.index[self.tested])}
 
     @cached_property
@@ -202,8 +199,8 @@ class Engine:
     def control_guides(self) -> pd.DataFrame:
         """Each control guide that can be tested, by its row among the screen's guides, against the others.
 
-        The table has the columns of :attr:`table` and :attr:`hits`, the p-values of its ``genes``, and whether it
-        is ``excluded``.
+        The table has the columns of :attr:`table` and :attr:`hits`, the p-values of its ``genes``, and
+        whether it is ``excluded``.
         """
         screen = self.settled
         member = screen.guide_assignment.T.tocsr()

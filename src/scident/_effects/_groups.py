@@ -21,6 +21,8 @@ class Group(NamedTuple):
     ----------
     imbalance, size
         How far its covariates exceed the reference's, and the number of cells whose mean would be as precise.
+    uncounted
+        The part of that imbalance which is its own guide, where the covariates leave that out.
     guide_load
         The weight, in its change, of the variance between guides: the sum of their squared weights.
     replication
@@ -39,6 +41,7 @@ class Group(NamedTuple):
     cells: np.ndarray
     imbalance: np.ndarray
     size: float
+    uncounted: np.ndarray
     guide_load: float
     replication: Replication | None
     target: int
@@ -55,26 +58,25 @@ def groups_of(
     unmixing: sparse.csr_matrix | None = None,
     own_genes: sparse.csr_matrix | None = None,
 ) -> list[Group]:
-    """Describe these ``rows`` of ``member``, which is groups by cells. The other matrices have the same rows."""
+    """Describe these ``rows`` of ``member``, which is groups by cells. All matrices have its rows."""
     rows = np.arange(member.shape[0]) if rows is None else rows
     member = member.sorted_indices()
     cells = np.split(member.indices, member.indptr[1:-1])
     matching = Matching.of(member[rows], layout.terms())
     loads = matching.concentration(layout.guide_assignment)
     sizes = matching.unadjusted().size
+    uncounted = layout.uncounted(member[rows])
     samples = None if layout.replicates is None else layout.replicates.samples(member[rows], layout.reference)
     groups = []
     for k, row in enumerate(rows):
         replication = Replication(*(x[k] for x in samples)) if samples and samples.df[k] else None
-        group = Group(
-            cells[row], matching.imbalance[k], sizes[k], loads[k], replication, layout.target[cells[row][0]]
-        )
+        terms = matching.imbalance[k] + uncounted[k], sizes[k], uncounted[k], loads[k]
+        group = Group(cells[row], *terms, replication, layout.target[cells[row][0]])
         if unmixing is not None and (linked := unmixing[row]).nnz > 1:
             others = [(x, cells[j]) for j, x in zip(linked.indices, linked.data, strict=True) if j != row]
             group = group._replace(inflation=unmixing[row, row], others=tuple(others))
         if own_genes is not None:
-            group = group._replace(
-                own_genes=own_genes.indices[own_genes.indptr[row] : own_genes.indptr[row + 1]]
-            )
+            own = own_genes.indices[own_genes.indptr[row] : own_genes.indptr[row + 1]]
+            group = group._replace(own_genes=own)
         groups.append(group)
     return groups

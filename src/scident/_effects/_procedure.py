@@ -1,4 +1,4 @@
-"""The test of one group of cells in every gene, and in all genes together. :meth:`Procedure.run` lists its steps."""
+"""The test of one group of cells in every gene, and in all genes together."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from scident._stats._normalisation import size_shift
 from scident._stats._regression import Pseudobulk, Regression
 from scident._workers import each, runs
 
-from ._cells import CellTest, Sides
+from ._cells import CellTest, Offset, Sides
 from ._groups import NO_GENES, Group
 from ._results import GeneTests
 from ._samples import compared
@@ -153,21 +153,24 @@ class Procedure:
         others = [(weight, self.cells.sides(cells)) for weight, cells in group.others]
         taken = _taken(sides, group, others)
 
-        def genes(shift: float) -> tuple[Cellwise, Estimate, _Between | None]:
+        def genes(shift: Offset) -> tuple[Cellwise, Estimate, _Between | None]:
             cells = self._between_cells(group, sides, *taken, shift)
             return cells, *self._between_replicates(
                 group, sides, cells, self.between_guides(group, cells), shift
             )
 
         # A response changes the cells' totals, so the size factors are corrected once a gene has changed.
-        cells, estimate, between = genes(0)
-        shift, uncertainty = self._size_shift(cells, estimate, group.size)
-        if shift:
-            cells, estimate, between = genes(shift)
+        offset = group.uncounted @ self.cells.model.slopes
+        cells, estimate, between = genes(offset)
+        shift = 0.0
+        if self.cells.screen.is_sized_by_counts and simes(estimate.pvalue) <= _LEVEL:
+            abundance = self.cells.model.mean * (cells.mean + cells.baseline)
+            shift, uncertainty = size_shift(estimate.change, estimate.variance, abundance)
+            cells, estimate, between = genes(offset + shift)
             score = estimate.score / np.sqrt(1 + uncertainty / implied_variance(*estimate[:3]))
             estimate = Estimate(estimate.change, estimate.variance + uncertainty, score, two_sided(score))
 
-        moved = _folds(sides, shift, group, others)
+        moved = _folds(sides, offset + shift, group, others)
         found = []
         for without in [NO_GENES, group.own_genes][: 1 + bool(len(group.own_genes))]:
             kept = ~np.isin(self.cells.broad, without)
@@ -199,7 +202,7 @@ class Procedure:
         return float(group.imbalance @ np.linalg.solve(self.cells.gram, group.imbalance)) * group.size
 
     def _between_cells(
-        self, group: Group, sides: Sides, taken: np.ndarray, borrowed: np.ndarray, shift: float
+        self, group: Group, sides: Sides, taken: np.ndarray, borrowed: np.ndarray, shift: Offset
     ) -> Cellwise:
         score = sides.score(shift)
         own, rest = score[:2]
@@ -245,7 +248,7 @@ class Procedure:
         return with_unit(change, variance, score, group.guide_load / cells.null_variance, weights)
 
     def _between_replicates(
-        self, group: Group, sides: Sides, cells: Cellwise, estimate: Estimate, shift: float
+        self, group: Group, sides: Sides, cells: Cellwise, estimate: Estimate, shift: Offset
     ) -> tuple[Estimate, _Between | None]:
         if group.replication is None or (prior := self.priors.get(group.replication.paired)) is None:
             return estimate, None
@@ -259,17 +262,10 @@ class Procedure:
         found = with_unit(change, variance, change / np.sqrt(sampling), load / sampling, weights)
         return found, _Between(samples, regression, alpha)
 
-    def _size_shift(self, cells: Cellwise, estimate: Estimate, size: float) -> tuple[float, float]:
-        weights = self.cells.screen.size_weights
-        if weights is None or simes(estimate.pvalue) > _LEVEL:
-            return 0.0, 0.0
-        n_counts = size * self.cells.model.mean * (cells.mean + cells.baseline) / 2
-        return size_shift(estimate.change, estimate.variance, weights[self.cells.columns] * n_counts)
-
     def _distances(
         self, group: Group, shift: Shift, between: _Between | None, kept: np.ndarray
     ) -> list[Distance]:
-        """Test the shift in each view. It must stand out at every level: between cells, guides and replicates."""
+        """Test the shift in each view. It must stand out between cells, guides and replicates."""
         noise = abs(group.inflation) / shift.size
         if between is not None:
             broad = self.cells.broad
@@ -295,8 +291,8 @@ class Procedure:
     def _effect(self, shift: Shift, distances: list[Distance], pvalue: float) -> tuple[float, float, float]:
         """Return the shift's length in standard deviations of the reference, with its interval.
 
-        No test of so many cells reaches a deviate ``z`` unless the length is about ``z`` standard errors. That
-        is the floor for a response of a few genes, which the noise of all the others would hide.
+        No test of so many cells reaches a deviate ``z`` unless the length is about ``z`` standard errors.
+        That is the floor for a response of a few genes, which the noise of all the others would hide.
         """
         # The shift along some axes is a lower limit for the whole shift.
         ends = np.max([distance.interval(_Z) for distance in distances], axis=0)
@@ -331,7 +327,7 @@ def with_unit(
     load: np.ndarray,
     weights: np.ndarray,
 ) -> Estimate:
-    """Allow for a variance between units, whose posterior is ``weights``, and which weighs ``load`` in a score."""
+    """Allow for a variance between units, with the posterior ``weights``, that weighs ``load`` in a score."""
     pvalue = averaged_pvalues(score, load, weights, VARIANCES)
     return Estimate(change, variance, deviate(pvalue) * np.sign(score), pvalue)
 
@@ -352,8 +348,8 @@ def _taken(sides: Sides, group: Group, others: list[tuple[float, Sides]]) -> tup
     return taken, variance
 
 
-def _folds(sides: Sides, shift: float, group: Group, others: list[tuple[float, Sides]]) -> Shift:
-    def of(sides: Sides, shift: float) -> Shift:
+def _folds(sides: Sides, shift: Offset, group: Group, others: list[tuple[float, Sides]]) -> Shift:
+    def of(sides: Sides, shift: Offset) -> Shift:
         scores, precision = sides.folds(shift)
         sizes = (precision / sides.test.typical[sides.test.broad]).mean(axis=1)
         size = max(float(sizes.sum()), 1e-3)

@@ -11,7 +11,7 @@ from scident._screen import combinations
 from scident._stats._regression import Pseudobulk, Regression, stratum_levels
 from scident._stats._score import AA, AE, EE, WE, A, E, side_dispersion
 
-from ._cells import CellTest, Sides
+from ._cells import CellTest, Offset, Sides
 
 
 class Replication(NamedTuple):
@@ -53,7 +53,7 @@ def pseudobulk(
     return samples, label[first], slots[first]
 
 
-def compared(sides: Sides, replication: Replication, shift: float = 0) -> tuple[Pseudobulk, Regression]:
+def compared(sides: Sides, replication: Replication, shift: Offset = 0) -> tuple[Pseudobulk, Regression]:
     """Return the samples that compare a group with its reference, and their design matrix."""
     test = sides.test
     replicates = test.screen.replicates

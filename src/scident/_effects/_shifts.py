@@ -48,9 +48,7 @@ class ShiftSpace:
         sample = test.residuals(cells, test.broad)
         whiten = Whitening(sample)
         common = whiten(test.typical[None, test.broad])[0]
-        self._common = (common / np.linalg.norm(common) * (screen.size_weights is not None)).astype(
-            np.float32
-        )
+        self._common = (common / np.linalg.norm(common) * screen.is_sized_by_counts).astype(np.float32)
         self._whiten = whiten.in_single_precision()
         # Cells with no effect vary as the reference does. Other cells stand in only if it is small.
         cells = np.argsort(2 * ~test.usable + ~screen.reference, kind="stable")[

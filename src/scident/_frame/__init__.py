@@ -7,21 +7,3 @@ from ._factors import MIN_ERRORS, SURE, Factors, regress
 from ._fitting import fit_frame, fit_principal_axes, fit_to_labels, fit_to_states
 from ._frame import MAX_AXES, Frame, by_label
 from ._summary import Summary
-
-__all__ = [
-    "MAX_AXES",
-    "MIN_ERRORS",
-    "SURE",
-    "CellTypes",
-    "Factors",
-    "Frame",
-    "Summary",
-    "by_label",
-    "fit_frame",
-    "fit_principal_axes",
-    "fit_to_labels",
-    "fit_to_states",
-    "map_to_means",
-    "means_on_curves",
-    "regress",
-]

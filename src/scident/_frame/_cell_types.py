@@ -17,7 +17,7 @@ _MAX_THINNING = 3
 
 
 class CellTypes:
-    """Clusters of controls that a dip in density separates. Any other cell is of the type that it is nearest to.
+    """Clusters of controls that a dip in density separates. Any other cell is of the nearest type.
 
     Parameters
     ----------

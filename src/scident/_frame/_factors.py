@@ -10,7 +10,7 @@ import pandas as pd
 
 from scident._effects import Engine
 from scident._keys import axis_names
-from scident._screen import CellTable, Whitening, one_hot
+from scident._screen import CellTable, Whitening
 
 from ._changes import ChangeTable
 from ._search import factorise

@@ -22,36 +22,3 @@ from ._replicates import Replicates, label_columns
 from ._screen import Screen
 from ._stream import Stream, expression
 from ._whitening import Whitening
-
-__all__ = [
-    "CONVERTED_RATIO",
-    "DEPTH",
-    "MAX_GROUPS",
-    "MAX_INFLATION",
-    "MIN_CONTROL_GUIDES",
-    "CellTable",
-    "Clusters",
-    "Design",
-    "FittedDesign",
-    "Layout",
-    "Matching",
-    "Need",
-    "Plan",
-    "Reference",
-    "Replicates",
-    "Screen",
-    "Stream",
-    "Whitening",
-    "combinations",
-    "control_labels",
-    "dense",
-    "expression",
-    "group_labels",
-    "label_columns",
-    "labelled_rows",
-    "membership",
-    "one_hot",
-    "require_within_limits",
-    "room_for_genes",
-    "warn_if_confounded",
-]

@@ -144,7 +144,7 @@ def _bridge(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def _chains(scores: np.ndarray, cluster: np.ndarray) -> np.ndarray:
-    """Number the chains of bridged clusters. A curve, such as the cell cycle, shows gaps to a straight line."""
+    """Number the chains of bridged clusters. A curve, such as the cell cycle, has gaps along a line."""
     cells = [scores[cluster == k] for k in range(cluster.max() + 1)]
     bridged = np.zeros((len(cells), len(cells)), bool)
     # A small cluster may be the doublets between two types.

@@ -76,8 +76,8 @@ class Design:
         control. :func:`scident.tl.dose_response` fits the curves.
     cell_type_key
         The ``obs`` column with each cell's type. The main results are still the total effect. The change
-        within types, and the part due to their shares, are given beside it. By default, types are sought among
-        the controls.
+        within types, and the part due to their shares, are given beside it. By default, types are sought
+        among the controls.
     unit
         ``"cell"``, ``"guide"`` or ``"replicate"``: what the tests take to vary independently. By default it
         is the replicate if there are any, else the guide if there are three control guides, else the cell.

@@ -21,7 +21,7 @@ from scident._selection import Cells, cell_positions
 
 from ._assignment import by_label, by_part, choose_moi, unmixing
 from ._design import Design
-from ._indicators import combinations, membership, one_hot
+from ._indicators import combinations, dense, membership, one_hot
 from ._matching import Matching, Reference
 from ._plan import Plan
 from ._replicates import Replicates, donors_of, is_paired
@@ -291,8 +291,8 @@ class Layout:
             self.targets, fill_value=0
         )
         columns = [values + responses * (key == DEPTH) for key, values in self._numbers.items()]
-        columns += self._guide_counts()
-        self.covariates = flexible(np.reshape(columns, (-1, len(self.rows))).T)
+        numbers = flexible(np.reshape(columns, (-1, len(self.rows))).T)
+        self.covariates = np.c_[numbers, self._guide_counts(0)]
         self.stratum = combinations(len(self.rows), self._strata(), self.replicate * bool(plan.paired))
         self.replicates: Replicates | None = None
         if plan.replicate_key is not None:
@@ -301,15 +301,27 @@ class Layout:
                 self.replicate, bool(plan.paired), self.stratum, self.covariates, may_pair
             )
 
-    def _guide_counts(self) -> list[np.ndarray]:
-        """A cell that takes up more guides is more likely to hold any one target, and may differ for that."""
+    def _guide_counts(self, more: int) -> np.ndarray:
+        """A cell that takes up more guides is more likely to hold any one target, and may differ for that.
+
+        Return the covariates for that, as they are if each cell has so many ``more`` guides.
+        """
         if not self.plan.adjust_for_guides:
-            return []
+            return np.zeros((len(self.rows), 0))
         uncounted = [*(self.plan.active_targets or ())]
-        n_guides = self.assignment @ ~self.targets.isin(uncounted)
+        n = self.assignment @ ~self.targets.isin(uncounted)
         if self.design.guide_key is not None:
-            n_guides = self.guide_assignment @ ~self.guides["perturbation"].isin(uncounted).to_numpy()
-        return [n_guides, np.log1p(n_guides)]
+            n = self.guide_assignment @ ~self.guides["perturbation"].isin(uncounted).to_numpy()
+        now, then = (np.c_[x, np.log1p(x)] for x in (n, n + more))
+        return (then - now.mean(axis=0)) / np.where(np.ptp(n), now.std(axis=0), np.inf)
+
+    def uncounted(self, member: sparse.csr_matrix) -> np.ndarray:
+        """Return groups by covariates: what a group's own guide would add to them, if it is not counted."""
+        n_cells = member.getnnz(axis=1)[:, None]
+        active = dense(member @ self.assignment[:, self.targets.isin([*(self.plan.active_targets or ())])])
+        added = member @ (self._guide_counts(1) - self._guide_counts(0)) / n_cells
+        added *= (active == n_cells).any(axis=1, keepdims=True)
+        return np.pad(added, [(0, 0), (self.covariates.shape[1] - added.shape[1], 0)])
 
     @property
     def batch(self) -> np.ndarray:
@@ -318,7 +330,7 @@ class Layout:
         return 0 * self.stratum if key is None else self.factors[key].codes.astype(int)
 
     def revised(self, *, by: np.ndarray | None = None, without: str | None = None, **choices: Any) -> Self:
-        """Return the same cells with other choices, in strata parted ``by`` codes, or ``without`` a column."""
+        """Return the same cells with other choices, in strata split ``by`` codes or ``without`` a column."""
         other = copy(self)
         for name in vars(self):
             if isinstance(getattr(type(self), name, None), cached_property):
@@ -358,7 +370,9 @@ class Layout:
         """Each cell's stratum and treatment, as one number. Slopes fitted within these take up no effect."""
         treatment = self.target
         if self.moi == "high":
-            strong = self.guides["perturbation"].isin([*(self.plan.active_targets or ())][:_STRONGEST_TARGETS])
+            strong = self.guides["perturbation"].isin(
+                [*(self.plan.active_targets or ())][:_STRONGEST_TARGETS]
+            )
             # A set of guides is known by the sum of their random numbers.
             numbers = np.random.default_rng(0).integers(2**40, size=len(strong))
             treatment = pd.factorize(self.guide_assignment @ (numbers * strong.to_numpy()))[0]

@@ -134,12 +134,7 @@ def _left_in_cgroups() -> float:
         if controllers in ("", "memory"):
             own = Path(name.lstrip("/"))
             for group in (own, *own.parents):
-                file = (
-                    _CGROUPS
-                    / controllers
-                    / group
-                    / ("memory.limit_in_bytes" if controllers else "memory.max")
-                )
+                limit = "memory.limit_in_bytes" if controllers else "memory.max"
                 with suppress(OSError, ValueError):  # the group is hidden, or its limit is "max"
-                    caps.append(int(file.read_text()))
+                    caps.append(int((_CGROUPS / controllers / group / limit).read_text()))
     return min(caps) - psutil.Process().memory_info().rss

@@ -185,8 +185,6 @@ class Matching:
     def inflation(self) -> np.ndarray:
         """The factor by which adjusting for the covariates raises the variance of each group's shift."""
         reference = self.reference
-        if not self.imbalance.size:
-            return np.ones(len(self.imbalance))
         per_weight = np.divide(1, reference.weight, out=0 * reference.weight, where=reference.weight > 0)
         plain = self.unadjusted().noise(per_weight)
         added = (self.imbalance * np.linalg.solve(reference.gram, self.imbalance.T).T).sum(axis=1)

@@ -32,8 +32,8 @@ class Plan:
         Whether the number of guides in a cell is a covariate.
     active_targets
         At high MOI, the targets with the clearest effects, the strongest first. Their guides are left out of
-        that number, and the covariates are fitted so that they cannot take up these effects. Each has the log of
-        the factor that takes its response out of its cells' depth.
+        that number, and the covariates are fitted so that they cannot take up these effects. Each has the
+        log of the factor that takes its response out of its cells' depth.
     excluded_guides
         The control guides that have an effect of their own, and so do not count as controls.
     cell_type_key, cell_types

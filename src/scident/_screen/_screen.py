@@ -50,9 +50,8 @@ class Screen(Layout):
         The positions of all genes, with the most often detected first.
     checksum
         Of the cells' counts and labels, in any order.
-    size, size_weights
-        Each cell's size factor, from its own counts. It is 1 at the median, and 0 for an empty cell.
-        It is the cell's total with these weights on the genes, which are ``None`` if the design gives it.
+    size, is_sized_by_counts
+        Each cell's size factor, which is 1 at the median and 0 for an empty cell, and whether it is measured.
     """
 
     def __init__(
@@ -74,16 +73,15 @@ class Screen(Layout):
         self._counts = Stream(self._cells, self.rows, CellTable.counts)
         n_detected = np.full(len(self.genes), len(self.rows))
         size = np.ones(len(self.rows))
-        self.size_weights = None
+        self.is_sized_by_counts = not design.continuous and design.size_factor_key is None
         if not design.continuous:
             n_detected, totals, _ = self._counts.sum(
                 lambda _, x: column_moments(x), task="Counting the genes"
             )
-            weights = self.size_weights = gene_weights(totals, are_proteins=are_proteins(adata))
+            weights = gene_weights(totals, are_proteins=are_proteins(adata))
             size = self._counts.map(lambda _, x: row_sums(*arrays(x), weights), task="Measuring depth")
         if design.size_factor_key is not None:
             size = given_sizes(adata, design.size_factor_key, self.rows, size > 0)
-            self.size_weights = None
         self._has_counts = size > 0
         self.size = size / np.median(size[size > 0])
         if self.moi == "high" and not design.continuous:

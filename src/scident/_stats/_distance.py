@@ -130,7 +130,7 @@ def between_samples(values: np.ndarray, weight: np.ndarray, regression: Regressi
     effects = rotation @ (root * values) / length
 
     def squares(gram: np.ndarray) -> tuple[float, float]:
-        """Return the noise in the estimate: by all residuals, and by those of the samples that it rests on."""
+        """Return the noise in the estimate: by all residuals, and by those of the samples behind it."""
         leverage = np.maximum(np.square(basis).sum(axis=1), 1e-9)
         of_samples = (basis @ gram[1:, 1:] * basis).sum(axis=1) / leverage
         return gram.diagonal()[1:].mean(), rotation[0] ** 2 @ of_samples

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+# Where many genes respond, size factors are known no better than this, in natural logs.
+RESOLUTION = 0.03
 # A gene has no say in a shift that is this many standard deviations from its own change.
 _REACH = 4
 # The spread between unchanged genes is one of these, in natural logs.
@@ -17,19 +19,18 @@ _CANDIDATES = np.linspace(0.02, 0.98, 49)
 _STEPS = 10
 
 
-def size_shift(change: np.ndarray, variance: np.ndarray, n_counts: np.ndarray) -> tuple[float, float]:
-    """Return the unchanged genes' log fold change and its variance, given the counts that each adds to sizes.
+def size_shift(change: np.ndarray, variance: np.ndarray, abundance: np.ndarray) -> tuple[float, float]:
+    """Return the log fold change that the unchanged genes show, and its variance.
 
-    The unchanged genes are those around the most common fold change, as Tukey's biweight finds it. If they
-    agree, they weigh by their counts, as they do in the sizes. The shift is then near zero unless some gene
-    stands apart. The more they spread, the more equally they weigh, as in a median of ratios.
+    The unchanged genes are those around the most common fold change, as Tukey's biweight finds it. They weigh
+    by their precision. The more they spread, the more equally they weigh, as in a median of ratios.
 
     >>> change = np.r_[np.full(55, 0.25), np.full(45, -0.44)]
     >>> round(size_shift(change, np.full(100, 1e-3), np.ones(100))[0], 2)
     0.25
     """
-    used = n_counts >= np.sort(n_counts)[-_GENES:][0]
-    change, variance, n_counts = (values[used] for values in (change, variance, n_counts))
+    used = abundance >= np.sort(abundance)[-_GENES:][0]
+    change, variance = change[used], variance[used]
     precise = variance <= np.sort(variance)[:_PRECISE_GENES][-1]
     candidates = np.quantile(change[precise], _CANDIDATES)[:, None]
     for spread in _SPREADS:
@@ -42,8 +43,7 @@ def size_shift(change: np.ndarray, variance: np.ndarray, n_counts: np.ndarray) -
     # If all genes spread, and not just half of them, that found half of their spread.
     spread = 2 * spread - _SPREADS[0]
     for _ in range(_STEPS):
-        near = _biweight((change - shift) / np.sqrt(variance + spread**2))
-        weight = near * n_counts / (1 + n_counts * spread**2)
+        weight = _biweight((change - shift) / np.sqrt(variance + spread**2)) / (variance + spread**2)
         weight /= max(weight.sum(), 1e-30)
         shift = weight @ change
     return float(shift), float(weight**2 @ (variance + spread**2))

@@ -46,7 +46,7 @@ class CountModel(NamedTuple):
     Attributes
     ----------
     centre, rate, weight
-        Strata by genes: the mean of all cells at a size of 1, :math:`m_k`, and the weight at an exposure of 1.
+        Strata by genes: the mean of all cells at a size of 1, :math:`m_k`, and the weight at :math:`t = 1`.
     slopes
         Covariates by genes.
     mean, exponent, dispersion

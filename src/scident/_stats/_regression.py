@@ -26,7 +26,7 @@ class Coefficient(NamedTuple):
 
 
 class Regression(NamedTuple):
-    """A design matrix: an intercept for each ``block`` of samples, and ``columns``, of which the last is tested.
+    """A design matrix: an intercept for each ``block`` of samples, and ``columns``, the last one tested.
 
     Responses and weights are samples by features.
     """
@@ -71,7 +71,7 @@ class Regression(NamedTuple):
         return weight * tested / np.maximum((weight * tested**2).sum(axis=0), _TINY)
 
     def coefficient(self, response: np.ndarray, noise: np.ndarray, alpha: np.ndarray | float) -> Coefficient:
-        """Estimate the last column's effect, with the variance ``noise`` within samples and ``alpha`` between."""
+        """Estimate the last column's effect. The variance is ``noise`` in samples and ``alpha`` between."""
         contrast = self.contrast(1 / (noise + alpha))
         squares = contrast**2
         return Coefficient(
@@ -79,7 +79,7 @@ class Regression(NamedTuple):
         )
 
     def log_likelihood(self, response: np.ndarray, noise: np.ndarray, grid: np.ndarray) -> np.ndarray:
-        """Return features by ``grid``: the restricted log likelihood (REML) of the variance between samples."""
+        """Return features by ``grid``: the restricted log likelihood of the variance between samples."""
         logs = []
         for alpha in grid:
             weight = 1 / (noise + alpha)
@@ -96,8 +96,8 @@ class Pseudobulk(NamedTuple):
     The Poisson coefficient :math:`c`, or ``step``, and the ``spread`` :math:`\kappa` are known from the
     cells. :math:`\alpha` is the variance between samples. DESeq2 has the same model, and must estimate
     :math:`\kappa + \alpha` from the samples. Values that are no ``counts`` have the variance
-    :math:`\kappa + \alpha`, and effects on them add. ``own_noise`` is the variance of each mean as the sample's
-    own cells show it, with no model.
+    :math:`\kappa + \alpha`, and effects on them add. ``own_noise`` is the variance of each mean as the
+    sample's own cells show it, with no model.
     """
 
     mean: np.ndarray
@@ -128,7 +128,7 @@ class Pseudobulk(NamedTuple):
         )
 
     def _fit(self, regression: Regression, alpha: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
-        """Return the means raised by half a count of the lower side, and their fit by reweighted least squares."""
+        """Return the means raised by half a count of the lower side, and their fitted values."""
         n_counts = 1 / (self.step + _TINY)
         sides = np.array([regression.columns[:, -1] > 0, regression.columns[:, -1] <= 0])
         totals = sides @ n_counts

@@ -52,17 +52,11 @@ def add_moments(
             own[WE, gene] += e * weight[cell, gene]
 
 
-def resized(sums: np.ndarray, factor: float, exponent: np.ndarray) -> np.ndarray:
-    """Return rows by the leading moments by genes, as they would be with all size factors times ``factor``."""
+def resized(sums: np.ndarray, factor: np.ndarray, exponent: np.ndarray) -> np.ndarray:
+    """Return rows by the leading moments by genes, as they are with all size factors times ``factor``."""
     weight = factor ** (exponent - 1.0)
-    scale = [
-        weight,
-        weight * factor,
-        weight**2,
-        weight**2 * factor,
-        (weight * factor) ** 2,
-        weight**2 * factor,
-    ]
+    of_expected = weight * factor
+    scale = [weight, of_expected, weight**2, weight * of_expected, of_expected**2, weight * of_expected]
     return sums * np.array(scale[: sums.shape[1]], sums.dtype)
 
 

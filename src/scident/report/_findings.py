@@ -65,9 +65,8 @@ def _two_guides(results: Results) -> str:
         return ""
     qvalue = table["qvalue_two_guides"][table["is_hit"]]
     held = qvalue.index[qvalue <= results.fdr]
-    parts = [
-        f"{len(held):,} of {counted(len(qvalue), 'hit')} held with any one guide left out{named(held, _NAMED_HITS)}."
-    ]
+    share = f"{len(held):,} of {counted(len(qvalue), 'hit')}"
+    parts = [f"{share} held with any one guide left out{named(held, _NAMED_HITS)}."]
     if len(alone := qvalue.index[qvalue > results.fdr]):
         parts.append(f"{len(alone):,} may rest on one guide{named(alone, _NAMED_HITS)}.")
     if len(single := qvalue.index[qvalue.isna()]):

@@ -97,8 +97,8 @@ def _self_check(results: Results) -> str:
         )
         sentences.append(
             f"{len(rows):,} {tested}. {n_hits:,} had p under 0.05 (chance gives 0 to "
-            f"{_most_by_chance(len(rows), _LEVEL):,}), and {n_with_genes:,} had a changed gene (chance gives 0 to "
-            f"{_most_by_chance(len(rows), results.fdr):,})."
+            f"{_most_by_chance(len(rows), _LEVEL):,}), and {n_with_genes:,} had a changed gene (chance "
+            f"gives 0 to {_most_by_chance(len(rows), results.fdr):,})."
         )
     return f"Self-check: {' '.join(sentences)}"
 

@@ -125,14 +125,11 @@ def audit(adata: AnnData, design: DesignOrModel | None = None, **keywords: Any) 
         notes.append(
             f"Cells left out, by cause: {', '.join(f'{cause} ({n:,})' for cause, n in causes.items())}."
         )
-    if (
-        n_multiplets := left_out["n_cells"]
-        .where(left_out["cause"].map(has_unnamed_guides).astype(bool), 0)
-        .sum()
-    ) > len(layout.rows):
+    n_multiplets = left_out["n_cells"] @ left_out["cause"].map(has_unnamed_guides).astype(int)
+    if n_multiplets > len(layout.rows):
         concerns.append(
-            f"Most cells were left out for having several guides: {n_multiplets:,}, against {len(layout.rows):,} "
-            "that were kept. If cells carry several guides by design, set moi to high (--moi high)."
+            f"Most cells were left out for having several guides: {n_multiplets:,}, against "
+            f"{len(layout.rows):,} kept. If cells carry several by design, set moi to high (--moi high)."
         )
     return Audit(targets, guides, lanes, concerns, layout.moi, replicates, notes, left_out)
 
@@ -173,8 +170,8 @@ def _undeclared_columns(adata: AnnData, engine: Engine) -> list[str]:
     declared = [key for name, value in roles.items() if "_key" in name for key in as_list(value)]
     uneven, nested = confounders(engine.settled, adata.obs.drop(columns=declared).iloc[engine.screen.rows])
     found = {
-        "These columns are uneven over the labels, and explain expression among the controls: {}. Their effect "
-        "counts as the perturbations'. Name a batch as batch_key (--batch-key), and a cell type or state as "
+        "These columns are uneven over the labels, and explain expression among the controls: {}. Their "
+        "effect counts as the perturbations'. Name a batch as batch_key (--batch-key), and a cell type as "
         "cell_type_key (--cell-type-key).": uneven,
         "Replicates that share a value of these columns are alike: {}. If those are donors or animals, the "
         "replicates are not independent, so name the column as replicate_key (--replicate-key). If they are "

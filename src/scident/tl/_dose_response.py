@@ -102,9 +102,8 @@ def dose_response(
 
 
 def _listed(pvalues: np.ndarray, of_drugs: pd.Series) -> np.ndarray:
-    """Return the q-values of drugs by genes: the largest of that over all rows, within the drug, and the drug's."""
-    within = np.reshape([*map(qvalues, pvalues)], pvalues.shape)
-    return np.maximum(np.maximum(qvalues(pvalues), within), of_drugs.to_numpy()[:, None]).ravel()
+    """Return the q-values of drugs by genes, over all rows. None is under its drug's."""
+    return np.maximum(qvalues(pvalues), of_drugs.to_numpy()[:, None]).ravel()
 
 
 def _add_within(tables: dict[str, pd.DataFrame], study: DoseStudy, drugs: list[str], n_genes: int) -> None:

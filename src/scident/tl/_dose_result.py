@@ -44,8 +44,7 @@ class DoseResponse:
         their root mean square log2 fold change. The ``qvalue`` is over all drugs.
     genes
         A row for each tested drug and ``gene``, the most significant first. Effects are log2 fold changes.
-        ``qvalue_screen`` is over all rows, and ``qvalue`` is the largest of that, the adjustment
-        within the drug, and the drug's own q-value.
+        ``qvalue_screen`` is over all rows, and ``qvalue`` is the larger of that and the drug's own q-value.
     programmes
         A row for each tested drug and ``programme``, or ``None`` if there are no programmes. Effects are
         activities. The ``qvalue`` is over all rows.

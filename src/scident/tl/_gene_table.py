@@ -126,7 +126,7 @@ class GeneTable:
         columns: list = []
         if self._within is not None:
             columns = [np.nan] * len(_WITHIN)
-            if (row := self._within.engine.row(engine.table.index[target])) is not None:
+            if (row := self._within.engine.rows.get(engine.table.index[target])) is not None:
                 tests = self._within.engine.genes
                 within = tests.change[row, genes] / np.log(2)
                 columns = [within, self._within(tests.pvalue[row, genes], target), change - within]

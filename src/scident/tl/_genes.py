@@ -92,13 +92,13 @@ def genes(
     ``qvalue``, ``qvalue_screen``
         Among all rows with a ``qvalue`` up to 0.05, at most 5% are expected to be false. ``qvalue_screen`` is
         Benjamini and Hochberg's adjustment over the whole table. ``qvalue`` is the larger of that and the
-        target's own p-value in :func:`hits`, which spares targets that show nothing. With ``gene_list`` or ``pairs``,
-        the two are the same.
+        target's own p-value in :func:`hits`, which spares targets that show nothing. With ``gene_list`` or
+        ``pairs``, the two are the same.
     ``unit``, ``status``
         The status is ``ok``, or a reason of :func:`hits` for not testing the target.
     ``log2_fold_change_within``, ``qvalue_within``, ``log2_fold_change_mix``
-        If a target changed the mix of cell types, or the design names them: the change between cells of one type, its q-value, and the rest of
-        the total change, which is due to the mix of types.
+        If a target changed the mix of cell types, or the design names them: the change between cells of one
+        type, its q-value, and the rest of the total change, which is due to the mix of types.
     ``qvalue_two_guides``
         Only if targets have several guides: for the gene having changed the same way without any one of them.
 

@@ -71,7 +71,7 @@ class Guides:
     targets
         By target: the same for its cells together, with ``n_guides`` and how many of those ``n_failed``.
         Guides with the flag ``phenotype, but own gene unchanged`` are left out, as likely off target.
-        If the mix of cell types changed, ``phenotype_qvalue_within`` is for a change between cells of one type.
+        If the mix of cell types changed, ``phenotype_qvalue_within`` is for a change within the types.
     modality
         What the guides were taken to do.
     cautions

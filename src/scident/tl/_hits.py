@@ -30,10 +30,9 @@ def hits(
 ) -> pd.DataFrame:
     """Find the perturbations that changed expression, in any of the expressed genes.
 
-    Two tests are joined: of the best single genes, and of a shift in all genes together, which finds a response
-    that is broad and weak. A target has to exceed the differences between replicates, if there are any, and
-    those between control guides. The test reads the counts, and never a model's weights, which have seen the
-    labels.
+    Two tests are joined: of the best single genes, and of a shift in all genes together, which finds a broad,
+    weak response. A target has to exceed the differences between replicates, if there are any, and those
+    between control guides. The test reads the counts, and never a model's weights, which saw the labels.
 
     The effect is the total one. It includes any change in the *mix* of cell types, such as more monocytes and
     fewer T cells. Further columns tell that apart from a change within the types.
@@ -66,9 +65,9 @@ def hits(
     ``n_cells``, ``n_matched``
         The target's cells, and those among them that share a batch and covariates with controls.
     ``status``
-        ``hit``, ``change of mix`` (too small to show in expression), ``no effect found``, ``few cells`` (under 10
-        matched cells or controls), ``few replicates`` (under 2 on a side), ``not estimable`` (no matched
-        control, or tied to a covariate or another target) or ``control guide``.
+        ``hit``, ``change of mix`` (too small to show in expression), ``no effect found``, ``few cells``
+        (under 10 matched cells or controls), ``few replicates`` (under 2 on a side), ``not estimable`` (no
+        matched control, or tied to a covariate or another target) or ``control guide``.
     ``change``
         What changed: cells ``within kinds`` (that is, within cell types), their ``mix``, or ``both``. It is
         ``cannot tell`` where too few of the target's cells have a control of their type.

@@ -42,7 +42,7 @@ def interactions(
         The status is ``interaction``, ``no departure found``, ``single missing``, or a reason of :func:`hits`
         for not testing the combination or one of its singles.
     ``departure_within``, ``qvalue_within``
-        If a target changed the mix of cell types, or the design names them: the same between cells of one type.
+        If a target changed the mix of cell types, or the design names them: the same within the types.
     """
     require_rate(fdr=fdr)
     engine = engine_of(adata, model, indices)

@@ -33,7 +33,7 @@ def self_check(
 ) -> pd.DataFrame:
     """Run the hit test and the gene test where nothing happened, to see how often they call in error.
 
-    The labels are shuffled four times, and each shuffle is analysed from the counts on, size factors included.
+    The labels are shuffled four times, and each time analysed from the counts on, size factors included.
     Cells are shuffled within their strata. With replicates, half of the samples swap their labels instead, so
     that a real effect cancels. A large screen is checked on a sample of its targets and cells.
 
