@@ -42,6 +42,10 @@ def hits(experiment):
     return (tl.hits(*experiment[:2])["status"] == "hit").sum()
 
 
+def false_hits(experiment):
+    return hits(experiment)
+
+
 def common(adata, n_genes):
     return adata[:, np.sort(np.argsort(-adata.X.getnnz(axis=0), kind="stable")[:n_genes])].copy()
 
@@ -223,6 +227,11 @@ class Ablation(NamedTuple):
     n_seeds: int
     without: Callable
 
+    @property
+    def is_null(self):
+        """Whether what is counted is false."""
+        return self.count in (false_genes, false_hits)
+
 
 ABLATIONS = {
     "exact tails": Ablation(lopsided_lanes, false_genes, 3, replaced("_effects._cells.NORMAL_LIMIT", np.inf)),
@@ -232,7 +241,7 @@ ABLATIONS = {
     "that correction's error": Ablation(
         few_unchanged_genes, false_genes, 10, replaced("_effects._procedure.size_shift", exact_shift)
     ),
-    "the number of guides": Ablation(uneven_uptake, hits, 1, chosen(adjust_for_guides=False)),
+    "the number of guides": Ablation(uneven_uptake, false_hits, 1, chosen(adjust_for_guides=False)),
     "active targets": Ablation(
         one_strong_target, false_genes, 2, replaced("_effects._engine.active_targets", lambda *_: [])
     ),
@@ -242,7 +251,7 @@ ABLATIONS = {
         4,
         replaced("_screen._layout.Layout.uncounted", none_uncounted),
     ),
-    "guides as the unit": Ablation(guides_that_differ, hits, 2, chosen(unit="cell")),
+    "guides as the unit": Ablation(guides_that_differ, false_hits, 2, chosen(unit="cell")),
     "excluding a control guide": Ablation(a_bad_control_guide, true_genes, 1, chosen(excluded_guides=[])),
     "erratic genes": Ablation(
         unpaired_donors, false_genes, 30, replaced("_effects._procedure.ERRATIC_SHARE", 0)
