@@ -46,8 +46,9 @@ def test_thirty_controls_make_no_hit():
     assert ablations.hits(ablations.unchanged(adata)) == 0
 
 
-def test_one_cell_with_most_of_a_targets_counts_changes_no_other_gene():
-    draft, rng = any_design.draw(233)
+@pytest.mark.parametrize("seed", [233, 364])
+def test_a_few_huge_cells_set_neither_the_size_correction_nor_a_covariates_slope(seed):
+    draft, rng = any_design.draw(seed)
     assert "outlying cells" in draft.tags
     assert any_design.planted_calls(draft, any_design.plant(rng, draft))["false genes"] <= 1
 

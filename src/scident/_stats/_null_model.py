@@ -13,6 +13,8 @@ from scident._kernels import exp, kernel
 _MIN_EXPONENT = 0.25
 _MAX_DISPERSION = 1e4
 _FITTING_STEPS = 4
+# So that no single cell sets a slope, counts are capped at about twice this quantile.
+_USUAL = 0.995
 _MAX_LOG = np.float32(20)
 _TINY_RATE = 1e-9
 
@@ -190,6 +192,7 @@ def count_slopes(sample: Cells) -> np.ndarray:
     The fit is by reweighted least squares. A standard normal prior keeps a rare gene's slopes finite.
     """
     counts = sample.values.toarray()
+    counts = np.minimum(counts, 2 * np.quantile(counts, _USUAL, axis=0, method="higher") + 2)
     slopes = np.zeros((sample.covariates.shape[1], counts.shape[1]), np.float32)
     total = _summing(sample.stratum)
     weight = np.ones_like(counts)
