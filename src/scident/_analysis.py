@@ -175,7 +175,6 @@ def analyse(
     if (fault := protein_fault(adata, design)) is not None:
         audit.notes.append(fault)
     say(audit)
-    say(engine.plan)
     model = _untrained_model(adata, design, seed=seed, **model_options) if train else None
     if other is not None and model is not None and not model.fits_frame:
         raise ValueError(

@@ -35,7 +35,7 @@ _PER_TARGET = 12
 _PER_STRATUM = 250
 _PER_COUNT_READ = 12
 # The gene test's tables, for a target in one gene. Large ones are on disk, as is the copy of the counts.
-_PER_TEST = 72
+_PER_TEST = 44
 _PER_COUNT = 4
 _PROBED_CELLS = 500
 _CGROUPS = Path("/sys/fs/cgroup")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from scident._effects import Engine
 from scident._files import new_file
 from scident._gene_names import listed_pairs, named_genes
 from scident._keys import OK
-from scident._screen import Need, Screen
+from scident._screen import Need
 from scident._selection import Cells
 from scident._stats._fdr import adjustment, qvalues
 
@@ -35,6 +36,7 @@ def genes(
     model: DesignOrModel,
     *,
     groupby: str | None = None,
+    replicate_key: str | None = None,
     gene_list: str | Sequence[str] | None = None,
     pairs: pd.DataFrame | None = None,
     indices: Cells = None,
@@ -56,6 +58,8 @@ def genes(
     groupby
         An ``obs`` column, such as the cell type or the day. Each gene is then tested in each group, against
         that group's controls. Cells with no group are left out.
+    replicate_key
+        Takes the place of the design's, for this call.
     gene_list
         Test only these genes of ``adata``, expressed or not.
     pairs
@@ -114,20 +118,19 @@ def genes(
         raise ValueError("out writes the table of all cells together. Leave out either it or groupby.")
     if out is not None and Path(out).expanduser().exists():
         raise FileExistsError(f"{out} exists. Name a new file.")
-    screen = (
-        engine_of(adata, model, indices).screen
-        if isinstance(model, Engine)
-        else Screen(adata, design, indices)
-    )
-
+    if replicate_key not in (None, design.replicate_key):
+        if isinstance(model, Engine):
+            raise ValueError("A prepared screen keeps its design. Name replicate_key there instead.")
+        model = replace(design, replicate_key=replicate_key)
+    engine = engine_of(adata, model, indices)
+    screen = engine.screen
     listed = None if gene_list is None else named_genes(screen.var, gene_list)
     asked = np.zeros(0, int) if listed is None else listed
     paired = None
     if pairs is not None:
         targets, asked = listed_pairs(screen.var, screen.targets, pairs)
         paired = screen.targets[targets], asked
-    ready = isinstance(model, Engine) and np.isin(asked, model.columns).all()
-    engine = engine_of(adata, model) if ready else Engine(screen, asked)
+    engine = engine if np.isin(asked, engine.columns).all() else Engine(screen, asked)
     if groupby is not None:
         return _by_group(engine, Groups(adata, engine, groupby), listed, paired)
     wanted = _wanted(engine, listed, paired)
