@@ -243,7 +243,7 @@ ABLATIONS = {
     ),
     "the number of guides": Ablation(uneven_uptake, false_hits, 1, chosen(adjust_for_guides=False)),
     "active targets": Ablation(
-        one_strong_target, false_genes, 2, replaced("_effects._engine.active_targets", lambda *_: [])
+        one_strong_target, false_genes, 2, replaced("_effects._engine.Engine._active", lambda *_: {})
     ),
     "an active target's own guide": Ablation(
         uneven_uptake_with_effects,

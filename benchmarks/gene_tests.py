@@ -60,7 +60,7 @@ def run_in_r(method, adata, batch_key, folder, path):
     pd.DataFrame(np.array(counts, int).T, adata.var_names).to_csv(folder / "counts.csv")
     groups[["block"]].first().to_csv(folder / "samples.csv")
     script = Path(__file__).with_name("gene_peers.R")
-    subprocess.run(["Rscript", script, method, folder, path], check=True, stderr=subprocess.DEVNULL)
+    subprocess.run(["Rscript", script, method, folder, path], check=True)
 
 
 def peer(method, name, experiment):

@@ -224,16 +224,17 @@ def draw(seed):
 
 
 def plant(rng, draft):
-    """Every fifth target halves five well-measured genes, and a pair does what its parts do.
+    """Every fifth target, or in one experiment of five every target, halves five well-measured genes.
 
-    Return the targets and genes that changed. A drug's effect grows with its dose.
+    Return the targets and genes that changed. A pair does what its parts do, and a drug's effect grows
+    with its dose.
     """
     carried = draft.obs["perturbation"].str.get_dummies("+").drop(columns="control", errors="ignore")
     dose = draft.obs["dose"].to_numpy() if "dose" in draft.obs else np.full(len(carried), 1e9)
     log_kept = np.zeros(draft.counts.shape)
     measured = np.argsort(-(draft.counts > 0).mean(axis=0), kind="stable")[:40]
     true = set()
-    for target in carried.columns[::5]:
+    for target in carried.columns[:: 1 if rng.spawn(1)[0].random() < 0.2 else 5]:
         genes = rng.choice(measured, 5, replace=False)
         log_kept[:, genes] += np.log1p(-0.5 * carried[target].to_numpy() * dose / (dose + 1))[:, None]
         true |= {(target, f"g{gene}") for gene in genes}

@@ -53,6 +53,9 @@ def test_the_plan_is_saved_and_its_choices_can_be_made_by_the_design(tmp_path):
         tl.plan(adata, DESIGN(guide_key="guide", excluded_guides="g0"))
     with pytest.raises(ValueError, match="needs 3 control guides"):
         tl.plan(adata, DESIGN(unit="guide"))
+    with pytest.raises(ValueError, match="would ignore replicate_key"):
+        DESIGN(unit="guide", replicate_key="donor")
+    assert tl.plan(adata, DESIGN(guide_key="guide", excluded_guides=["g6", "g7", "g8", "g9"])).unit == "cell"
 
 
 @pytest.mark.parametrize(
@@ -75,6 +78,49 @@ def test_an_undeclared_batch_is_named_only_if_it_follows_the_labels(is_uneven):
     assert ("among the controls: 'x'" in " ".join(results.cautions())) == is_uneven
     assert (results.verdict().level == "sound") != is_uneven
     assert run(adata, guide_key="guide", batch_key="x").verdict().level == "sound"
+
+
+def test_a_run_that_holds_no_controls_is_named():
+    adata = guides(np.zeros((9, 30)))
+    adata.obs["x"] = np.where(adata.obs["perturbation"] == "t0", "late", "early")
+    adata.obs["is_control"] = adata.obs["perturbation"] == "control"
+    assert "that no control has: 'x'." in " ".join(run(adata, guide_key="guide").cautions())
+
+
+def test_a_measurement_that_follows_most_labels_is_named():
+    adata = guides(np.zeros((9, 60)))
+    rng = np.random.default_rng(0)
+    stress = adata.obs["x"] = rng.normal(0.7 * (adata.obs["perturbation"] != "control"))
+    adata.X = rng.poisson(5 * np.exp(0.15 * np.outer(stress, np.resize([-1, 1], 60)))).astype("f4")
+    assert "among the controls: 'x'" in " ".join(run(adata, guide_key="guide").cautions())
+    assert run(adata, guide_key="guide", continuous_covariate_keys="x").verdict().level == "sound"
+
+
+@pytest.mark.parametrize("spread", [0, 0.15])
+def test_wells_whose_donors_are_the_batches_are_named_if_the_donors_respond_differently(spread):
+    well = np.repeat(np.arange(24), 40)
+    effects = np.random.default_rng(0).normal(0, spread, (8, 100))[well // 3]
+    effects += np.outer(well < 12, np.arange(100) < 10)
+    adata = poisson_screen(np.where(well < 12, "A", "control"), effects, 100, well=well, x=well // 3 % 4)
+    results = run(adata, replicate_key="well", batch_key="x")
+    assert ("are alike: 'x'" in " ".join(results.cautions())) == (spread > 0)
+
+
+def test_the_self_check_repeats_no_swap():
+    donor = np.repeat(np.arange(4), 100)
+    adata = poisson_screen(np.resize(["A", "control"], 400), donor=donor)
+    assert 1 < len(tl.self_check(adata, DESIGN(replicate_key="donor"))) <= 3
+
+
+@pytest.mark.parametrize("n_active", [4, 16])
+def test_at_high_moi_active_targets_lend_no_effect_to_the_others(n_active):
+    carried = np.random.default_rng(0).random((4000, 20)) < 0.15
+    labels = ["+".join(f"t{k}" for k in np.flatnonzero(row)) or "control" for row in carried]
+    effects = -0.9 * carried[:, :n_active] @ (np.arange(n_active)[:, None] == np.arange(200) // 5)
+    adata = poisson_screen(labels, effects, 200)
+    screen = tl.prepare(adata, DESIGN(moi="high"))
+    assert set(tl.plan(adata, screen).active_targets) == {f"t{k}" for k in range(n_active)}
+    assert 5 * n_active <= (tl.genes(adata, screen)["qvalue"] <= 0.05).sum() <= 5.5 * n_active + 1
 
 
 def test_a_screen_that_lost_most_cells_as_multiplets_is_not_sound():

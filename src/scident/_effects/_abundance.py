@@ -6,21 +6,20 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 
 from scident._keys import OK
 from scident._screen import Layout, Matching, Reference, dense, membership
-from scident._stats._fdr import qvalues, simes, two_sided
+from scident._stats._fdr import deviate, simes, two_sided
 
 from ._abundance_cells import Odds, TypeCounts, predicted_shares
 from ._abundance_units import ReplicateCounts, between_units, guide_posterior
 from ._control_guides import counted_guides
+from ._crowding import clear_scores, crowding
 from ._procedure import NO_INFORMATION
 
 # A type that differs from the others at this level is no longer used to measure them by.
 _REFERENCE_LEVEL = 0.02
-_ACTIVE_LEVEL = 0.05
 
 
 class Composition(NamedTuple):
@@ -61,19 +60,18 @@ class Composition(NamedTuple):
 def composition(layout: Layout, code: np.ndarray) -> Composition:
     """Test the share of each type in each target. ``code`` numbers the layout's cells; -1 leaves one out."""
     tests = _tests(layout, code)
-    # Among cells with so many guides, those of an active target would crowd out the guide that is tested.
-    if layout.plan.adjust_for_guides and (active := active_targets(tests.any_type, layout.targets)):
-        others = ~layout.targets.isin(active)
-        without = _tests(layout.revised(active_targets=dict.fromkeys(active, 0)), code)
+    if not layout.plan.adjust_for_guides:
+        return tests
+    plain, counted = (
+        sparse.vstack([*map(clear_scores, np.sign(x.change) * deviate(x.pvalue))], "csr")
+        for x in (_tests(layout.revised(adjust_for_guides=False), code), tests)
+    )
+    others = crowding(plain, counted, tests.n_cells.sum(axis=1)) == 0
+    if not others.all():
+        without = _tests(layout.revised(active_targets=dict.fromkeys(layout.targets[~others], 0)), code)
         for name in set(Composition._fields) - {"unit"}:
             getattr(tests, name)[others] = getattr(without, name)[others]
     return tests
-
-
-def active_targets(pvalues: np.ndarray, targets: pd.Index) -> list[str]:
-    """Return the targets that clearly did something, up to half of them, the clearest first."""
-    active = pd.Series(pvalues, targets)[qvalues(pvalues) <= _ACTIVE_LEVEL]
-    return active.nsmallest((len(targets) + 1) // 2).index.tolist()
 
 
 def _tests(layout: Layout, code: np.ndarray) -> Composition:

@@ -9,15 +9,18 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from scipy import sparse
 
 from scident._keys import OK
-from scident._screen import DEPTH, Plan, Screen
+from scident._screen import DEPTH, Plan, Screen, Unit
 from scident._stats._fdr import qvalues
+from scident._stats._normalisation import RESOLUTION
 
-from ._abundance import Composition, active_targets, composition
+from ._abundance import Composition, composition
 from ._cell_types import find_cell_types
 from ._cells import CellTest
 from ._control_guides import counted_guides, with_guides
+from ._crowding import clear_scores, crowding
 from ._groups import Group, groups_of
 from ._procedure import Procedure
 from ._results import HIT_COLUMNS, GeneTests
@@ -73,7 +76,7 @@ class Engine:
         """The test with the plan's unit. Fitting it makes the choices that need the counts."""
         screen = self.screen
         testable = (self.table["status"] == OK).to_numpy()
-        if screen.moi == "high" and screen.plan.active_targets is None:
+        if screen.moi == "high" and screen.plan.active_targets is None and testable.any():
             screen = screen.revised(active_targets=self._active(testable))
         test = with_guides(self._between_cells(screen))
         return test.with_priors(self._targets(test.cells.screen, testable))
@@ -84,12 +87,18 @@ class Engine:
 
     def _active(self, testable: np.ndarray) -> dict[str, float]:
         """Take a first look, in which depth is no covariate, since a strong response changes it."""
-        screen = self.screen.revised(without=DEPTH)
-        found = self._between_cells(screen).summaries(
-            self._targets(screen, testable), lambda _, x: (x.tests.any_change, x.tests.shift)
-        )
-        table = pd.DataFrame(found, self.table.index[testable], ["pvalue", "shift"], dtype=float)
-        return table["shift"][active_targets(table["pvalue"].to_numpy(), table.index)].to_dict()
+        looks = []
+        for adjusted in sorted({False, self.screen.plan.adjust_for_guides}):
+            screen = self.screen.revised(without=DEPTH, adjust_for_guides=adjusted)
+            found = self._between_cells(screen).summaries(
+                self._targets(screen, testable), lambda _, x: (clear_scores(x.tests.score), x.tests.shift)
+            )
+            looks.append([*zip(*found, strict=True)])
+        table = self.table[testable].assign(shift=np.array(looks[0][1], float))
+        plain, counted = (sparse.vstack(looks[k][0], "csr") for k in (0, -1))
+        table["score"] = crowding(plain, counted, table["n_cells"].to_numpy())
+        table = table[(table["score"] > 0) | (table["shift"].abs() > RESOLUTION)]
+        return table.sort_values("score", ascending=False, kind="stable")["shift"].to_dict()
 
     def _targets(self, screen: Screen, wanted: np.ndarray) -> list[Group]:
         own_genes = screen.own_genes[:, self.columns]
@@ -114,10 +123,10 @@ class Engine:
     @property
     def plan(self) -> Plan:
         """All the choices."""
-        return replace(self.settled.plan, cell_types=self.cell_types.categories.tolist())
+        return replace(self.settled.plan, unit=self.unit, cell_types=self.cell_types.categories.tolist())
 
     @property
-    def unit(self) -> str:
+    def unit(self) -> Unit:
         """The plan's unit, unless these cells have too few control guides for it."""
         unit = self.screen.plan.unit
         return "cell" if unit == "guide" and self.test.guides is None else unit

@@ -14,6 +14,7 @@ from scident._screen import Screen
 from ._engine import Engine
 
 _N_SHUFFLES = 4
+_ATTEMPTS = 3
 # A shuffle of a large screen takes so many of its targets, and so many of their cells and the reference's.
 _MAX_TARGETS = 10
 _MAX_CELLS = 10_000
@@ -25,15 +26,22 @@ def shuffled(adata: AnnData, engine: Engine) -> Iterator[Engine]:
     design = screen.design
     rng = np.random.default_rng(0)
     by_sample = screen.replicates is not None and screen.moi == "low"
-    for _ in range(_N_SHUFFLES if engine.tested.any() else 0):
+    seen: set[tuple] = set()
+    for attempt in range(_ATTEMPTS * _N_SHUFFLES if engine.tested.any() else 0):
         targets = rng.permutation(np.flatnonzero(engine.tested))[: 1 if by_sample else _MAX_TARGETS]
         cells, source = (_swap_samples if by_sample else _shuffle_cells)(screen, targets, rng)
+        # A few samples can be swapped in only a few ways, and a repeat or a mirror image is no new evidence.
+        moved = screen.target[cells] != screen.target[source]
+        halves = frozenset(frozenset(screen.replicate[cells[half]]) for half in (moved, ~moved))
+        if len(seen) == _N_SHUFFLES or (key := (targets[0], halves if by_sample else attempt)) in seen:
+            continue
+        seen.add(key)
         rows = np.arange(adata.n_obs)
         rows[screen.rows[cells]] = screen.rows[source]
         keys = [design.perturbation_key, *as_list(design.guide_key), *as_list(design.dose_key)]
         obs = adata.obs.copy(deep=False)
-        for key in keys:
-            obs[key] = adata.obs[key].array[rows]
+        for name in keys:
+            obs[name] = adata.obs[name].array[rows]
         controls = [name for name in design.control if name in screen.labels[rows]] or design.control
         # Swapped samples would look like guides with an effect, and leaving those out would undo the swap.
         plan = replace(screen.plan, excluded_guides=[]) if by_sample else screen.plan

@@ -17,7 +17,7 @@ from ._layout import (
 )
 from ._limits import Need, require_within_limits, room_for_genes
 from ._matching import Matching, Reference
-from ._plan import Plan
+from ._plan import Plan, Unit
 from ._replicates import Replicates, label_columns
 from ._screen import Screen
 from ._stream import Stream, expression

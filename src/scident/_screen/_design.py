@@ -14,6 +14,7 @@ from scident._arguments import require_choice
 from scident._labels import as_list, clean_labels, label_text, obs_column
 
 from ._doses import dose_table, dosed_labels
+from ._plan import Unit
 from ._vocabulary import Vocabulary
 
 # The format that first had each field. A design is written in the oldest format that holds what it sets.
@@ -112,7 +113,7 @@ class Design:
     moi: Literal["low", "high"] | None = None
     dose_key: str | None = None
     cell_type_key: str | None = None
-    unit: Literal["cell", "guide", "replicate"] | None = None
+    unit: Unit | None = None
     paired: bool | None = None
     adjust_for_guides: bool | None = None
     excluded_guides: Any = None
@@ -134,7 +135,12 @@ class Design:
         if self.excluded_guides is not None:
             object.__setattr__(self, "excluded_guides", [*map(label_text, as_list(self.excluded_guides))])
         if self.replicate_key is None and (self.unit == "replicate" or self.paired):
-            raise ValueError("unit='replicate' and paired=True need replicate_key, the column of replicates.")
+            raise ValueError("Pairing, and replicates as the unit, need replicate_key: their column.")
+        if self.replicate_key is not None and self.unit in ("cell", "guide"):
+            raise ValueError(
+                f"unit={self.unit!r} would ignore replicate_key={self.replicate_key!r}. Leave one out. To "
+                "compare cells within each replicate, name that column as batch_key or as a covariate."
+            )
         if self.cell_type_key in (self.perturbation_key, *as_list(self.guide_key), *as_list(self.dose_key)):
             raise ValueError(
                 f"cell_type_key={self.cell_type_key!r} says what each cell got, and not its type."

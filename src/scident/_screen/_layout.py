@@ -252,7 +252,7 @@ class Layout:
         design = self.design
         key = design.replicate_key
         if design.unit is not None or self.moi == "high":
-            return key if design.unit in (None, "replicate") else None, {}
+            return key, {}
         if key is not None:
             donors = donors_of(adata.obs.iloc[self.rows], self._replicate_codes(adata, key), self.target)
             reason = (

@@ -9,6 +9,8 @@ from scident._arguments import listing
 
 _FORMAT_VERSION = 1
 
+Unit = Literal["cell", "guide", "replicate"]
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Plan:
@@ -31,8 +33,8 @@ class Plan:
     adjust_for_guides
         Whether the number of guides in a cell is a covariate.
     active_targets
-        At high MOI, the targets with the clearest effects, the strongest first. Their guides are left out of
-        that number, and the covariates are fitted so that they cannot take up these effects. Each has the
+        At high MOI, the targets whose effects would bias the others', the strongest first. They are left out
+        of that number, and the covariates are fitted so that they cannot take up these effects. Each has the
         log of the factor that takes its response out of its cells' depth.
     excluded_guides
         The control guides that have an effect of their own, and so do not count as controls.
@@ -43,7 +45,7 @@ class Plan:
     """
 
     moi: Literal["low", "high"]
-    unit: Literal["cell", "guide", "replicate"]
+    unit: Unit
     replicate_key: str | None
     paired: bool | None
     strata: list[str]
@@ -68,14 +70,14 @@ class Plan:
         if self.excluded_guides and not is_high:
             reference += f", without the guides {listing(self.excluded_guides)}"
         unit = {"cell": "cells", "guide": "guides, by how far the control guides differ"}.get(self.unit)
-        pairing = "each with its own controls (paired)" if self.paired else "not paired"
+        pairing = "each with its own controls (paired)" if self.paired else "not paired throughout"
         covariates = [*map(repr, self.covariates), *["depth"] * is_high]
         covariates += ["the number of guides in a cell"] * self.adjust_for_guides
         depth = self.size_factor_key
         choices = {
             "Reference": f"{reference} ({self.moi} MOI)",
             "Unit": unit or f"replicates, from {self.replicate_key!r}, {pairing}",
-            "Compared within": listing(self.strata) or "all cells together",
+            "Compared within": listing(self.strata) if self.strata else "all cells together",
             "Adjusted for": ", ".join(covariates) or "no continuous covariate",
             "Size factors": "from the genes that did not change" if depth is None else f"from {depth!r}",
         }

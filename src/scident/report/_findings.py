@@ -75,7 +75,7 @@ def _two_guides(results: Results) -> str:
         controls = results.guides.guides.query("verdict == @CONTROL_GUIDE and phenotype_qvalue.notna()")
         if len(controls):
             share = f"{controls['flag'].count():,} of {counted(len(controls), 'control guide')}"
-            parts.append(f"For comparison, {share} had an effect of their own.")
+            parts.append(f"For comparison, {share} had a clear effect of their own.")
     return " ".join(parts)
 
 

@@ -161,7 +161,8 @@ def _screen_cautions(results: Results) -> list[str]:
             "have failed, or the labels may not belong to these cells."
         )
     lines += results.audit.concerns
-    if (check := results.self_check) is not None and check["excluded"].any():
+    check = results.self_check
+    if check is not None and check["excluded"].any() and not results.settings.get("excluded_guides"):
         lines.append(
             "Control guides with an effect of their own, which do not count as controls: "
             f"{some(check.index[check['excluded']])}."

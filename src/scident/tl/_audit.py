@@ -168,14 +168,17 @@ def _notes(adata: AnnData, layout: Layout) -> list[str]:
 def _undeclared_columns(adata: AnnData, engine: Engine) -> list[str]:
     roles = engine.design.keywords | {"planned_key": engine.plan.replicate_key}
     declared = [key for name, value in roles.items() if "_key" in name for key in as_list(value)]
-    uneven, nested = confounders(engine.settled, adata.obs.drop(columns=declared).iloc[engine.screen.rows])
+    obs = adata.obs.drop(columns=declared).iloc[engine.screen.rows]
+    uneven, nested, lack_controls = confounders(engine.settled, obs)
     found = {
         "These columns are uneven over the labels, and explain expression among the controls: {}. Their "
-        "effect counts as the perturbations'. Name a batch as batch_key (--batch-key), and a cell type as "
-        "cell_type_key (--cell-type-key).": uneven,
-        "Replicates that share a value of these columns are alike: {}. If those are donors or animals, the "
-        "replicates are not independent, so name the column as replicate_key (--replicate-key). If they are "
-        "plates or runs, name it as batch_key (--batch-key).": nested,
+        "effect counts as the perturbations'. Name a batch as batch_key (--batch-key), a cell type as "
+        "cell_type_key (--cell-type-key), and a technical measurement as a continuous covariate.": uneven,
+        "Replicates that share a label and a value of these columns are alike: {}. If those are donors or "
+        "animals, the replicates are not independent, so name the column as replicate_key (--replicate-key). "
+        "Plates or runs belong in batch_key (--batch-key).": nested,
+        "Some targets have values of these columns that no control has: {}. If that is a run or a plate, its "
+        "effect counts as theirs, so name it as batch_key (--batch-key).": lack_controls,
     }
     return [advice.format(listing(keys)) for advice, keys in found.items() if keys]
 
