@@ -229,11 +229,13 @@ def test_papalexi_as_lanes_gives_the_six_strong_targets(scident, shared):
     assert hits() >= {"STAT1", "JAK2", "IFNGR1", "IFNGR2", "SMAD4", "IRF1"}
 
 
-@pytest.mark.parametrize(("flags", "too_weak"), [("", {"VAPA"}), ("--moi high", set())])
-def test_gasperini_as_lanes_gives_the_promoters(scident, shared, flags, too_weak):
+@pytest.mark.parametrize("flags", ["", "--moi high"])
+def test_gasperini_as_lanes_gives_the_promoters(scident, shared, flags):
     adata = shared("gasperini2019_highmoi.h5ad")
     assert scident(f"run {write_lanes(adata, adata.obs['batch'])} --out out --no-model {flags}") == 0
     genes = pd.read_csv("out/genes.csv").query("perturbation == gene")
     assert len(genes) == len(pd.read_csv(SHARED / "peers/gasperini_promoter_pairs.csv")) == 10
     lowered = genes.query("qvalue < 0.05 and score < 0")
-    assert set(genes["gene"]) - set(lowered["gene"]) <= {"LARP1", *too_weak}  # LARP1's guides do not lower it
+    # LARP1's guides do not lower it, and VAPA falls by too little to stand out among 10,000 tests.
+    assert set(genes["gene"]) - set(lowered["gene"]) <= {"LARP1", "VAPA"}
+    assert genes.set_index("gene").loc["VAPA", "score"] < -2.5

@@ -188,7 +188,8 @@ def test_a_table_in_a_file_is_whole_and_is_read_by_target(cells, scratch, monkey
         len(part.split_by_row_group(pyarrow.dataset.field("perturbation") == "B")) == 1 < part.num_row_groups
     )
     rank = whole.groupby("perturbation", observed=True).cumcount()
-    kept = whole[(whole["qvalue"] <= 0.1) | (rank < 5) | (whole["perturbation"] == "A")]
+    strongest = np.square(whole["score"]).groupby(whole["perturbation"], observed=True).sum().idxmax()
+    kept = whole[(whole["qvalue"] <= 0.1) | (rank < 5) | (whole["perturbation"] == strongest)]
     pd.testing.assert_frame_equal(short, kept.reset_index(drop=True))
     with pytest.raises(ValueError, match="only the leading genes"):
         tl.enrichment(short, {"set": list(adata.var_names[:20])})

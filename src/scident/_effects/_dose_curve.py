@@ -9,7 +9,6 @@ from scipy import special
 
 from scident._stats._hill import Curves, hill_curves
 from scident._stats._moderation import likelihoods, posterior
-from scident._stats._normalisation import RESOLUTION
 
 from ._dose_wells import TINY, Series
 
@@ -106,7 +105,7 @@ def fit_curves(
         alpha, df = _well_variance(series, fitted.T, alpha, grid, prior)
     means = dose_means(series, alpha, fitted.T)
     # All wells of a dose share one correction of their sizes, so its error does not average out.
-    error = RESOLUTION * (scaled.T @ _levels(series)) / np.bincount(series.level) * (series.doses > 0)
+    error = scaled.T * series.size_error @ _levels(series) / np.bincount(series.level)
     precision = np.linalg.inv(
         np.linalg.inv(means.precision) + error[:, None] ** 2 * np.eye(len(series.doses))
     )

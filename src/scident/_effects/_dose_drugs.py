@@ -172,12 +172,13 @@ class DoseStudy:
         coefficients = weighted @ np.linalg.pinv(patterns.T @ weighted)
         steps = _SCORE_STEP / np.log(2) * coefficients
         of_cells = np.maximum(genes.own_noise @ steps**2, (genes.count_step + genes.spread) @ steps**2)
-        # Wells differ gene by gene, and in how strongly they respond, which moves all genes together.
-        response = genes.rate - genes.rate[genes.level == 0].mean(axis=0)
-        of_wells = (alpha * np.maximum(genes.rate, 1) ** 2) @ steps**2 + (alpha**0.5 * response @ steps) ** 2
-        noise = of_cells * self._wells.correlation_factor(coefficients) + of_wells + TINY
+        factor = self._wells.correlation_factor(coefficients)
+        # Wells differ gene by gene. As far as the genes move together, so does their whole response.
+        together = np.square(alpha**0.5 * (genes.rate - genes.rate[genes.level == 0].mean(axis=0)) @ steps)
+        of_wells = (alpha * np.maximum(genes.rate, 1) ** 2) @ steps**2 + (1 - 1 / factor) * together
+        noise = of_cells * factor + of_wells + TINY
         rate = 1 + (genes.rate - 1) @ steps
-        series = relative(Series(*genes[:3], rate, 0 * noise, noise, noise))
+        series = relative(Series(*genes[:4], rate, 0 * noise, noise, noise))
 
         grid = VARIANCES * _SCORE_STEP**2
         # Flat in the log of a well's whole variance, as in a t test, but never under the cells' part of it.

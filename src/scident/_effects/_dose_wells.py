@@ -9,6 +9,7 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components
 
 from scident._screen import combinations, membership, one_hot
+from scident._stats._normalisation import RESOLUTION
 from scident._stats._regression import Regression
 
 from ._groups import groups_of
@@ -28,6 +29,8 @@ class Series(NamedTuple):
         The doses in rising order, from 0, and each well's position among them.
     nuisance
         The regression on each well's plate or donor, and on the continuous covariates that belong to wells.
+    size_error
+        Each well's, in its log size factor: as much as that was corrected, up to what can be resolved.
     rate, count_step, spread, own_noise
         As in a ``Pseudobulk``.
     """
@@ -35,6 +38,7 @@ class Series(NamedTuple):
     doses: np.ndarray
     level: np.ndarray
     nuisance: Regression
+    size_error: np.ndarray
     rate: np.ndarray
     count_step: np.ndarray
     spread: np.ndarray
@@ -47,7 +51,7 @@ class Series(NamedTuple):
 
     def features(self, which: np.ndarray) -> Series:
         """Select features."""
-        return Series(*self[:3], *(values[:, which] for values in self[3:]))
+        return Series(*self[:4], *(values[:, which] for values in self[4:]))
 
 
 class Wells:
@@ -102,19 +106,21 @@ class Wells:
         levels, level = np.unique(dose[wells], return_inverse=True)
         block = np.unique(self.block[wells], return_inverse=True)[1]
         nuisance = Regression(block, _independent(self._covariates[wells], block))
-        return Series(levels, level, nuisance, *np.zeros((4, len(wells), 0))), wells
+        return Series(levels, level, nuisance, *np.zeros((5, len(wells), 0))), wells
 
     def measured(self, series: Series, wells: np.ndarray) -> Series:
         """Return such a series with its genes."""
         cells = self._procedure.cells
         targets = np.unique(self.target[wells])
         labels = [cells.reference[:2]]
+        error = np.zeros(len(wells))
         for group in groups_of(self._screen, self._screen.assignment.T.tocsr(), targets[1:]):
             shift = self._procedure.run(group).tests.shift if group.size else 0
             labels.append(cells.moments(group.cells, float(shift)))
+            error[self.target[wells] == group.target] = min(abs(float(shift)), RESOLUTION)
         samples = pseudobulk(cells, labels, self._replicate)[0]
         rows = np.flatnonzero(np.isin(self.target, targets)).searchsorted(wells)
-        return Series(*series[:3], *(values[rows] for values in samples[:4]))
+        return Series(*series[:3], error, *(values[rows] for values in samples[:4]))
 
     def correlation_factor(self, coefficients: np.ndarray) -> np.ndarray:
         """Return how far the genes' correlation between cells raises the variance of their weighted sums."""
