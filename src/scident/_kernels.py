@@ -1,4 +1,4 @@
-"""What the numba loops in single precision share."""
+"""What the numba loops that take several numbers at once share."""
 
 import math
 

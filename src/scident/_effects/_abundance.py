@@ -99,9 +99,8 @@ def _tests(layout: Layout, code: np.ndarray) -> Composition:
             between_guides = _between_guides(guides, terms, types, predicted)
             concentration = matching.rows(tested).concentration(layout.guide_assignment)[:, None]
         if layout.replicates is not None:
-            samples = ReplicateCounts(
-                layout, layout.replicates, member[tested], types, predicted, counts.tilt[tested]
-            )
+            tilt = counts.tilt[tested]
+            samples = ReplicateCounts(layout, layout.replicates, member[tested], types, predicted, tilt)
 
         def compare(rows: np.ndarray, against: np.ndarray) -> Odds:
             odds = counts.odds(tested[rows], against)
@@ -113,9 +112,9 @@ def _tests(layout: Layout, code: np.ndarray) -> Composition:
         odds, unchanged[tested], any_type[tested] = _against_reference_types(compare, occurs)
         shares = counts.share[tested], counts.baseline[tested]
         values[:, tested] = *shares, odds.change, odds.variance, two_sided(odds.score)
-    share, share_control, change, variance, pvalue = values
+    share, of_control, change, variance, pvalue = values
     return Composition(
-        n_cells, share, share_control, change, variance, pvalue, any_type, unit, unchanged, status
+        n_cells, share, of_control, change, variance, pvalue, any_type, unit, unchanged, status
     )
 
 

@@ -81,9 +81,8 @@ class TypeCounts:
         matched = matching.taken[group, reference.stratum[cell]] > 0
         group = group[matched]
         cell = cell[matched]
-        _, first, slot = np.unique(
-            combinations(len(cell), group, reference.stratum[cell]), return_index=True, return_inverse=True
-        )
+        slot = combinations(len(cell), group, reference.stratum[cell])
+        first = np.unique(slot, return_index=True)[1]
         slots = sparse.csr_matrix((np.ones(len(cell)), (slot, cell)), (len(first), member.shape[1]))
         stratum = reference.stratum[cell[first]]
         inside = reference.cells[cell[first], None]
@@ -149,9 +148,8 @@ class TypeCounts:
 def _leverage(matching: Matching) -> np.ndarray:
     """Return the variance that the slopes, which are fitted to the reference, add to each difference."""
     reference = matching.reference
-    terms = Reference(
-        reference.cells, reference.stratum, reference.cells * 1.0, reference.covariates, reference.stratum
-    )
+    cells, stratum = reference.cells, reference.stratum
+    terms = Reference(cells, stratum, cells * 1.0, reference.covariates, stratum)
     # The fit's own penalty bounds the slope of a covariate that does not vary in the reference.
     gram = terms.gram + np.eye(len(terms.gram))
     return (matching.imbalance * np.linalg.solve(gram, matching.imbalance.T).T).sum(axis=1, keepdims=True)
@@ -204,9 +202,7 @@ def _table_sums(
                 points[:, 2 * k + 1] = -share, b + d, (a + b) / n
             if total[2] >= 1e-9:
                 z = (total[0] - total[1]) / np.sqrt(total[2] * inflation[row])
-                total[8] = (
-                    z
-                    if abs(z) <= NORMAL_LIMIT
-                    else normal_score(z, points[0] / np.sqrt(total[2]), points[1], points[2])
-                )
+                if abs(z) > NORMAL_LIMIT:
+                    z = normal_score(z, points[0] / np.sqrt(total[2]), points[1], points[2])
+                total[8] = z
     return sums

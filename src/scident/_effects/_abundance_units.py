@@ -86,13 +86,10 @@ class ReplicateCounts:
         group, cell = sparse.csr_matrix(member.multiply(matched)).nonzero()
         n_replicates = len(replicates.block)
         places = group.astype(np.int64) * n_replicates + replicates.code[cell], cell
-        self._own = sparse.csr_matrix(
-            (np.ones(len(cell)), places), (member.shape[0] * n_replicates, len(matched))
-        )
+        shape = member.shape[0] * n_replicates, len(matched)
+        self._own = sparse.csr_matrix((np.ones(len(cell)), places), shape)
         self._values = sparse.hstack([types, sparse.csr_matrix(predicted)], "csr")
-        self._reference = dense(
-            sparse.csr_matrix(replicates.cells.T.multiply(layout.reference)) @ self._values
-        )
+        self._reference = dense(replicates.cells.T.multiply(layout.reference).tocsr() @ self._values)
         self._inside = member @ layout.reference > 0
         self._tilt = tilt
         self._priors: np.ndarray | None = None
@@ -114,17 +111,14 @@ class ReplicateCounts:
             sums = np.where(treated, own, self._reference[replicate, None] - own * self._inside[some, None])
             cells, expected = np.split(sums, 2, axis=2)
             expected = np.maximum(expected, 1e-9) * np.where(treated, self._tilt[some], 1)
-            others, of_others = (
-                (x * unchanged[rows]).sum(axis=2, keepdims=True) - x * unchanged[rows]
-                for x in (cells, expected)
-            )
+            kept = np.array([cells, expected]) * unchanged[rows]
+            others, of_others = kept.sum(axis=3, keepdims=True) - kept
             offset = np.log(expected / np.maximum(of_others, 1e-9))
             regression = Regression(*replicates.design(replicate, self._paired[some[0]], side))
             cells, others, offset = (x.reshape(len(side), -1) for x in (cells, others, offset))
             sides = regression.blocks * side, regression.blocks * (1 - side)
-            finite = (
-                np.minimum(*((a @ cells * (b @ others)).sum(axis=0) for a, b in (sides, sides[::-1]))) > 0
-            )
+            rise, fall = ((a @ cells * (b @ others)).sum(axis=0) for a, b in (sides, sides[::-1]))
+            finite = np.minimum(rise, fall) > 0
             yield rows, regression, *log_odds(regression, cells, others, offset, _BETWEEN_REPLICATES), finite
 
     def odds(self, cells: Odds, groups: np.ndarray, unchanged: np.ndarray) -> Odds:

@@ -35,9 +35,7 @@ def find_cell_types(screen: Screen) -> pd.Categorical:
     if not clusters.cell_type.any():
         return everyone
     variable = screen.expression(screen.common[clusters.columns])
-    scores = variable.map(
-        lambda cells, block: clusters.project(block, batches[cells]), task="Finding cell types"
-    )
+    scores = variable.map(lambda rows, x: clusters.project(x, batches[rows]), task="Finding cell types")
     cluster, distance = clusters.nearest(scores)
     usual = pd.Series(distance[reference]).groupby(cluster[reference]).median().reindex(cluster).to_numpy()
     carried = screen.assignment.T

@@ -137,15 +137,13 @@ class CellTest:
         return runs(len(self.columns), _BLOCK_ENTRIES // len(sample.stratum))
 
     def _read(self, cells: np.ndarray) -> Cells:
-        return Cells(
-            self._values.read(cells), self._stratum[cells], self._log_size[cells], self._covariates[cells]
-        )
+        terms = self._stratum[cells], self._log_size[cells], self._covariates[cells]
+        return Cells(self._values.read(cells), *terms)
 
     def blocks(self, cells: np.ndarray) -> Iterator[tuple[slice, Weighted]]:
         """Yield runs of these cells, with what they observed and expect."""
-        return (
-            (run, self.model.weighted(self._read(cells[run]))) for run in runs(len(cells), self._block_cells)
-        )
+        for run in runs(len(cells), self._block_cells):
+            yield run, self.model.weighted(self._read(cells[run]))
 
     def residuals(self, cells: np.ndarray, genes: np.ndarray) -> np.ndarray:
         """Return these cells by some of the tested genes, less their own mean."""
@@ -209,9 +207,8 @@ class CellTest:
         """Return sums as they would be if the log of each size factor were higher by ``shift``."""
         if not np.any(shift) or isinstance(self.model, ValueModel):
             return sums
-        return _score.resized(
-            sums, np.exp(shift + 0 * self.model.exponent)[genes], self.model.exponent[genes]
-        )
+        exponent = self.model.exponent
+        return _score.resized(sums, np.exp(shift + 0 * exponent)[genes], exponent[genes])
 
     def moments(self, cells: np.ndarray, shift: Offset) -> tuple[np.ndarray, np.ndarray]:
         """Return the slots of any cells, and their moments."""
@@ -223,9 +220,8 @@ class CellTest:
         """Sum those of these cells that have a reference. They are wholly inside it, or wholly outside."""
         inside = bool(self.screen.reference[cells[0]])
         cells = cells[self.usable[cells]]
-        n_rest = self._n_reference - inside * np.bincount(
-            self._stratum[cells], minlength=len(self._n_reference)
-        )
+        n_own = np.bincount(self._stratum[cells], minlength=len(self._n_reference))
+        n_rest = self._n_reference - inside * n_own
         cells = cells[n_rest[self._stratum[cells]] > 0]
         cells = cells[np.argsort(self._stratum[cells], kind="stable")]
         stratum = self._stratum[cells]

@@ -60,18 +60,16 @@ def with_guides(test: Procedure) -> Procedure:
 
 
 def _summary(group: Group, outcome: Outcome) -> tuple[Cellwise, list[list[float]]]:
-    return Cellwise(*outcome.cells[:2], *np.zeros((6, 0))), [
-        [*x[:2], group.guide_load] for x in (outcome.distances[0], outcome.distances[-1])
-    ]
+    shifts = [[*x[:2], group.guide_load] for x in (outcome.distances[0], outcome.distances[-1])]
+    return Cellwise(*outcome.cells[:2], *np.zeros((6, 0))), shifts
 
 
 def _noise(
     test: CellTest, groups: list[Group], found: list[tuple[Cellwise, list[list[float]]]]
 ) -> GuideNoise:
     share = np.array([len(group.cells) for group in groups]) / test.screen.reference.sum()
-    scores, variances = map(
-        np.array, zip(*((x.estimate.score, x.null_variance) for x, _ in found), strict=True)
-    )
+    scores = np.array([x.estimate.score for x, _ in found])
+    variances = np.array([x.null_variance for x, _ in found])
     variance = GuideVariance(scores, variances, share)
 
     def fitted(fold: int | None) -> np.ndarray:

@@ -68,14 +68,11 @@ def dose_means(series: Series, alpha: np.ndarray, around: np.ndarray | None = No
     levels = np.array([series.nuisance.residuals(x[:, None], weight) for x in _levels(series).T])
     # The blocks take up a factor common to all doses. It is put back, as the mean of all wells gives it.
     totals = _levels(series).T @ weight
-    gram = (
-        np.einsum("iwg,wj->ijg", levels * weight, _levels(series))
-        + totals[:, None] * totals / totals.sum(axis=0)
-    ).T
+    gram = np.einsum("iwg,wj->ijg", levels * weight, _levels(series))
+    gram = (gram + totals[:, None] * totals / totals.sum(axis=0)).T
     gram += 1e-9 * totals.T[:, :, None] * np.eye(len(totals))
-    products = np.einsum("iwg,wg->ig", levels, weight * ratio) + totals * (
-        (weight * (ratio - 1)).sum(axis=0) / totals.sum(axis=0)
-    )
+    common = (weight * (ratio - 1)).sum(axis=0) / totals.sum(axis=0)
+    products = np.einsum("iwg,wg->ig", levels, weight * ratio) + totals * common
     step = np.linalg.solve(gram, products.T[:, :, None])[:, :, 0]
     return Means(around.T * (1 + step), gram / (around.T[:, :, None] * around.T[:, None]), floor.T)
 
@@ -84,11 +81,7 @@ def without_blocks(series: Series, means: Means, alpha: np.ndarray) -> Series:
     """Return the series with each block's factor divided out."""
     by_dose = np.maximum(means.mean, means.floor).T
     factor = _expected(series, by_dose, alpha)[0] / by_dose[series.level]
-    return series._replace(
-        rate=series.rate / factor,
-        count_step=series.count_step / factor,
-        own_noise=series.own_noise / factor**2,
-    )
+    return series.divided(factor)
 
 
 def fit_curves(
@@ -106,9 +99,8 @@ def fit_curves(
     means = dose_means(series, alpha, fitted.T)
     # All wells of a dose share one correction of their sizes, so its error does not average out.
     error = scaled.T * series.size_error @ _levels(series) / np.bincount(series.level)
-    precision = np.linalg.inv(
-        np.linalg.inv(means.precision) + error[:, None] ** 2 * np.eye(len(series.doses))
-    )
+    covariance = np.linalg.inv(means.precision) + error[:, None] ** 2 * np.eye(len(series.doses))
+    precision = np.linalg.inv(covariance)
     curves = hill_curves(series.doses, means.mean, precision, special.stdtrit(df, 0.975) ** 2)
     return curves._replace(
         bottom=np.maximum(curves.bottom, means.floor[:, 0]),

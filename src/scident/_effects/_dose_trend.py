@@ -40,11 +40,7 @@ def relative(series: Series) -> Series:
     mean = (blocks @ (information * series.rate) / (blocks @ information))[series.nuisance.block]
     # A block with no counts says nothing.
     scale = np.where(mean > 0, mean, 1e-6 * series.count_step + TINY)
-    return series._replace(
-        rate=np.where(mean > 0, series.rate / scale, 1),
-        count_step=series.count_step / scale,
-        own_noise=series.own_noise / scale**2,
-    )
+    return series.divided(scale)._replace(rate=np.where(mean > 0, series.rate / scale, 1))
 
 
 def shape_likelihoods(series: Series, grid: np.ndarray) -> np.ndarray:

@@ -49,6 +49,11 @@ class Series(NamedTuple):
         """The number of wells, less the blocks and the covariates."""
         return len(self.level) - self.nuisance.block.max() - 1 - self.nuisance.columns.shape[1]
 
+    def divided(self, factor: np.ndarray) -> Series:
+        """Divide the rates by a factor."""
+        noise = self.count_step / factor, self.spread, self.own_noise / factor**2
+        return Series(*self[:4], self.rate / factor, *noise)
+
     def features(self, which: np.ndarray) -> Series:
         """Select features."""
         return Series(*self[:4], *(values[:, which] for values in self[4:]))

@@ -102,9 +102,8 @@ class Engine:
 
     def _targets(self, screen: Screen, wanted: np.ndarray) -> list[Group]:
         own_genes = screen.own_genes[:, self.columns]
-        return groups_of(
-            screen, screen.assignment.T.tocsr(), np.flatnonzero(wanted), screen.unmixing, own_genes
-        )
+        member = screen.assignment.T.tocsr()
+        return groups_of(screen, member, np.flatnonzero(wanted), screen.unmixing, own_genes)
 
     @cached_property
     def targets(self) -> list[Group]:
@@ -116,9 +115,8 @@ class Engine:
         """The screen with the choices that the test made, such as the control guides to leave out."""
         screen = self.test.cells.screen
         plan = screen.plan
-        return screen.revised(
-            active_targets=plan.active_targets or {}, excluded_guides=plan.excluded_guides or []
-        )
+        active, excluded = plan.active_targets or {}, plan.excluded_guides or []
+        return screen.revised(active_targets=active, excluded_guides=excluded)
 
     @property
     def plan(self) -> Plan:
@@ -193,16 +191,14 @@ class Engine:
     def split(self, adata: AnnData, key: str) -> dict[str, Engine]:
         """Return an engine for each group of cells that holds something to compare."""
         if key not in self._parts:
-            self._parts[key] = {
-                name: self.like(part, self._asked) for name, part in self.settled.split(adata, key).items()
-            }
+            parts = self.settled.split(adata, key)
+            self._parts[key] = {name: self.like(part, self._asked) for name, part in parts.items()}
         return self._parts[key]
 
     def like(self, screen: Screen, genes: Iterable[int]) -> Engine:
         """Return an engine of some of these cells, or of other counts of them, with the same cell types."""
-        return Engine(
-            screen, genes, cell_types=self.cell_types[pd.Index(self.screen.rows).get_indexer(screen.rows)]
-        )
+        cells = pd.Index(self.screen.rows).get_indexer(screen.rows)
+        return Engine(screen, genes, cell_types=self.cell_types[cells])
 
     @cached_property
     def control_guides(self) -> pd.DataFrame:

@@ -70,9 +70,8 @@ def _parts_by_guides(
     """
     of_target, cell = screen.assignment.T.tocsr().nonzero()
     guide, guide_cell = carried.nonzero()
-    entry = pd.MultiIndex.from_arrays([of_target, cell]).get_indexer(
-        pd.MultiIndex.from_arrays([target[guide], guide_cell])
-    )
+    entries = pd.MultiIndex.from_arrays([of_target, cell])
+    entry = entries.get_indexer(pd.MultiIndex.from_arrays([target[guide], guide_cell]))
     # A set of guides is known by the sum of their hashes.
     signature = np.zeros(len(cell), np.uint64)
     np.add.at(signature, entry, pd.util.hash_array(guide + 1))
@@ -109,13 +108,10 @@ def _part_evidence(
     for _, family in groupby(zip(target[tested], outcomes, strict=True), lambda pair: pair[0]):
         rows, shifts = zip(*(outcome for _, outcome in family), strict=True)
         found += rows
-        agreement += [
-            _agreement(x, shifts[:k] + shifts[k + 1 :], engine.test.space.spectrum)
-            for k, x in enumerate(shifts)
-        ]
-    return table.join(
-        _evidence(engine, found).join(pd.DataFrame(agreement, columns=_AGREEMENT)).set_axis(tested)
-    )
+        cells = engine.test.space.spectrum
+        agreement += [_agreement(x, shifts[:k] + shifts[k + 1 :], cells) for k, x in enumerate(shifts)]
+    evidence = _evidence(engine, found).join(pd.DataFrame(agreement, columns=_AGREEMENT))
+    return table.join(evidence.set_axis(tested))
 
 
 def _summary(group: Group, outcome: Outcome) -> tuple[list[float], Shift]:
@@ -135,13 +131,8 @@ def _own_gene(group: Group, tests: GeneTests) -> list[float]:
 def _evidence(engine: Engine, rows: list[list[float]]) -> pd.DataFrame:
     gene, change, variance, own_pvalue, others = np.array(rows).T
     names = np.append(engine.screen.genes[engine.columns].to_numpy(object), np.nan)
-    values = [
-        pd.Series(names[gene.astype(int)], dtype=object),
-        change / np.log(2),
-        np.sqrt(variance) / np.log(2),
-        own_pvalue,
-        others,
-    ]
+    own = pd.Series(names[gene.astype(int)], dtype=object)
+    values = [own, change / np.log(2), np.sqrt(variance) / np.log(2), own_pvalue, others]
     return pd.DataFrame(dict(zip(_EVIDENCE, values, strict=True)))
 
 

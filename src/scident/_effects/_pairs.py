@@ -31,9 +31,7 @@ def pair_tests(engine: Engine) -> pd.DataFrame:
     parts = [screen.design.parts(label) for label in screen.targets]
     singles = {min(names): target for target, names in enumerate(parts) if len(names) == 1}
     pairs = np.flatnonzero([len(names) > 1 for names in parts])
-    table = (
-        engine.table.iloc[pairs].drop(columns="n_matched").reindex(columns=[*COLUMNS, "n_cells", "status"])
-    )
+    table = engine.table.iloc[pairs].reindex(columns=[*COLUMNS, "n_cells", "status"])
     if not len(pairs):
         return table
 

@@ -131,20 +131,17 @@ class Procedure:
 
     def with_priors(self, groups: Sequence[Group]) -> Procedure:
         """Fit the priors that these groups need. Donors differ far more than their responses do."""
+
+        def likelihood(group: Group) -> np.ndarray:
+            assert group.replication is not None
+            return Pseudobulk.likelihood(*compared(self.cells.sides(group.cells), group.replication))
+
         priors = dict(self.priors)
         for paired in {True, False} - priors.keys():
-            alike = [
-                (x.cells, x.replication) for x in groups if x.replication and x.replication.paired == paired
-            ]
+            alike = [x for x in groups if x.replication and x.replication.paired == paired]
             if some := alike[:: len(alike) // _PRIOR_GROUPS + 1]:
-                found = each(
-                    lambda x: Pseudobulk.likelihood(*compared(self.cells.sides(x[0]), x[1])),
-                    some,
-                    "Replicates",
-                )
-                priors[paired] = fit_priors(
-                    np.stack([*found]), self.cells.model.mean, ERRATIC_SHARE * (not paired)
-                )
+                found = np.stack([*each(likelihood, some, "Replicates")])
+                priors[paired] = fit_priors(found, self.cells.model.mean, ERRATIC_SHARE * (not paired))
         return replace(self, priors=priors)
 
     def run(self, group: Group) -> Outcome:
@@ -155,9 +152,8 @@ class Procedure:
 
         def genes(shift: Offset) -> tuple[Cellwise, Estimate, _Between | None]:
             cells = self._between_cells(group, sides, *taken, shift)
-            return cells, *self._between_replicates(
-                group, sides, cells, self.between_guides(group, cells), shift
-            )
+            estimate = self.between_guides(group, cells)
+            return cells, *self._between_replicates(group, sides, cells, estimate, shift)
 
         # A response changes the cells' totals, so the size factors are corrected once a gene has changed.
         offset = group.uncounted @ self.cells.model.slopes
@@ -176,11 +172,8 @@ class Procedure:
             kept = ~np.isin(self.cells.broad, without)
             whitened = moved._replace(folds=self.space(moved.folds * kept))
             distances = self._distances(group, whitened, between, kept)
-            any_gene = (
-                float(simes(np.delete(estimate.pvalue, without)))
-                if len(without) < len(estimate.pvalue)
-                else 1
-            )
+            pvalues = np.delete(estimate.pvalue, without)
+            any_gene = float(simes(pvalues)) if len(pvalues) else 1
             found.append((any_gene, _joined(any_gene, distances), whitened, distances))
         any_gene, pvalue, whitened, distances = found[0]
 
@@ -210,9 +203,8 @@ class Procedure:
         baseline = np.maximum(rest.mean - taken, 0) if self.cells.counts else rest.mean - taken
         null_variance = score.variance * inflation
         silent = null_variance <= 0
-        z = sides.tails(
-            (own.mean - baseline) / np.sqrt(np.where(silent, np.inf, null_variance)), score, shift
-        )
+        z = (own.mean - baseline) / np.sqrt(np.where(silent, np.inf, null_variance))
+        z = sides.tails(z, score, shift)
         if self.cells.counts:
             # Half a count is added to the lower side, and as much to the other, which keeps the sign.
             floor = np.where(own.mean < baseline, own.step, rest.step) / 2 + 1e-12
@@ -275,13 +267,11 @@ class Procedure:
             samples = self.space((mean - 1) * self.cells.typical[broad] * kept)
         distances = []
         for k, view in enumerate(self.space.views(group.target)):
-            found = between_folds(
-                view(shift.folds), shift.share, noise, self._slope_noise(group) * noise, view.spectrum
-            )
+            bias = self._slope_noise(group) * noise
+            found = between_folds(view(shift.folds), shift.share, noise, bias, view.spectrum)
             if self.guides is not None:
-                found = between_guides(
-                    found, group.guide_load, self.guides.shifts[self.guides.fold != group.fold, k]
-                )
+                others = self.guides.shifts[self.guides.fold != group.fold, k]
+                found = between_guides(found, group.guide_load, others)
             if between is not None:
                 coarse = between_samples(view(samples), weight, between.regression)
                 found = Distance(min(found.square, coarse.square), *np.maximum(found[1:], coarse[1:]))
@@ -298,9 +288,8 @@ class Procedure:
         ends = np.max([distance.interval(_Z) for distance in distances], axis=0)
         ends = np.sqrt(np.maximum(ends, 0)) / self.space.spread(shift.folds.sum(axis=0))
         z = float(deviate(np.array(pvalue)))
-        effect, low, high = np.maximum(
-            ends, np.array([np.sqrt(max(z * z - 1, 0)), z - _Z, z + _Z]) / np.sqrt(shift.size)
-        )
+        least = np.array([np.sqrt(max(z * z - 1, 0)), z - _Z, z + _Z]) / np.sqrt(shift.size)
+        effect, low, high = np.maximum(ends, least)
         return effect, low if pvalue < _LEVEL else 0.0, high
 
     def summaries(

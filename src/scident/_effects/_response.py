@@ -91,9 +91,8 @@ class _Scorer:
             ]
             return np.concatenate(own), self._along(weights, controls, sample)
 
-        own, reference = zip(
-            *each(scores, runs(len(root), _GROUPS_AT_ONCE), "Scoring the cells"), strict=True
-        )
+        parts = runs(len(root), _GROUPS_AT_ONCE)
+        own, reference = zip(*each(scores, parts, "Scoring the cells"), strict=True)
         return np.concatenate(own), np.hstack(reference)
 
     def _along(self, weights: np.ndarray, cells: np.ndarray, block: sparse.csr_matrix) -> np.ndarray:

@@ -58,15 +58,13 @@ class GeneTests(NamedTuple):
 
     def compact(self) -> GeneTests:
         """Return one group's results as they are stored. Only p-values need double precision."""
-        return GeneTests(*(np.asarray(x, np.float32 if np.ndim(x) else float) for x in self))._replace(
-            pvalue=self.pvalue
-        )
+        single = GeneTests(*(np.asarray(x, np.float32 if np.ndim(x) else float) for x in self))
+        return single._replace(pvalue=self.pvalue)
 
     def hits(self) -> pd.DataFrame:
         """Return each group's hit test."""
-        return pd.DataFrame(
-            np.c_[self.effect, self.effect_low, self.effect_high, self.any_change], columns=HIT_COLUMNS
-        )
+        values = np.c_[self.effect, self.effect_low, self.effect_high, self.any_change]
+        return pd.DataFrame(values, columns=HIT_COLUMNS)
 
     def rows(self, rows: np.ndarray | slice | int) -> GeneTests:
         """Select groups."""

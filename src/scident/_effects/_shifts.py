@@ -51,9 +51,8 @@ class ShiftSpace:
         self._common = (common / np.linalg.norm(common) * screen.is_sized_by_counts).astype(np.float32)
         self._whiten = whiten.in_single_precision()
         # Cells with no effect vary as the reference does. Other cells stand in only if it is small.
-        cells = np.argsort(2 * ~test.usable + ~screen.reference, kind="stable")[
-            : min(2 * _GRAM_CELLS, test.usable.sum())
-        ]
+        cells = np.argsort(2 * ~test.usable + ~screen.reference, kind="stable")
+        cells = cells[: min(2 * _GRAM_CELLS, test.usable.sum())]
         sample = self(test.residuals(cells, test.broad))
         self.spectrum = Spectrum.of(sample[:_GRAM_CELLS])
         self._reference = sample[screen.reference[cells]]
@@ -75,9 +74,8 @@ class ShiftSpace:
         """Return, without each fold of the targets, the directions in which several of the others moved."""
         member = test.screen.assignment.T.tocsr()
         parts = runs(member.shape[0], _TARGETS_AT_ONCE)
-        sums = np.vstack(
-            [*each(lambda run: self(test.label_residuals(member[run])), parts, "Summing the targets")]
-        )
+        found = each(lambda run: self(test.label_residuals(member[run])), parts, "Summing the targets")
+        sums = np.vstack([*found])
         sums /= np.sqrt(member.getnnz(axis=1), dtype=np.float32)[:, None]
         strongest = np.argsort(-np.einsum("tg,tg->t", sums, sums), kind="stable")[:AXIS_GROUPS]
         n_folds = min(_AXIS_FOLDS, len(sums))

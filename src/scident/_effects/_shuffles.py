@@ -46,9 +46,8 @@ def shuffled(adata: AnnData, engine: Engine) -> Iterator[Engine]:
         # Swapped samples would look like guides with an effect, and leaving those out would undo the swap.
         plan = replace(screen.plan, excluded_guides=[]) if by_sample else screen.plan
         other = AnnData(obs=obs, var=adata.var)
-        found = Engine(
-            Screen(other, replace(design, control=controls), screen.rows[cells], plan=plan, whole=screen)
-        )
+        roles = replace(design, control=controls)
+        found = Engine(Screen(other, roles, screen.rows[cells], plan=plan, whole=screen))
         found.tested = found.tested & found.table.index.isin(screen.targets[targets])
         if found.tested.any():
             yield found
@@ -70,9 +69,8 @@ def _swap_samples(
     """Match a target's samples with controls of their block, and swap half, so that a real effect cancels."""
     replicates = screen.replicates
     assert replicates is not None
-    own, rest, _, paired = (
-        x[0] for x in replicates.samples(screen.assignment.T.tocsr()[targets], screen.reference)
-    )
+    samples = replicates.samples(screen.assignment.T.tocsr()[targets], screen.reference)
+    own, rest, _, paired = (x[0] for x in samples)
     block = np.arange(len(own)) if paired else replicates.block
     pairs = [
         (

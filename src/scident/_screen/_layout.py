@@ -172,22 +172,15 @@ class Layout:
         self.rows = self._order(adata, rows)
         self._has_counts = np.ones(len(self.rows), bool)
         self._assign(adata)
-        self._numbers = dict(
-            zip(
-                design.continuous_covariate_keys,
-                covariates(adata, design, self.rows)[self.rows].T,
-                strict=True,
-            )
-        )
+        numbers = covariates(adata, design, self.rows)[self.rows].T
+        self._numbers = dict(zip(design.continuous_covariate_keys, numbers, strict=True))
         self.factors = {
             key: factor(adata, design, key, self.rows)[self.rows].remove_unused_categories()
             for key in design.factor_keys
         }
         self._further = [] if further is None else [further[self.rows]]
         key = design.cell_type_key
-        self.cell_types = (
-            None if key is None else group_labels(adata, design, key, "cell_type_key")[self.rows]
-        )
+        self.cell_types = group_labels(adata, design, key, "cell_type_key")[self.rows] if key else None
         self.plan = plan or self._chosen(adata)
         self.replicate = self._replicate_codes(adata, self.plan.replicate_key)
         self._follow_plan()
@@ -229,9 +222,8 @@ class Layout:
             names = self.guides["guide"].astype(str)
             # Where each label is taken whole, a control guide may occur only beside others.
             parts = names.str.split(design.pair_separator, regex=False)
-            controls = pd.concat(
-                [names[self.guides["is_control"]], parts[parts.str.len() > 1].explode()]
-            ).unique()
+            beside = parts[parts.str.len() > 1].explode()
+            controls = pd.concat([names[self.guides["is_control"]], beside]).unique()
             excluded = match_labels("excluded_guides", excluded, controls, "the control guides")
         return Plan(
             moi=self.moi,
@@ -273,9 +265,8 @@ class Layout:
             return np.zeros(len(self.rows), int)
         if self.design.replicate_key is None:
             return self.guide_assignment.indices
-        return combinations(
-            len(self.rows), complete_labels(adata, "replicate_key", key, self.rows).codes[self.rows]
-        )
+        labels = complete_labels(adata, "replicate_key", key, self.rows)
+        return combinations(len(self.rows), labels.codes[self.rows])
 
     def _strata(self) -> np.ndarray:
         return combinations(len(self.rows), *(x.codes for x in self.factors.values()), *self._further)
@@ -284,12 +275,10 @@ class Layout:
         plan = self.plan
         excluded = self.guides["is_control"] & self.guides["guide"].isin(plan.excluded_guides or ())
         # At high MOI a guide is in too few of the reference's cells to matter there.
-        self.reference = self.control & (self.guide_assignment @ excluded.to_numpy() == 0) | (
-            self.moi == "high"
-        )
-        responses = self.assignment @ pd.Series(plan.active_targets, dtype=float).reindex(
-            self.targets, fill_value=0
-        )
+        is_kept = self.guide_assignment @ excluded.to_numpy() == 0
+        self.reference = (self.control & is_kept) | (self.moi == "high")
+        shifts = pd.Series(plan.active_targets, dtype=float).reindex(self.targets, fill_value=0)
+        responses = self.assignment @ shifts
         columns = [values + responses * (key == DEPTH) for key, values in self._numbers.items()]
         numbers = flexible(np.reshape(columns, (-1, len(self.rows))).T)
         self.covariates = np.c_[numbers, self._guide_counts(0)]
@@ -297,9 +286,8 @@ class Layout:
         self.replicates: Replicates | None = None
         if plan.replicate_key is not None:
             may_pair = self.design.paired is not False
-            self.replicates = Replicates(
-                self.replicate, bool(plan.paired), self.stratum, self.covariates, may_pair
-            )
+            paired = bool(plan.paired)
+            self.replicates = Replicates(self.replicate, paired, self.stratum, self.covariates, may_pair)
 
     def _guide_counts(self, more: int) -> np.ndarray:
         """A cell that takes up more guides is more likely to hold any one target, and may differ for that.
@@ -370,9 +358,8 @@ class Layout:
         """Each cell's stratum and treatment, as one number. Slopes fitted within these take up no effect."""
         treatment = self.target
         if self.moi == "high":
-            strong = self.guides["perturbation"].isin(
-                [*(self.plan.active_targets or ())][:_STRONGEST_TARGETS]
-            )
+            strongest = [*(self.plan.active_targets or ())][:_STRONGEST_TARGETS]
+            strong = self.guides["perturbation"].isin(strongest)
             # A set of guides is known by the sum of their random numbers.
             numbers = np.random.default_rng(0).integers(2**40, size=len(strong))
             treatment = pd.factorize(self.guide_assignment @ (numbers * strong.to_numpy()))[0]
@@ -393,9 +380,8 @@ class Layout:
         if self.moi == "low":
             return sparse.identity(len(target), format="csr")
         # A few cells move no reference, and two such parts may be the same cells.
-        family = membership(
-            np.where(parts.getnnz(axis=1) >= MIN_TARGET_CELLS, target, -1), len(self.targets)
-        ).T
+        owner = np.where(parts.getnnz(axis=1) >= MIN_TARGET_CELLS, target, -1)
+        family = membership(owner, len(self.targets)).T
         related = family @ (abs(self.unmixing) + abs(self.unmixing.T)) @ family.T
         return unmixing(Matching.of(parts, self.terms()), parts.T.tocsr(), related.tocsr())
 

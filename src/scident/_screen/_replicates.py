@@ -115,9 +115,8 @@ class Replicates:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the block of each sample of these replicates, and the columns of their design matrix."""
         block = replicate if paired else self.block[replicate]
-        return combinations(len(block), block), np.c_[
-            self.covariates[replicate, : 0 if paired else None], treated
-        ]
+        columns = np.c_[self.covariates[replicate, : 0 if paired else None], treated]
+        return combinations(len(block), block), columns
 
     def samples(self, member: sparse.csr_matrix, reference: np.ndarray) -> Samples:
         """Find the samples that compare each group, given as groups by cells, with the reference cells."""

@@ -164,9 +164,8 @@ class Screen(Layout):
 
     def values(self, columns: np.ndarray) -> Stream:
         """Return these genes' counts, or standardised values if they are continuous."""
-        return Stream(
-            self.cells(columns), self.rows, _standardised if self.design.continuous else CellTable.counts
-        )
+        read = _standardised if self.design.continuous else CellTable.counts
+        return Stream(self.cells(columns), self.rows, read)
 
     def expression(self, columns: np.ndarray) -> Stream:
         """Return ``log1p(count / size)`` for these genes."""

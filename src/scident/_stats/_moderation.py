@@ -7,6 +7,8 @@ import math
 import numba
 import numpy as np
 
+from scident._kernels import kernel
+
 from ._fdr import MIN_PVALUE
 
 # The variance between units, on the natural log scale, is one of these.
@@ -26,11 +28,6 @@ _ERFC = (
     -0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223,
 )  # fmt: skip
 
-# These loops take several genes at once, which needs the order of a sum to be free.
-_loop = numba.njit(
-    cache=True, nogil=True, error_model="numpy", fastmath={"arcp", "contract", "reassoc", "nsz"}
-)
-
 
 def likelihoods(log_likelihoods: np.ndarray) -> np.ndarray:
     """Exponentiate, with the largest along the last axis at 1."""
@@ -42,7 +39,7 @@ def fit_prior(likelihood: np.ndarray, n_steps: int = 200) -> np.ndarray:
     return _fit_prior(np.ascontiguousarray(likelihood.T), n_steps)
 
 
-@_loop
+@kernel
 def _fit_prior(likelihood: np.ndarray, n_steps: int) -> np.ndarray:
     n_points, n_genes = likelihood.shape
     prior = np.ones(n_points, likelihood.dtype)
@@ -115,7 +112,7 @@ def averaged_pvalues(
     return np.clip(pvalues, MIN_PVALUE, 1, out=pvalues)
 
 
-@_loop
+@kernel
 def _averaged_tails(score: np.ndarray, load: np.ndarray, weights: np.ndarray, grid: np.ndarray) -> np.ndarray:
     pvalues = np.zeros(len(score))
     for k in range(len(grid)):

@@ -93,11 +93,8 @@ class CountModel(NamedTuple):
 
     def weighted(self, cells: Cells) -> Weighted:
         """Return these cells' counts and what they expect."""
-        found = Weighted(
-            cells.values.toarray(),
-            _log_exposure(cells, self.slopes),
-            np.empty(cells.values.shape, np.float32),
-        )
+        counts = cells.values.toarray()
+        found = Weighted(counts, _log_exposure(cells, self.slopes), np.empty(counts.shape, np.float32))
         _weigh(*found, cells.stratum, self.rate, self.weight, self.exponent)
         return found
 
@@ -179,9 +176,8 @@ def _dispersion(counts: np.ndarray, fitted: np.ndarray) -> np.ndarray:
     dispersion = np.zeros(counts.shape[1], np.float32)
     for _ in range(2):
         weight = np.square(1 / (1 + dispersion * fitted))
-        ratio = np.einsum("ig,ig->g", weight, excess) / (
-            np.einsum("ig,ig,ig->g", weight, fitted, fitted) + 1e-30
-        )
+        squares = np.einsum("ig,ig,ig->g", weight, fitted, fitted)
+        ratio = np.einsum("ig,ig->g", weight, excess) / (squares + 1e-30)
         dispersion = np.clip(ratio, 0, _MAX_DISPERSION)
     return dispersion.astype(float)
 

@@ -74,9 +74,8 @@ class Regression(NamedTuple):
         """Estimate the last column's effect. The variance is ``noise`` in samples and ``alpha`` between."""
         contrast = self.contrast(1 / (noise + alpha))
         squares = contrast**2
-        return Coefficient(
-            (contrast * response).sum(axis=0), (squares * noise).sum(axis=0), squares.sum(axis=0)
-        )
+        change = (contrast * response).sum(axis=0)
+        return Coefficient(change, (squares * noise).sum(axis=0), squares.sum(axis=0))
 
     def log_likelihood(self, response: np.ndarray, noise: np.ndarray, grid: np.ndarray) -> np.ndarray:
         """Return features by ``grid``: the restricted log likelihood of the variance between samples."""
@@ -123,9 +122,8 @@ class Pseudobulk(NamedTuple):
         if not self.counts:
             return regression.coefficient(self.mean, self.spread, alpha)
         mean, fitted = self._fit(regression, alpha)
-        return regression.coefficient(
-            np.log(fitted) + mean / fitted - 1, self.step / fitted + self.spread, alpha
-        )
+        response = np.log(fitted) + mean / fitted - 1
+        return regression.coefficient(response, self.step / fitted + self.spread, alpha)
 
     def _fit(self, regression: Regression, alpha: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
         """Return the means raised by half a count of the lower side, and their fitted values."""

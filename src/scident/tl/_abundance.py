@@ -23,20 +23,8 @@ DOWN = "down"
 NO_CHANGE = "no change found"
 SET_BY_DESIGN = "set by design"
 
-_COLUMNS = [
-    "perturbation",
-    "group",
-    "n_cells",
-    "share",
-    "share_control",
-    "log2_fold_change",
-    "standard_error",
-    "pvalue",
-    "qvalue",
-    "relative_to",
-    "unit",
-    "status",
-]
+_NUMBERS = ["share", "share_control", "log2_fold_change", "standard_error", "pvalue", "qvalue"]
+_COLUMNS = ["perturbation", "group", "n_cells", *_NUMBERS, "relative_to", "unit", "status"]
 # Samples hold one group each if, but for stray cells, they are this much less mixed than all together.
 _NESTED = 0.05
 
@@ -60,10 +48,8 @@ def abundance(
 
     Parameters
     ----------
-    adata
-        The cells.
-    model
-        A :class:`scident.Design`, or a model, whose design is used.
+    adata, model
+        The cells, and a :class:`scident.Design` or a model, whose design is used.
     groupby
         The ``obs`` column with each cell's group. Cells with none are left out. If it is a covariate of the
         design, it is not adjusted for here. By default, the groups are the design's cell types, or
@@ -117,7 +103,7 @@ def abundance(
         reason = f"groupby={groupby!r} has under two values among these cells."
     if len(groups.categories) < 2:
         warnings.warn(f"There are no shares to compare. {reason}", stacklevel=2)
-        return pd.DataFrame(columns=_COLUMNS).astype({"n_cells": int} | dict.fromkeys(_COLUMNS[3:9], float))
+        return pd.DataFrame(columns=_COLUMNS).astype({"n_cells": int} | dict.fromkeys(_NUMBERS, float))
 
     tests = composition(layout, groups.codes.astype(int))
     if (key := _nested_in(adata, layout, groups)) is not None:

@@ -109,9 +109,8 @@ def audit(adata: AnnData, design: DesignOrModel | None = None, **keywords: Any) 
     targets.insert(2, "n_lanes", by_lane.getnnz(axis=1).astype(int))
     replicates = ""
     if layout.replicates is not None:
-        replicates = (
-            f"{len(layout.replicates.block)}, {'paired' if layout.replicates.paired else 'not paired'}"
-        )
+        pairing = "paired" if layout.replicates.paired else "not paired"
+        replicates = f"{len(layout.replicates.block)}, {pairing}"
     concerns = _concerns(layout, targets, lanes) + _undeclared_samples(adata, layout)
     concerns += _undeclared_lanes(adata, layout)
     if isinstance(design, Engine):
@@ -122,9 +121,8 @@ def audit(adata: AnnData, design: DesignOrModel | None = None, **keywords: Any) 
     notes = _notes(adata, layout)
     if EXCLUDED in adata.obs and len(left_out):
         causes = left_out.groupby("cause")["n_cells"].sum().sort_values(ascending=False)
-        notes.append(
-            f"Cells left out, by cause: {', '.join(f'{cause} ({n:,})' for cause, n in causes.items())}."
-        )
+        listed = ", ".join(f"{cause} ({n:,})" for cause, n in causes.items())
+        notes.append(f"Cells left out, by cause: {listed}.")
     n_multiplets = left_out["n_cells"] @ left_out["cause"].map(has_unnamed_guides).astype(int)
     if n_multiplets > len(layout.rows):
         concerns.append(
@@ -139,12 +137,8 @@ def _left_out(adata: AnnData, layout: Layout, lane: pd.Categorical) -> pd.DataFr
     if EXCLUDED in adata.obs:
         cause = cause.where(cause.notna(), adata.obs[EXCLUDED].to_numpy(object))
     cells = pd.DataFrame({"lane": np.asarray(lane, object), "cause": cause.where(cause.notna(), "no label")})
-    return (
-        cells[layout.labels.isna()]
-        .groupby(["lane", "cause"], dropna=False)
-        .size()
-        .reset_index(name="n_cells")
-    )
+    groups = cells[layout.labels.isna()].groupby(["lane", "cause"], dropna=False)
+    return groups.size().reset_index(name="n_cells")
 
 
 def _notes(adata: AnnData, layout: Layout) -> list[str]:

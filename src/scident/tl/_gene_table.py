@@ -22,16 +22,8 @@ from scident.io import write_h5ad
 # Marks, in ``attrs``, a table that lacks the rows of unchanged genes.
 SHORTENED = "scident_shortened"
 
-_VALUES = [
-    "log2_fold_change",
-    "standard_error",
-    "log2_fold_change_shrunk",
-    "mean_control",
-    "score",
-    "pvalue",
-    "qvalue",
-    "qvalue_screen",
-]
+_CHANGES = ["log2_fold_change", "standard_error", "log2_fold_change_shrunk"]
+_VALUES = [*_CHANGES, "mean_control", "score", "pvalue", "qvalue", "qvalue_screen"]
 _WITHIN = ["log2_fold_change_within", "qvalue_within", "log2_fold_change_mix"]
 _TWO_GUIDES = "qvalue_two_guides"
 _BLOCK_PAIRS = 2**18
@@ -131,11 +123,8 @@ class GeneTable:
                 within = tests.change[row, genes] / np.log(2)
                 columns = [within, self._within(tests.pvalue[row, genes], target), change - within]
         if (guides := engine.two_guides) is not None:
-            found = (
-                guides.pvalue[target]
-                if target not in guides.genes
-                else self._two_guides(guides.genes[target][genes])
-            )
+            pvalues = guides.genes.get(target)
+            found = guides.pvalue[target] if pvalues is None else self._two_guides(pvalues[genes])
             columns.append(np.maximum(found, qvalue))
         return columns
 
@@ -189,9 +178,8 @@ class GeneTable:
         room[np.argsort(-strength, kind="stable")[:_LEADING_TARGETS]] = self._wanted.shape[1]
         parts = []
         for target, gene, values in self._all_rows() if path is None else self._written(path):
-            rank = (
-                np.arange(len(target)) - np.searchsorted(target, np.arange(len(room), dtype=np.int32))[target]
-            )
+            starts = np.searchsorted(target, np.arange(len(room), dtype=np.int32))
+            rank = np.arange(len(target)) - starts[target]
             kept = (values[_VALUES.index("qvalue")] <= fdr) | (rank < room[target])
             parts.append((target[kept], gene[kept], values[:, kept]))
         table = self._frame(*map(np.hstack, zip(*parts, strict=True)))

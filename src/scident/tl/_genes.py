@@ -51,10 +51,8 @@ def genes(
 
     Parameters
     ----------
-    adata
-        The cells.
-    model
-        A :class:`scident.Design`, or a model, whose design is used.
+    adata, model
+        The cells, and a :class:`scident.Design` or a model, whose design is used.
     groupby
         An ``obs`` column, such as the cell type or the day. Each gene is then tested in each group, against
         that group's controls. Cells with no group are left out.
@@ -166,15 +164,11 @@ def _wanted(engine: Engine, listed: np.ndarray | None, pairs: Pairs | None) -> n
 
 
 def _by_group(whole: Engine, groups: Groups, listed: np.ndarray | None, pairs: Pairs | None) -> pd.DataFrame:
-    tables = {
-        name: GeneTable(engine, _wanted(engine, listed, pairs)).whole()
-        for name, engine in groups.engines.items()
-    }
+    engines = groups.engines.items()
+    tables = {name: GeneTable(x, _wanted(x, listed, pairs)).whole() for name, x in engines}
     status = groups.targets()["status"]
     asked = status.index.isin(whole.table.index if pairs is None else pairs[0], level="perturbation")
-    as_text = {
-        name: x.astype(dict.fromkeys(x.select_dtypes("category"), object)) for name, x in tables.items()
-    }
+    as_text = {k: x.astype(dict.fromkeys(x.select_dtypes("category"), object)) for k, x in tables.items()}
     tested = pd.concat(as_text, names=["group"]).reset_index("group").dropna(subset="gene")
     table = pd.concat([tested, status[asked & (status != OK)].reset_index()], ignore_index=True)
     table.insert(0, "perturbation", pd.Categorical(table.pop("perturbation"), whole.table.index.rename(None)))
@@ -189,9 +183,8 @@ def _by_group(whole: Engine, groups: Groups, listed: np.ndarray | None, pairs: P
     once = ~table.duplicated(["perturbation", "gene"]).to_numpy() & ~np.isnan(differs)
     of_targets = groups.stack({name: engine.hits["pvalue"] for name, engine in groups.engines.items()})
     of_targets *= listed is None and pairs is None
-    least = of_targets.to_numpy()[
-        table["perturbation"].cat.codes.astype(int) * len(groups.names) + table["group"].cat.codes
-    ]
+    row = table["perturbation"].cat.codes.astype(int) * len(groups.names) + table["group"].cat.codes
+    least = of_targets.to_numpy()[row]
     table["qvalue_screen"] = qvalues(table["pvalue"])
     table["qvalue"] = np.maximum(table["qvalue_screen"], least)
     table = table.assign(pvalue_differs=differs, qvalue_differs=adjustment(differs[once])(differs))

@@ -156,9 +156,8 @@ def _with_mix(engine: Engine, table: pd.DataFrame, fdr: float) -> pd.DataFrame:
 
 def _by_group(groups: Groups, fdr: float) -> pd.DataFrame:
     engines = groups.engines.items()
-    table = _judged(
-        groups.stack({name: _tests(engine, fdr) for name, engine in engines}), groups.targets(), fdr
-    )
+    tests = groups.stack({name: _tests(engine, fdr) for name, engine in engines})
+    table = _judged(tests, groups.targets(), fdr)
     rows = {name: table.xs(name, level="group").loc[engine.table.index] for name, engine in engines}
     described = groups.stack({name: _with_mix(engine, rows[name], fdr) for name, engine in engines})
     compared = list(groups.differences())

@@ -58,10 +58,8 @@ def responders(
 
     Parameters
     ----------
-    adata
-        The cells.
-    model
-        A :class:`scident.Design`, or a model, whose design is used.
+    adata, model
+        The cells, and a :class:`scident.Design` or a model, whose design is used.
     groupby
         An ``obs`` column, such as the cell type or the day. Each group's cells are then scored along that
         group's own response, if the target is a hit there, and the tables have a row for each ``group``.

@@ -16,16 +16,8 @@ from ._hits import guide_names
 from ._inputs import DesignOrModel, engine_of
 
 _LEVEL = 0.05
-_COLUMNS = [
-    "kind",
-    "n_cells",
-    "effect",
-    "pvalue",
-    "n_genes_tested",
-    "n_genes_called",
-    "share_under_0.05",
-    "excluded",
-]
+_GENE_COLUMNS = ["n_genes_tested", "n_genes_called", "share_under_0.05"]
+_COLUMNS = ["kind", "n_cells", "effect", "pvalue", *_GENE_COLUMNS, "excluded"]
 
 
 def self_check(
