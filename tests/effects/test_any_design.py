@@ -7,6 +7,7 @@ import gene_tests
 import numpy as np
 import planted
 import pytest
+import random_experiments
 from scipy import stats
 from screens import DATA
 
@@ -99,3 +100,11 @@ def test_a_drugs_interval_covers_its_ec50(layout):
         drug = doses.analysed(doses.mixtures(layout, ec50, rng)[:, :700].copy(), layout).drugs.iloc[0]
         covered += drug["ec50_low"] <= ec50 <= drug["ec50_high"]
     assert covered >= 7
+
+
+def test_at_high_moi_a_target_that_moves_genes_does_not_seem_to_change_the_mix():
+    rng = np.random.default_rng(1)
+    draft = random_experiments.high_moi(rng, planted.read("mcfaline2024_gbm_500genes"), tie=0.3)
+    random_experiments.groups(rng, draft)
+    random_experiments.plant(rng, draft)
+    assert tl.abundance(draft.adata(), draft.design, groupby="group")["qvalue"].min() > 0.05

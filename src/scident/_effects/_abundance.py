@@ -59,6 +59,7 @@ class Composition(NamedTuple):
 
 def composition(layout: Layout, code: np.ndarray) -> Composition:
     """Test the share of each type in each target. ``code`` numbers the layout's cells; -1 leaves one out."""
+    layout = layout.counting_all_guides()
     tests = _tests(layout, code)
     if not layout.plan.adjust_for_guides:
         return tests

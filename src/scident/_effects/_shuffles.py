@@ -30,7 +30,7 @@ def shuffled(adata: AnnData, engine: Engine) -> Iterator[Engine]:
     for attempt in range(_ATTEMPTS * _N_SHUFFLES if engine.tested.any() else 0):
         targets = rng.permutation(np.flatnonzero(engine.tested))[: 1 if by_sample else _MAX_TARGETS]
         cells, source = (_swap_samples if by_sample else _shuffle_cells)(screen, targets, rng)
-        # A few samples can be swapped in only a few ways, and a repeat or a mirror image is no new evidence.
+        # A few samples can be swapped in only a few ways, and a repeat or a mirror image adds nothing.
         moved = screen.target[cells] != screen.target[source]
         halves = frozenset(frozenset(screen.replicate[cells[half]]) for half in (moved, ~moved))
         if len(seen) == _N_SHUFFLES or (key := (targets[0], halves if by_sample else attempt)) in seen:

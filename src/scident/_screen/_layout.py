@@ -279,8 +279,8 @@ class Layout:
         self.reference = (self.control & is_kept) | (self.moi == "high")
         shifts = pd.Series(plan.active_targets, dtype=float).reindex(self.targets, fill_value=0)
         responses = self.assignment @ shifts
-        columns = [values + responses * (key == DEPTH) for key, values in self._numbers.items()]
-        numbers = flexible(np.reshape(columns, (-1, len(self.rows))).T)
+        self._free_numbers = [values + responses * (key == DEPTH) for key, values in self._numbers.items()]
+        numbers = flexible(np.reshape(self._free_numbers, (-1, len(self.rows))).T)
         self.covariates = np.c_[numbers, self._guide_counts(0)]
         self.stratum = combinations(len(self.rows), self._strata(), self.replicate * bool(plan.paired))
         self.replicates: Replicates | None = None
@@ -329,6 +329,12 @@ class Layout:
         other._further = self._further + ([] if by is None else [by])
         other._follow_plan()
         return other
+
+    def counting_all_guides(self) -> Self:
+        """Return the same with no active target, although their responses stay out of the depth."""
+        other = self.revised()
+        other._numbers = dict(zip(self._numbers, self._free_numbers, strict=True))
+        return other.revised(active_targets={})
 
     @cached_property
     def control_guides(self) -> np.ndarray:
