@@ -103,7 +103,7 @@ def test_a_drugs_interval_covers_its_ec50(layout):
 
 
 def test_at_high_moi_a_target_that_moves_genes_does_not_seem_to_change_the_mix():
-    rng = np.random.default_rng(1)
+    rng = np.random.default_rng(2)
     draft = random_experiments.high_moi(rng, planted.read("mcfaline2024_gbm_500genes"), tie=0.3)
     random_experiments.groups(rng, draft)
     random_experiments.plant(rng, draft)
