@@ -23,6 +23,7 @@ SCREENS = [
 UNITS = ["cells", "guides", "guides", "high MOI", "paired", "unpaired", "doses"]
 CHANCE_OF_TRAIT = 0.2
 N_PROTEINS = 12
+DAYS = [1, 2, 4]
 
 
 @dataclass
@@ -126,7 +127,9 @@ def donors(rng, paired):
     obs = pd.DataFrame({"perturbation": labels, "donor": place, "lane": 0})
     draft = Draft(cells_of(rng, source, rows), obs, {"replicate_key": "donor"})
     sample = 2 * place + (labels == "T0")
-    draft.thin(rng, rng.normal(-0.3, rng.choice([0, 0.1]), (2 * len(names), draft.counts.shape[1]))[sample])
+    spread = rng.choice([0, 0.1])
+    draft.thin(rng, rng.normal(-0.3, spread, (2 * len(names), draft.counts.shape[1]))[sample])
+    draft.tags += ["samples that differ"] * int(spread > 0)
     if not paired and rng.random() < 0.3:
         obs["well"] = 3 * place + rng.integers(3, size=len(obs))
         draft.roles["replicate_key"] = "well"
@@ -240,3 +243,83 @@ def plant(rng, draft, every=None):
         true |= {(target, f"g{gene}") for gene in genes}
     draft.thin(rng, log_kept)
     return true
+
+
+def with_questions(rng, draft):
+    """Add a context and a day, which move the genes whatever the label. Return up to three labels."""
+    obs = draft.obs
+    obs["context"] = rng.choice(["resting", "stimulated"], len(obs))
+    obs["day"] = rng.choice(DAYS, len(obs))
+    draft.roles["time_key"] = "day"
+    condition = obs.groupby(["context", "day"]).ngroup().to_numpy()
+    draft.thin(rng, rng.normal(-0.2, 0.1, (2 * len(DAYS), draft.counts.shape[1]))[condition])
+    if "replicate_key" in draft.roles and rng.random() < 0.5:
+        sample = (
+            obs.groupby([draft.roles["replicate_key"], "perturbation", "context", "day"]).ngroup().to_numpy()
+        )
+        draft.thin(rng, rng.normal(-0.3, 0.15, (sample.max() + 1, draft.counts.shape[1]))[sample])
+        draft.tags.append("contexts that differ")
+    if "dose_key" in draft.roles:
+        return "T0@100", "T0@10", "T0@1"
+    return ("T0", "T3", "T4") if "T4" in carried_by(draft) else ("T0", None, None)
+
+
+def carried_by(draft):
+    """Return cells by targets, with each dose of a drug as one."""
+    labels = draft.obs["perturbation"]
+    if "dose" in draft.obs:
+        labels = labels + draft.obs["dose"].map("@{:g}".format)
+    return labels.str.get_dummies("+")
+
+
+def measured_genes(rng, draft, n_genes, without=()):
+    order = np.argsort(-(draft.counts > 0).mean(axis=0), kind="stable")[:60]
+    return rng.choice([j for j in order if f"g{j}" not in without], n_genes, replace=False)
+
+
+def shift(rng, draft, genes, log2_change):
+    """Move some genes by cells by genes. A gene that rises is first thinned in every cell."""
+    log_kept = np.zeros(draft.counts.shape)
+    log_kept[:, genes] = np.log(2) * (log2_change - log2_change.max(axis=0))
+    draft.thin(rng, log_kept)
+
+
+def plant_shared(rng, draft, targets):
+    """Each of these targets moves the same ten genes by 0.5 in log2. Return the genes' signs."""
+    genes = measured_genes(rng, draft, 10)
+    signs = rng.choice([-1, 1], len(genes))
+    n_carried = carried_by(draft).filter(targets).sum(axis=1).to_numpy()
+    shift(rng, draft, genes, np.outer(n_carried, 0.5 * signs))
+    return {f"g{j}": int(sign) for j, sign in zip(genes, signs, strict=True)}
+
+
+def plant_differences(rng, draft, target, without):
+    """A target lowers four genes that others do not, four only if stimulated, and four more with each day."""
+    genes = measured_genes(rng, draft, 12, without)
+    exposures = {
+        "contrast": 1,
+        "interaction": draft.obs["context"] == "stimulated",
+        "trend": draft.obs["day"] - 1,
+    }
+    sizes = np.repeat([-1.5, -1.5, -0.6], 4)
+    truths = pd.DataFrame(
+        np.repeat(np.eye(3), 4, axis=0) * sizes[:, None], [f"g{j}" for j in genes], [*exposures]
+    )
+    carried = carried_by(draft)[target]
+    shift(rng, draft, genes, np.column_stack([carried * x for x in exposures.values()]) @ truths.to_numpy().T)
+    return truths
+
+
+def correlated_sets(rng, draft, n_sets=6):
+    """Return sets of a random gene and the 29 that move most with it, or against it, as their signs say."""
+    n_detected = (draft.counts > 0).sum(axis=0)
+    genes = np.argsort(-n_detected, kind="stable")[: np.clip((n_detected >= 10).sum(), 30, 300)]
+    values = np.log1p(draft.counts[:, genes] / np.maximum(draft.counts.sum(axis=1, keepdims=True), 1) * 1000)
+    # The labels have no part in the correlations.
+    values -= pd.DataFrame(values).groupby(draft.obs["perturbation"].to_numpy()).transform("mean").to_numpy()
+    correlation = np.nan_to_num(np.corrcoef(values.T))
+    sets = {}
+    for k, row in enumerate(correlation[rng.choice(min(len(genes), 100), n_sets, replace=False)]):
+        best = np.argsort(-np.abs(row) if k % 2 else -row)[:30]
+        sets[f"set {k}"] = {f"g{genes[j]}": np.sign(row[j]) if k % 2 else 1 for j in best}
+    return sets

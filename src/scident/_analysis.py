@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import warnings
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -22,16 +23,18 @@ from scident._gene_names import listed_pairs
 from scident._keys import BLOCKS, obsm_key
 from scident._labels import Labels, as_list, obs_column
 from scident._notes import add_notes
+from scident._questions import Questions
 from scident._rows import on_disk, stamp
-from scident._screen import BYTES_PER_TEST, Design, Need, Screen
+from scident._screen import BYTES_PER_TEST, Contrasts, Design, Need, Screen
+from scident._stats._hypothesis import Alternative, Hypothesis
 from scident._workers import with_progress_option
-from scident.io._gene_sets import GeneSets, read_gene_sets
+from scident.io._gene_sets import GeneSets, read_signatures
 from scident.report import Results
 from scident.tl._activities import activities_by_group
 from scident.tl._comparison import FrameSource, read_frame, shared_genes
-from scident.tl._dose_response import drugs_by_group
-from scident.tl._enrichment import over_representation, require_matches
-from scident.tl._genes import BYTES_PER_ROW, KEPT_FDR, gene_table
+from scident.tl._enrichment import over_representation
+from scident.tl._gene_table import GeneTable
+from scident.tl._genes import BYTES_PER_ROW, KEPT_FDR, chosen_pairs
 from scident.tl._groups import Groups
 from scident.tl._proteins import protein_fault
 from scident.tl._scanpy_slot import write_scanpy_slot
@@ -57,7 +60,13 @@ def analyse(
     adata: AnnData,
     design: Design,
     *,
+    reference: Hashable | None = None,
+    contrasts: Contrasts | None = None,
     groupby: str | None = None,
+    reference_group: Hashable | None = None,
+    min_effect: float = 0,
+    alternative: Alternative = "two-sided",
+    pseudobulk: bool = False,
     train: bool = True,
     n_top_genes: int | None = 2000,
     fdr: float = 0.05,
@@ -83,9 +92,17 @@ def analyse(
         Raw counts. It is not changed: the annotated cells are ``results.adata``, which shares its matrices.
     design
         Which column says what.
+    reference, contrasts
+        As in :func:`scident.tl.hits`. These comparisons are made beside those with the controls.
     groupby
-        An ``obs`` column, such as the cell type or the day. Hits, genes, responders and programme activities
-        are then also given for each group, and the groups' abundance is tested.
+        An ``obs`` column, such as the cell type or the day. The analyses are then also made in each group,
+        and the groups' abundance is tested.
+    reference_group
+        One of those groups. How each response differs from its response there is then tested too.
+    min_effect, alternative
+        As in :func:`scident.tl.genes`, for hits, genes, proteins, gene sets and abundance.
+    pseudobulk
+        Also give :func:`scident.tl.pseudobulk`.
     train
         If false, give only the audit, the tests and the programmes, which need no model and no torch.
     n_top_genes
@@ -96,7 +113,8 @@ def analyse(
     pairs
         As in :func:`scident.tl.genes`.
     gene_sets
-        As in :func:`scident.tl.enrichment`, to find the pathways of each programme and each target.
+        Each target is tested on them, by :func:`scident.tl.signatures`. They also name the genes of each
+        programme and each target, by :func:`scident.tl.enrichment`.
     compare
         Another screen's frame, or its file, as ``b`` of :func:`scident.tl.compare_programmes`.
     modality
@@ -140,7 +158,8 @@ def analyse(
         require_whole(1, max_steps=max_steps)
     keys = {"cluster_key": cluster_key, "label_keys": label_keys, "groupby": groupby}
     _require_columns(adata, design, keys)
-    sets = None if gene_sets is None else read_gene_sets(gene_sets)
+    sets = None if gene_sets is None else read_signatures(gene_sets)
+    hypothesis = Hypothesis(min_effect, alternative)
     other = None if compare is None else read_frame(compare)
 
     adata = _without_earlier_slots(adata)
@@ -162,17 +181,28 @@ def analyse(
         )
     screen = Screen(adata, design)
     engine = Engine(screen, () if pairs is None else listed_pairs(screen.var, screen.targets, pairs)[1])
-    if sets is not None:
-        require_matches(sets, screen.genes[engine.columns])
+    questions = Questions(
+        adata,
+        engine,
+        hypothesis,
+        reference=reference,
+        contrasts=contrasts,
+        groupby=groupby,
+        reference_group=reference_group,
+        gene_sets=sets,
+        pairs=pairs,
+    )
+    samples = tl.pseudobulk(adata, engine, groupby=groupby) if pseudobulk else None
     if other is not None:
         shared_genes(screen.var.index[screen.common], (other.programmes or other).weights.index)
-    groups = None if groupby is None else Groups(adata, engine, groupby)
+    groups = questions.groups
     n_rows = len(engine.columns) * int(engine.tested.sum()) if pairs is None else len(pairs)
-    n_rows = n_rows * (n_rows <= _MAX_GENE_ROWS) + n_rows * (len(groups.engines) if groups else 0)
+    n_rows = n_rows * (n_rows <= _MAX_GENE_ROWS) + n_rows * (len(groups.names) if groups else 0)
     Need((BYTES_PER_ROW + BYTES_PER_TEST) * n_rows).require(
         "The table of genes", "test only listed pairs, or leave out groupby"
     )
     audit = tl.audit(adata, engine)
+    audit.notes.extend(questions.notes)
     few_controls = screen.moi == "high" and screen.labels.isin(design.control).sum() < _MIN_TRAINING_CONTROLS
     if train and few_controls:
         train = False
@@ -201,8 +231,8 @@ def analyse(
             f"These control guides change the gene in their name: {listing(false)}. If they target it, give "
             "their cells that gene as their label."
         )
-    hits = tl.hits(adata, engine, fdr=fdr, control_guides=True)
-    table = gene_table(engine, pairs)
+    hits = tl.hits(adata, engine, fdr=fdr, control_guides=True, **vars(hypothesis))
+    table = GeneTable(engine, chosen_pairs(engine, pairs)(engine), hypothesis)
     is_long = len(table) > _MAX_GENE_ROWS
     genes = table.shortened(max(fdr, KEPT_FDR)) if is_long else table.whole()
     write_scanpy_slot(adata, "scident_genes", genes if pairs is None else None, screen)
@@ -219,18 +249,20 @@ def analyse(
         interactions=tl.interactions(adata, engine, fdr=fdr),
         trust=None,
         fdr=fdr,
+        min_effect=min_effect,
+        alternative=alternative,
+        pseudobulk=samples,
         adata=adata,
         counts_stamp=counts_stamp,
         assignment=assignment,
         settings=design.keywords | {"moi": screen.moi, "genes tested": len(engine.columns)},
         self_check=tl.self_check(adata, engine, fdr=fdr),
         guides=tl.guides(adata, engine, modality=modality, fdr=fdr) if has_guides else None,
-        proteins=tl.proteins(adata, engine) if tl.has_proteins(adata) and fault is None else None,
+        proteins=tl.proteins(adata, engine, **vars(hypothesis))
+        if tl.has_proteins(adata) and fault is None
+        else None,
     )
-    if groupby is not None:
-        say("Testing each group")
-        results = _with_groups(results, adata, engine, groupby, pairs)
-    results = _with_abundance(results, adata, engine)
+    results = _with_abundance(questions.answered(results, say), adata, engine)
     if model is None:
         say("Finding programmes")
         found = None if few_controls else _programmes_without_model(adata, engine, results)
@@ -259,19 +291,6 @@ def analyse(
     return _interpreted(_with_activities(results, adata, engine, groups), sets, other)
 
 
-def _with_groups(
-    results: Results, adata: AnnData, engine: Engine, groupby: str, pairs: pd.DataFrame | None
-) -> Results:
-    hits = tl.hits(adata, engine, groupby=groupby, fdr=results.fdr)
-    return replace(
-        results,
-        groupby=groupby,
-        hits_by_group=hits,
-        genes_by_group=tl.genes(adata, engine, groupby=groupby, pairs=pairs),
-        responders_by_group=tl.responders(adata, engine, groupby=groupby, hits=hits, key_added=None).targets,
-    )
-
-
 def _with_abundance(results: Results, adata: AnnData, engine: Engine) -> Results:
     """Test the shares of the user's groups or, if those are samples such as days, of the types found."""
     types = engine.cell_types
@@ -281,7 +300,7 @@ def _with_abundance(results: Results, adata: AnnData, engine: Engine) -> Results
     for groupby in as_list(results.groupby) + [None] * has_types:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", category=UserWarning, module=__name__)  # of untested groups
-            table = tl.abundance(adata, engine, groupby=groupby, fdr=results.fdr)
+            table = tl.abundance(adata, engine, groupby=groupby, fdr=results.fdr, **vars(results.hypothesis))
         if table["pvalue"].notna().any():
             return replace(results, abundance=table)
     return results
@@ -291,12 +310,15 @@ def _with_activities(results: Results, adata: AnnData, engine: Engine, groups: G
     """Add what the programmes do in each group, and at each dose."""
     found = results.programmes
     factors = None if found is None or found.frame is None else found.frame.programmes
+    groups = groups if groups and groups.have_controls else None
     if groups is not None and factors is not None:
         results = replace(results, activities_by_group=activities_by_group(groups, factors))
     if engine.design.dose_key is not None:
         doses = tl.dose_response(adata, engine, programmes=found or False, fdr=results.fdr)
-        by_group = None if groups is None else drugs_by_group(adata, groups, results.fdr)
-        results = replace(results, doses=doses, drugs_by_group=by_group)
+        by_group = groups and tl.dose_response(
+            adata, engine, programmes=False, groupby=groups.key, fdr=results.fdr
+        )
+        results = replace(results, doses=doses, drugs_by_group=by_group.drugs if by_group else None)
     return results
 
 
@@ -311,7 +333,7 @@ def _programmes_without_model(adata: AnnData, engine: Engine, results: Results) 
         return None
 
 
-def _interpreted(results: Results, sets: dict[str, list[str]] | None, other: Frame | None) -> Results:
+def _interpreted(results: Results, sets: dict[str, dict[str, float]] | None, other: Frame | None) -> Results:
     """Add the pathways, and the comparison with another screen."""
     found = results.programmes
     if sets is not None:

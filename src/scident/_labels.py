@@ -36,6 +36,7 @@ _NO_GUIDE = re.compile(
 _UNNAMED_GUIDES = re.compile(r"multiple|multiplets?|doublets?|ambiguous|ignore", re.I)
 # A plus between underscores is the guide's strand.
 _BETWEEN_GUIDES = re.compile(r"([|;,]|(?<![_(])\+(?![_)]))")
+_MSIGDB_NAME = re.compile(r"(?:HALLMARK|REACTOME|KEGG|BIOCARTA|PID|WP|GO(?:BP|CC|MF)?)_([A-Z0-9_]+)")
 
 
 def has_unnamed_guides(label: str) -> bool:
@@ -157,6 +158,15 @@ def label_text(value: object) -> str | None:
         value = int(value)
     text = (value.decode() if isinstance(value, bytes) else str(value)).strip()
     return None if text in _MISSING else text
+
+
+def readable(name: str) -> str:
+    """Put the name of one of MSigDB's gene sets in words, and leave any other as it is.
+
+    >>> readable("HALLMARK_INTERFERON_GAMMA_RESPONSE"), readable("My_Set")
+    ('interferon gamma response', 'My_Set')
+    """
+    return found[1].replace("_", " ").lower() if (found := _MSIGDB_NAME.fullmatch(name)) else name
 
 
 def clean_labels(values: Iterable[object]) -> pd.Categorical:

@@ -114,7 +114,14 @@ def run(
     unit: Literal["cell", "guide", "replicate"] | None = None,
     pairing: Literal["paired", "unpaired"] | None = None,
     dose_key: str | None = None,
+    time_key: str | None = None,
+    reference: str | None = None,
+    contrast: tuple[str, ...] = (),
     groupby: str | None = None,
+    reference_group: str | None = None,
+    min_effect: float = 0,
+    alternative: Literal["two-sided", "greater", "less"] = "two-sided",
+    pseudobulk: bool = False,
     pair_separator: str = "+",
     moi: Literal["low", "high"] | None = None,
     pairs: Path | None = None,
@@ -194,6 +201,22 @@ def run(
     groupby
         An obs column such as the cell type or the day. Effects are then also given for each of its groups,
         with tests of whether they differ, and of whether a perturbation changed the groups' shares.
+    reference_group
+        One of those groups, such as the unstimulated cells. How each response differs from its response there
+        is then tested too, gene by gene.
+    reference
+        Also compare every other target with this one.
+    contrast
+        Also make this comparison, as in "A+B vs A", or "pathway = A, B vs C" for a named mean of several
+        labels. Repeat the flag for each.
+    min_effect
+        The least log2 fold change that counts as a finding.
+    alternative
+        Test only for a rise (greater) or only for a fall (less).
+    pseudobulk
+        Also write each sample's summed counts, for DESeq2 or edgeR.
+    time_key
+        The obs column with each cell's time point, as numbers or as text such as day 3 or 24 h.
     dose_key
         The obs column with each cell's dose, as numbers or as text such as 10 uM. A drug at dose 0 is a
         control.
@@ -205,7 +228,8 @@ def run(
     pairs
         A CSV, TSV or xlsx table with the columns perturbation and gene. Only these pairs get a gene test.
     gene_sets
-        GMT files of gene symbols, such as MSigDB's, to find the pathways of each programme and each target.
+        Gene sets to test each target on, and to name programmes by: GMT files such as MSigDB's, or tables
+        with the columns signature, gene and perhaps weight.
     compare
         The frame.json of another screen's run, to say which programmes the two screens share.
     fdr
@@ -256,8 +280,9 @@ def run(
         from scident._arguments import require_rate
         from scident._command_design import Request
         from scident._frame import Frame
+        from scident._stats._hypothesis import Hypothesis
         from scident._workers import connected
-        from scident.io import read_gene_sets
+        from scident.io._gene_sets import read_signatures
         from scident.io._label_table import read_pairs
         from scident.io._screen_files import ScreenFiles
         from scident.report._folder import claim
@@ -267,6 +292,7 @@ def run(
         if frame and salient_prior:
             raise ValueError("--frame and --salient-prior both set the prior. Pass one of them.")
         require_rate(fdr=fdr)
+        hypothesis = Hypothesis(min_effect, alternative)
         keywords = {
             "perturbation_key": perturbation_key,
             "control": list(control),
@@ -282,6 +308,7 @@ def run(
             "moi": moi,
             "dose_key": dose_key,
             "cell_type_key": cell_type_key,
+            "time_key": time_key,
             "unit": unit,
             "paired": None if pairing is None else pairing == "paired",
         }
@@ -294,7 +321,7 @@ def run(
             "salient_prior": Frame.load(frame) if frame else salient_prior,
         }
         listed = None if pairs is None else read_pairs(pairs)
-        sets = read_gene_sets(gene_sets) if gene_sets else None
+        sets = read_signatures(gene_sets) if gene_sets else None
         other = read_frame(compare) if compare else None
         named = (*data, *labels, *map(Path, calls), *gene_sets, guides, samples, frame, pairs, compare)
         inputs = [path for path in named if path]
@@ -320,6 +347,10 @@ def run(
                 model_options=None if no_model else model_options,
                 n_top_genes=n_top_genes,
                 fdr=fdr,
+                reference=reference,
+                contrasts=contrast or None,
+                reference_group=reference_group,
+                pseudobulk=pseudobulk,
                 pairs=listed,
                 gene_sets=sets,
                 compare=other,
@@ -328,6 +359,7 @@ def run(
                 seed=seed,
                 accelerator=accelerator,
                 **keys,
+                **vars(hypothesis),
             )
 
 

@@ -3,13 +3,17 @@
 from ._abundance import Composition, composition
 from ._composition_share import composition_share
 from ._confounders import confounders
-from ._differences import Differences, differences, heterogeneity
+from ._contrasts import Change, Contrasted, Term, scaled, status_of
+from ._differences import Differences, agreement, differences, heterogeneity, strengths
 from ._directions import Contrasts, leading, read_out
 from ._dose_drugs import BRACKETED, CURVE_COLUMNS, NO_TREND, NOT_BRACKETED, DoseStudy, Drug
+from ._effects import Effects, Fitted
 from ._engine import Engine
 from ._guides import evidence_without, guide_evidence, target_evidence
 from ._listing import Listing, listed
 from ._misreadings import false_controls, require_read_rightly
 from ._pairs import pair_tests
+from ._parts import Part, parts
 from ._response import held_out_scores, responder_probabilities
+from ._sets import Signatures
 from ._shuffles import shuffled

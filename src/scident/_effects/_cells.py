@@ -14,6 +14,7 @@ from scident._stats import _score
 from scident._stats._fdr import power_weights
 from scident._stats._null_model import Cells, CountModel, ValueModel, Weighted, count_slopes, value_slopes
 from scident._stats._score import N_BINS, N_MOMENTS, NORMAL_LIMIT, Score
+from scident._stats._set_model import SetModel
 from scident._workers import each, runs
 
 # Cells are made dense in blocks of so many entries.
@@ -30,6 +31,7 @@ _DEEP = 0.98
 
 # The log of a factor on size factors: one for all genes, or one for each.
 Offset = np.ndarray | float
+Model = CountModel | ValueModel | SetModel
 
 
 class Sums(NamedTuple):
@@ -52,8 +54,13 @@ class Sums(NamedTuple):
 class CellTest:
     """The null model of a screen's genes, and the sums of its reference.
 
+    It is fitted unless ``like`` gives a model and its ``gram``. A model of gene sets makes those the
+    features.
+
     Attributes
     ----------
+    width, n_reference
+        The number of features, and that of the reference's cells in each stratum.
     broad
         The positions, among the tested ``columns``, of the genes in which a shift is measured.
     weights
@@ -66,7 +73,7 @@ class CellTest:
         Of the covariates, in the cells that their slopes were fitted to.
     """
 
-    def __init__(self, screen: Screen, columns: np.ndarray, like: CellTest | None = None):
+    def __init__(self, screen: Screen, columns: np.ndarray, like: tuple[Model, np.ndarray] | None = None):
         self.screen = screen
         self.columns = columns
         self.counts = not screen.design.continuous
@@ -88,21 +95,23 @@ class CellTest:
         self.weights = power_weights(n_cells * screen.detected[columns])
         self._block_cells = max(_BLOCK_ENTRIES // len(columns), 1)
         self.usable = screen.size > 0
-        self.gram: np.ndarray
-        self.model: CountModel | ValueModel
-        self.model, self.gram = self._fit() if like is None else (like.model, like.gram)
+        self.model, self.gram = like or self._fit()
+        self.width = len(self.model.mean)
+        if isinstance(self.model, SetModel):
+            self.broad = self.broad[:0]
+            self.weights = np.ones(self.width)
         self._scale = self.model.typical**-0.5
         self.typical = np.bincount(stratum) @ self.model.typical / len(stratum)
 
         reference = np.flatnonzero(screen.reference & self.usable)
         reference = reference[np.argsort(stratum[reference], kind="stable")]
-        self._n_reference = np.bincount(stratum[reference], minlength=strata.shape[0])
+        self.n_reference = np.bincount(stratum[reference], minlength=strata.shape[0])
         self._fold = np.zeros(len(stratum), int)
         self._fold[reference] = np.arange(len(reference)) % N_FOLDS
         self.reference, self._bins = self._sum_reference(reference)
         self._by_stratum = self.by_stratum(self.reference.slots, self.reference.moments)
 
-    def _fit(self) -> tuple[CountModel | ValueModel, np.ndarray]:
+    def _fit(self) -> tuple[Model, np.ndarray]:
         screen = self.screen
         n_cells = max(_SAMPLE_ENTRIES // len(self.columns), _SAMPLE_CELLS)
         cells = np.flatnonzero(self.usable)
@@ -168,19 +177,22 @@ class CellTest:
     def label_residuals(self, member: sparse.csr_matrix) -> np.ndarray:
         """Return roughly what each group's residuals in the broad genes sum to, from their plain counts."""
         model = self.model
+        assert not isinstance(model, SetModel)
         sums = member @ self.screen.values(self.columns[self.broad])
-        exposure = member.multiply(self.screen.size) @ one_hot(self._stratum, len(self._n_reference))
+        exposure = member.multiply(self.screen.size) @ one_hot(self._stratum, len(self.n_reference))
         scale = 1 if isinstance(model, ValueModel) else model.weight[:, self.broad].mean(axis=0)
         return np.nan_to_num(sums - exposure @ model.centre[:, self.broad]) * scale
 
     def _sums(self, cells: np.ndarray, fold: np.ndarray, kept: list | None) -> Sums:
         slots, slot = np.unique(self._slot[cells], return_inverse=True)
         pieces, piece = np.unique(self._stratum[cells] * N_FOLDS + fold, return_inverse=True)
-        moments = np.zeros((len(slots), N_MOMENTS, len(self.columns)))
+        moments = np.zeros((len(slots), N_MOMENTS, self.width))
         totals = np.zeros((len(pieces), 2, len(self.broad)), np.float32)
         for run, block in kept or self.blocks(cells):
             _score.add_moments(*block, slot[run], moments)
             _score.add_totals(*block[:2], self.broad, piece[run], totals)
+        if isinstance(self.model, SetModel):
+            self.model.settle(moments)
         return Sums(slots, moments, pieces, totals)
 
     def _histograms(
@@ -196,14 +208,14 @@ class CellTest:
     def _sum_reference(self, cells: np.ndarray) -> tuple[Sums, np.ndarray]:
         def summed(run: slice) -> tuple[Sums, np.ndarray, np.ndarray]:
             kept = [*self.blocks(cells[run])]
-            bins = self._histograms(cells[run], np.arange(len(self.columns)), kept)
+            bins = self._histograms(cells[run], np.arange(self.width), kept)
             return self._sums(cells[run], self._fold[cells[run]], kept), *bins
 
-        n_strata = len(self._n_reference)
+        n_strata = len(self.n_reference)
         slots = np.unique(self._slot[cells])
-        moments = np.zeros((len(slots), N_MOMENTS, len(self.columns)))
+        moments = np.zeros((len(slots), N_MOMENTS, self.width))
         totals = np.zeros((n_strata * N_FOLDS, 2, len(self.broad)), np.float32)
-        bins = np.zeros((n_strata, len(self.columns), N_BINS, 3), np.float32)
+        bins = np.zeros((n_strata, self.width, N_BINS, 3), np.float32)
         for part, strata, found in each(
             summed, runs(len(cells), 2 * self._block_cells), "Summing the reference"
         ):
@@ -224,7 +236,7 @@ class CellTest:
         """
         if not np.any(shift):
             return sums
-        shift = np.broadcast_to(shift, len(self.columns))[genes]
+        shift = np.broadcast_to(shift, self.width)[genes]
         if isinstance(self.model, ValueModel):
             return _score.lowered(sums, shift)
         return _score.resized(sums, np.exp(shift), self.model.exponent[genes])
@@ -239,17 +251,17 @@ class CellTest:
         """Sum those of these cells that have a reference. They are wholly inside it, or wholly outside."""
         inside = bool(self.screen.reference[cells[0]])
         cells = cells[self.usable[cells]]
-        n_own = np.bincount(self._stratum[cells], minlength=len(self._n_reference))
-        n_rest = self._n_reference - inside * n_own
+        n_own = np.bincount(self._stratum[cells], minlength=len(self.n_reference))
+        n_rest = self.n_reference - inside * n_own
         cells = cells[n_rest[self._stratum[cells]] > 0]
         cells = cells[np.argsort(self._stratum[cells], kind="stable")]
         stratum = self._stratum[cells]
         # A cell is dealt to a fold that holds a reference cell of its stratum.
-        start = (np.cumsum(self._n_reference) - self._n_reference)[stratum]
-        dealt = start + (np.arange(len(cells)) - start) % np.minimum(self._n_reference[stratum], N_FOLDS)
+        start = (np.cumsum(self.n_reference) - self.n_reference)[stratum]
+        dealt = start + (np.arange(len(cells)) - start) % np.minimum(self.n_reference[stratum], N_FOLDS)
         kept = [*self.blocks(cells)] if len(cells) <= self._block_cells else None
         own = self._sums(cells, self._fold[cells] if inside else dealt % N_FOLDS, kept)
-        rest = self._by_stratum[np.flatnonzero(self._n_reference).searchsorted(np.unique(stratum))]
+        rest = self._by_stratum[np.flatnonzero(self.n_reference).searchsorted(np.unique(stratum))]
         totals = self.reference.totals[own.pieces]
         if inside:
             rest = _less(rest, self.by_stratum(own.slots, own.moments), self.counts)

@@ -55,13 +55,15 @@ def with_guides(test: Procedure) -> Procedure:
         ].equals(status):
             return fitted
         room -= len(worst)
-        test = replace(test, cells=CellTest(screen, test.cells.columns, like=test.cells))
+        test = replace(
+            test, cells=CellTest(screen, test.cells.columns, like=(test.cells.model, test.cells.gram))
+        )
     return test
 
 
 def _summary(group: Group, outcome: Outcome) -> tuple[Cellwise, list[list[float]]]:
     shifts = [[*x[:2], group.guide_load] for x in (outcome.distances[0], outcome.distances[-1])]
-    return Cellwise(*outcome.cells[:2], *np.zeros((6, 0))), shifts
+    return Cellwise(*outcome.cells[:2], *np.zeros((7, 0))), shifts
 
 
 def _noise(

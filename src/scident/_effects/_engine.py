@@ -11,7 +11,7 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._keys import OK
-from scident._screen import DEPTH, Plan, Screen, Unit, column_hash, group_labels
+from scident._screen import DEPTH, Plan, Screen, Unit, column_hash
 from scident._stats._fdr import qvalues
 from scident._stats._normalisation import RESOLUTION
 
@@ -19,17 +19,18 @@ from ._abundance import Composition, composition
 from ._cell_types import find_cell_types
 from ._cells import CellTest
 from ._control_guides import counted_guides, with_guides
+from ._effects import Fitted
 from ._finer_types import FinerTypes
 from ._groups import Group, groups_of
 from ._procedure import Procedure
-from ._results import HIT_COLUMNS, GeneTests
+from ._results import HIT_COLUMNS
 from ._shifts import ShiftSpace
 from ._two_guides import TwoGuides, two_guides
 
 _MIXED_FDR = 0.05
 
 
-class Engine:
+class Engine(Fitted):
     """Each result is computed on first need, and kept.
 
     Parameters
@@ -44,11 +45,8 @@ class Engine:
         Those of the screen's cells, if they are known already.
     suspects
         If the strata hold inferred cell types, marks the cells of targets that may have changed their mix.
-
-    Attributes
-    ----------
-    columns
-        The positions of the tested genes.
+    with_controls
+        If the screen's reference is a target, the engine whose control guides say how much guides differ.
     """
 
     def __init__(
@@ -58,21 +56,20 @@ class Engine:
         small: Iterable[str] = (),
         cell_types: pd.Categorical | None = None,
         suspects: np.ndarray | None = None,
+        with_controls: Engine | None = None,
     ):
+        self.with_controls = with_controls
         self._suspects = suspects
         self._asked = np.fromiter(genes, int)
         self._cell_types = screen.cell_types if cell_types is None else cell_types
         self._parts: dict[int, dict[str, Engine]] = {}
         self.screen = screen
         self.design = screen.design
+        self.var = screen.var
+        self.names = screen.genes
         self.columns = np.unique(np.r_[self._asked, screen.expressed, screen.own_genes.indices])
         self.table = screen.target_table()
         self.tested = ((self.table["status"] == OK) | self.table.index.isin(small)).to_numpy()
-
-    @cached_property
-    def rows(self) -> dict[str, int]:
-        """Where each tested target is in :attr:`genes`."""
-        return {target: row for row, target in enumerate(self.table.index[self.tested])}
 
     @cached_property
     def test(self) -> Procedure:
@@ -82,6 +79,9 @@ class Engine:
         if screen.moi == "high" and screen.plan.active_targets is None and testable.any():
             screen = screen.revised(active_targets=self._active(testable))
         test = with_guides(self._between_cells(screen))
+        if (source := self.with_controls) is not None and (noise := source.test.guides) is not None:
+            own = noise.posteriors[None][source.columns.searchsorted(self.columns)]
+            test = replace(test, guides=noise._replace(posteriors={None: own}))
         if self._suspects is not None:
             test = replace(test, finer=FinerTypes(test.cells, self._suspects))
         return test.with_priors(self._targets(test.cells.screen, testable))
@@ -140,19 +140,6 @@ class Engine:
         return np.maximum(screen.replicates.samples(screen.assignment.T.tocsr(), screen.reference).df, 1)
 
     @cached_property
-    def genes(self) -> GeneTests:
-        """Every gene in each target that can be tested, of which there must be one."""
-        return self.test.whole(self.targets)
-
-    @cached_property
-    def hits(self) -> pd.DataFrame:
-        """Each target's effect with its interval, and its ``pvalue``; NaN where it was not tested."""
-        table = pd.DataFrame(np.nan, self.table.index, HIT_COLUMNS)
-        if self.tested.any():
-            table.loc[self.tested] = self.genes.hits().to_numpy()
-        return table
-
-    @cached_property
     def two_guides(self) -> TwoGuides | None:
         """The tests that need two guides to agree, or ``None`` if no target has two."""
         return two_guides(self)
@@ -172,7 +159,7 @@ class Engine:
         one = pd.Categorical.from_codes(0 * codes, ["all cells"])
         mixed = self.screen.assignment @ ~(self.composition.any_type > _MIXED_FDR) > 0
         suspects = mixed if self.design.cell_type_key is None else None
-        return Engine(self.settled.revised(by=codes), self.columns, cell_types=one, suspects=suspects)
+        return Engine(self.settled.revised(by=codes), self.columns, (), one, suspects, self.with_controls)
 
     def beside(self, fdr: float = _MIXED_FDR) -> Engine | None:
         """Return :attr:`within` if the design names the cell types, or a target changed their shares.
@@ -194,7 +181,7 @@ class Engine:
 
     def split(self, adata: AnnData, key: str) -> dict[str, Engine]:
         """Return an engine for each group of cells that holds something to compare."""
-        groups = column_hash(pd.Series(group_labels(adata, self.design, key)))
+        groups = column_hash(pd.Series(self.screen.groups(adata, key)))
         if groups not in self._parts:
             parts = self.settled.split(adata, key)
             self._parts[groups] = {name: self.like(part, self._asked) for name, part in parts.items()}
@@ -203,7 +190,17 @@ class Engine:
     def like(self, screen: Screen, genes: Iterable[int]) -> Engine:
         """Return an engine of some of these cells, or of other counts of them, with the same cell types."""
         cells = pd.Index(self.screen.rows).get_indexer(screen.rows)
-        return Engine(screen, genes, cell_types=self.cell_types[cells])
+        return Engine(screen, genes, cell_types=self.cell_types[cells], with_controls=self.with_controls)
+
+    def with_genes(self, genes: np.ndarray | None) -> Engine:
+        """Return an engine that tests these genes too, which may be this one."""
+        return self if genes is None or np.isin(genes, self.columns).all() else Engine(self.screen, genes)
+
+    def against(self, adata: AnnData, reference: str, targets: Iterable[str]) -> Engine:
+        """Return an engine of these targets' cells, in which they are compared with another target's."""
+        engine = self.like(self.settled.against(adata, reference, targets), self._asked)
+        engine.with_controls = self
+        return engine
 
     @cached_property
     def control_guides(self) -> pd.DataFrame:

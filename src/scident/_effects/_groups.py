@@ -21,6 +21,8 @@ class Group(NamedTuple):
     ----------
     imbalance, size
         How far its covariates exceed the reference's, and the number of cells whose mean would be as precise.
+    strata
+        The weight of each stratum in its change.
     guide_load
         The weight, in its change, of the variance between guides: the sum of their squared weights.
     replication
@@ -34,11 +36,14 @@ class Group(NamedTuple):
         The positions, among the tested genes, of those that it targets.
     fold
         For a control guide, the fold that is left out of the variance between guides.
+    offset, offset_variance
+        For a test of gene sets: what its genes say to take out of each change, and the variance of that.
     """
 
     cells: np.ndarray
     imbalance: np.ndarray
     size: float
+    strata: np.ndarray
     guide_load: float
     replication: Replication | None
     target: int
@@ -46,6 +51,8 @@ class Group(NamedTuple):
     others: tuple[tuple[float, np.ndarray], ...] = ()
     own_genes: np.ndarray = NO_GENES
     fold: int | None = None
+    offset: np.ndarray | float = 0
+    offset_variance: np.ndarray | float = 0
 
 
 def groups_of(
@@ -62,11 +69,12 @@ def groups_of(
     matching = Matching.of(member[rows], layout.terms())
     loads = matching.concentration(layout.guide_assignment)
     sizes = matching.unadjusted().size
+    strata = (matching.taken * matching.reference.by_stratum.getnnz(axis=1)).astype(np.float32)
     samples = None if layout.replicates is None else layout.replicates.samples(member[rows], layout.reference)
     groups = []
     for k, row in enumerate(rows):
         replication = Replication(*(x[k] for x in samples)) if samples and samples.df[k] else None
-        terms = matching.imbalance[k], sizes[k], loads[k]
+        terms = matching.imbalance[k], sizes[k], strata[k], loads[k]
         group = Group(cells[row], *terms, replication, layout.target[cells[row][0]])
         if unmixing is not None and (linked := unmixing[row]).nnz > 1:
             others = [(x, cells[j]) for j, x in zip(linked.indices, linked.data, strict=True) if j != row]

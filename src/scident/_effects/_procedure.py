@@ -20,8 +20,9 @@ from scident._stats._moderation import (
     posterior,
     typical,
 )
-from scident._stats._normalisation import size_shift
+from scident._stats._normalisation import RESOLUTION, size_shift
 from scident._stats._regression import Pseudobulk, Regression
+from scident._stats._set_model import SetModel
 from scident._workers import each, runs
 
 from ._cells import CellTest, Offset, Sides
@@ -69,6 +70,11 @@ class Estimate(NamedTuple):
     score: np.ndarray
     pvalue: np.ndarray
 
+    def widened(self, variance: np.ndarray | float) -> Estimate:
+        """Allow for a further error of the change, which has this variance."""
+        score = self.score / np.sqrt(1 + variance / implied_variance(*self[:3]))
+        return Estimate(self.change, self.variance + variance, score, two_sided(score))
+
 
 class Cellwise(NamedTuple):
     """One group's genes, with cells as the unit. Means are over what the null model expects.
@@ -82,6 +88,7 @@ class Cellwise(NamedTuple):
     mean: np.ndarray
     baseline: np.ndarray
     step: np.ndarray
+    reference_step: np.ndarray
     cell_variance: np.ndarray
     reference_variance: np.ndarray
     unmixed: np.ndarray
@@ -117,6 +124,9 @@ class _Between(NamedTuple):
     alpha: np.ndarray
 
 
+_Estimator = Callable[[Offset], tuple[Cellwise, Estimate, _Between | None]]
+
+
 @dataclass(frozen=True)
 class Procedure:
     """The one test that every analysis is made of.
@@ -148,6 +158,7 @@ class Procedure:
         groups = groups_of(screen, member)
         found = self.summaries(groups, lambda _, x: (x.tests.change + x.tests.shift, x.tests.variance))
         change, variance = map(np.array, zip(*found, strict=True))
+        assert not isinstance(self.cells.model, SetModel)
         adjustment = np.array([group.imbalance for group in groups]) @ self.cells.model.slopes
         size = np.array([group.size for group in groups])
         return replace(self, crowding=crowding(change, variance, adjustment, size, n_controls))
@@ -158,7 +169,7 @@ class Procedure:
         def likelihood(group: Group) -> np.ndarray:
             assert group.replication is not None
             sides = self.cells.sides(group.cells)
-            return Pseudobulk.likelihood(*compared(sides, group.replication, self.crowding.change))
+            return Pseudobulk.likelihood(*compared(sides, group.replication, self.crowding.change)[:2])
 
         priors = dict(self.priors)
         for paired in {True, False} - priors.keys():
@@ -168,27 +179,31 @@ class Procedure:
                 priors[paired] = fit_priors(found, self.cells.model.mean, ERRATIC_SHARE * (not paired))
         return replace(self, priors=priors)
 
-    def run(self, group: Group) -> Outcome:
-        """Test one group."""
+    def estimator(self, group: Group) -> tuple[Sides, list[tuple[float, Sides]], _Estimator]:
+        """Sum a group's cells and those of the groups that share them. Return its test, given an offset."""
         sides = self.cells.sides(group.cells)
         others = [(weight, self.cells.sides(cells)) for weight, cells in group.others]
-        offset = self.crowding.change
-        taken, borrowed = _taken(sides, group, others, offset)
+        taken, borrowed = _taken(sides, group, others, self.crowding.change)
 
-        def genes(shift: Offset) -> tuple[Cellwise, Estimate, _Between | None]:
-            cells = self._between_cells(group, sides, taken, borrowed, shift)
+        def genes(offset: Offset) -> tuple[Cellwise, Estimate, _Between | None]:
+            cells = self._between_cells(group, sides, taken, borrowed, offset)
             estimate = self.between_guides(group, cells)
-            return cells, *self._between_replicates(group, sides, cells, estimate, shift)
+            return cells, *self._between_replicates(group, sides, cells, estimate, offset)
 
+        return sides, others, genes
+
+    def run(self, group: Group) -> Outcome:
+        """Test one group."""
+        sides, others, genes = self.estimator(group)
+        offset = self.crowding.change
         # A response changes the cells' totals, so the size factors are corrected once a gene has changed.
         cells, estimate, between = genes(offset)
-        shift = 0.0
+        shift = uncertainty = 0.0
         if self.cells.screen.is_sized_by_counts and simes(estimate.pvalue / self.cells.weights) <= _LEVEL:
             abundance = self.cells.model.mean * (cells.mean + cells.baseline)
             shift, uncertainty = size_shift(estimate.change, estimate.variance, abundance)
             cells, estimate, between = genes(offset + shift)
-            score = estimate.score / np.sqrt(1 + uncertainty / implied_variance(*estimate[:3]))
-            estimate = Estimate(estimate.change, estimate.variance + uncertainty, score, two_sided(score))
+            estimate = estimate.widened(uncertainty)
 
         explained = (
             0 * estimate.change if self.finer is None else self.finer.share(group.cells, *estimate[:2])
@@ -206,11 +221,19 @@ class Procedure:
             pvalues = np.delete(estimate.pvalue / self.cells.weights, without)
             any_gene = float(simes(pvalues)) if len(pvalues) else 1
             pvalue = any_gene if explained.any() else _joined(any_gene, distances)
-            found.append((any_gene, pvalue, whitened, distances))
-        any_gene, pvalue, whitened, distances = found[0]
+            found.append((any_gene, pvalue, *self._effect(whitened, distances, pvalue)))
 
+        whole = [*found[0][:2], found[-1][1], *found[0][2:], *found[-1][2:]]
+        # Where many genes respond, the size factors have an error that all genes share.
+        tests = self.tests(cells, estimate, whole, shift, uncertainty + min(abs(shift), RESOLUTION) ** 2)
+        return Outcome(tests, cells, whitened, distances, shift + explained * estimate.change)
+
+    def tests(
+        self, cells: Cellwise, estimate: Estimate, whole: list[float], shift: float, uncertainty: float
+    ) -> GeneTests:
+        """Return a group's results. ``whole`` has those of all its features together."""
         unit = self.cells.model.mean
-        tests = GeneTests(
+        return GeneTests(
             *estimate,
             unit * cells.mean * np.exp((estimate.change - cells.estimate.change) * self.cells.counts),
             unit * cells.baseline,
@@ -218,9 +241,12 @@ class Procedure:
             cells.cell_variance,
             cells.reference_variance,
             np.maximum(estimate.variance - cells.estimate.variance, 0),
-            *np.array([any_gene, pvalue, found[-1][1], *self._effect(whitened, distances, pvalue), shift]),
+            *np.array([*whole, shift, uncertainty, np.median(cells.reference_step / (cells.step + 1e-150))]),
         )
-        return Outcome(tests, cells, *found[-1][2:], shift + explained * estimate.change)
+
+    def inflation(self, group: Group) -> float:
+        """Return the factor by which covariates, and other groups in its cells, raise a group's variance."""
+        return (1 + self._slope_noise(group)) * abs(group.inflation)
 
     def _slope_noise(self, group: Group) -> float:
         """Return the variance that the covariates' slopes add to a change, over that of the cells."""
@@ -232,7 +258,7 @@ class Procedure:
     ) -> Cellwise:
         score = sides.score(shift)
         own, rest = score[:2]
-        inflation = (1 + self._slope_noise(group)) * abs(group.inflation)
+        inflation = self.inflation(group)
         baseline = np.maximum(rest.mean - taken, 0) if self.cells.counts else rest.mean - taken
         null_variance = score.variance * inflation
         silent = null_variance <= 0
@@ -258,6 +284,7 @@ class Procedure:
             own.mean,
             baseline,
             own.step,
+            rest.step,
             own.spread * inflation,
             of_reference * inflation,
             unmixed,
@@ -277,15 +304,14 @@ class Procedure:
     ) -> tuple[Estimate, _Between | None]:
         if group.replication is None or (prior := self.priors.get(group.replication.paired)) is None:
             return estimate, None
-        samples, regression = compared(sides, group.replication, shift)
+        samples, regression, _ = compared(sides, group.replication, shift)
         weights = posterior(samples.likelihood(regression), prior)
         alpha = typical(weights)
         change, sampling, load = samples.coefficient(regression, alpha)
         change = np.where(cells.null_variance < NO_INFORMATION, change - cells.unmixed, 0)
-        variance = np.maximum(sampling, estimate.variance) + load * (weights @ VARIANCES)
-        sampling = implied_variance(*estimate[:3]) * np.maximum(sampling / estimate.variance, 1)
-        found = with_unit(change, variance, change / np.sqrt(sampling), load / sampling, weights)
-        return found, _Between(samples, regression, alpha)
+        return with_replicates(estimate, change, sampling, load, weights), _Between(
+            samples, regression, alpha
+        )
 
     def _distances(
         self, group: Group, shift: Shift, between: _Between | None, kept: np.ndarray
@@ -354,6 +380,15 @@ def with_unit(
     return Estimate(change, variance, deviate(pvalue) * np.sign(score), pvalue)
 
 
+def with_replicates(
+    estimate: Estimate, change: np.ndarray, sampling: np.ndarray, load: np.ndarray, weights: np.ndarray
+) -> Estimate:
+    """Test a ``change`` between replicates. The ``estimate`` between cells lends it its exact tail."""
+    variance = np.maximum(sampling, estimate.variance) + load * (weights @ VARIANCES)
+    sampling = implied_variance(*estimate[:3]) * np.maximum(sampling / estimate.variance, 1)
+    return with_unit(change, variance, change / np.sqrt(sampling), load / sampling, weights)
+
+
 def _joined(any_gene: float, distances: list[Distance]) -> float:
     """Return the hit test's p-value, by Simes' rule with weights (Benjamini and Hochberg 1997)."""
     broad = float(simes(np.array([distance.pvalue for distance in distances])))
@@ -362,7 +397,7 @@ def _joined(any_gene: float, distances: list[Distance]) -> float:
 
 def _taken(sides: Sides, group: Group, others: list[tuple[float, Sides]], offset: Offset) -> np.ndarray:
     """Return what other groups in the same cells take from the baseline, and the variance of that."""
-    taken, variance = np.zeros((2, len(sides.test.columns)))
+    taken, variance = np.zeros((2, sides.test.width))
     for weight, other in [(group.inflation - 1, sides), *others] if others else ():
         score = other.score(offset)
         taken += weight * (score.own.mean - score.rest.mean)

@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 
 from scident._scratch import unload
+from scident._stats._fdr import simes
+from scident._stats._hypothesis import Hypothesis
 from scident._workers import runs
 
 HIT_COLUMNS = ["effect", "effect_low", "effect_high", "pvalue"]
@@ -34,8 +36,12 @@ class GeneTests(NamedTuple):
         without the target's own genes.
     effect, effect_low, effect_high
         For each group, the length of its shift and its 95% interval.
-    shift
-        For each group, the log of the factor by which its size factors were corrected.
+    response, response_low, response_high
+        The same without the target's own genes.
+    shift, size_variance
+        For each group, the log of the factor by which its size factors were corrected, and its variance.
+    reference_step
+        For each group, what one count adds to ``baseline``, over ``count_step``.
     """
 
     change: np.ndarray
@@ -54,7 +60,12 @@ class GeneTests(NamedTuple):
     effect: np.ndarray
     effect_low: np.ndarray
     effect_high: np.ndarray
+    response: np.ndarray
+    response_low: np.ndarray
+    response_high: np.ndarray
     shift: np.ndarray
+    size_variance: np.ndarray
+    reference_step: np.ndarray
 
     def compact(self) -> GeneTests:
         """Return one group's results as they are stored. Only p-values need double precision."""
@@ -69,6 +80,17 @@ class GeneTests(NamedTuple):
     def rows(self, rows: np.ndarray | slice | int) -> GeneTests:
         """Select groups."""
         return GeneTests(*(part[rows] for part in self))
+
+    def features(self, which: np.ndarray) -> GeneTests:
+        """Select one group's features."""
+        return GeneTests(*(part[which] if np.ndim(part) else part for part in self))
+
+    def under(self, hypothesis: Hypothesis, weights: np.ndarray) -> GeneTests:
+        """Return the p-values of another hypothesis, under which the hit test joins the genes' own tests."""
+        if hypothesis.is_plain:
+            return self
+        pvalue = hypothesis.pvalues(self.change, self.variance, self.score)
+        return self._replace(pvalue=pvalue, any_change=simes(pvalue / weights))
 
     def in_runs(self) -> Iterator[tuple[slice, GeneTests]]:
         """Yield runs of groups. Tables that are on disk then take no more memory than a run."""

@@ -53,8 +53,10 @@ def pseudobulk(
     return samples, label[first], slots[first]
 
 
-def compared(sides: Sides, replication: Replication, shift: Offset = 0) -> tuple[Pseudobulk, Regression]:
-    """Return the samples that compare a group with its reference, and their design matrix."""
+def compared(
+    sides: Sides, replication: Replication, shift: Offset = 0
+) -> tuple[Pseudobulk, Regression, np.ndarray]:
+    """Return the samples that compare a group with its reference, their design matrix and replicates."""
     test = sides.test
     replicates = test.screen.replicates
     assert replicates is not None
@@ -63,4 +65,5 @@ def compared(sides: Sides, replication: Replication, shift: Offset = 0) -> tuple
         used = held[test.slot_replicate[slots]] & moments[:, E].any(axis=1)
         labels.append((slots[used], moments[used]))
     samples, label, slot = pseudobulk(test, labels, test.slot_replicate)
-    return samples, Regression(*replicates.design(test.slot_replicate[slot], replication.paired, label == 0))
+    replicate = test.slot_replicate[slot]
+    return samples, Regression(*replicates.design(replicate, replication.paired, label == 0)), replicate

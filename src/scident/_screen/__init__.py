@@ -2,6 +2,7 @@
 
 from ._cells import CellTable
 from ._clusters import CONVERTED_RATIO, Clusters
+from ._contrasts import Contrasts, Reader, Weights
 from ._design import Design, control_labels
 from ._fitted import FittedDesign
 from ._indicators import combinations, dense, membership, one_hot

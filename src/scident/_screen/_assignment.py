@@ -48,9 +48,9 @@ def choose_moi(labels: pd.Categorical, design: Design) -> Literal["low", "high"]
     return "high" if is_high else "low"
 
 
-def by_label(labels: pd.Categorical, guides: pd.Categorical, design: Design) -> Assignment:
+def by_label(labels: pd.Categorical, guides: pd.Categorical, controls: list[str]) -> Assignment:
     """Make each label a target. Cells with no guide count as one guide, which has their label's name."""
-    targets = labels.categories.difference(design.control).rename("perturbation")
+    targets = labels.categories.difference(controls).rename("perturbation")
     names = pd.Series(labels, dtype=object)
     table = pd.DataFrame({"perturbation": names, "guide": pd.Series(guides, dtype=object)})
     table["guide"] = table["guide"].where(table["guide"].notna(), names)

@@ -30,7 +30,7 @@ from ._vocabulary import Vocabulary
 
 # The format that first had each field. A design is written in the oldest format that holds what it sets.
 _ADDED = {"dose_key": 3} | dict.fromkeys(
-    ["cell_type_key", "unit", "paired", "adjust_for_guides", "excluded_guides"], 4
+    ["cell_type_key", "unit", "paired", "adjust_for_guides", "excluded_guides", "time_key"], 4
 )
 _FORMAT_VERSION = max(_ADDED.values())
 _VEHICLE = "vehicle"
@@ -103,6 +103,10 @@ class Design:
     excluded_guides
         The control guides that do not count as controls. By default, those with an effect of their own. Pass
         ``[]`` to keep all.
+    time_key
+        The ``obs`` column with each cell's time point: numbers, or text such as ``day 3`` or ``24 h``. Cells
+        are compared with the controls of their own time, unless all controls are from before the treatment.
+        :func:`scident.tl.time_course` follows each response over time.
 
     Examples
     --------
@@ -129,6 +133,7 @@ class Design:
     paired: bool | None = None
     adjust_for_guides: bool | None = None
     excluded_guides: Any = None
+    time_key: str | None = None
 
     def __post_init__(self) -> None:
         for name in _LISTS:
@@ -153,10 +158,10 @@ class Design:
                 f"unit={self.unit!r} would ignore replicate_key={self.replicate_key!r}. Leave one out. To "
                 "compare cells within each replicate, name that column as batch_key or as a covariate."
             )
-        if self.cell_type_key in (self.perturbation_key, *as_list(self.guide_key), *as_list(self.dose_key)):
-            raise ValueError(
-                f"cell_type_key={self.cell_type_key!r} says what each cell got, and not its type."
-            )
+        for argument, key in ("cell_type_key", self.cell_type_key), ("time_key", self.time_key):
+            if key in (self.perturbation_key, *as_list(self.guide_key), *as_list(self.dose_key)):
+                what = "type" if argument == "cell_type_key" else "time"
+                raise ValueError(f"{argument}={key!r} says what each cell got, and not its {what}.")
         if self.dose_key is not None and self.pair_separator in "@./%":
             raise ValueError(
                 f"pair_separator={self.pair_separator!r} also occurs in labels with doses. Use another."
@@ -219,7 +224,7 @@ class Design:
         causes: list[str] = []
         codes = np.full(adata.n_obs, -1)
         samples = [self.replicate_key, self.batch_key]
-        for key in dict.fromkeys([*samples, *self.categorical_covariate_keys, self.dose_key]):
+        for key in dict.fromkeys([*samples, *self.categorical_covariate_keys, self.dose_key, self.time_key]):
             if key in adata.obs and key not in (self.perturbation_key, self.guide_key):
                 labels = clean_labels(adata.obs[key])
                 for word in uncalled_levels(labels.categories, of_samples=key in samples):

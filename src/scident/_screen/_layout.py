@@ -33,6 +33,7 @@ from ._indicators import combinations, membership, one_hot
 from ._matching import Matching, Reference
 from ._plan import Plan
 from ._replicates import Replicates, donors_of, is_paired
+from ._times import Times, read_times
 
 # A target cannot be told from a covariate, or from another target, that raises its variance this many times.
 MAX_INFLATION = 50
@@ -149,8 +150,11 @@ class Layout:
         Cells by the plan's continuous covariates, as :func:`flexible` gives them.
     cell_types
         Those that the design names; ``None`` if it names none.
-    replicates
-        The donors, animals or wells; ``None`` if there are none.
+    replicates, replicate, replicate_names
+        The donors, animals or wells, or ``None`` if there are none; each cell's, as a number; and their
+        names.
+    times
+        Each cell's time point; ``None`` if the design has none.
     """
 
     def __init__(
@@ -169,7 +173,8 @@ class Layout:
         self.labels = design.read_labels(adata)
         rows = labelled_rows(adata, self.labels, indices)
         self.moi = (plan or design).moi or choose_moi(self.labels[rows].remove_unused_categories(), design)
-        n_controls = self.labels[rows].isin(design.control).sum()
+        self._controls = design.control if plan is None or plan.reference is None else [plan.reference]
+        n_controls = self.labels[rows].isin(self._controls).sum()
         if n_controls == len(rows) or (n_controls == 0 and self.moi == "low"):
             fix = "Check the labels named in control." if n_controls else "Add the controls to the selection."
             if len(uncalled := design.typed_labels(adata)[self.labels.isna()].dropna().unique()):
@@ -190,8 +195,15 @@ class Layout:
         self._further = [] if further is None else [further[self.rows]]
         key = design.cell_type_key
         self.cell_types = group_labels(adata, design, key, "cell_type_key")[self.rows] if key else None
+        self.times = self._read_times(adata)
+        if self.times is not None and (
+            self._has_own_controls() if plan is None else design.time_key in plan.strata
+        ):
+            self.factors[str(design.time_key)] = self.times.labels
         self.plan = plan or self._chosen(adata)
-        self.replicate = self._replicate_codes(adata, self.plan.replicate_key)
+        replicates = self._replicates(adata, self.plan.replicate_key)
+        self.replicate = replicates.codes.astype(int)
+        self.replicate_names = replicates.categories
         self._follow_plan()
         if plan is None and self.plan.unit == "guide" and len(self.control_guides) < MIN_CONTROL_GUIDES:
             if design.unit == "guide":
@@ -212,18 +224,46 @@ class Layout:
             guides = clean_labels(obs_column(adata, "guide_key", self.design.guide_key).iloc[self.rows])
             words = uncalled_levels(guides.categories, of_samples=True)
             guides = guides.remove_categories([word for word in words if word not in self.design.control])
-        assign = by_label if self.moi == "low" else by_part
-        self.targets, self.assignment, table, self.guide_assignment = assign(labels, guides, self.design)
+        self.targets, self.assignment, table, self.guide_assignment = (
+            by_label(labels, guides, self._controls)
+            if self.moi == "low"
+            else by_part(labels, guides, self.design)
+        )
         self.guides = table.assign(is_control=~table["perturbation"].isin(self.targets))
         self.control = self.assignment.getnnz(axis=1) == 0
+
+    def _read_times(self, adata: AnnData) -> Times | None:
+        if (key := self.design.time_key) is None:
+            return None
+        column = obs_column(adata, "time_key", key)
+        times = read_times(column.where(self.labels.notna()), self.design.control)
+        if (missing := times.labels.isna()[self.rows] & ~self.control).any():
+            cell = self.rows[missing].min()
+            raise ValueError(
+                f"time_key={key!r} has {column.iloc[cell]!s} for the perturbed cell "
+                f"{adata.obs_names[cell]!r}, and needs a time. Fill in the value or drop the cell."
+            )
+        return times._replace(labels=times.labels[self.rows])
+
+    def _has_own_controls(self) -> bool:
+        """Say whether times have their own controls, and not one baseline from before the treatment."""
+        assert self.times is not None
+        time = np.r_[self.times.values, -np.inf][self.times.labels.codes]
+        latest = time[self.control].max(initial=-np.inf)
+        return bool(self.moi == "high" or (latest != 0 and latest >= time[~self.control].min()))
 
     def _chosen(self, adata: AnnData) -> Plan:
         """Make the choices that need no counts."""
         design = self.design
         key, reasons = self._replicate_key(adata)
+        if design.time_key not in (None, *self.factors):
+            reasons["time_key"] = (
+                "All controls are from before the treatment, so every time is compared with them, and what "
+                "time alone does counts as an effect."
+            )
         paired = None if key is None else design.paired
         if key is not None and paired is None:
-            codes = self._replicate_codes(adata, key)
+            codes = self._replicates(adata, key).codes.astype(int)
             paired = self.moi == "high" or is_paired(codes, self.assignment, self.control)
         counts_guides = design.adjust_for_guides
         if counts_guides is None:
@@ -241,7 +281,7 @@ class Layout:
             unit=design.unit or ("guide" if key is None else "replicate"),
             replicate_key=key,
             paired=paired,
-            strata=design.factor_keys + as_list(key if paired else None),
+            strata=[*self.factors, *as_list(key if paired else None)],
             covariates=design.continuous_covariate_keys,
             size_factor_key=design.size_factor_key,
             adjust_for_guides=counts_guides,
@@ -257,7 +297,9 @@ class Layout:
         if design.unit is not None or self.moi == "high":
             return key, {}
         if key is not None:
-            donors = donors_of(adata.obs.iloc[self.rows], self._replicate_codes(adata, key), self.target)
+            # Wells of one label and time are still replicates.
+            obs = adata.obs.iloc[self.rows].drop(columns=as_list(design.time_key))
+            donors = donors_of(obs, self._replicates(adata, key).codes.astype(int), self.target)
             reason = (
                 f"The replicates in {key!r} are nested in {donors!r}, which is therefore the unit. To keep "
                 f"{key!r}, set unit='replicate'."
@@ -271,13 +313,14 @@ class Layout:
         reason = "No two control guides share a batch, so the guides were not pooled, and are the replicates."
         return design.guide_key, {"replicate_key": reason}
 
-    def _replicate_codes(self, adata: AnnData, key: str | None) -> np.ndarray:
+    def _replicates(self, adata: AnnData, key: str | None) -> pd.Categorical:
         if key is None:
-            return np.zeros(len(self.rows), int)
+            return pd.Categorical.from_codes(np.zeros(len(self.rows), int), ["all"])
         if self.design.replicate_key is None:
-            return self.guide_assignment.indices
-        labels = complete_labels(adata, "replicate_key", key, self.rows)
-        return combinations(len(self.rows), labels.codes[self.rows])
+            names = self.guides["guide"].astype(str)
+            names = names.mask(names.duplicated(keep=False), self.guides["perturbation"] + ": " + names)
+            return pd.Categorical.from_codes(self.guide_assignment.indices, names)
+        return complete_labels(adata, "replicate_key", key, self.rows)[self.rows].remove_unused_categories()
 
     def _strata(self) -> np.ndarray:
         return combinations(len(self.rows), *(x.codes for x in self.factors.values()), *self._further)
@@ -330,6 +373,8 @@ class Layout:
     def control_guides(self) -> np.ndarray:
         """The rows of ``guides`` that can show how much guides differ: controls with enough cells."""
         rows = np.flatnonzero(self.guides["is_control"])
+        if self.plan.reference is not None:
+            return rows[:0]
         member = self.guide_assignment.T.tocsr()[rows]
         matching = Matching.of(member, self.terms())
         enough = np.minimum(matching.n_cells, matching.n_controls) >= MIN_TARGET_CELLS
@@ -343,6 +388,23 @@ class Layout:
         """Each cell's position among the targets; -1 if it has none, or several."""
         single = self.assignment.getnnz(axis=1) == 1
         return np.where(single, self.assignment @ np.arange(len(self.targets)), -1).astype(int)
+
+    def groups(self, adata: AnnData, key: str) -> pd.Categorical:
+        """Return each cell's group. There may be any number of replicates, and only so many other groups."""
+        if self.times is not None and key == self.design.time_key:
+            return self.times.labels.remove_unused_categories()
+        if key == self.plan.replicate_key and (
+            key == self.design.guide_key or len(self.replicate_names) > MAX_GROUPS
+        ):
+            return pd.Categorical.from_codes(self.replicate, self.replicate_names)
+        return group_labels(adata, self.design, key)[self.rows].remove_unused_categories()
+
+    def are_replicates(self, groups: pd.Categorical) -> bool:
+        """Say whether each of these groups of the cells is one replicate."""
+        pairs = combinations(len(groups), groups.codes, self.replicate).max() + 1
+        return self.replicates is not None and pairs == len(self.replicate_names) == len(
+            np.unique(groups.codes)
+        )
 
     def terms(self, weight: np.ndarray | None = None) -> Reference:
         """Return the reference, with these weights on the cells or with equal ones."""

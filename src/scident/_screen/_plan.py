@@ -39,6 +39,8 @@ class Plan:
         The control guides that have an effect of their own, and so do not count as controls.
     cell_type_key, cell_types
         The column of cell types, or ``None`` if they were sought in the controls, and their names.
+    reference
+        The target that others are compared with, or ``None`` for the controls.
     reasons
         For a choice that the design does not make obvious, a sentence on why it was made.
     """
@@ -56,6 +58,7 @@ class Plan:
     active_targets: dict[str, float] | None = None
     excluded_guides: list[str] | None = None
     cell_types: list[str] | None = None
+    reference: str | None = None
     reasons: dict[str, str] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:

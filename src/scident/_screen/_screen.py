@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 
@@ -22,7 +23,7 @@ from scident._selection import Cells
 from ._cells import CellTable
 from ._design import Design
 from ._indicators import combinations, membership
-from ._layout import DEPTH, Layout, factor, group_labels
+from ._layout import DEPTH, Layout, factor
 from ._limits import Need, require_within_limits, room_for_genes
 from ._loops import arrays, column_moments, row_sums
 from ._plan import Plan
@@ -169,14 +170,23 @@ class Screen(Layout):
 
     def split(self, adata: AnnData, key: str) -> dict[str, Screen]:
         """Return a screen for each label of a column whose cells hold something to compare."""
-        groups = group_labels(adata, self.design, key)[self.rows]
+        groups = self.groups(adata, key)
+        plan = self.plan
+        if self.are_replicates(groups):
+            plan = replace(plan, unit="guide", replicate_key=None, paired=None)
         screens = {}
         for name in groups.categories:
             cells = np.asarray(groups == name)
             counted = cells & self._has_counts
             if (counted & self.reference).any() and (counted & ~self.control).any():
-                screens[name] = Screen(adata, self.design, self.rows[cells], plan=self.plan, whole=self)
+                screens[name] = Screen(adata, self.design, self.rows[cells], plan=plan, whole=self)
         return screens
+
+    def against(self, adata: AnnData, reference: str, targets: Iterable[str]) -> Screen:
+        """Return the screen of these targets' cells, with those of another target as its reference."""
+        rows = self.rows[self.labels[self.rows].isin([reference, *targets])]
+        plan = replace(self.plan, reference=reference, excluded_guides=[])
+        return Screen(adata, self.design, rows, plan=plan, whole=self)
 
     def values(self, columns: np.ndarray) -> Stream:
         """Return these genes' counts, or standardised values if they are continuous."""

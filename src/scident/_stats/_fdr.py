@@ -63,6 +63,21 @@ def qvalues(pvalues: np.ndarray) -> np.ndarray:
     return adjustment(pvalues[~np.isnan(pvalues)])(pvalues)
 
 
+def among_families(within: np.ndarray, own: float, families: np.ndarray) -> np.ndarray:
+    """Return the q-values of one family's tests, by Benjamini and Bogomolov's (2014) rule.
+
+    At the FDR at which a share of the families shows anything, each of those is tested at that share of the
+    FDR. ``within`` is adjusted within the family, whose q-value among the sorted ``families`` is ``own``.
+
+    >>> among_families(np.array([0.001, 0.02]), 0.002, np.array([0.002, 0.9])).tolist()
+    [0.002, 0.04]
+    """
+    shares = np.arange(1, len(families) + 1) / len(families)
+    last = np.searchsorted(families * shares, within)
+    places = np.clip([last - 1, last], 0, len(families) - 1)
+    return np.clip(np.maximum(families[places], within / shares[places]).min(axis=0), own, 1)
+
+
 def adjustment(pvalues: np.ndarray, n_tests: int | None = None) -> Callable[[np.ndarray], np.ndarray]:
     """Return Benjamini and Hochberg's q-value as a function of any of these p-values, which it sorts.
 

@@ -106,16 +106,20 @@ class Pseudobulk(NamedTuple):
     counts: bool = True
 
     def likelihood(self, regression: Regression) -> np.ndarray:
-        """Return features by ``VARIANCES``: the likelihood of the variance between samples.
+        """Return features by ``VARIANCES``: the likelihood of the variance between samples."""
+        return likelihoods(regression.log_likelihood(*self.logs(regression, np.median(VARIANCES)), VARIANCES))
 
-        It reads residuals on the log scale, where one high sample shows in the others as much as it should.
+    def logs(self, regression: Regression, alpha: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
+        """Return the means on the log scale, and their variance within samples.
+
+        On that scale, one high sample shows in the others' residuals as much as it should.
         """
         if not self.counts:
-            return likelihoods(regression.log_likelihood(self.mean, self.spread, VARIANCES))
-        mean, fitted = self._fit(regression, np.median(VARIANCES))
+            return self.mean, self.spread
+        mean, fitted = self._fit(regression, alpha)
         start = _LINEAR_COUNTS * self.step
         response = np.log(fitted) + np.log((mean + start) / (fitted + start)) * (1 + start / fitted)
-        return likelihoods(regression.log_likelihood(response, self.step / fitted + self.spread, VARIANCES))
+        return response, self.step / fitted + self.spread
 
     def coefficient(self, regression: Regression, alpha: np.ndarray | float) -> Coefficient:
         """Fit each feature at its variance between samples."""

@@ -51,6 +51,8 @@ def dose_response(
         Where to draw. By default, in a new figure.
     """
     require_result(result, "tl.dose_response", "points")
+    if "group" in result.drugs:
+        raise ValueError("These curves are by group. Choose one first, as in result.of_group('T cells').")
     drugs = result.drugs["perturbation"]
     drugs = drugs.tolist() if drug is None else named("drug", drug, drugs, "the study's drugs")
     if len(drugs) != 1:

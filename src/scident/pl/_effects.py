@@ -13,7 +13,7 @@ from scident._labels import Labels
 from ._marks import estimates, intervals
 from ._panel import canvas, name_rows, note_rows, rows_height, title_and_key
 from ._style import BLUE, DISTANCE, GREY, RED, count, with_interval
-from ._tables import flat, in_turns, named_targets, row_names, row_noun, rows_of
+from ._tables import flat, in_turns, measure, named_targets, row_names, row_noun, rows_of
 
 
 def hits(
@@ -39,7 +39,7 @@ def hits(
     table = estimates(table[table["status"] != CONTROL_GUIDE], "effect")
     marks = {HIT: (RED, "o"), MIX: (BLUE, "D"), NO_EFFECT: (GREY, "x")}
     noun = "tests" if "group" in table else "tested targets"
-    return _forest(ax, table, perturbations, max_rows, marks, noun, DISTANCE, row_noun(table))
+    return _forest(ax, table, perturbations, max_rows, marks, noun, measure(table, DISTANCE), row_noun(table))
 
 
 def interactions(
@@ -56,8 +56,10 @@ def interactions(
     """
     table = estimates(flat(table, "tl.interactions", "perturbation", "departure", "status"), "departure")
     marks = {"interaction": (RED, "o"), "no departure found": (GREY, "x")}
-    measure = "departure from the sum (log2)"
-    return _forest(ax, table, perturbations, max_rows, marks, "tested pairs", measure, "pair")
+    noun = "pair and group" if "group" in table else "pair"
+    return _forest(
+        ax, table, perturbations, max_rows, marks, "tested pairs", "departure from the sum (log2)", noun
+    )
 
 
 def _forest(
@@ -67,7 +69,7 @@ def _forest(
     max_rows: int,
     marks: dict[str, tuple[str, str]],
     noun: str,
-    measure: str,
+    label: str,
     row_label: str,
 ) -> Axes:
     """Draw a row for each target. ``marks`` has each verdict's colour and marker, with no finding last."""
@@ -87,6 +89,6 @@ def _forest(
             intervals(ax, shown[shown["status"] == status], *mark, label=status, clip_on=False)
         note_rows(ax, shown["status"].astype(str).mask(has_verdict & shown["value"].notna(), ""))
         ax.set_xlim(left=0)
-        ax.set_xlabel(with_interval(measure))
+        ax.set_xlabel(with_interval(label))
         title_and_key(ax, f"Effects: {count(has_verdict.sum(), len(tested), noun)}")
     return ax

@@ -10,12 +10,25 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from scident._arguments import listing, require_rate, require_whole
-from scident._labels import Labels
+from scident._labels import Labels, readable
 
 from ._marks import NAMES_IN_A_COLUMN, estimates, heat_map, intervals, name_points, zero_line
 from ._panel import HEIGHT, canvas, name_rows, rows_height, title_and_key
 from ._style import BLUE, FOLD_CHANGE, GREY, RED, count, short, with_interval
-from ._tables import evidence, flat, named, named_genes, prominence, row_names, row_noun, rows_of, wide
+from ._tables import (
+    as_genes,
+    evidence,
+    feature_of,
+    flat,
+    measure,
+    named,
+    named_genes,
+    prominence,
+    row_names,
+    row_noun,
+    rows_of,
+    wide,
+)
 
 _COLUMNS = ("perturbation", "gene", "log2_fold_change", "standard_error", "pvalue", "qvalue")
 _NAMED_GENES = 10
@@ -53,7 +66,7 @@ def genes(
     """
     require_whole(1, max_targets=max_targets, max_genes=max_genes)
     require_rate(fdr=fdr)
-    feature = "protein" if "protein" in getattr(table, "columns", ()) else "gene"
+    feature = feature_of(table)
     table = _gene_table(table)
     wanted = None if genes is None else named_genes(table, genes)
     part = table if wanted is None else table[table["gene"].isin(wanted)]
@@ -80,17 +93,50 @@ def genes(
         ax,
         change.rename_axis(index=row_noun(part), columns=feature),
         title=f"{feature.capitalize()}s: {shown}",
-        scale=FOLD_CHANGE,
+        scale=measure(part, FOLD_CHANGE),
         dots={f"q ≤ {fdr:g}": found},
         # An uncertain estimate can be huge, and would leave all others pale.
         limit=np.abs(change.to_numpy(float)[found.to_numpy()]).max(initial=0.5),
     )
 
 
+def signatures(
+    table: pd.DataFrame,
+    perturbations: Labels | None = None,
+    *,
+    signatures: Labels | None = None,
+    max_targets: int = 20,
+    max_signatures: int = 12,
+    fdr: float = 0.05,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw a table of :func:`scident.tl.signatures`, as :func:`genes` draws one of genes."""
+    require_whole(1, max_signatures=max_signatures)
+    table = flat(table, "tl.signatures", "signature")
+    names = table["signature"].dropna().unique()
+    # The sets of two collections may differ only in their prefix.
+    words = dict(
+        zip(names, map(readable, names) if len({*map(readable, names)}) == len(names) else names, strict=True)
+    )
+    if signatures is not None:
+        signatures = [
+            words[name]
+            for name in named("signatures", signatures, table["signature"], "the tested signatures")
+        ]
+    table = table.assign(signature=table["signature"].map(words))
+    return genes(
+        table,
+        perturbations,
+        genes=signatures,
+        max_targets=max_targets,
+        max_genes=max_signatures,
+        fdr=fdr,
+        ax=ax,
+    )
+
+
 def _gene_table(table: pd.DataFrame) -> pd.DataFrame:
-    if "protein" in getattr(table, "columns", ()):
-        table = table.rename(columns={"protein": "gene"})
-    return flat(table, "tl.genes", *_COLUMNS)
+    return flat(as_genes(table), "tl.genes", *_COLUMNS)
 
 
 def _leading(table: pd.DataFrame, n_genes: int) -> pd.Series:
@@ -112,7 +158,7 @@ def _points(ax: Axes | None, table: pd.DataFrame, title: str, fdr: float) -> Axe
         intervals(ax, table[found & (table["value"] <= 0)], BLUE, label=f"down, q ≤ {fdr:g}")
         intervals(ax, table[~found], GREY, "x", label="not significant")
         zero_line(ax)
-        ax.set_xlabel(with_interval(FOLD_CHANGE))
+        ax.set_xlabel(with_interval(measure(table, FOLD_CHANGE)))
         title_and_key(ax, title)
     return ax
 
@@ -172,7 +218,7 @@ def volcano(
         ax.set(xlim=(-reach, reach), ylim=(0, 1.06 * max(part["y"].max(), 1)))
         for side, points in sides.items():
             name_points(ax, points, side)
-        ax.set(xlabel=FOLD_CHANGE, ylabel="-log10 p")
+        ax.set(xlabel=measure(part, FOLD_CHANGE), ylabel="-log10 p")
         title_and_key(ax, f"{short(row_names(part.head(1)).iloc[0], 60)}: genes at FDR {fdr:g}")
     return ax
 

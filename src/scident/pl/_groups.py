@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from scident._labels import Labels
 from ._marks import estimates, heat_map, intervals, symbol, zero_line
 from ._panel import ROW, canvas, name_rows, note_rows, rows_height, stripe_rows, title_and_key
 from ._style import ACTIVITY, DISTANCE, FOLD_CHANGE, SERIES, STRENGTH, count, short, with_interval
-from ._tables import flat, named, named_genes, named_targets, rows_of, wide
+from ._tables import as_genes, flat, measure, named, named_genes, named_targets, rows_of, wide
 
 _HALF: dict[str, Any] = {"fillstyle": "left", "markerfacecoloralt": "white"}
 _RATIO = "log2 change in ratio to others"
@@ -51,7 +51,7 @@ def groups(
     Parameters
     ----------
     table
-        What :func:`scident.tl.hits` or :func:`scident.tl.genes` returned with ``groupby``, or the
+        What :func:`scident.tl.hits`, :func:`scident.tl.genes` or their kin returned with ``groupby``, or the
         ``activities`` of :func:`scident.tl.programmes` with ``groupby``.
     perturbations, genes, programmes
         What to draw, in this order. What is not named is chosen by how surely it differs between the groups.
@@ -65,7 +65,9 @@ def groups(
     require_whole(1, max_rows=max_rows)
     require_rate(fdr=fdr)
     source = "tl.hits or tl.genes with groupby, or the activities of tl.programmes with groupby"
-    table = flat(table, source, "perturbation", "group", "pvalue_differs", "qvalue_differs")
+    table = flat(as_genes(table), source, "perturbation", "group")
+    if "reference_group" not in table:
+        flat(table, source, "pvalue_differs", "qvalue_differs")
     for key, names in ("gene", genes), ("programme", programmes):
         if names is not None and key not in table:
             raise ValueError(f"{key}s={names!r}, but the table has no {key}s. Pass one from tl.{key}s.")
@@ -86,10 +88,15 @@ def groups(
     if not features_named or (perturbations is None and table["perturbation"].nunique() > 1):
         order = _leading(table, response, max_rows)
     shown = rows_of(table.assign(response=response), "response", order)
-    shown, measure = _measured(shown, fdr)
+    shown, drawn = _measured(shown, fdr)
+    drawn = replace(drawn, label=measure(shown, drawn.label))
     varying = [key for key in keys if shown[key].nunique() > 1] or keys[-1:]
     names = [": ".join(map(str, row)) for row in shown[varying].itertuples(index=False)]
-    differs = (shown["qvalue_differs"] <= fdr).groupby(shown["response"]).transform("any")
+    differs = (
+        (shown.get("qvalue_differs", shown["value"] * np.nan) <= fdr)
+        .groupby(shown["response"])
+        .transform("any")
+    )
     shown = shown.assign(
         name=[f"{short(name, 28)}{' *' * star}" for name, star in zip(names, differs, strict=True)]
     )
@@ -99,7 +106,7 @@ def groups(
         title += f": {len(order)} of {n_responses:,}"
     if differs.any():
         title += f"\n* differs between groups, q ≤ {fdr:g}"
-    return _by_group(ax, shown, measure, " and ".join(varying).replace("perturbation", "target"), title)
+    return _by_group(ax, shown, drawn, " and ".join(varying).replace("perturbation", "target"), title)
 
 
 def _leading(table: pd.DataFrame, response: pd.Series, n_rows: int) -> pd.Index:
@@ -113,9 +120,11 @@ def _measured(table: pd.DataFrame, fdr: float) -> tuple[pd.DataFrame, _Measure]:
     """Add each row's estimate, and whether it is significant."""
     if "effect" in table:
         table = estimates(table, "effect").assign(found=table["status"] == HIT)
-        if table["response"].nunique() <= len(SERIES):
+        if table["response"].nunique() <= len(SERIES) and "reference_group" not in table:
             return table, _Measure(DISTANCE, HIT, signed=False)
-        return table.assign(value=table["strength"]), _Measure(STRENGTH, HIT, signed=False)
+        return table.assign(value=table["strength"], low=np.nan, high=np.nan), _Measure(
+            STRENGTH, HIT, signed=False
+        )
     if "activity" in table:
         table = estimates(table, "activity")
         return table.assign(found=table["low"] * table["high"] > 0), _Measure(ACTIVITY, "interval excludes 0")

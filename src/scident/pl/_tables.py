@@ -10,6 +10,8 @@ import pandas as pd
 from scident._arguments import listing
 from scident._labels import Labels, as_list, label_text, match_labels
 
+from ._style import short
+
 
 def flat(table: pd.DataFrame, source: str, *columns: str) -> pd.DataFrame:
     """Return a table with its index as columns, or say that it is not what ``source`` returns."""
@@ -26,6 +28,29 @@ def require_result(result: object, source: str, attribute: str) -> None:
     """Refuse anything but what ``source`` returns."""
     if isinstance(result, pd.DataFrame) or not hasattr(result, attribute):
         raise TypeError(f"Found a {type(result).__name__}. Pass all that scident.{source}(...) returned.")
+
+
+def feature_of(table: pd.DataFrame) -> str:
+    """Say what a table's rows measure."""
+    return next((name for name in ("protein", "signature") if name in getattr(table, "columns", ())), "gene")
+
+
+def as_genes(table: pd.DataFrame) -> pd.DataFrame:
+    """Return a table of proteins or of signatures as if they were genes."""
+    return table if (feature := feature_of(table)) == "gene" else table.rename(columns={feature: "gene"})
+
+
+def measure(table: pd.DataFrame, of_controls: str) -> str:
+    """Word what is drawn for what the table's rows are compared with."""
+    if "reference_group" in table and len(table):
+        return (
+            of_controls.replace(" from controls", "")
+            + f", less that in {short(table['reference_group'].iloc[0], 20)}"
+        )
+    references = table["reference"].unique() if "reference" in table else ["controls"]
+    return of_controls.replace(
+        "controls", short(references[0], 20) if len(references) == 1 else "the reference"
+    )
 
 
 def named(argument: str, wanted: Labels, column: pd.Series | pd.Index, where: str) -> list:

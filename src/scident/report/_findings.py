@@ -9,7 +9,8 @@ import pandas as pd
 
 from scident._keys import CONTROL_GUIDE, HIT, MIX, NO_EFFECT, PHENOTYPE
 
-from ._targets import best_pathways, changed, cluster_names, ranked
+from ._questions import contrasts, group_interactions, replicates, signatures, times
+from ._targets import best_pathways, changed, cluster_names, of_targets, ranked
 from ._wording import arrow, counted, named, some
 
 if TYPE_CHECKING:
@@ -39,10 +40,17 @@ def _hits(results: Results) -> str:
         return "No perturbation could be tested." if results.doses is None else ""
     hits = table.index[table["is_hit"]]
     order = ". From the largest effect" * (len(hits) > 1)
+    share = f"{len(hits):,} of {table['pvalue'].count():,} tested perturbations"
     return (
-        f"{len(hits):,} of {table['pvalue'].count():,} tested perturbations changed expression, at a false "
-        f"discovery rate of {100 * results.fdr:g}%{order}{named(hits, _NAMED_HITS)}."
+        f"{share} changed expression{_counting(results)}, at a false discovery rate of "
+        f"{100 * results.fdr:g}%{order}{named(hits, _NAMED_HITS)}."
     ) + _own_gene_only(results, hits)
+
+
+def _counting(results: Results) -> str:
+    """Say which changes count, unless all do."""
+    way = {"two-sided": "", "greater": " upward", "less": " downward"}[results.alternative]
+    return way + f" by more than {results.min_effect:g} in log2" * bool(results.min_effect)
 
 
 def _own_gene_only(results: Results, hits: pd.Index) -> str:
@@ -87,6 +95,11 @@ def _other_targets(results: Results) -> str:
         labels = others.index[others == name].sort_values()
         opening = "No effect was found for" if name == NO_EFFECT else f"No test ({name}) for"
         parts.append(f"{opening} {len(labels):,}{named(labels, 8)}.")
+        if name == NO_EFFECT and "share_small" in results.hits:
+            parts.append(
+                f"For these, a log2 fold change of {results.hypothesis.small:g} is typically ruled out in "
+                f"{results.hits['share_small'][labels].median():.0%} of the genes."
+            )
     return " ".join(parts)
 
 
@@ -123,7 +136,7 @@ def _genes(results: Results) -> str:
     if not (n_tested := results.genes["gene"].nunique()):
         return ""
     if not len(moved):
-        return f"None of the {counted(n_tested, 'tested gene')} changed with any perturbation."
+        return f"No change was found in any of the {counted(n_tested, 'tested gene')}."
     size = moved["log2_fold_change_shrunk"].abs()
     by_gene = size.groupby(moved["gene"], observed=True).agg(["size", "max"])
     leading = named(by_gene.sort_values(["size", "max"], ascending=False).index[:6])
@@ -199,7 +212,7 @@ def _guides(results: Results) -> str:
 def _proteins(results: Results) -> str:
     if results.proteins is None:
         return ""
-    moved = changed(results.proteins, results.fdr).sort_values("pvalue")
+    moved = changed(of_targets(results, results.proteins), results.fdr).sort_values("pvalue")
     parts = [
         f"{row.protein}{arrow(row.log2_fold_change)} by {row.perturbation}" for row in moved.itertuples()
     ]
@@ -218,7 +231,7 @@ def _pairs(results: Results) -> str:
 def _groups(results: Results) -> str:
     if results.hits_by_group is None:
         return ""
-    table = results.hits_by_group.reset_index()
+    table = of_targets(results, results.hits_by_group.reset_index())
     compared = table.dropna(subset="qvalue_differs")
     if not len(compared):
         return f"No perturbation could be compared between the groups of “{results.groupby}”."
@@ -273,7 +286,12 @@ _TOPICS: list[tuple[str, str, Callable[[Results], str]]] = [
     ("Mix of cells", "mix", _mix),
     ("Other targets", "targets", _other_targets),
     ("Genes", "genes", _genes),
+    ("Contrasts", "contrasts", contrasts),
+    ("Gene sets", "signatures", signatures),
+    ("Replicates", "replicates", replicates),
+    ("Over time", "time", times),
     ("In which cells", "groups", _groups),
+    ("Interactions", "group-interactions", group_interactions),
     ("Pairs", "pairs", _pairs),
     ("Clusters", "alike", _clusters),
     ("Programmes", "programmes", _programmes),

@@ -14,7 +14,7 @@ from scident._frame import SURE
 from scident._keys import MIN_SEPARATION
 
 from ._tables import TABLES, flat
-from ._targets import changed, cluster_names, tally
+from ._targets import changed, cluster_names, summary, tally
 from ._wording import some
 
 if TYPE_CHECKING:
@@ -30,6 +30,20 @@ _AS_WRITTEN = (
     "left_out",
     "dose_drugs",
     "dose_drugs_by_group",
+    "interactions_by_group",
+    "guides_by_group",
+    "time_targets",
+    "time_points",
+    "replicate_hits",
+)
+_TESTS = (
+    "contrast_genes",
+    "genes_by_group",
+    "signatures_by_group",
+    "proteins_by_group",
+    "group_interaction_genes",
+    "group_interaction_signatures",
+    "group_interaction_proteins",
 )
 
 
@@ -59,16 +73,24 @@ def listings(results: Results) -> dict[str, Listing]:
         "programme_pathways": _enriched(results.programme_pathways, fdr),
         "dose_points": _dose_points(results, "drug"),
         "hits_by_group": _hits_by_group(results),
+        "contrasts": summary(results.contrasts, results.contrast_genes, fdr),
+        "group_interactions": summary(results.group_interactions, results.group_interaction_genes, fdr),
         **{name: TABLES[name](results) for name in _AS_WRITTEN},
     }
     tests = {
-        "genes": results.genes,
+        "genes": _genes(results),
         "proteins": None if results.proteins is None else results.proteins.sort_values("pvalue"),
         "abundance": flat(results.abundance),
         "dose_genes": results.doses and flat(results.doses.genes),
         "dose_programmes": results.doses and flat(results.doses.programmes),
         "dose_gene_points": _dose_points(results, "gene"),
-        "genes_by_group": results.genes_by_group,
+        **{name: getattr(results, name) for name in _TESTS},
+        "signatures": None
+        if results.signatures is None
+        else results.signatures.sort_values("pvalue", kind="stable"),
+        "time_genes": results.time_course and results.time_course.genes,
+        "time_gene_points": results.time_course and results.time_course.gene_points,
+        "replicate_genes": results.replicates and results.replicates.genes,
         "target_pathways": _enriched(results.target_pathways, fdr),
         "activities": programmes and programmes.activities,
         "activities_by_group": flat(results.activities_by_group),
@@ -86,11 +108,29 @@ def with_readings(rows: pd.DataFrame, fdr: float) -> pd.DataFrame:
     """Add what a reader would otherwise work out: the 95% margin, and the result of a gene's test."""
     if "standard_error" in rows:
         rows = rows.assign(margin=_Z * rows["standard_error"])
-    if "qvalue" in rows and "log2_fold_change" in rows:
-        cases = [rows["qvalue"].isna(), rows["qvalue"] > fdr, rows["log2_fold_change"] > 0]
-        words = ["not tested", "no change found", "up", "down"]
-        rows = rows.assign(result=pd.Categorical.from_codes(np.select(cases, [0, 1, 2], 3), words))
+    if "surely_small" in rows and "log2_fold_change" in rows:
+        is_found = rows["qvalue"] <= fdr
+        cases = [
+            rows["qvalue"].isna(),
+            is_found & (rows["log2_fold_change"] > 0),
+            is_found,
+            rows["surely_small"],
+        ]
+        words = ["not tested", "up", "down", "surely small", "cannot tell"]
+        rows = rows.assign(result=pd.Categorical.from_codes(np.select(cases, range(4), 4), words))
+    if "surely_small" in rows:
+        rows = rows.assign(
+            surely_small=pd.Categorical.from_codes(rows["surely_small"].to_numpy(int) - 1, ["yes"])
+        )
     return rows
+
+
+def _genes(results: Results) -> pd.DataFrame:
+    if results.replicates is None:
+        return results.genes
+    keys = ["perturbation", "gene"]
+    agreeing = results.replicates.genes.drop_duplicates(keys)[[*keys, "n_agree", "n_replicates"]]
+    return results.genes.merge(agreeing.astype(results.genes[keys].dtypes), "left")
 
 
 def _found(rows: pd.DataFrame, fdr: float) -> np.ndarray:
@@ -135,6 +175,9 @@ def _measured(results: Results) -> pd.DataFrame:
         features = pd.DataFrame({"gene": gene_symbols(var), "gene_id": gene_identifiers(var)})
         genes = features[gene_mask(results.adata)]
     counts = tally(results, "gene", pd.Index(genes["gene"]))
+    small = results.genes["gene"][results.genes["surely_small"]]
+    if results.all_genes is None:
+        counts["n_small"] = small.value_counts().rename(str).reindex(counts.index, fill_value=0)
     if results.doses is not None:
         trends = results.doses.genes
         counts["n_drugs"] = _n_targets(changed(trends, results.fdr), counts.index)

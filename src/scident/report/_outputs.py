@@ -27,6 +27,7 @@ _WORKBOOK = "tables.xlsx"
 _GENE_SETS = "programmes.gmt"
 _MODEL = "model/model.pt"
 _CELLS = "annotated.h5ad"
+_SAMPLES = "pseudobulk.h5ad"
 _ALL_GENES = "genes.parquet"
 _FOLD_CHANGES = "fold_changes.h5ad"
 
@@ -41,6 +42,7 @@ OUTPUTS = (
     _GENE_SETS,
     _MODEL,
     _CELLS,
+    _SAMPLES,
     _ALL_GENES,
     _FOLD_CHANGES,
     *(f"{name}.csv" for name in TABLES),
@@ -65,6 +67,8 @@ def writers(results: Results, title: str) -> dict[str, Writer]:
         files[FRAME] = frame.save
     if (model := results.model) is not None:
         files[_MODEL] = lambda path: model.save(path.parent)
+    if results.pseudobulk is not None:
+        files[_SAMPLES] = partial(io.write_h5ad, results.pseudobulk)
     if results.all_genes is not None:
         files[_FOLD_CHANGES] = results.all_genes.write_matrix
         files[_ALL_GENES] = results.all_genes.write_parquet

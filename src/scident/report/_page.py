@@ -82,6 +82,8 @@ def render(
                 "tables": tables,
                 "terms": key["terms"],
                 "colours": {"up": RED, "down": BLUE, "none": GREY},
+                "smallChange": results.hypothesis.small,
+                "timeUnit": results.time_course and results.time_course.time_unit,
                 "knowsAllGenes": results.adata is not None,
             },
             files={name: text for name, text in key["files"].items() if name in beside},
@@ -93,6 +95,9 @@ def render(
 def _layout(key: Mapping[str, Any], name: str, beside: Collection[str]) -> dict[str, Any]:
     """Return a table's title and columns. What it does not say of a column is the same for all tables."""
     table = key["tables"][name]
+    table = key["tables"].get(table.get("like"), {}) | table
+    if "like" in table and "group" in name:
+        table["columns"] = [table["columns"][0], "group", *table["columns"][1:], "qvalue_differs"]
     columns = [
         {"name": column} | key["columns"].get(column, {}) | table.get("own", {}).get(column, {})
         for column in table["columns"]
@@ -115,7 +120,7 @@ def _settings(results: Results, further: Mapping[str, object]) -> dict[str, obje
     recorded = {} if model is None else model.design.keywords | model.settings
     if model is not None:
         recorded |= {"salient_prior": model.salient_prior}
-    recorded = {**recorded, "fdr": results.fdr, **results.settings, **further}
+    recorded = {**recorded, "fdr": results.fdr, **vars(results.hypothesis), **results.settings, **further}
     if model is not None:
         # The setting is only an upper limit.
         recorded.pop("n_top_genes", None)

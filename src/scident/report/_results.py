@@ -12,9 +12,10 @@ from anndata import AnnData
 
 from scident._frame import Frame
 from scident._screen import Plan
+from scident._stats._hypothesis import Alternative, Hypothesis
 from scident.io import backing_files
 from scident.pp import GuideAssignment
-from scident.tl import Audit, Comparison, DoseResponse, Guides, Programmes, Responders
+from scident.tl import Audit, Comparison, DoseResponse, Guides, Programmes, Replicates, Responders, TimeCourse
 
 from ._findings import findings
 from ._folder import claim
@@ -46,6 +47,8 @@ class Results:
         What ``tl.compare_programmes`` returns, with this screen as ``a``, if another was given.
     fdr
         The rate that the hits were called at. It is applied to the genes too.
+    min_effect, alternative
+        What the changes were tested against.
     plan
         The choices that the tests made, which :meth:`write` puts in ``plan.json``.
     self_check, guides, proteins
@@ -55,6 +58,16 @@ class Results:
     hits_by_group, genes_by_group, responders_by_group, activities_by_group
         What ``tl.hits``, ``tl.genes``, ``tl.responders`` (its ``targets``) and ``tl.programmes`` (its
         ``activities``) return with ``groupby``.
+    signatures_by_group, proteins_by_group, interactions_by_group, guides_by_group
+        The same for the functions of these names; of ``tl.guides``, its ``guides``.
+    contrasts, contrast_genes
+        What ``tl.hits`` and ``tl.genes`` return with ``contrasts``. In the tables of proteins and of
+        signatures, and in those of hits and genes by group, the contrasts' rows follow the targets'.
+    group_interactions, group_interaction_genes, group_interaction_signatures, group_interaction_proteins
+        What ``tl.hits``, ``tl.genes``, ``tl.signatures`` and ``tl.proteins`` return with ``reference_group``.
+    signatures, time_course, replicates, pseudobulk
+        What the functions of these names return, if there are gene sets, times or replicates, or it was
+        asked.
     abundance
         What ``tl.abundance`` returns: whether a perturbation changes the share of each cell type.
     doses
@@ -84,6 +97,8 @@ class Results:
     trust: pd.DataFrame | None
     fdr: float = 0.05
     _: KW_ONLY
+    min_effect: float = 0
+    alternative: Alternative = "two-sided"
     plan: Plan | None = None
     self_check: pd.DataFrame | None = None
     guides: Guides | None = None
@@ -97,6 +112,20 @@ class Results:
     genes_by_group: pd.DataFrame | None = None
     responders_by_group: pd.DataFrame | None = None
     activities_by_group: pd.DataFrame | None = None
+    signatures_by_group: pd.DataFrame | None = None
+    proteins_by_group: pd.DataFrame | None = None
+    interactions_by_group: pd.DataFrame | None = None
+    guides_by_group: pd.DataFrame | None = None
+    contrasts: pd.DataFrame | None = None
+    contrast_genes: pd.DataFrame | None = None
+    group_interactions: pd.DataFrame | None = None
+    group_interaction_genes: pd.DataFrame | None = None
+    group_interaction_signatures: pd.DataFrame | None = None
+    group_interaction_proteins: pd.DataFrame | None = None
+    signatures: pd.DataFrame | None = None
+    time_course: TimeCourse | None = None
+    replicates: Replicates | None = None
+    pseudobulk: AnnData | None = None
     abundance: pd.DataFrame | None = None
     doses: DoseResponse | None = None
     drugs_by_group: pd.DataFrame | None = None
@@ -126,6 +155,11 @@ class Results:
         inputs = [] if self.adata is None else backing_files(self.adata)
         with claim(folder, OUTPUTS, overwrite=overwrite, inputs=inputs) as claimed:
             claimed.write(writers(self, title))
+
+    @property
+    def hypothesis(self) -> Hypothesis:
+        """``min_effect`` and ``alternative`` together."""
+        return Hypothesis(self.min_effect, self.alternative)
 
     @property
     def frame(self) -> Frame | None:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from scident._features import gene_symbols
+
 from ._targets import cluster_names
 
 if TYPE_CHECKING:
@@ -27,7 +29,7 @@ def _genes(genes: pd.DataFrame | None, fdr: float) -> pd.DataFrame | None:
 
 
 def _gene_lists(genes: pd.DataFrame) -> pd.api.typing.DataFrameGroupBy:
-    return genes.groupby([key for key in ("perturbation", "group") if key in genes], observed=True)
+    return genes.groupby([key for key in ("perturbation", "group", "time") if key in genes], observed=True)
 
 
 def flat(table: pd.DataFrame | None) -> pd.DataFrame | None:
@@ -58,6 +60,17 @@ def _programmes(results: Results) -> pd.DataFrame | None:
     return None if (table := results.overview()) is None else table.reset_index()
 
 
+def _as_returned(*names: str) -> dict[str, Callable[[Results], pd.DataFrame | None]]:
+    """Return the makers of tables that are attributes of the results."""
+    return {name: lambda results, name=name: flat(getattr(results, name)) for name in names}  # type: ignore[misc]
+
+
+def _pseudobulk_counts(results: Results) -> pd.DataFrame | None:
+    if (samples := results.pseudobulk) is None:
+        return None
+    return samples.to_df().T.set_axis(gene_symbols(samples.var)).rename_axis("gene").reset_index()
+
+
 # To add a table, add a line. The index is not written, and None means that these results lack the table.
 TABLES: dict[str, Callable[[Results], pd.DataFrame | None]] = {
     "hits": lambda results: results.hits.reset_index(),
@@ -74,11 +87,25 @@ TABLES: dict[str, Callable[[Results], pd.DataFrame | None]] = {
     "target_pathways": lambda results: results.target_pathways,
     "comparison": lambda results: None if results.comparison is None else results.comparison.matches,
     "interactions": lambda results: results.interactions.reset_index(),
-    "hits_by_group": lambda results: flat(results.hits_by_group),
+    "contrast_genes": lambda results: _genes(results.contrast_genes, results.fdr),
     "genes_by_group": lambda results: _genes(results.genes_by_group, results.fdr),
-    "responders_by_group": lambda results: flat(results.responders_by_group),
     "programme_activities_by_group": lambda results: flat(results.activities_by_group),
-    "abundance": lambda results: flat(results.abundance),
+    "group_interaction_genes": lambda results: _genes(results.group_interaction_genes, results.fdr),
+    **_as_returned("contrasts", "signatures", "abundance", "hits_by_group", "responders_by_group"),
+    **_as_returned("signatures_by_group", "proteins_by_group", "interactions_by_group", "guides_by_group"),
+    **_as_returned("group_interactions", "group_interaction_signatures", "group_interaction_proteins"),
+    "time_targets": lambda results: results.time_course and results.time_course.targets,
+    "time_points": lambda results: results.time_course and results.time_course.points,
+    "time_genes": lambda results: results.time_course and _genes(results.time_course.genes, results.fdr),
+    "time_gene_points": lambda results: (
+        results.time_course and _genes(results.time_course.gene_points, results.fdr)
+    ),
+    "replicate_hits": lambda results: results.replicates and results.replicates.hits,
+    "replicate_genes": lambda results: results.replicates and results.replicates.genes,
+    "pseudobulk_counts": _pseudobulk_counts,
+    "pseudobulk_samples": lambda results: (
+        results.pseudobulk and results.pseudobulk.obs.rename_axis("sample_id").reset_index()
+    ),
     "dose_drugs": lambda results: results.doses and flat(results.doses.drugs),
     "dose_drugs_by_group": lambda results: results.drugs_by_group,
     "dose_genes": lambda results: results.doses and flat(results.doses.genes),
@@ -98,9 +125,15 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
 
 
 def sheets(tables: dict[str, pd.DataFrame], fdr: float) -> dict[str, pd.DataFrame]:
-    """Return the tables with only each target's leading significant genes."""
-    long = tables.keys() & {"genes", "genes_by_group", "dose_genes"}
-    return tables | {name: _leading(tables[name], fdr) for name in long}
+    """Return the tables for reading, in which a long one has only each target's leading significant rows."""
+
+    def is_long(name: str, table: pd.DataFrame) -> bool:
+        return "qvalue" in table and (
+            "gene" in name or ("signature" in table and len(table) > _SHEET_GENE_ROWS)
+        )
+
+    kept = {name: table for name, table in tables.items() if name != "pseudobulk_counts"}
+    return {name: _leading(table, fdr) if is_long(name, table) else table for name, table in kept.items()}
 
 
 def _leading(genes: pd.DataFrame, fdr: float) -> pd.DataFrame:

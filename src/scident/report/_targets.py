@@ -21,13 +21,9 @@ _LEADING_GENES = 4
 def target_table(results: Results) -> pd.DataFrame:
     """Return one row per target: the hits from the largest, then the others."""
     table = ranked(results)
-    moved = changed(results.genes, results.fdr)
-    moved = moved.iloc[np.argsort(-prominence(moved).to_numpy(), kind="stable")]
-    top = moved.groupby("perturbation", observed=True).head(_LEADING_GENES)
-    arrows = top["gene"].astype(str) + top["log2_fold_change"].map(arrow).astype(str)
     response = results.responders.targets
     return table.join(tally(results, "perturbation", table.index)).assign(
-        leading=arrows.groupby(top["perturbation"].astype(str)).agg(" ".join),
+        leading=leading(results.genes, results.fdr),
         pathway=best_pathways(results),
         efficiency=response["efficiency"].where(response["separation"] >= MIN_SEPARATION),
         cluster=float("nan") if results.programmes is None else results.programmes.clusters,
@@ -36,10 +32,51 @@ def target_table(results: Results) -> pd.DataFrame:
     )
 
 
+def prominent(genes: pd.DataFrame, fdr: float) -> pd.DataFrame:
+    """Return the rows of the leading genes of each target, or of each target and group."""
+    moved = changed(genes, fdr)
+    moved = moved.iloc[np.argsort(-prominence(moved).to_numpy(), kind="stable")]
+    return moved.groupby([*moved.filter(["perturbation", "group"])], observed=True).head(_LEADING_GENES)
+
+
+def leading(genes: pd.DataFrame, fdr: float) -> pd.Series:
+    """Name those genes."""
+    top = prominent(genes, fdr)
+    arrows = top["gene"].astype(str) + top["log2_fold_change"].map(arrow).astype(str)
+    return arrows.groupby([top[key].astype(str) for key in top.filter(["perturbation", "group"])]).agg(
+        " ".join
+    )
+
+
+def summary(hits: pd.DataFrame | None, genes: pd.DataFrame | None, fdr: float) -> pd.DataFrame | None:
+    """Return each comparison's test, with how many of its genes rose and fell, and the leading ones."""
+    if hits is None or genes is None:
+        return None
+    moved = changed(genes, fdr)
+    rose = moved["log2_fold_change"] > 0
+    counts = (
+        pd.DataFrame({"n_up": rose, "n_down": ~rose})
+        .groupby([moved[key].astype(str) for key in hits.index.names])
+        .sum()
+    )
+    counts = counts.reindex(hits.index, fill_value=0).where(hits["pvalue"].notna(), axis=0)
+    return (
+        hits.join(counts)
+        .assign(leading=leading(genes, fdr).reindex(hits.index))
+        .sort_values("pvalue", kind="stable")
+        .reset_index()
+    )
+
+
 def ranked(results: Results) -> pd.DataFrame:
     """Return the table of hits without the control guides: the hits from the largest, then the others."""
     table = results.hits[results.hits["status"] != CONTROL_GUIDE]
     return table.assign(is_hit=table["status"] == HIT).sort_values(["is_hit", "effect"], ascending=False)
+
+
+def of_targets(results: Results, table: pd.DataFrame) -> pd.DataFrame:
+    """Return a table without the rows of contrasts."""
+    return table[table["perturbation"].isin(results.hits.index)]
 
 
 def changed(tests: pd.DataFrame, fdr: float) -> pd.DataFrame:

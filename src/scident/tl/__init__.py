@@ -17,9 +17,13 @@ from ._interactions import interactions
 from ._programme_result import Programmes
 from ._programmes import programmes
 from ._proteins import has_proteins, proteins
+from ._pseudobulk import pseudobulk
+from ._replicates import Replicates, replicates
 from ._responders import Responders, responders
 from ._self_check import self_check
+from ._signatures import signatures
 from ._stability import Stability, stability
+from ._time_course import TimeCourse, time_course
 from ._trust import trust
 
 __all__ = [
@@ -28,8 +32,10 @@ __all__ = [
     "DoseResponse",
     "Guides",
     "Programmes",
+    "Replicates",
     "Responders",
     "Stability",
+    "TimeCourse",
     "abundance",
     "audit",
     "compare_programmes",
@@ -47,8 +53,12 @@ __all__ = [
     "prepare",
     "programmes",
     "proteins",
+    "pseudobulk",
+    "replicates",
     "responders",
     "self_check",
+    "signatures",
     "stability",
+    "time_course",
     "trust",
 ]

@@ -12,9 +12,10 @@ from scident._arguments import require_rate
 from scident._effects import Composition, composition
 from scident._keys import FEW_CELLS, OK
 from scident._labels import as_list, clean_labels
-from scident._screen import Layout, dense, group_labels, membership
+from scident._screen import Layout, dense, membership
 from scident._selection import Cells
-from scident._stats._fdr import qvalues
+from scident._stats._fdr import deviate, qvalues
+from scident._stats._hypothesis import Alternative, Hypothesis
 
 from ._inputs import DesignOrModel, engine_of, given_design
 
@@ -24,7 +25,7 @@ NO_CHANGE = "no change found"
 SET_BY_DESIGN = "set by design"
 
 _NUMBERS = ["share", "share_control", "log2_fold_change", "standard_error", "pvalue", "qvalue"]
-_COLUMNS = ["perturbation", "group", "n_cells", *_NUMBERS, "relative_to", "unit", "status"]
+_COLUMNS = ["perturbation", "group", "n_cells", *_NUMBERS, "surely_small", "relative_to", "unit", "status"]
 # Samples hold one group each if, but for stray cells, they are this much less mixed than all together.
 _NESTED = 0.05
 
@@ -34,6 +35,8 @@ def abundance(
     model: DesignOrModel,
     *,
     groupby: str | None = None,
+    min_effect: float = 0,
+    alternative: Alternative = "two-sided",
     fdr: float = 0.05,
     indices: Cells = None,
 ) -> pd.DataFrame:
@@ -54,6 +57,8 @@ def abundance(
         The ``obs`` column with each cell's group. Cells with none are left out. If it is a covariate of the
         design, it is not adjusted for here. By default, the groups are the design's cell types, or
         those found in the controls.
+    min_effect, alternative
+        As in :func:`genes`.
     fdr
         The false discovery rate, over the whole table, at which a change is called.
     indices
@@ -71,6 +76,8 @@ def abundance(
         The change in the ratio of this group's cells to those of the groups that ``relative_to`` names.
     ``pvalue``, ``qvalue``
         The second is adjusted over all rows, by Benjamini and Hochberg's rule.
+    ``surely_small``
+        As in :func:`genes`.
     ``unit``, ``status``
         The status is ``up``, ``down``, ``no change found``, a reason of :func:`hits` for not testing, or
         ``set by design``: each batch or replicate holds one group, so the experimenter chose the shares.
@@ -90,6 +97,7 @@ def abundance(
     2     T               0.0  no change found
     """
     require_rate(fdr=fdr)
+    hypothesis = Hypothesis(min_effect, alternative)
     design = given_design(model)
     # Labels alone are enough, if they are all there is.
     engine = engine_of(adata, model, indices) if adata.n_vars or groupby is None else None
@@ -99,7 +107,7 @@ def abundance(
         groups = engine.cell_types
         reason = "No distinct cell types were found in the controls. If you have labels, pass groupby."
     else:
-        groups = group_labels(adata, design, groupby or "")[layout.rows].remove_unused_categories()
+        groups = layout.groups(adata, groupby or "")
         reason = f"groupby={groupby!r} has under two values among these cells."
     if len(groups.categories) < 2:
         warnings.warn(f"There are no shares to compare. {reason}", stacklevel=2)
@@ -114,7 +122,7 @@ def abundance(
             stacklevel=2,
         )
         tests = tests._replace(status=np.full(len(layout.targets), SET_BY_DESIGN, object))
-    return _table(tests, layout.targets, groups.categories, fdr)
+    return _table(tests, layout.targets, groups.categories, hypothesis, fdr)
 
 
 def _nested_in(adata: AnnData, layout: Layout, groups: pd.Categorical) -> str | None:
@@ -138,12 +146,19 @@ def _mixing(counts: np.ndarray) -> float:
     return differing.sum() / max(sizes[sizes > 1].sum(), 1)
 
 
-def _table(tests: Composition, targets: pd.Index, groups: pd.Index, fdr: float) -> pd.DataFrame:
+def _table(
+    tests: Composition, targets: pd.Index, groups: pd.Index, hypothesis: Hypothesis, fdr: float
+) -> pd.DataFrame:
     n_groups = len(groups)
     status = np.repeat(tests.status, n_groups)
     compared = status == OK
     status[compared & ~tests.informative.ravel()] = FEW_CELLS
     tested = status == OK
+    change, variance, pvalue = (
+        np.where(tested, x.ravel(), np.nan) for x in (tests.change, tests.variance, tests.pvalue)
+    )
+    if not hypothesis.is_plain:
+        pvalue = hypothesis.pvalues(change, variance, np.sign(change) * deviate(pvalue))
     table = pd.DataFrame(
         {
             "perturbation": targets.repeat(n_groups),
@@ -151,9 +166,10 @@ def _table(tests: Composition, targets: pd.Index, groups: pd.Index, fdr: float) 
             "n_cells": tests.n_cells.ravel(),
             "share": np.where(compared, tests.share.ravel(), np.nan),
             "share_control": np.where(compared, tests.share_control.ravel(), np.nan),
-            "log2_fold_change": np.where(tested, tests.change.ravel() / np.log(2), np.nan),
-            "standard_error": np.where(tested, np.sqrt(tests.variance.ravel()) / np.log(2), np.nan),
-            "pvalue": np.where(tested, tests.pvalue.ravel(), np.nan),
+            "log2_fold_change": change / np.log(2),
+            "standard_error": np.sqrt(variance) / np.log(2),
+            "pvalue": pvalue,
+            "surely_small": hypothesis.is_small(change, variance),
             "relative_to": pd.Series(_references(tests, groups).ravel()).where(tested),
             "unit": pd.Series(tests.unit, range(len(tested))).where(tested),
         }

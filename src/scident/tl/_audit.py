@@ -24,7 +24,7 @@ from scident._keys import (
     OK,
 )
 from scident._labels import as_list, clean_labels, has_unnamed_guides, looks_like_control, uncalled_levels
-from scident._screen import Design, Layout, Screen, one_hot
+from scident._screen import Design, Layout, Screen, combinations, one_hot
 from scident.io._lanes import lanes_by_ending
 
 from ._inputs import DesignOrModel
@@ -226,6 +226,10 @@ def _undeclared_samples(adata: AnnData, layout: Layout) -> list[str]:
         if name in declared or str(name).startswith("scident_") or not 1 < column.nunique() <= _MAX_SAMPLES:
             continue
         codes = clean_labels(column).codes[layout.rows]
+        if layout.times is not None and combinations(
+            len(codes), codes, layout.times.labels.codes
+        ).max() < len(layout.times.values):
+            continue
         table = pd.crosstab(codes[codes >= 0], layout.target[codes >= 0])
         table = table[table.sum(axis=1) >= MIN_TARGET_CELLS] > 0
         nested = len(table) and (table.sum(axis=1) == 1).all() and (table.sum(axis=0) > 1).sum() > 1

@@ -37,7 +37,12 @@ _POINT_COLUMNS = ["dose", "effect", "standard_error", "fitted", "n_wells", "n_ce
 
 
 def dose_response(
-    adata: AnnData, model: DesignOrModel, *, programmes: Programmes | bool = True, fdr: float = 0.05
+    adata: AnnData,
+    model: DesignOrModel,
+    *,
+    programmes: Programmes | bool = True,
+    groupby: str | None = None,
+    fdr: float = 0.05,
 ) -> DoseResponse:
     r"""Test each drug, gene and programme for a trend with the dose, and estimate its EC50.
 
@@ -57,6 +62,9 @@ def dose_response(
     programmes
         The result of :func:`programmes`, if you have it already. With ``True``, they are the model's, or are
         fitted. With ``False``, only drugs and genes are tested.
+    groupby
+        An ``obs`` column, such as the cell line. Every table then has a row for each ``group``, whose EC50s
+        may differ. The programmes are those of all cells.
     fdr
         The false discovery rate at which a trend is called, and its curve reported.
     """
@@ -77,6 +85,15 @@ def dose_response(
         )
     study = DoseStudy(engine.test)
     weights = _weights(adata, model, engine, programmes if len(study.tested) else False)
+    if groupby is None:
+        return _fitted(engine, study, weights, fdr)
+    groups = Groups(adata, engine, groupby)
+    return groups.each(lambda part, rate: _fitted(part, DoseStudy(part.test), weights, rate), fdr)
+
+
+def _fitted(engine: Engine, study: DoseStudy, weights: pd.DataFrame, fdr: float) -> DoseResponse:
+    screen = engine.screen
+    weights = weights.reindex(screen.var.index[engine.columns].astype(str), fill_value=0.0)
     results = {drug: study.analyse(drug, weights.to_numpy(), fdr) for drug in study.tested}
 
     names = {"together": None, "genes": screen.genes[engine.columns], "programmes": weights.columns}
@@ -116,18 +133,6 @@ def _add_within(tables: dict[str, pd.DataFrame], study: DoseStudy, drugs: list[s
             row[:] = *trend.pvalue, trend.any_feature
     tables["together"]["qvalue_within"] = qvalues(pvalues[:, -1])
     tables["genes"]["qvalue_within"] = _listed(pvalues[:, :-1], tables["together"]["qvalue_within"])
-
-
-def drugs_by_group(adata: AnnData, groups: Groups, fdr: float) -> pd.DataFrame:
-    """Return the table of drugs for each group that has doses, since the groups' EC50s may differ."""
-    tables = {
-        name: dose_response(adata, engine, programmes=False, fdr=fdr).drugs
-        for name, engine in groups.engines.items()
-        if not engine.design.doses(engine.screen.targets).empty
-    }
-    table = pd.concat(tables, names=["group"]).reset_index("group")
-    table.insert(0, "perturbation", table.pop("perturbation"))
-    return table.sort_values("perturbation", kind="stable", ignore_index=True)
 
 
 def _drug_table(drugs: pd.DataFrame, tested: pd.DataFrame, genes: pd.DataFrame, fdr: float) -> pd.DataFrame:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -59,6 +59,16 @@ class DoseResponse:
     programmes: pd.DataFrame | None
     points: pd.DataFrame
 
+    def of_group(self, group: object) -> DoseResponse:
+        """Return the curves of one group, of a result by group."""
+        if "group" not in self.drugs:
+            raise ValueError("These curves are of all cells. Run tl.dose_response with groupby.")
+        (name,) = match_labels("group", [group], self.drugs["group"], "the groups")
+        tables = {key: x for key, x in vars(self).items() if x is not None}
+        return replace(
+            self, **{key: x[x["group"] == name].drop(columns="group") for key, x in tables.items()}
+        )
+
     def curve(
         self, drug: str, doses: ArrayLike, *, gene: str | None = None, programme: str | None = None
     ) -> np.ndarray:
@@ -68,6 +78,8 @@ class DoseResponse:
         """
         if gene is not None and programme is not None:
             raise ValueError("gene and programme both choose a curve. Pass one of them.")
+        if "group" in self.drugs:
+            raise ValueError("These curves are by group. Choose one first, as in result.of_group('T cells').")
         (drug,) = match_labels("drug", drug, self.drugs["perturbation"], "the table of drugs")
         rows = self.drugs[self.drugs["perturbation"] == drug]
         for kind, name, table in ("gene", gene, self.genes), ("programme", programme, self.programmes):

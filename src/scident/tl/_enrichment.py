@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -10,6 +9,7 @@ import pandas as pd
 from scipy import sparse, stats
 
 from scident._arguments import listing, require_rate, require_whole
+from scident._labels import readable
 from scident._stats._fdr import qvalues
 from scident.io._gene_sets import GeneSets, read_gene_sets
 
@@ -20,7 +20,6 @@ from ._programme_result import Programmes
 _MIN_SET_SIZE = 3
 # Of the tested genes or of the sets' genes, whichever are fewer, this share must be in both.
 _MIN_MATCHED = 0.05
-_MSIGDB_NAME = re.compile(r"(?:HALLMARK|REACTOME|KEGG|BIOCARTA|PID|WP|GO(?:BP|CC|MF)?)_([A-Z0-9_]+)")
 _COLUMNS = {
     "list": object,
     "gene_set": object,
@@ -63,7 +62,8 @@ def enrichment(
 
     Returns
     -------
-    Rows by ``programme`` or ``perturbation``, and by ``list``, with each list's best set first.
+    Rows by ``programme`` or ``perturbation``, by ``group`` if the genes are, and by ``list``, with each
+    list's best set first.
 
     ``gene_set``, ``pathway``
         The set's name as it was given, and for reading: MSigDB's lose their prefix and their capitals.
@@ -81,11 +81,11 @@ def enrichment(
     sets = read_gene_sets(gene_sets)
     genes = _listed(result, fdr)["gene"]
     if len(genes):
-        require_matches(sets, genes.unique())
+        _require_matches(sets, genes.unique())
     return over_representation(result, sets, fdr, n_best)
 
 
-def require_matches(sets: Mapping[str, list[str]], genes: Iterable[str]) -> None:
+def _require_matches(sets: Mapping[str, Iterable[str]], genes: Iterable[str]) -> None:
     """Refuse sets that have almost none of these genes."""
     genes = list(genes)
     member = _membership(sets, genes)
@@ -100,17 +100,17 @@ def require_matches(sets: Mapping[str, list[str]], genes: Iterable[str]) -> None
 
 
 def over_representation(
-    result: Programmes | pd.DataFrame, sets: Mapping[str, list[str]], fdr: float, n_best: int = 5
+    result: Programmes | pd.DataFrame, sets: Mapping[str, Iterable[str]], fdr: float, n_best: int = 5
 ) -> pd.DataFrame:
     """Return the table of :func:`enrichment`, for sets that are read and checked."""
     table = _listed(result, fdr)
-    key = table.columns[0]
+    keys = table.columns[:-2].tolist()
     codes, genes = pd.factorize(table["gene"])
     symbols = np.asarray(genes, object)
     member = _membership(sets, symbols)
     names = list(sets)
     rows = []
-    for owner, tested in table.assign(gene=codes).groupby(key, sort=False, observed=True):
+    for owner, tested in table.assign(gene=codes).groupby(keys, sort=False, observed=True):
         for side, listed in tested.groupby("list", observed=True)["gene"]:
             sizes = member[tested["gene"].to_numpy()].getnnz(axis=0)
             found = member[listed.to_numpy()].tocsc()
@@ -124,9 +124,9 @@ def over_representation(
                 counts = overlaps[j], len(listed), sizes[j], len(tested)
                 fold = overlaps[j] * len(tested) / (len(listed) * sizes[j])
                 shared = " ".join(symbols[listed.to_numpy()[np.sort(found[:, j].indices)]])
-                labels = owner, side, names[j], _readable(names[j])
+                labels = *owner, side, names[j], readable(names[j])
                 rows.append((*labels, *counts, fold, pvalues[j], adjusted[j], shared))
-    return pd.DataFrame(rows, columns=[key, *_COLUMNS]).astype(_COLUMNS)
+    return pd.DataFrame(rows, columns=[*keys, *_COLUMNS]).astype(_COLUMNS)
 
 
 def _listed(result: Programmes | pd.DataFrame, fdr: float) -> pd.DataFrame:
@@ -140,12 +140,14 @@ def _listed(result: Programmes | pd.DataFrame, fdr: float) -> pd.DataFrame:
             "This table holds only the leading genes of a large screen, and enrichment needs all that were "
             "tested. Read the targets that you want from its Parquet file, with pd.read_parquet."
         )
-    tested = result[["perturbation", "gene", "score", "qvalue"]].dropna()
+    tested = result.filter(["perturbation", "group", "gene", "score", "qvalue"]).dropna()
     sides = np.where(tested["qvalue"] <= fdr, tested["score"] < 0, -1)
-    return tested[["perturbation", "gene"]].assign(list=pd.Categorical.from_codes(sides, ["up", "down"]))
+    return tested.drop(columns=["score", "qvalue"]).assign(
+        list=pd.Categorical.from_codes(sides, ["up", "down"])
+    )
 
 
-def _membership(sets: Mapping[str, list[str]], genes: Iterable[str]) -> sparse.csr_matrix:
+def _membership(sets: Mapping[str, Iterable[str]], genes: Iterable[str]) -> sparse.csr_matrix:
     """Return genes by sets."""
     holders: dict[str, set[int]] = {}
     for column, members in enumerate(sets.values()):
@@ -155,12 +157,3 @@ def _membership(sets: Mapping[str, list[str]], genes: Iterable[str]) -> sparse.c
     columns = np.array([column for row in rows for column in row], int)
     starts = np.cumsum([0, *map(len, rows)])
     return sparse.csr_matrix((np.ones(len(columns), bool), columns, starts), (len(rows), len(sets)))
-
-
-def _readable(name: str) -> str:
-    """Put one of MSigDB's names in words, and leave any other as it is.
-
-    >>> _readable("HALLMARK_INTERFERON_GAMMA_RESPONSE"), _readable("My_Set")
-    ('interferon gamma response', 'My_Set')
-    """
-    return found[1].replace("_", " ").lower() if (found := _MSIGDB_NAME.fullmatch(name)) else name

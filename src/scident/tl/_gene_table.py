@@ -11,10 +11,11 @@ import pandas as pd
 from anndata import AnnData
 from anndata.io import write_elem
 
-from scident._effects import Engine, Listing
+from scident._effects import Effects, Listing, Part
 from scident._features import symbol_column
 from scident._scratch import unload
 from scident._stats._fdr import adjustment
+from scident._stats._hypothesis import Hypothesis
 from scident._stats._moderation import shrunken
 from scident._workers import each, runs
 from scident.io import write_h5ad
@@ -23,7 +24,7 @@ from scident.io import write_h5ad
 SHORTENED = "scident_shortened"
 
 _CHANGES = ["log2_fold_change", "standard_error", "log2_fold_change_shrunk"]
-_VALUES = [*_CHANGES, "mean_control", "score", "pvalue", "qvalue", "qvalue_screen"]
+_VALUES = [*_CHANGES, "mean_control", "score", "pvalue", "qvalue", "qvalue_screen", "surely_small"]
 _WITHIN = ["log2_fold_change_within", "qvalue_within", "log2_fold_change_mix"]
 _TWO_GUIDES = "qvalue_two_guides"
 _BLOCK_PAIRS = 2**18
@@ -33,23 +34,25 @@ _LEADING_TARGETS = 200
 
 
 class GeneTable:
-    """The rows that a mask of an engine's targets by its genes marks.
+    """The rows that a mask of some effects' comparisons by their features marks.
 
-    A ``listing`` adjusts them together with the rows of other engines.
+    A ``listing`` adjusts them together with the rows of other effects.
     """
 
-    def __init__(self, engine: Engine, wanted: np.ndarray, listing: Listing | None = None):
-        self._engine = engine
+    def __init__(
+        self, effects: Effects, wanted: np.ndarray, hypothesis: Hypothesis, listing: Listing | None = None
+    ):
+        self._effects = effects
         self._wanted = wanted
-        self._sizes = np.where(engine.tested, wanted.sum(axis=1), wanted.any(axis=1))
-        self._row = np.cumsum(engine.tested) - 1
+        self._sizes = np.where(effects.tested, wanted.sum(axis=1), wanted.any(axis=1))
+        self._row = np.cumsum(effects.tested) - 1
         self._runs = runs(len(wanted), _BLOCK_PAIRS // wanted.shape[1])
-        self._shown = wanted.any(axis=0, where=engine.tested[:, None])
-        self._listing = listing or Listing([(engine, wanted)])
-        self._within = engine.beside()
-        self._listing_within = Listing([] if self._within is None else [(self._within, wanted)])
-        self._names = _VALUES + _WITHIN * (self._within is not None)
-        if (guides := engine.two_guides) is not None:
+        self._shown = wanted.any(axis=0, where=effects.tested[:, None])
+        self._listing = listing or Listing([(effects, wanted)], hypothesis)
+        self._within = effects.beside()
+        self._listing_within = Listing([] if self._within is None else [(self._within, wanted)], hypothesis)
+        self._names = _VALUES + ["mean"] * isinstance(effects, Part) + _WITHIN * (self._within is not None)
+        if (guides := effects.two_guides) is not None:
             self._names.append(_TWO_GUIDES)
             pvalues = np.concatenate([[], *(values[wanted[k]] for k, values in guides.genes.items())])
             self._two_guides = adjustment(pvalues, self._sizes[~np.isnan(guides.pvalue)].sum())
@@ -59,21 +62,21 @@ class GeneTable:
 
     def n_tested(self, by: str) -> pd.Series:
         """Count the tests of each ``perturbation``, or of each ``gene``."""
-        engine = self._engine
+        effects = self._effects
         if by == "perturbation":
-            return pd.Series(self._sizes * engine.tested, engine.table.index)
-        counts = self._wanted.sum(axis=0, where=engine.tested[:, None])
-        return pd.Series(counts, engine.screen.genes[engine.columns])
+            return pd.Series(self._sizes * effects.tested, effects.table.index)
+        counts = self._wanted.sum(axis=0, where=effects.tested[:, None])
+        return pd.Series(counts, effects.names[effects.columns])
 
     def _rows(self, run: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the target, the gene and the values of these targets' rows."""
-        engine = self._engine
+        effects = self._effects
         target = np.repeat(np.arange(run.start, run.stop, dtype=np.int32), self._sizes[run])
         gene = np.full(len(target), -1, np.int32)
         values = np.full((len(self._names), len(target)), np.nan)
         starts = np.cumsum(self._sizes[run]) - self._sizes[run]
-        for position in run.start + np.flatnonzero(engine.tested[run] & (self._sizes[run] > 0)):
-            tests = engine.genes.rows(self._row[position])
+        for position in run.start + np.flatnonzero(effects.tested[run] & (self._sizes[run] > 0)):
+            tests = self._listing.tests(effects, self._row[position])
             some = np.flatnonzero(self._wanted[position])
             some = some[_best_first(tests.pvalue[some], tests.change[some] ** 2 / tests.variance[some])]
             error = np.sqrt(tests.variance)
@@ -87,24 +90,27 @@ class GeneTable:
                 tests.baseline[some],
                 tests.score[some],
                 pvalue,
-                self._listing.qvalues(engine, self._row[position], some),
+                qvalue := self._listing.qvalues(effects, tests, some),
                 self._listing.plain(pvalue),
+                self._listing.hypothesis.is_small(tests.change, tests.variance)[some],
+                *[tests.mean[some]] * ("mean" in self._names),
             ]
-            columns += self._beside(position, some, columns[0], columns[-2])
+            columns += self._beside(position, some, columns[0], qvalue)
             for row, column in zip(values, columns, strict=True):
                 row[place] = column
         return target, gene, values
 
     def _beside(self, target: int, genes: np.ndarray, change: np.ndarray, qvalue: np.ndarray) -> list:
         """Return the columns of the change within cell types, and of two guides agreeing."""
-        engine = self._engine
+        effects = self._effects
         columns: list = []
         if self._within is not None:
             columns = [np.nan] * len(_WITHIN)
-            if (row := self._within.rows.get(engine.table.index[target])) is not None:
-                within = self._within.genes.change[row, genes] / np.log(2)
-                columns = [within, self._listing_within.qvalues(self._within, row, genes), change - within]
-        if (guides := engine.two_guides) is not None:
+            if (row := self._within.rows.get(effects.table.index[target])) is not None:
+                tests = self._listing_within.tests(self._within, row)
+                within = tests.change[genes] / np.log(2)
+                columns = [within, self._listing_within.qvalues(self._within, tests, genes), change - within]
+        if (guides := effects.two_guides) is not None:
             pvalues = guides.genes.get(target)
             found = guides.pvalue[target] if pvalues is None else self._two_guides(pvalues[genes])
             columns.append(np.maximum(found, qvalue))
@@ -112,23 +118,24 @@ class GeneTable:
 
     def _all_rows(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         for rows in each(self._rows, self._runs, "Ranking genes", here=True):
-            for engine in self._engine, self._within:
-                if engine is not None and engine.tested.any():
-                    unload(*engine.genes)
+            for effects in self._effects, self._within:
+                if effects is not None and effects.tested.any():
+                    unload(*effects.genes)
             yield rows
 
     def _frame(self, target: np.ndarray, gene: np.ndarray, values: np.ndarray) -> pd.DataFrame:
-        engine = self._engine
+        effects = self._effects
         table = pd.DataFrame(values.T, columns=self._names, copy=False)
-        columns = engine.columns[self._shown]
+        table["surely_small"] = table["surely_small"] == 1
+        columns = effects.columns[self._shown]
         codes = np.r_[np.cumsum(self._shown) - 1, -1].astype(np.int32)[gene]
-        table.insert(0, "perturbation", pd.Categorical.from_codes(target, engine.table.index.rename(None)))
-        table.insert(1, "gene", pd.Categorical.from_codes(codes, engine.screen.genes[columns].tolist()))
-        if symbol_column(engine.screen.var) is not None:
-            identifiers = pd.Categorical(engine.screen.var.index[columns].tolist())
+        table.insert(0, "perturbation", pd.Categorical.from_codes(target, effects.table.index.rename(None)))
+        table.insert(1, "gene", pd.Categorical.from_codes(codes, effects.names[columns].tolist()))
+        if symbol_column(effects.var) is not None:
+            identifiers = pd.Categorical(effects.var.index[columns].tolist())
             table.insert(2, "gene_id", identifiers.take(codes, allow_fill=True))
-        table["unit"] = pd.Categorical.from_codes(np.minimum(gene, 0), [engine.unit])
-        table["status"] = pd.Categorical(engine.table["status"])[target]
+        table["unit"] = pd.Categorical.from_codes(np.minimum(gene, 0), [effects.unit])
+        table["status"] = pd.Categorical(effects.table["status"])[target]
         return table
 
     def blocks(self) -> Iterator[pd.DataFrame]:
@@ -150,11 +157,11 @@ class GeneTable:
 
         With a ``path``, every row is written there, as :meth:`write_parquet` does.
         """
-        engine = self._engine
+        effects = self._effects
         strength = np.zeros(len(self._sizes))
-        tested = np.flatnonzero(engine.tested)
+        tested = np.flatnonzero(effects.tested)
         # scanpy's slot ranks the targets in the same way, and needs all rows of those that it takes.
-        for run, tests in engine.genes.in_runs() if len(tested) else ():
+        for run, tests in effects.genes.in_runs() if len(tested) else ():
             strength[tested[run]] = np.square(tests.score).sum(axis=1, where=self._wanted[tested[run]])
         room = np.full(len(strength), _LEADING_GENES)
         room[np.argsort(-strength, kind="stable")[:_LEADING_TARGETS]] = self._wanted.shape[1]
@@ -201,15 +208,15 @@ class GeneTable:
 
     def write_matrix(self, path: Path) -> None:
         """Write an h5ad file of the tested targets by genes, whose ``X`` is ``log2_fold_change``."""
-        engine = self._engine
-        var = engine.screen.var.iloc[engine.columns]
-        write_h5ad(AnnData(obs=engine.table[engine.tested], var=var.copy()), path, overwrite=True)
+        effects = self._effects
+        var = effects.var.iloc[effects.columns]
+        write_h5ad(AnnData(obs=effects.table[effects.tested], var=var.copy()), path, overwrite=True)
         with h5py.File(path, "r+") as file:
             write_elem(file, "X", np.zeros((0, len(var)), np.float32))
             encoding = dict(file.pop("X").attrs)
-            matrix = file.create_dataset("X", (engine.tested.sum(), len(var)), np.float32)
+            matrix = file.create_dataset("X", (effects.tested.sum(), len(var)), np.float32)
             matrix.attrs.update(encoding)
-            for run, tests in engine.genes.in_runs():
+            for run, tests in effects.genes.in_runs():
                 matrix[run] = (tests.change / np.log(2)).astype(np.float32)
 
 

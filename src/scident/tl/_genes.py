@@ -3,40 +3,40 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from scident._effects import Engine, Listing
+from scident._effects import Engine
 from scident._files import new_file
 from scident._gene_names import listed_pairs, named_genes
-from scident._keys import OK
-from scident._screen import Need
+from scident._screen import Contrasts, Need
 from scident._selection import Cells
-from scident._stats._fdr import adjustment
+from scident._stats._hypothesis import Alternative, Hypothesis
 
+from ._feature_rows import Choice, chosen, feature_rows
 from ._gene_table import GeneTable
-from ._groups import Groups
 from ._inputs import DesignOrModel, engine_of, given_design
+from ._question import Question
 from ._scanpy_slot import write_scanpy_slot
 
-# The labels of some targets, and the position of a gene for each.
-Pairs = tuple[pd.Index, np.ndarray]
-
 KEPT_FDR = 0.1
-BYTES_PER_ROW = 125
+BYTES_PER_ROW = 135
 
 
 def genes(
     adata: AnnData,
     model: DesignOrModel,
     *,
+    reference: Hashable | None = None,
+    contrasts: Contrasts | None = None,
     groupby: str | None = None,
-    replicate_key: str | None = None,
+    reference_group: Hashable | None = None,
+    min_effect: float = 0,
+    alternative: Alternative = "two-sided",
     gene_list: str | Sequence[str] | None = None,
     pairs: pd.DataFrame | None = None,
     indices: Cells = None,
@@ -53,11 +53,14 @@ def genes(
     ----------
     adata, model
         The cells, and a :class:`scident.Design` or a model, whose design is used.
-    groupby
-        An ``obs`` column, such as the cell type or the day. Each gene is then tested in each group, against
-        that group's controls. Cells with no group are left out.
-    replicate_key
-        Takes the place of the design's, for this call.
+    reference, contrasts, groupby, reference_group
+        What to compare, as in :func:`hits`. With ``reference_group``, the fold change is the interaction: the
+        log2 fold change in the row's group, less that in the reference group.
+    min_effect
+        The least log2 fold change that counts. The p-value is then for a change of more than that, in either
+        direction, as in limma's TREAT.
+    alternative
+        ``"greater"`` tests only for a rise, and ``"less"`` only for a fall. Choose it before you look.
     gene_list
         Test only these genes of ``adata``, expressed or not.
     pairs
@@ -70,7 +73,8 @@ def genes(
     key_added
         Where in ``adata.uns`` to put the results of the strongest targets (up to 200, or 100 with 20,000
         genes), for ``sc.pl.rank_genes_groups_dotplot(adata, key=...)`` and its kin. Their cells are labelled
-        in ``obs[f"{key_added}_group"]``. ``None`` writes nothing, nor do ``pairs`` or ``groupby``.
+        in ``obs[f"{key_added}_group"]``. ``None`` writes nothing, nor do ``pairs``,
+        ``contrasts`` or ``groupby``.
     out
         For a screen whose table is too large for memory: a new Parquet file, to write all rows to. Returned
         are then only those with a ``qvalue`` up to 0.1, each target's first 100, and all rows of the 200
@@ -90,12 +94,15 @@ def genes(
     ``mean_control``
         The reference's counts in a cell of median depth.
     ``score``, ``pvalue``
-        The first is the signed normal deviate of the second.
+        The first is the signed normal deviate of the test against no change.
     ``qvalue``, ``qvalue_screen``
         Among all rows with a ``qvalue`` up to 0.05, at most 5% are expected to be false. ``qvalue_screen`` is
         Benjamini and Hochberg's adjustment over the whole table. ``qvalue`` spends less of the error rate on
         genes with too few counts to show a change, and is never under the target's own p-value in
         :func:`hits`. With ``gene_list`` or ``pairs``, the two are the same.
+    ``surely_small``
+        Whether the 95% interval rules out a change of ``min_effect`` or, without one, of 0.5 in log2. A gene
+        that is neither significant nor surely small could have changed: the experiment cannot tell.
     ``unit``, ``status``
         The status is ``ok``, or a reason of :func:`hits` for not testing the target.
     ``log2_fold_change_within``, ``qvalue_within``, ``log2_fold_change_mix``
@@ -105,8 +112,9 @@ def genes(
         Only if targets have several guides: for the gene having changed the same way without any one of them.
 
     With ``groupby``, the rows have a ``group`` too, and ``qvalue`` is adjusted over all groups.
-    ``pvalue_differs`` tests whether the gene's fold change differs between the groups in which it has enough
-    counts, and ``qvalue_differs`` is its adjustment over all targets and genes.
+    ``pvalue_differs`` tests whether the gene's fold change differs between the groups that express it, and
+    ``qvalue_differs`` is its adjustment over all targets and genes. If the groups are the replicates, the
+    rows also have the columns of :func:`replicates`.
     """
     design = given_design(model)
     design.require_counts("tl.genes")
@@ -116,71 +124,43 @@ def genes(
         raise ValueError("out writes the table of all cells together. Leave out either it or groupby.")
     if out is not None and Path(out).expanduser().exists():
         raise FileExistsError(f"{out} exists. Name a new file.")
-    if replicate_key not in (None, design.replicate_key):
-        if isinstance(model, Engine):
-            raise ValueError("A prepared screen keeps its design. Name replicate_key there instead.")
-        model = replace(design, replicate_key=replicate_key)
+    hypothesis = Hypothesis(min_effect, alternative)
     engine = engine_of(adata, model, indices)
     screen = engine.screen
     listed = None if gene_list is None else named_genes(screen.var, gene_list)
-    asked = np.zeros(0, int) if listed is None else listed
-    paired = None
-    if pairs is not None:
-        targets, asked = listed_pairs(screen.var, screen.targets, pairs)
-        paired = screen.targets[targets], asked
-    engine = engine if np.isin(asked, engine.columns).all() else Engine(screen, asked)
+    if pairs is not None and contrasts is not None:
+        raise ValueError("pairs names targets, and contrasts takes their place. Pass gene_list instead.")
+    engine = engine.with_genes(
+        listed if pairs is None else listed_pairs(screen.var, screen.targets, pairs)[1]
+    )
+    choice = chosen(listed) if pairs is None else chosen_pairs(engine, pairs)
+    question = Question(
+        adata,
+        engine,
+        reference=reference,
+        contrasts=contrasts,
+        groupby=groupby,
+        reference_group=reference_group,
+    )
     if groupby is not None:
-        return _by_group(engine, Groups(adata, engine, groupby), listed, paired)
-    wanted = _wanted(engine, listed, paired)
+        return feature_rows(question, hypothesis, choice)
     if out is None:
-        n_rows = int(np.count_nonzero(wanted))
+        n_rows = int(np.count_nonzero(choice(question.whole)))
         Need(BYTES_PER_ROW * n_rows).require(f"A table of {n_rows:,} rows", "write it to a file, with out")
-        table = GeneTable(engine, wanted).whole()
+        table = feature_rows(question, hypothesis, choice)
     else:
         with new_file(out, False) as scratch:
-            table = GeneTable(engine, wanted).shortened(KEPT_FDR, scratch)
+            table = GeneTable(question.whole, choice(question.whole), hypothesis).shortened(KEPT_FDR, scratch)
+        table = question.described(table, table["perturbation"])
     if key_added is not None:
-        write_scanpy_slot(adata, key_added, table if pairs is None else None, engine.screen)
+        shown = table if pairs is None and contrasts is None else None
+        write_scanpy_slot(adata, key_added, shown, screen, question.reference)
     return table
 
 
-def gene_table(engine: Engine, pairs: pd.DataFrame | None) -> GeneTable:
-    """Return the rows of :func:`genes`, for an engine that was made with the genes of these pairs."""
+def chosen_pairs(engine: Engine, pairs: pd.DataFrame | None) -> Choice:
+    """Choose the rows of a table of pairs, or all if there is none."""
     if pairs is None:
-        return GeneTable(engine, _wanted(engine, None, None))
-    targets, columns = listed_pairs(engine.screen.var, engine.table.index, pairs)
-    return GeneTable(engine, _wanted(engine, None, (engine.table.index[targets], columns)))
-
-
-def _wanted(engine: Engine, listed: np.ndarray | None, pairs: Pairs | None) -> np.ndarray:
-    """Mark, as the engine's targets by its genes, the listed genes or pairs."""
-    wanted = np.full((len(engine.table), len(engine.columns)), pairs is None)
-    if listed is not None:
-        wanted &= np.isin(engine.columns, listed)
-    if pairs is not None:
-        targets = engine.table.index.get_indexer(pairs[0])
-        wanted[targets[targets >= 0], np.searchsorted(engine.columns, pairs[1][targets >= 0])] = True
-    return wanted
-
-
-def _by_group(whole: Engine, groups: Groups, listed: np.ndarray | None, pairs: Pairs | None) -> pd.DataFrame:
-    parts = {name: (engine, _wanted(engine, listed, pairs)) for name, engine in groups.engines.items()}
-    listing = Listing(parts.values())
-    tables = {name: GeneTable(*part, listing).whole() for name, part in parts.items()}
-    status = groups.targets()["status"]
-    asked = status.index.isin(whole.table.index if pairs is None else pairs[0], level="perturbation")
-    as_text = {k: x.astype(dict.fromkeys(x.select_dtypes("category"), object)) for k, x in tables.items()}
-    tested = pd.concat(as_text, names=["group"]).reset_index("group").dropna(subset="gene")
-    table = pd.concat([tested, status[asked & (status != OK)].reset_index()], ignore_index=True)
-    table.insert(0, "perturbation", pd.Categorical(table.pop("perturbation"), whole.table.index.rename(None)))
-    table["group"] = pd.Categorical(table["group"], groups.names)
-    table = table.sort_values(["perturbation", "group"], kind="stable", ignore_index=True)
-
-    gene = whole.screen.genes.get_indexer(table["gene"])
-    differs = np.full(len(table), np.nan)
-    ends = np.searchsorted(table["perturbation"].cat.codes, np.arange(len(whole.table) + 1))
-    for start, stop, compared in zip(ends[:-1], ends[1:], groups.differences(), strict=True):
-        differs[start:stop] = np.r_[compared.by_gene, np.nan][gene[start:stop]]
-    once = ~table.duplicated(["perturbation", "gene"]).to_numpy() & ~np.isnan(differs)
-    table = table.assign(pvalue_differs=differs, qvalue_differs=adjustment(differs[once])(differs))
-    return table.astype(dict.fromkeys(table.select_dtypes(object), "category"))
+        return chosen()
+    targets, columns = listed_pairs(engine.var, engine.table.index, pairs)
+    return chosen(pairs=(engine.table.index[targets], columns))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, get_args
 
 import numpy as np
@@ -16,6 +17,7 @@ from scident._keys import CONTROL_GUIDE, FAILED, OK, PHENOTYPE
 from scident._selection import Cells
 from scident._stats._fdr import qvalues
 
+from ._groups import Groups
 from ._inputs import DesignOrModel, engine_of
 
 Modality = Literal["interference", "activation", "knockout"]
@@ -94,6 +96,7 @@ def guides(
     model: DesignOrModel,
     *,
     modality: Modality | None = None,
+    groupby: str | None = None,
     fdr: float = 0.05,
     indices: Cells = None,
 ) -> Guides:
@@ -103,8 +106,8 @@ def guides(
 
     Parameters
     ----------
-    adata, model, fdr, indices
-        As in :func:`hits`.
+    adata, model, groupby, fdr, indices
+        As in :func:`hits`. With ``groupby``, both tables have a row for each ``group``.
     modality
         ``"interference"`` lowers the target's RNA, and ``"activation"`` raises it. A ``"knockout"`` can work
         and leave the RNA, so its guides fail only by lacking the effect of their siblings. By default it is
@@ -114,10 +117,15 @@ def guides(
     require_choice("modality", modality, (None, *get_args(Modality)))
     engine = engine_of(adata, model, indices)
     engine.design.require_counts("tl.guides")
-    targets = _with_intervals(target_evidence(engine))
     cautions: list[str] = []
     if modality is None:
-        modality, cautions = _modality(targets, fdr)
+        modality, cautions = _modality(_with_intervals(target_evidence(engine)), fdr)
+    judged = partial(_judged, modality=modality, cautions=cautions)
+    return judged(engine, fdr) if groupby is None else Groups(adata, engine, groupby).each(judged, fdr)
+
+
+def _judged(engine: Engine, fdr: float, modality: Modality, cautions: list[str]) -> Guides:
+    targets = _with_intervals(target_evidence(engine))
     table = _with_intervals(
         engine.screen.guides[["perturbation", "guide"]].join(guide_evidence(engine), how="right")
     )

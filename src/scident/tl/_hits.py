@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import numpy as np
+from collections.abc import Hashable
+
 import pandas as pd
 from anndata import AnnData
 
 from scident._arguments import listing, require_rate
-from scident._effects import Engine, composition_share
-from scident._keys import BOTH, CANNOT_TELL, CONTROL_GUIDE, HIT, MIX, NO_EFFECT, OK, ONLY_MIX, WITHIN_TYPES
-from scident._screen import Layout
+from scident._effects import Engine
+from scident._keys import CONTROL_GUIDE, HIT
+from scident._screen import Contrasts, Layout
 from scident._selection import Cells
-from scident._stats._fdr import qvalues
+from scident._stats._hypothesis import Alternative, Hypothesis
 
 from ._groups import Groups
+from ._hit_rows import hit_rows
 from ._inputs import DesignOrModel, engine_of
+from ._question import Question
 
 _CHECKSUM = "scident_cells"
 
@@ -23,7 +26,12 @@ def hits(
     adata: AnnData,
     model: DesignOrModel,
     *,
+    reference: Hashable | None = None,
+    contrasts: Contrasts | None = None,
     groupby: str | None = None,
+    reference_group: Hashable | None = None,
+    min_effect: float = 0,
+    alternative: Alternative = "two-sided",
     fdr: float = 0.05,
     indices: Cells = None,
     control_guides: bool = False,
@@ -43,9 +51,20 @@ def hits(
         The cells.
     model
         A :class:`scident.Design`, or a model, whose design is used.
+    reference
+        A label to compare the other targets with, in place of the controls.
+    contrasts
+        Make only these comparisons. Write each as ``"A+B vs A"``, as ``"A, B vs C"`` for the mean of several
+        labels, or as ``"(A+B vs A) vs (B vs control)"``. A mapping gives them names, and may hold weights, as
+        in ``{"synergy": {"A+B": 1, "A": -1, "B": -1}}``. The controls take the weight that is left.
     groupby
         An ``obs`` column, such as the cell type or the day. Each perturbation is then tested in each group,
         against that group's controls. Cells with no group are left out.
+    reference_group
+        One of those groups, such as the unstimulated cells. What is tested is then the interaction: how the
+        response in each other group differs from the response in this one.
+    min_effect, alternative
+        As in :func:`genes`. With either, a hit is a target that changed some gene that much, or that way.
     fdr
         The false discovery rate at which a target is a hit.
     indices
@@ -59,7 +78,8 @@ def hits(
 
     ``effect``, ``effect_low``, ``effect_high``
         The length of the shift, in standard deviations of the controls along it, and its 95% interval.
-        The interval reaches 0 exactly if the p-value is over 0.05.
+        The interval reaches 0 exactly if the p-value is over 0.05, without ``min_effect`` or
+        ``alternative``. An interaction, or a contrast of more than two labels, has no such length.
     ``pvalue``, ``qvalue``
         The second is adjusted over the tested targets, by Benjamini and Hochberg's rule.
     ``n_cells``, ``n_matched``
@@ -79,16 +99,23 @@ def hits(
     ``qvalue_two_guides``
         With a ``guide_key``: for the hit holding without any one of its guides, which may have hit something
         else. NaN for a target with one guide.
+    ``share_small``
+        The share of the genes whose change is ``surely_small`` in :func:`genes`. Near 1, ``no effect found``
+        means that there is none of that size. Near 0, the experiment could not tell.
+    ``reference``, ``reference_group``
+        What the row is compared with, if you chose that. The mix and the guides are then not tested.
 
     With ``groupby``, there is a row for each ``perturbation`` and ``group``, and ``qvalue`` is adjusted over
     them all. These columns are added:
 
     ``strength``
-        The root mean square log2 fold change in this group, of the genes that respond in any. The genes and
-        their weights are the same in all groups, so this is the column to compare them by.
+        The root mean square log2 fold change in this group, of the genes that respond in any, without the
+        target's own. The genes and their weights are the same in all groups, so compare groups by this.
     ``pvalue_differs``, ``qvalue_differs``
         The test of whether the perturbation's fold changes differ between the groups, and its adjustment over
         the perturbations. A hit in one group and none in another does not show that they do.
+    ``agreement``, ``n_agree``, ``n_replicates``, ``spread``
+        If the groups are the replicates: as in :func:`replicates`.
 
     Examples
     --------
@@ -99,80 +126,27 @@ def hits(
     'hit'
     """
     require_rate(fdr=fdr)
+    hypothesis = Hypothesis(min_effect, alternative)
     engine = engine_of(adata, model, indices)
-    if groupby is not None:
-        if control_guides:
-            raise ValueError("Control guides are tested on all cells. Leave out control_guides, or groupby.")
-        return _signed(_by_group(Groups(adata, engine, groupby), fdr), engine)
-    table = _with_mix(engine, _judged(_tests(engine, fdr), engine.table, fdr), fdr)
-    table = table.sort_values(["pvalue", "effect"], ascending=[True, False])
+    question = Question(
+        adata,
+        engine,
+        reference=reference,
+        contrasts=contrasts,
+        groupby=groupby,
+        reference_group=reference_group,
+    )
+    if control_guides and (groupby is not None or not question.is_plain):
+        raise ValueError(
+            "Control guides are tested against each other, on all cells. Leave out control_guides, or "
+            "groupby, reference and contrasts."
+        )
+    table = hit_rows(question, hypothesis, fdr)
     if not control_guides or not len(guides := engine.control_guides):
         return _signed(table, engine)
     extra = guides[guides.columns.intersection(table.columns)].assign(status=CONTROL_GUIDE)
     names = pd.Index(guide_names(engine.screen, extra.index), name=table.index.name)
     return _signed(pd.concat([table, extra.set_axis(names)]), engine)
-
-
-def _tests(engine: Engine, fdr: float) -> pd.DataFrame:
-    """Return the hit test, and the p-values of the tests that stand beside it, each named for its q-value."""
-    table = engine.hits.assign(mix_qvalue=np.nan, qvalue_within=np.nan)
-    if engine.composition is not None:
-        table["mix_qvalue"] = np.where(engine.tested, engine.composition.any_type, np.nan)
-    if (within := engine.beside(fdr)) is not None:
-        table["qvalue_within"] = within.hits["pvalue"]
-    if engine.design.guide_key is not None:
-        table["qvalue_two_guides"] = np.nan if engine.two_guides is None else engine.two_guides.pvalue
-    return table
-
-
-def _judged(tests: pd.DataFrame, targets: pd.DataFrame, fdr: float) -> pd.DataFrame:
-    """Adjust each kind of p-value over all the rows."""
-    beside = tests.filter(like="qvalue")
-    table = with_status(tests.drop(columns=beside.columns).join(targets), fdr, HIT, NO_EFFECT)
-    table = table.join(beside.apply(qvalues))
-    if "qvalue_two_guides" in table:
-        table["qvalue_two_guides"] = table["qvalue_two_guides"].clip(lower=table["qvalue"])
-    return table
-
-
-def _with_mix(engine: Engine, table: pd.DataFrame, fdr: float) -> pd.DataFrame:
-    """Say what changed, given a row for each of the engine's targets."""
-    is_hit = table["status"] == HIT
-    is_mixed = table["mix_qvalue"] <= fdr
-    changes = {
-        CANNOT_TELL: is_mixed & table["qvalue_within"].isna(),
-        BOTH: is_mixed & (table["qvalue_within"] <= fdr),
-        ONLY_MIX: is_mixed,
-        WITHIN_TYPES: is_hit,
-    }
-    change = np.array([*changes, None])[np.select(list(changes.values()), range(len(changes)), -1)]
-    share = pd.Series(change, table.index).map({ONLY_MIX: 1.0, WITHIN_TYPES: 0.0}).astype(float)
-    share[change == BOTH] = [composition_share(engine, target) for target in table.index[change == BOTH]]
-    table = table.assign(status=table["status"].mask(is_mixed & ~is_hit, MIX))
-    table.insert(table.columns.get_loc("mix_qvalue"), "change", change)
-    table.insert(table.columns.get_loc("mix_qvalue"), "mix_share", share)
-    return table
-
-
-def _by_group(groups: Groups, fdr: float) -> pd.DataFrame:
-    engines = groups.engines.items()
-    tests = groups.stack({name: _tests(engine, fdr) for name, engine in engines})
-    table = _judged(tests, groups.targets(), fdr)
-    rows = {name: table.xs(name, level="group").loc[engine.table.index] for name, engine in engines}
-    described = groups.stack({name: _with_mix(engine, rows[name], fdr) for name, engine in engines})
-    compared = list(groups.differences())
-    pvalues = np.array([target.pvalue for target in compared])
-    table = (
-        described.fillna(table)
-        .astype({"n_cells": int, "n_matched": int})
-        .assign(
-            strength=np.concatenate([target.strength for target in compared]) / np.log(2),
-            pvalue_differs=np.repeat(pvalues, len(groups.names)),
-            qvalue_differs=np.repeat(qvalues(pvalues), len(groups.names)),
-        )
-    )
-    best = table["pvalue"].groupby("perturbation", sort=False).transform("min")
-    return table.iloc[np.argsort(best.to_numpy(), kind="stable")]
 
 
 def _signed(table: pd.DataFrame, engine: Engine) -> pd.DataFrame:
@@ -187,14 +161,6 @@ def guide_names(layout: Layout, rows: pd.Index) -> list[str]:
     return guides["guide"].mask(ambiguous, guides["perturbation"] + ": " + guides["guide"]).tolist()
 
 
-def with_status(table: pd.DataFrame, fdr: float, found: str, not_found: str) -> pd.DataFrame:
-    """Put ``qvalue`` after ``pvalue``, and turn the status of what was tested into a verdict."""
-    table = table.copy()
-    table.insert(table.columns.get_loc("pvalue") + 1, "qvalue", qvalues(table["pvalue"].to_numpy(float)))
-    verdict = np.where(table["qvalue"] <= fdr, found, not_found)
-    return table.assign(status=table["status"].mask(table["status"] == OK, verdict))
-
-
 def chosen_hits(
     adata: AnnData, engine: Engine, table: pd.DataFrame | None, groupby: str | None = None
 ) -> pd.Index:
@@ -202,6 +168,8 @@ def chosen_hits(
     table = hits(adata, engine, groupby=groupby) if table is None else table
     if not isinstance(table, pd.DataFrame) or "status" not in table:
         raise ValueError("hits has no status column. Pass the table of scident.tl.hits, or leave it out.")
+    if {"reference", "reference_group"} & {*table}:
+        raise ValueError("hits does not compare the targets with the controls. Leave hits out.")
     if (table.index.nlevels > 1) != (groupby is not None):
         raise ValueError(f"hits is not the table of tl.hits with groupby={groupby!r}. Leave hits out.")
     n_cells = engine.table["n_cells"] if groupby is None else Groups(adata, engine, groupby).n_cells

@@ -6,16 +6,23 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._arguments import require_rate
-from scident._effects import pair_tests
+from scident._effects import Engine, pair_tests
 from scident._selection import Cells
 from scident._stats._fdr import qvalues
+from scident._stats._hypothesis import SMALL_CHANGE
 
-from ._hits import with_status
+from ._groups import Groups
+from ._hit_rows import with_status
 from ._inputs import DesignOrModel, engine_of
 
 
 def interactions(
-    adata: AnnData, model: DesignOrModel, *, fdr: float = 0.05, indices: Cells = None
+    adata: AnnData,
+    model: DesignOrModel,
+    *,
+    groupby: str | None = None,
+    fdr: float = 0.05,
+    indices: Cells = None,
 ) -> pd.DataFrame:
     r"""Find genetic interactions: combinations such as ``A+B`` that do not act as their singles predict.
 
@@ -30,7 +37,7 @@ def interactions(
 
     Returns
     -------
-    One row per combination, indexed by label.
+    One row per combination, indexed by label, and by ``group`` with ``groupby``.
 
     ``departure``, ``departure_low``, ``departure_high``
         The typical difference from the sum, in log2, among the genes that respond, and its 95% interval. For
@@ -41,12 +48,19 @@ def interactions(
     ``pvalue``, ``qvalue``, ``n_cells``, ``status``
         The status is ``interaction``, ``no departure found``, ``single missing``, or a reason of :func:`hits`
         for not testing the combination or one of its singles.
+    ``surely_small``
+        Whether the interval rules out a departure of 0.5.
     ``departure_within``, ``qvalue_within``
         If a target changed the mix of cell types, or the design names them: the same within the types.
     """
     require_rate(fdr=fdr)
     engine = engine_of(adata, model, indices)
+    return _tested(engine, fdr) if groupby is None else Groups(adata, engine, groupby).each(_tested, fdr)
+
+
+def _tested(engine: Engine, fdr: float) -> pd.DataFrame:
     table = with_status(pair_tests(engine), fdr, "interaction", "no departure found")
+    table["surely_small"] = table["departure_high"] < SMALL_CHANGE
     if len(table) and (beside := engine.beside(fdr)) is not None:
         within = pair_tests(beside)
         table = table.assign(departure_within=within["departure"], qvalue_within=qvalues(within["pvalue"]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -11,10 +12,12 @@ from anndata import AnnData
 from scident._counts import count_matrix, looks_like_counts
 from scident._features import ANTIBODY, looks_like_hashtag, of_type
 from scident._rows import by_row, read_rows
-from scident._screen import Design, Screen
+from scident._screen import Contrasts, Design, Screen
 from scident._selection import Cells
+from scident._stats._hypothesis import Alternative
 
 from ._genes import genes
+from ._groups import Groups
 from ._inputs import DesignOrModel, engine_of, given_design
 
 _COUNTS = "protein_counts"
@@ -45,10 +48,22 @@ def protein_fault(adata: AnnData, design: Design) -> str | None:
     return None if counts.sum() else "The antibodies are not tested: they have no counts."
 
 
-def proteins(adata: AnnData, model: DesignOrModel, *, indices: Cells = None) -> pd.DataFrame:
+def proteins(
+    adata: AnnData,
+    model: DesignOrModel,
+    *,
+    reference: Hashable | None = None,
+    contrasts: Contrasts | None = None,
+    groupby: str | None = None,
+    reference_group: Hashable | None = None,
+    min_effect: float = 0,
+    alternative: Alternative = "two-sided",
+    indices: Cells = None,
+) -> pd.DataFrame:
     """Find the proteins that each perturbation changed, from antibody counts beside the RNA (CITE-seq).
 
-    The test is that of :func:`genes`. The counts are in ``obsm["protein_counts"]``, with
+    The test and its arguments are those of :func:`genes`. Antibodies have so many counts that a change of 2%
+    can be significant, so consider ``min_effect``. The counts are in ``obsm["protein_counts"]``, with
     ``uns["protein_names"]``, or among the features of the type ``Antibody Capture``.
 
     Antibodies are sequenced as a library of their own, so they get their own size factor. In it, no protein
@@ -71,13 +86,25 @@ def proteins(adata: AnnData, model: DesignOrModel, *, indices: Cells = None) -> 
     engine = engine_of(adata, model, indices)
     screen = engine.settled
     if panel.n_vars < _MIN_PANEL:
-        shift = np.zeros(len(screen.targets))
-        shift[engine.tested] = engine.genes.shift if engine.tested.any() else 0
-        size = screen.size.clip(0.01) * np.exp(screen.assignment @ shift)
-        panel.obs[_DEPTH] = pd.Series(size, screen.rows).reindex(range(adata.n_obs)).to_numpy()
+        size = pd.Series(screen.size.clip(0.01), screen.rows)
+        for part in [engine] if groupby is None else Groups(adata, engine, groupby).effects.values():
+            for group, shift in zip(part.targets, part.genes.shift if part.rows else (), strict=True):
+                size[part.screen.rows[group.cells]] *= np.exp(shift)
+        panel.obs[_DEPTH] = size.reindex(range(adata.n_obs)).to_numpy()
         own = replace(own, size_factor_key=_DEPTH)
     engine = engine.like(Screen(panel, own, screen.rows, plan=screen.plan), range(panel.n_vars))
-    return genes(panel, engine, key_added=None).rename(columns={"gene": "protein"})
+    table = genes(
+        panel,
+        engine,
+        reference=reference,
+        contrasts=contrasts,
+        groupby=groupby,
+        reference_group=reference_group,
+        min_effect=min_effect,
+        alternative=alternative,
+        key_added=None,
+    )
+    return table.rename(columns={"gene": "protein"})
 
 
 def _names(adata: AnnData) -> pd.Index:

@@ -25,7 +25,9 @@ _SLOT_VALUES = {
 }
 
 
-def write_scanpy_slot(adata: AnnData, key: str, table: pd.DataFrame | None, screen: Screen) -> None:
+def write_scanpy_slot(
+    adata: AnnData, key: str, table: pd.DataFrame | None, screen: Screen, reference: str | None = None
+) -> None:
     """Replace ``uns[key]`` by a table of ``tl.genes``, in the layout of scanpy's ``rank_genes_groups``.
 
     scanpy's plots need a value for every gene in every category of a column of ``obs``. So the slot has all
@@ -40,7 +42,7 @@ def write_scanpy_slot(adata: AnnData, key: str, table: pd.DataFrame | None, scre
         adata.obs = adata.obs.drop(columns=column)
     if table is None or not len(targets := _strongest(table, adata.n_vars)):
         return
-    control = screen.design.control[0]
+    control = reference or screen.design.control[0]
     labels = pd.Index([*targets, control])
     part = table[table["perturbation"].isin(targets)]
     row = labels.get_indexer(part["perturbation"])
@@ -78,10 +80,13 @@ def _strongest(table: pd.DataFrame, n_genes: int) -> pd.Index:
 
 
 def _cell_groups(screen: Screen, labels: pd.Index) -> pd.Categorical:
-    """Label the cells that carry just one of the slot's targets, and the controls, which come last."""
+    """Label the cells that carry just one of the slot's targets, and the reference, which comes last."""
     carried = screen.assignment[:, screen.targets.get_indexer(labels[:-1])]
     n_carried = carried.getnnz(axis=1)
     alone = np.where(n_carried == 1, carried @ np.arange(len(labels) - 1), -1)
     codes = np.full(len(screen.labels), -1)
-    codes[screen.rows] = np.where(screen.reference & (n_carried == 0), len(labels) - 1, alone)
+    is_reference = screen.reference
+    if labels[-1] in screen.targets:
+        is_reference = screen.assignment @ (screen.targets == labels[-1]) > 0
+    codes[screen.rows] = np.where(is_reference & (n_carried == 0), len(labels) - 1, alone)
     return pd.Categorical.from_codes(codes, labels).remove_unused_categories()

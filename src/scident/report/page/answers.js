@@ -13,6 +13,7 @@ function disagreement(status, nChanged) {
 
 function targetAnswer(row, rows) {
   const targets = tables.targets;
+  if (rows.contrasts) return outcome(tables.contrasts.get("status", rows.contrasts[0]));
   if (row === undefined) {
     return rows.dose_drugs ? outcome(tables.dose_drugs.get("status", rows.dose_drugs[0])) : "Controls, which the targets are compared with.";
   }
@@ -26,14 +27,35 @@ function targetAnswer(row, rows) {
   return `${genes} Its own gene ${change ? `has a log2 fold change of ${change}` : "was not measured"}.`;
 }
 
-function geneAnswer(row) {
+// Whether changes that were not significant are ruled out, or only not shown.
+function ruledOut(nSmall, nTested) {
+  const size = `a log2 fold change of ${contents.smallChange}`;
+  if (nSmall === null) return "";
+  if (nSmall === nTested) return ` The data rule out ${size}.`;
+  return ` The data cannot rule out ${size}${nSmall ? ` for ${integer(nTested - nSmall)} of them` : ""}.`;
+}
+
+function agreeing(rows) {
+  const [row] = rows.replicate_genes ?? [];
+  const get = (column) => tables.replicate_genes.get(column, row);
+  const way = () => tables.genes.get("result", rows.genes.find((own) => tables.genes.get("perturbation", own) === get("perturbation")));
+  return row === undefined || !rows.genes ? [] : [`With ${get("perturbation")} it is ${way()} in ${get("n_agree")} of ${counted(get("n_replicates"), "replicate")}.`];
+}
+
+const changedBy = (name) => (_, rows) => {
+  const nFound = (rows[name] ?? []).filter((row) => isFound(tables[name], row)).length;
+  return nFound ? `Changed by ${counted(nFound, "target")}.` : "No change was found. The table says where one is ruled out.";
+};
+
+function geneAnswer(row, rows) {
   const count = (column) => tables.measured.get(column, row);
   const [tested, up, down] = ["n_tested", "n_up", "n_down"].map(count);
   const parts = [];
   if (count("n_drugs_tested")) parts.push(`It follows the dose of ${integer(count("n_drugs"))} of ${counted(count("n_drugs_tested"), "tested drug")}.`);
   if (up || down) parts.push(`Changed by ${integer(up + down)} of ${counted(tested, "tested target")}: ${integer(up)} up and ${integer(down)} down.`);
   else if (tested && (count("n_drugs") || count("n_in_groups"))) parts.push(`No change was found in the overall test of any of ${counted(tested, "target")}.`);
-  else if (tested) parts.push(`Measured, and not changed: no change was found with any of ${counted(tested, "tested target")}.`);
+  else if (tested) parts.push(`No change was found with any of ${counted(tested, "tested target")}.${ruledOut(count("n_small"), tested)}`);
+  parts.push(...agreeing(rows));
   if (count("n_in_groups")) parts.push(`Within single groups of cells, it changes with ${counted(count("n_in_groups"), "target")}.`);
   return parts.join(" ") || "Measured, but not tested: too few cells express it, or it was not among the pairs to test.";
 }
@@ -41,7 +63,8 @@ function geneAnswer(row) {
 const ANSWERS = {
   target: targetAnswer,
   gene: geneAnswer,
-  protein: (_, rows) => `Changed by ${counted((rows.proteins ?? []).filter((row) => isFound(tables.proteins, row)).length, "target")}.`,
+  protein: changedBy("proteins"),
+  signature: changedBy("signatures"),
   programme: () => "A set of genes that perturbations move together.",
   cluster: () => "Hits that change expression in the same direction.",
 };

@@ -45,28 +45,30 @@ function chart(title, caption, height, parts) {
   return addDownload(html("figure", {}, image, html("figcaption", {}, caption)));
 }
 
-// A row for each of the first estimates: { name, value, low, high, found }.
+// A row for each of the first estimates: { name, value, low, high, found, note }.
 function forest(title, axis, caption, estimates) {
   const known = estimates.filter(({ value }) => value !== null);
   const rows = known.slice(0, CHART_ROWS);
   if (!rows.length) return null;
   const left = 16 + 8.5 * Math.max(...rows.map(({ name }) => short(name).length));
+  const right = WIDTH - 14 - 7 * Math.max(...rows.map(({ note }) => note?.length ?? 0));
   const bottom = 32 + 18 * rows.length;
-  const x = scale(rows.flatMap(({ value, low, high }) => [value, low ?? value, high ?? value]), left, WIDTH - 14);
-  const marks = rows.flatMap(({ name, value, low, high, found }, i) => {
+  const x = scale(rows.flatMap(({ value, low, high }) => [value, low ?? value, high ?? value]), left, right);
+  const marks = rows.flatMap(({ name, value, low, high, found, note }, i) => {
     const y = 38 + 18 * i;
     const colour = COLOURS[found ? (value > 0 ? "up" : "down") : "none"];
     return [
       label(left - 6, y + 4, short(name), "end"),
       line(x(low ?? value), y, x(high ?? value), y, colour, 1.5),
       svg("circle", { cx: x(value), cy: y, r: 3.5, fill: colour }),
+      ...(note ? [label(WIDTH - 4, y + 4, note, "end")] : []),
     ];
   });
   const some = rows.length < known.length ? ` These are the first ${rows.length} of ${integer(known.length)}.` : "";
   return chart(title, caption + some, bottom + 44, [
     line(x(0), 26, x(0), bottom, COLOURS.none),
     ...marks,
-    ...bottomAxis(x, left, WIDTH - 14, bottom, axis),
+    ...bottomAxis(x, left, right, bottom, axis),
   ]);
 }
 
@@ -94,26 +96,26 @@ function volcano(title, caption, genes) {
   ]);
 }
 
-// A point for each dose, from the lowest: { dose, value, margin, fitted }.
-function doseCurve(title, unit, axis, all) {
-  const points = all.filter(({ dose, value }) => dose > 0 && value !== null);
+// Points from left to right, { place, value, low, high, fitted }, on a scale that starts at the first of them.
+function curve(title, caption, [across, up], all, spaced = (place) => place) {
+  const points = all.filter(({ value }) => value !== null).sort((a, b) => a.place - b.place);
   if (!points.length) return null;
   const [left, right, top, bottom] = [58, WIDTH - 20, 28, 220];
-  const logs = scale(points.map(({ dose }) => Math.log10(dose / points[0].dose)), left, right);
-  const x = (dose) => logs(Math.log10(dose / points[0].dose));
+  const distance = (place) => spaced(place) - spaced(points[0].place);
+  const along = scale(points.map(({ place }) => distance(place)), left, right);
+  const x = (place) => along(distance(place));
   x.ticks = [];
-  for (const { dose } of points) if (!x.ticks.length || x(dose) - x(x.ticks.at(-1)) > 42) x.ticks.push(dose);
-  const y = scale(points.flatMap(({ value, margin, fitted }) => [value - margin, value + margin, fitted ?? 0]), bottom, top);
-  const curve = points.filter(({ fitted }) => fitted !== null).map(({ dose, fitted }) => `${x(dose)},${y(fitted)}`);
-  const caption = `Each dose against the controls, with a 95% interval. ${curve.length ? "The line joins the fitted values." : "No trend was found."}`;
+  for (const { place } of points) if (!x.ticks.length || x(place) - x(x.ticks.at(-1)) > 42) x.ticks.push(place);
+  const y = scale(points.flatMap(({ low, high, fitted }) => [low, high, fitted ?? 0]), bottom, top);
+  const joined = points.filter(({ fitted }) => fitted !== null).map(({ place, fitted }) => `${x(place)},${y(fitted)}`);
   return chart(title, caption, bottom + 44, [
-    ...leftAxis(y, left, top, bottom, axis),
-    ...bottomAxis(x, left, right, bottom, unit ? `dose (${short(unit)})` : "dose"),
+    ...leftAxis(y, left, top, bottom, up),
+    ...bottomAxis(x, left, right, bottom, across),
     line(left, y(0), right, y(0), COLOURS.none),
-    svg("polyline", { points: curve.join(" "), fill: "none", stroke: COLOURS.up, "stroke-width": 1.5 }),
-    ...points.flatMap(({ dose, value, margin }) => [
-      line(x(dose), y(value - margin), x(dose), y(value + margin)),
-      svg("circle", { cx: x(dose), cy: y(value), r: 3.5 }),
+    svg("polyline", { points: joined.join(" "), fill: "none", stroke: COLOURS.up, "stroke-width": 1.5 }),
+    ...points.flatMap(({ place, value, low, high }) => [
+      line(x(place), y(low), x(place), y(high)),
+      svg("circle", { cx: x(place), cy: y(value), r: 3.5 }),
     ]),
   ]);
 }

@@ -22,11 +22,22 @@ function intervals(table, rows, nameColumn, columnName) {
 function byDose(title, axis, table, rows) {
   const points = rows.map((row) => {
     const [dose, value, margin, fitted] = ["dose", "effect", "margin", "fitted"].map((column) => table.get(column, row));
-    return { dose, value, margin, fitted };
+    return { place: dose, value, low: value - margin, high: value + margin, fitted };
   });
-  return rows.length ? doseCurve(title, table.get("dose_unit", rows[0]), axis, points.sort((a, b) => a.dose - b.dose)) : null;
+  const unit = rows.length ? table.get("dose_unit", rows[0]) : null;
+  const hasTrend = points.some(({ fitted }) => fitted !== null);
+  const caption = `Each dose against the controls, with a 95% interval. ${hasTrend ? "The line joins the fitted values." : "No trend was found."}`;
+  return curve(title, caption, [unit ? `dose (${short(unit)})` : "dose", axis], points.filter(({ place }) => place > 0), Math.log10);
 }
 
+// The estimates are named by their times.
+function byTime(title, axis, estimates) {
+  const points = estimates.map((estimate) => ({ ...estimate, place: estimate.name, fitted: estimate.value }));
+  const some = tables.time_gene_points?.n_left_out && axis === FOLD_CHANGE ? " Only significant times are drawn." : "";
+  return curve(title, `Each time, with a 95% interval.${some}`, [contents.timeUnit ? `time (${contents.timeUnit})` : "time", axis], points);
+}
+
+const FOLD_CHANGE = "log2 fold change";
 const INTERVALS = "with 95% intervals. Colour marks a significant change.";
 
 function byTarget(name, table, rows) {
@@ -34,13 +45,42 @@ function byTarget(name, table, rows) {
   return forest(`Who changes ${short(name)}`, "log2 fold change", `The targets from the most significant, ${INTERVALS}`, estimates);
 }
 
+// A feature's changes under the target of its first row, each named by a column.
+function ofFirstTarget(table, rows, column, draw) {
+  if (!rows) return null;
+  const target = table.get("perturbation", rows[0]);
+  const own = rows.filter((row) => table.get("perturbation", row) === target).sort((a, b) => a - b);
+  return draw(short(target), changes(table, own, (row) => table.get(column, row)), own);
+}
+
+const byGroup = (name, table, rows) =>
+  ofFirstTarget(table, rows, "group", (target, estimates) => forest(`${short(name)} with ${target}`, FOLD_CHANGE, `The change in each group, ${INTERVALS}`, estimates));
+
+function byReplicate(name, rows) {
+  const table = tables.replicate_genes;
+  return ofFirstTarget(table, rows, "replicate", (target, estimates, own) => {
+    const caption = "The change in each replicate, with 95% intervals. Colour marks one that excludes 0. At the right are the counts in a cell of median depth, controls → perturbed.";
+    const note = (i) => ["mean_control", "mean"].map((column) => +table.get(column, own[i]).toPrecision(2)).join(" → ");
+    return forest(`${short(name)} with ${target}, by replicate`, FOLD_CHANGE, caption, estimates.map((x, i) => ({ ...x, found: x.low * x.high > 0, note: note(i) })));
+  });
+}
+
+function genesOf(name, table, rows) {
+  const caption = table?.n_left_out ? "Only significant genes are drawn." : "Each point is a gene. Colour marks a significant change.";
+  return volcano(`Genes of ${short(name)}`, caption, changes(table, rows ?? [], (row) => table.get("gene", row)).filter(({ value }) => value !== null));
+}
+
 const FIGURES = {
   target: (name, rows) => [
     byDose(`${short(name)} by dose`, "log2 change of leading genes", tables.dose_points, rows.dose_points ?? []),
-    volcano(
-      `Genes of ${short(name)}`,
-      tables.genes?.n_left_out ? "Only significant genes are drawn." : "Each point is a gene. Colour marks a significant change.",
-      changes(tables.genes, rows.genes ?? [], (row) => tables.genes.get("gene", row)).filter(({ value }) => value !== null),
+    byTime(`${short(name)} over time`, "response, without own gene (s.d.)", intervals(tables.time_points, rows.time_points ?? [], "time", "response")),
+    genesOf(name, tables.genes, rows.genes),
+    genesOf(name, tables.contrast_genes, rows.contrast_genes),
+    forest(
+      `${short(name)} in each replicate`,
+      "distance from controls (s.d.)",
+      "The effect in each replicate. Colour marks a 95% interval that excludes 0.",
+      intervals(tables.replicate_hits, rows.replicate_hits ?? [], "replicate", "effect"),
     ),
     forest(
       `Guides of ${short(name)}`,
@@ -59,21 +99,21 @@ const FIGURES = {
     ),
   ],
   gene: (name, rows) => {
-    const table = tables.genes_by_group;
-    const best = (rows.genes_by_group ?? []).slice(0, 1).map((row) => table.get("perturbation", row));
-    const byGroup = best.map((target) => {
-      const own = rows.genes_by_group.filter((row) => table.get("perturbation", row) === target);
-      const estimates = changes(table, own, (row) => table.get("group", row));
-      return forest(`${short(name)} with ${short(target)}`, "log2 fold change", `The change in each group, ${INTERVALS}`, estimates);
-    });
     const curves = (rows.dose_genes ?? []).slice(0, DRAWN_DRUGS).map((row) => {
       const drug = tables.dose_genes.get("perturbation", row);
       const own = (rows.dose_gene_points ?? []).filter((point) => tables.dose_gene_points.get("perturbation", point) === drug);
       return byDose(`${short(name)} with ${short(drug)}`, "log2 fold change", tables.dose_gene_points, own);
     });
-    return [...curves, byTarget(name, tables.genes, rows.genes), ...byGroup];
+    return [
+      ...curves,
+      byTarget(name, tables.genes, rows.genes),
+      byReplicate(name, rows.replicate_genes),
+      ofFirstTarget(tables.time_gene_points, rows.time_gene_points, "time", (target, estimates) => byTime(`${short(name)} with ${target}, over time`, FOLD_CHANGE, estimates)),
+      byGroup(name, tables.genes_by_group, rows.genes_by_group),
+    ];
   },
-  protein: (name, rows) => [byTarget(name, tables.proteins, rows.proteins)],
+  protein: (name, rows) => [byTarget(name, tables.proteins, rows.proteins), byGroup(name, tables.proteins_by_group, rows.proteins_by_group)],
+  signature: (name, rows) => [byTarget(name, tables.signatures, rows.signatures), byGroup(name, tables.signatures_by_group, rows.signatures_by_group)],
   programme: (name, rows) => {
     const table = tables.programme_genes;
     const weights = (rows.programme_genes ?? []).map((row) => ({ name: table.get("gene", row), value: table.get("weight", row), found: true }));

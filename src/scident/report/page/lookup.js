@@ -5,9 +5,11 @@ const LISTED_NAMES = 50;
 // The table with a row for each name of a kind, and the other tables in the order of their interest.
 const HOMES = { target: "targets", gene: "measured", programme: "programmes", cluster: "clusters" };
 const ORDER = [
-  "targets", "guides", "interactions", "dose_drugs", "dose_drugs_by_group", "dose_points", "hits_by_group", "dose_genes", "genes", "genes_by_group", "abundance",
-  "proteins", "target_pathways", "programme_genes", "programme_pathways", "activities", "activities_by_group", "dose_programmes",
-  "dose_gene_points",
+  "targets", "contrasts", "guides", "interactions", "dose_drugs", "dose_drugs_by_group", "dose_points", "time_targets", "time_points",
+  "hits_by_group", "group_interactions", "dose_genes", "genes", "contrast_genes", "signatures", "time_genes", "genes_by_group",
+  "group_interaction_genes", "replicate_hits", "abundance", "proteins", "target_pathways", "programme_genes", "programme_pathways",
+  "activities", "activities_by_group", "dose_programmes", "signatures_by_group", "group_interaction_signatures", "proteins_by_group",
+  "group_interaction_proteins", "interactions_by_group", "guides_by_group", "replicate_genes", "time_gene_points", "dose_gene_points",
 ];
 
 function facts(table, row, without) {
@@ -21,7 +23,7 @@ const subjectColumn = (table, kind) => table?.columns.find((column) => column.ki
 // Tables come in the order of their targets and groups, so rows that span several are put best first here.
 function rowsOf(table, kind, name) {
   const rows = table.where(subjectColumn(table, kind), name);
-  if ((kind === "target" && table.name !== "genes_by_group") || table.name === "targets") return rows;
+  if ((kind === "target" && !("group" in table.codes && "result" in table.codes)) || table.name === "targets") return rows;
   if ("qvalue" in table.codes) return table.sorted(rows, "qvalue");
   if (!("activity" in table.codes)) return rows;
   const size = (row) => Math.abs(table.get("activity", row));
@@ -43,7 +45,7 @@ function gathered(kind, name) {
 function article({ kind, name }) {
   const home = tables[HOMES[kind]];
   const [row, rows] = gathered(kind, name);
-  const said = [subjectColumn(home, kind), "status", "n_tested", "n_up", "n_down", "n_drugs", "n_drugs_tested", "n_in_groups", "largest_log2_fold_change", "largest_perturbation", "own_log2_fold_change"];
+  const said = [subjectColumn(home, kind), "status", "n_tested", "n_up", "n_down", "n_drugs", "n_drugs_tested", "n_in_groups", "n_small", "largest_log2_fold_change", "largest_perturbation", "own_log2_fold_change"];
   const views = Object.entries(rows).map(([each, own]) =>
     tableView(tables[each], own, { without: subjectColumn(tables[each], kind), subject: name }),
   );

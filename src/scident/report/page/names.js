@@ -14,7 +14,9 @@ function entries(kind, table, column, spelledIn = column) {
 const names = [
   entries("target", tables.targets, "perturbation"),
   entries("target", tables.dose_drugs, "perturbation"),
+  entries("target", tables.contrasts, "perturbation"),
   entries("gene", tables.measured, "gene"),
+  entries("signature", tables.signatures, "signature"),
   entries("protein", tables.proteins, "protein"),
   entries("programme", tables.programmes, "programme"),
   entries("cluster", tables.clusters, "cluster_name"),

@@ -2,7 +2,7 @@
 
 const PAGE_ROWS = matchMedia("(max-width: 60rem)").matches ? 10 : 25;
 const PRINTED_ROWS = 200;
-const LINKED = ["target", "gene", "protein", "programme", "cluster"];
+const LINKED = ["target", "gene", "protein", "signature", "programme", "cluster"];
 const LONG_WORD = /\S{19}/;
 const FORMATS = {
   number: (value) => value.toFixed(2).replace("-", "−"),

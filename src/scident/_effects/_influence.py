@@ -1,0 +1,110 @@
+"""What each replicate adds to a contrast, and how much the replicates differ in it.
+
+A contrast's error is a sum over replicates. Each one's part is added up over the terms before it is squared,
+as in a cluster-robust variance. So what a donor does alike in two cell types, or on two days, cancels.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from scident._stats._moderation import ERRATIC_SHARE, VARIANCES, fit_priors, likelihoods, posterior, typical
+
+from ._groups import Group
+from ._procedure import Estimate, Procedure, with_replicates
+from ._samples import compared
+
+# The terms' own priors count as this many features, beside those that a contrast's prior is fitted to.
+_PRIOR_FEATURES = 20
+_TINY = 1e-30
+
+
+class Influence(NamedTuple):
+    """One term's samples.
+
+    Attributes
+    ----------
+    replicate, is_own, df
+        Each sample's replicate, by name; whether it is the target's; and its replicate's degrees of freedom.
+    reference
+        What tells whether two terms have the same reference cells.
+    weight, residual, noise
+        Samples by features: the weight in the change, the residual corrected for leverage, and the variance
+        that the sample's cells give it.
+    prior, abundance
+        Of the variance between replicates, as ``VARIANCES`` by features, and the features' mean counts.
+    """
+
+    replicate: pd.Index
+    is_own: np.ndarray
+    df: np.ndarray
+    reference: int
+    paired: bool
+    weight: np.ndarray
+    residual: np.ndarray
+    noise: np.ndarray
+    prior: np.ndarray
+    abundance: np.ndarray
+
+    def features(self, which: np.ndarray) -> Influence:
+        """Select features."""
+        return Influence(*self[:5], *(values[..., which] for values in self[5:]))
+
+
+def influence(test: Procedure, group: Group, shift: float) -> Influence | None:
+    """Fit a group's samples as its test did. Return ``None`` if that did not use any."""
+    if group.replication is None or (prior := test.priors.get(group.replication.paired)) is None:
+        return None
+    samples, regression, replicate = compared(
+        test.cells.sides(group.cells), group.replication, test.crowding.change + group.offset + shift
+    )
+    alpha = typical(posterior(samples.likelihood(regression), prior))
+    response, noise = samples.logs(regression, alpha)
+    weight = regression.contrast(1 / (noise + alpha))
+    # A sample's leverage is its weight in its side's mean, scaled to the degrees of freedom that are left.
+    left = np.maximum(1 - np.abs(weight), 0)
+    is_paired = group.replication.paired
+    df = len(replicate) - np.linalg.matrix_rank(np.c_[regression.blocks.T, regression.columns])
+    left *= df * (1 + is_paired) / (left.sum(axis=0) + _TINY)
+    residual = regression.residuals(response, 1 / (noise + alpha)) / np.sqrt(np.maximum(left, 1e-6))
+    names = test.cells.screen.replicate_names[replicate]
+    facts = regression.columns[:, -1] > 0, left.mean(axis=1), id(test.cells), is_paired
+    return Influence(names, *facts, weight, residual, noise, prior.T, test.cells.model.mean)
+
+
+def between_replicates(estimate: Estimate, terms: Sequence[Influence], weights: np.ndarray) -> Estimate:
+    """Allow for the replicates in a contrast whose ``weights`` are terms by features."""
+    names = pd.Index(np.concatenate([term.replicate for term in terms])).unique()
+    error, noise, load, apart, df = np.zeros((5, len(names), weights.shape[1]))
+    references: dict[int, np.ndarray] = {}
+    for term, weight in zip(terms, weights, strict=True):
+        member = (names.get_indexer(term.replicate) == np.arange(len(names))[:, None]) * 1.0
+        own = member * term.is_own
+        weight = weight * term.weight
+        error += member @ (weight * term.residual)
+        noise += own @ (weight**2 * term.noise)
+        load += own @ weight**2
+        apart += member @ weight**2
+        df += (member * term.df) @ weight**2
+        shared = references.setdefault(term.reference, np.zeros((2, *error.shape)))
+        shared[0] += (member - own) @ weight
+        shared[1] = np.maximum(shared[1], (member - own) @ term.noise)
+    for weight, of_cells in references.values():
+        noise += weight**2 * of_cells
+        load += weight**2
+    # Controls that cancel out of the contrast say nothing of its variance.
+    df *= np.minimum(len(terms) * load / (apart + _TINY), 1) / (apart + _TINY)
+    variances = (noise + alpha * load + _TINY for alpha in VARIANCES)
+    likelihood = likelihoods(
+        np.transpose([-(df * (np.log(x) + error**2 / x)).sum(axis=0) / 2 for x in variances])
+    )
+    fitted = fit_priors(likelihood, terms[0].abundance, ERRATIC_SHARE * (not all(x.paired for x in terms)))
+    share = _PRIOR_FEATURES / (_PRIOR_FEATURES + len(fitted))
+    prior = (1 - share) * fitted + share * np.mean([term.prior.T for term in terms], axis=0)
+    return with_replicates(
+        estimate, estimate.change, noise.sum(axis=0), load.sum(axis=0), posterior(likelihood, prior)
+    )

@@ -1,0 +1,150 @@
+"""The stage of a run with the experiment's own questions: contrasts, groups, sets, times and donors."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+from anndata import AnnData
+
+from scident import tl
+from scident._effects import Engine
+from scident._screen import Contrasts
+from scident._stats._hypothesis import Hypothesis
+from scident.io._gene_sets import GeneSets
+from scident.report import Results
+from scident.tl._feature_rows import feature_rows
+from scident.tl._genes import chosen_pairs
+from scident.tl._hit_rows import hit_rows
+from scident.tl._question import Question
+from scident.tl._replicates import by_replicate
+from scident.tl._signatures import as_signatures, matched_sets
+
+
+class Questions:
+    """The arguments of :func:`scident.analyse` with these names, checked before any test is made.
+
+    Attributes
+    ----------
+    groups
+        Those of ``groupby``, if it is given.
+    notes
+        What was left out of the gene sets.
+    """
+
+    def __init__(
+        self,
+        adata: AnnData,
+        engine: Engine,
+        hypothesis: Hypothesis,
+        *,
+        reference: Hashable | None,
+        contrasts: Contrasts | None,
+        groupby: str | None,
+        reference_group: Hashable | None,
+        gene_sets: GeneSets | None,
+        pairs: pd.DataFrame | None,
+    ):
+        self._adata = adata
+        self._engine = engine
+        self._hypothesis = hypothesis
+        self._choice = chosen_pairs(engine, pairs)
+        self._contrasts = {} if contrasts is None else Question(adata, engine, contrasts=contrasts).weights
+        if (against := Question(adata, engine, reference=reference)).reference is not None:
+            self._contrasts |= {f"{name} vs {against.reference}": x for name, x in against.weights.items()}
+        # A contrast may share a table with the targets, so it cannot have the name of one.
+        if clashes := self._contrasts.keys() & engine.table.index:
+            raise ValueError(f"The contrast {min(clashes)!r} has the name of a target. Write it as 'A vs B'.")
+        self._groupby = groupby
+        self._reference_group = reference_group
+        self.groups = Question(adata, engine, groupby=groupby, reference_group=reference_group).groups
+        if self.groups is not None:
+            self.groups.targets()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            self._sets = matched_sets(engine, gene_sets)
+        self.notes = [str(warning.message) for warning in caught]
+
+    def answered(self, results: Results, say: Callable[[str], None]) -> Results:
+        """Add the tables of every question that the design and the arguments ask."""
+        adata = self._adata
+        engine = self._engine
+        fdr = results.fdr
+        options: dict[str, Any] = vars(self._hypothesis)
+        found: dict[str, Any] = {}
+        if self._contrasts or self._sets is not None:
+            say("Testing contrasts and gene sets")
+        found["contrasts"], found["contrast_genes"], found["signatures"], found["proteins"] = self._tables(
+            results
+        )
+        if self.groups is not None:
+            say("Testing each group")
+            names = [f"{name}_by_group" for name in ("hits", "genes", "signatures", "proteins")]
+            found |= dict(zip(names, self._tables(results, groupby=self._groupby), strict=True))
+            found |= self._in_each_group(results, found["hits_by_group"])
+        if self._reference_group is not None:
+            names = [f"group_interaction{x}" for x in ("s", "_genes", "_signatures", "_proteins")]
+            tables = self._tables(results, groupby=self._groupby, reference_group=self._reference_group)
+            found |= dict(zip(names, tables, strict=True))
+        if engine.design.time_key is not None:
+            say("Following each response over time")
+            found["time_course"] = tl.time_course(adata, engine, fdr=fdr, **options)
+        if engine.screen.replicates is not None:
+            say("Testing each replicate")
+            found["replicates"] = by_replicate(adata, engine, self._hypothesis, fdr, found=results.genes)
+        return replace(results, groupby=self._groupby, **found)
+
+    def _tables(self, results: Results, **view: Any) -> list[pd.DataFrame | None]:
+        """Return hits, genes, signatures and proteins: the targets' rows, and then those of the contrasts."""
+        tables: list[list[pd.DataFrame]] = [[], [], [], []]
+        for contrasts in [None, *[self._contrasts] * bool(self._contrasts)]:
+            question = Question(self._adata, self._engine, contrasts=contrasts, **view)
+            # The targets' own hits and genes in all cells are the run's main tables.
+            if view or contrasts:
+                tables[0].append(hit_rows(question, self._hypothesis, results.fdr))
+                tables[1].append(
+                    feature_rows(question, self._hypothesis, None if contrasts else self._choice)
+                )
+            if self._sets is not None:
+                question = question.in_sets(self._sets)
+                tables[2].append(as_signatures(feature_rows(question, self._hypothesis), question))
+            if results.proteins is not None:
+                asked = {"contrasts": contrasts, **view, **vars(self._hypothesis)}
+                is_made = not view and not contrasts
+                tables[3].append(
+                    results.proteins if is_made else tl.proteins(self._adata, self._engine, **asked)
+                )
+        return [_stacked(parts, self._engine.design.control[0]) for parts in tables]
+
+    def _in_each_group(self, results: Results, hits: pd.DataFrame) -> dict[str, pd.DataFrame]:
+        """Return the tables by group that need each group's own controls."""
+        if self.groups is None or not self.groups.have_controls:
+            return {}
+        cells = self._adata, self._engine
+        options: dict[str, Any] = {"groupby": self._groupby, "fdr": results.fdr}
+        hits = hits[hits.index.isin(self._engine.table.index, level=0)].drop(
+            columns="reference", errors="ignore"
+        )
+        found = {
+            "responders_by_group": tl.responders(
+                *cells, groupby=self._groupby, hits=hits, key_added=None
+            ).targets
+        }
+        if results.interactions["pvalue"].count():
+            found["interactions_by_group"] = tl.interactions(*cells, **options)
+        if results.guides is not None:
+            found["guides_by_group"] = tl.guides(*cells, modality=results.guides.modality, **options).guides
+        return found
+
+
+def _stacked(tables: list[pd.DataFrame], control: str) -> pd.DataFrame | None:
+    if len(tables) < 2:
+        return next(iter(tables), None)
+    tables = [tables[0].assign(reference=control), tables[1]]
+    table = pd.concat(
+        [x.dropna(axis=1, how="all") for x in tables], ignore_index=not any(tables[0].index.names)
+    )
+    return table.reindex(columns=tables[0].columns.union(tables[1].columns, sort=False))

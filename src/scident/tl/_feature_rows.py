@@ -1,0 +1,95 @@
+"""A question's rows for each feature: in all cells together, or by group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+
+from scident._effects import Effects, Listing
+from scident._keys import OK
+from scident._stats._fdr import adjustment
+from scident._stats._hypothesis import Hypothesis
+
+from ._gene_table import GeneTable
+from ._question import Question
+
+# Marks, as some effects' comparisons by their features, the rows to give.
+Choice = Callable[[Effects], np.ndarray]
+
+
+def chosen(listed: np.ndarray | None = None, pairs: tuple[pd.Index, np.ndarray] | None = None) -> Choice:
+    """Choose all rows, those of the ``listed`` features, or ``pairs`` of a comparison and a feature."""
+
+    def wanted(effects: Effects) -> np.ndarray:
+        marks = np.full(effects.measured.shape, pairs is None)
+        if listed is not None:
+            marks &= np.isin(effects.columns, listed)
+        if pairs is not None:
+            place = np.array(
+                [effects.table.index.get_indexer(pairs[0]), pd.Index(effects.columns).get_indexer(pairs[1])]
+            )
+            marks[*place[:, (place >= 0).all(axis=0)]] = True
+        return marks & effects.measured
+
+    return wanted
+
+
+def feature_rows(question: Question, hypothesis: Hypothesis, choice: Choice | None = None) -> pd.DataFrame:
+    """Return the table of :func:`genes`."""
+    choice = choice or chosen()
+    if question.groups is None:
+        table = GeneTable(question.whole, choice(question.whole), hypothesis).whole()
+        return question.described(table, table["perturbation"])
+    table = rows_by_group(question, hypothesis, choice)
+    if question.reference_group is None:
+        feature = question.whole.names.get_indexer(table["gene"])
+        differs = np.full(len(table), np.nan)
+        ends = np.searchsorted(table["perturbation"].cat.codes, np.arange(len(question.index) + 1))
+        for start, stop, compared in zip(ends[:-1], ends[1:], question.differences, strict=True):
+            differs[start:stop] = np.r_[compared.by_gene, np.nan][feature[start:stop]]
+        once = ~table.duplicated(["perturbation", "gene"]).to_numpy() & ~np.isnan(differs)
+        table = table.assign(pvalue_differs=differs, qvalue_differs=adjustment(differs[once])(differs))
+    return with_agreement(table, question) if question.groups.are_replicates else table
+
+
+def rows_by_group(question: Question, hypothesis: Hypothesis, choice: Choice) -> pd.DataFrame:
+    """Return each group's rows, with q-values over them all."""
+    parts = {name: (effects, choice(effects)) for name, effects in question.by_group.items()}
+    listing = Listing(parts.values(), hypothesis)
+    tables = {name: GeneTable(*part, hypothesis, listing).whole() for name, part in parts.items()}
+    status = question.layout["status"]
+    asked = status.index.isin(question.index[choice(question.whole).any(axis=1)], level="perturbation")
+    as_text = {k: x.astype(dict.fromkeys(x.select_dtypes("category"), object)) for k, x in tables.items()}
+    tested = pd.concat(as_text, names=["group"]).reset_index("group").dropna(subset="gene")
+    untested = status[asked & (status != OK)].reset_index().assign(surely_small=False)
+    table = pd.concat([tested, untested], ignore_index=True)
+    table.insert(0, "perturbation", pd.Categorical(table.pop("perturbation"), question.index.rename(None)))
+    table["group"] = pd.Categorical(table["group"], status.index.unique("group").rename(None))
+    table = table.sort_values(["perturbation", "group"], kind="stable", ignore_index=True)
+    table = table.astype(dict.fromkeys(table.select_dtypes(object), "category"))
+    return question.described(table, table["perturbation"])
+
+
+def with_agreement(table: pd.DataFrame, question: Question) -> pd.DataFrame:
+    """Add, to rows by replicate, the change in all replicates together and how well they agree on it."""
+    whole = question.whole
+    row = pd.Index([*whole.rows]).get_indexer(table["perturbation"])
+    column = whole.names[whole.columns].get_indexer(table["gene"])
+    known = (row >= 0) & (column >= 0)
+    overall = np.full((2, len(table)), np.nan)
+    if known.any():
+        place = row[known], column[known]
+        overall[:, known] = whole.genes.change[place], np.sqrt(whole.genes.variance[place])
+    change = table["log2_fold_change"]
+    by_feature = pd.DataFrame({"change": change, "agrees": change * overall[0] > 0}).groupby(
+        [table["perturbation"], table["gene"]], observed=True
+    )
+    return table.assign(
+        overall_log2_fold_change=overall[0] / np.log(2),
+        overall_standard_error=overall[1] / np.log(2),
+        n_agree=by_feature["agrees"].transform("sum").astype("Int64"),
+        n_replicates=by_feature["change"].transform("count").astype("Int64"),
+        spread=by_feature["change"].transform("std"),
+    )

@@ -1,0 +1,200 @@
+"""How each response unfolds over time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from scident._arguments import require_rate
+from scident._effects import Engine, Signatures
+from scident._keys import HIT, OK
+from scident._selection import Cells
+from scident._stats._fdr import qvalues
+from scident._stats._hypothesis import Alternative, Hypothesis
+from scident.io._gene_sets import GeneSets
+
+from ._feature_rows import chosen, rows_by_group
+from ._gene_table import GeneTable
+from ._groups import Groups
+from ._hit_rows import hits_by_group
+from ._inputs import DesignOrModel, engine_of, given_design
+from ._question import Question
+from ._signatures import as_signatures, matched_sets
+
+# In a trend, a time point with this many cells has half the weight of one with very many.
+_HALF_WEIGHT = 50
+_RESPONSE = ["response", "response_low", "response_high"]
+_OF_POINTS = [
+    "gene",
+    "gene_id",
+    "log2_fold_change",
+    "standard_error",
+    "mean_control",
+    "pvalue",
+    "qvalue",
+    "surely_small",
+]
+
+
+@dataclass(frozen=True, repr=False)
+class TimeCourse:
+    """Each target's response at each time, and its trend. Times are numbers, in the ``time_unit``.
+
+    Attributes
+    ----------
+    targets
+        A row for each ``perturbation``, the largest response first. ``first_time`` is the earliest time at
+        which it is a hit, and ``peak_time`` that of its largest ``response`` among those. ``pvalue`` and
+        ``qvalue`` are for a trend in any gene, of which ``n_genes`` have one. The ``status`` is ``grows``,
+        ``fades``, ``no trend found``, or ``few times`` if under two could be tested.
+    points
+        A row for each ``perturbation`` and ``time``, with ``pvalue``, ``qvalue``, ``n_cells`` and ``status``
+        as in :func:`hits`. ``response``, from ``response_low`` to ``response_high``, is its ``effect``
+        without the target's own gene. ``n_genes`` counts the genes that changed.
+    genes
+        A row for each ``perturbation`` and ``gene``, or ``signature``. ``slope`` is how much the log2 fold
+        change rises in one unit of time, with its ``standard_error``, ``pvalue`` and ``qvalue``.
+        ``first_time`` is the earliest time at which the gene changed.
+    gene_points
+        The rows of :func:`genes` at each ``time``.
+    """
+
+    targets: pd.DataFrame
+    points: pd.DataFrame
+    genes: pd.DataFrame
+    gene_points: pd.DataFrame
+    time_unit: str
+
+    def __repr__(self) -> str:
+        counts = self.targets["status"].value_counts()
+        return f"TimeCourse ({', '.join(f'{status}: {n:,}' for status, n in counts.items())})"
+
+
+def time_course(
+    adata: AnnData,
+    model: DesignOrModel,
+    *,
+    gene_sets: GeneSets | None = None,
+    groupby: str | None = None,
+    min_effect: float = 0,
+    alternative: Alternative = "two-sided",
+    fdr: float = 0.05,
+    indices: Cells = None,
+) -> TimeCourse:
+    """Follow each response over time: when it first shows, when it peaks, and whether it grows or fades.
+
+    Each time is tested by itself. The trend is the slope of a straight line through a gene's log fold
+    changes, so a response that comes and goes may have none: read its points.
+
+    Parameters
+    ----------
+    adata, model, groupby, fdr, indices
+        As in :func:`hits`. The design needs a ``time_key``.
+    gene_sets
+        Follow these :func:`signatures`, in place of genes.
+    min_effect, alternative
+        As in :func:`genes`, for the test at each time.
+    """
+    design = given_design(model)
+    design.require_counts("tl.time_course")
+    require_rate(fdr=fdr)
+    hypothesis = Hypothesis(min_effect, alternative)
+    if design.time_key is None:
+        raise ValueError("The design has no time_key. Name the obs column with each cell's time point.")
+    if groupby == design.time_key:
+        raise ValueError(f"groupby={groupby!r} holds the times themselves. Leave it out.")
+    engine = engine_of(adata, model, indices)
+    sets = matched_sets(engine, gene_sets)
+    if groupby is None:
+        return _followed(adata, engine, hypothesis, fdr, sets)
+    return Groups(adata, engine, groupby).each(
+        lambda part, rate: _followed(adata, part, hypothesis, rate, sets), fdr
+    )
+
+
+def _followed(
+    adata: AnnData, engine: Engine, hypothesis: Hypothesis, fdr: float, sets: Signatures | None
+) -> TimeCourse:
+    times = engine.screen.times
+    assert times is not None
+    value = pd.Series(times.values, times.labels.categories)
+    question = Question(adata, engine, groupby=engine.design.time_key)
+    points = hits_by_group(question, hypothesis, fdr)
+    responses = {
+        name: pd.DataFrame({x: getattr(effects.genes, x) for x in _RESPONSE}, [*effects.rows])
+        for name, effects in question.by_group.items()
+        if effects.rows
+    }
+    points = (
+        points.join(question.stack(responses)) if responses else points.reindex(columns=[*points, *_RESPONSE])
+    )
+    question = question.in_sets(sets)
+    rows = rows_by_group(question, hypothesis, chosen()).dropna(subset="gene")
+    changed = rows[rows["qvalue"] <= fdr].astype({"perturbation": object, "group": object, "gene": object})
+    points["n_genes"] = changed.value_counts(["perturbation", "group"]).reindex(points.index, fill_value=0)
+
+    trend = question.contrasted(_slopes(question.layout, value))
+    genes = GeneTable(trend, trend.measured, Hypothesis()).whole().dropna(subset="gene")
+    genes = genes.rename(columns={"log2_fold_change": "slope"})
+    genes = genes.filter(["perturbation", "gene", "gene_id", "slope", "standard_error", "pvalue", "qvalue"])
+    keys = pd.MultiIndex.from_frame(genes[["perturbation", "gene"]].astype(object))
+    first = changed["group"].map(value).groupby([changed["perturbation"], changed["gene"]]).min()
+    genes["first_time"] = first.reindex(keys).to_numpy(float)
+
+    # A response grows if its genes move further the way that they have moved on the whole.
+    mean = rows.groupby(["perturbation", "gene"], observed=True)["score"].mean().reindex(keys).to_numpy()
+    is_leading = (genes["qvalue"] <= fdr) | ~genes["perturbation"].duplicated()
+    growth = (
+        (is_leading * mean * genes["slope"] / genes["standard_error"]).groupby(keys.get_level_values(0)).sum()
+    )
+    points = _by_time(
+        points.reset_index(), value, [*_RESPONSE, "pvalue", "qvalue", "n_genes", "n_cells", "status"]
+    )
+    is_hit = points["status"] == HIT
+    peaks = points[is_hit].sort_values("response", ascending=False).drop_duplicates("perturbation")
+    peaks = peaks.set_index("perturbation").reindex(question.index)
+    pvalue = trend.hits["pvalue"].reindex(question.index)
+    targets = pd.DataFrame(
+        {
+            "first_time": points["time"][is_hit].groupby(points["perturbation"]).min(),
+            "peak_time": peaks["time"],
+            "response": peaks["response"],
+            "pvalue": pvalue,
+            "qvalue": pd.Series(qvalues(pvalue), question.index),
+            "n_genes": (genes["qvalue"] <= fdr)
+            .groupby(genes["perturbation"].astype(object))
+            .sum()
+            .astype("Int64"),
+        },
+        question.index,
+    )
+    cases = [pvalue.isna(), targets["qvalue"] > fdr, growth.reindex(question.index) > 0]
+    targets["status"] = np.select(cases, ["few times", "no trend found", "grows"], "fades").astype(object)
+    gene_points = _by_time(rows, value, _OF_POINTS)
+    return TimeCourse(
+        targets.sort_values("response", ascending=False, kind="stable").reset_index(),
+        points,
+        as_signatures(genes.reset_index(drop=True), question),
+        as_signatures(gene_points, question),
+        times.unit,
+    )
+
+
+def _slopes(layout: pd.DataFrame, value: pd.Series) -> dict[str, dict[str | None, float]]:
+    """Return each target's weights on its times, which give the slope of a line by weighted least squares."""
+    slopes = {}
+    for name, rows in layout[layout["status"] == OK].groupby("perturbation", sort=False):
+        times = value[rows.index.get_level_values("group")]
+        if len(times) > 1:
+            weight = (rows["n_matched"] / (rows["n_matched"] + _HALF_WEIGHT)).to_numpy()
+            centred = times - np.average(times, weights=weight)
+            slopes[name] = (weight * centred / (weight @ centred**2)).to_dict()
+    return slopes
+
+
+def _by_time(rows: pd.DataFrame, value: pd.Series, columns: list[str]) -> pd.DataFrame:
+    rows = rows.assign(time=value[rows["group"]].to_numpy())
+    return rows.filter(["perturbation", "time", *columns]).reset_index(drop=True)
