@@ -66,7 +66,7 @@ def test_the_file_that_the_counts_are_read_from_is_not_replaced(screen, tmp_path
         (100, {"replicate_key": "donor"}, "replicate_key='donor' has no value"),
         (100, {"n_salient_latent": 40}, "Lower the latent sizes"),
         (100, {"n_salient_latent": 2, "train": False}, "no effect with train=False"),
-        (100, {"gene_sets": {"set": ["TP53", "MDM2", "ATM"]}}, "only 0 of the 40 tested genes"),
+        (100, {"gene_sets": {"set": ["TP53", "MDM2", "ATM"]}}, "too few of the expressed genes"),
         (100, {"fdr": 2}, "fdr=2"),
     ],
 )

@@ -67,7 +67,7 @@ def test_run_writes_embeddings_that_its_model_reproduces(scident, screen, tmp_pa
         ("--out out", "--out out --label-keys celltype", "'cell_type'"),
         ("--out out", "--out out --frame text.h5ad", "not a frame"),
         ("--out out", "--out out --compare text.h5ad", "not a frame"),
-        ("--out out", "--out out --gene-sets text.h5ad", "not a GMT file"),
+        ("--out out", "--out out --gene-sets text.h5ad", "a header and no rows"),
         ("--out out", "--out out --guide-key sgRNA", "--guide-key 'sgRNA'"),
         ("--out out", "--out out --fdr 5", "--fdr 5"),
         ("--out out", "--out out --labels text.h5ad", "'gene'"),

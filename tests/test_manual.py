@@ -19,8 +19,8 @@ from scident.report._outputs import OUTPUTS
 ROOT = Path(__file__).parents[1]
 REFERENCE = (ROOT / "docs/outputs.md").read_text(encoding="utf-8")
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("docs/methods/*.md")]
-# Columns that are named for the user's own programmes.
-PROGRAMME = re.compile(r"salient_\d+")
+# Columns that are named for the user's own programmes and samples.
+PROGRAMME = re.compile(r"(salient|sample)_\d+")
 
 
 def quoted(text):
@@ -69,13 +69,15 @@ def dose_study():
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
-    """The tables of two runs that, between them, write every file."""
+    """The tables of three runs that, between them, write every file."""
     adata = screen_with_everything()
     design = DESIGN(guide_key="guide", size_factor_key="size", cell_type_key="cell_type")
     screen = scident.analyse(
         adata,
         design,
         groupby="cell_type",
+        reference_group="B",
+        contrasts="gene1 vs B",
         gene_sets={"first": ["gene10", "gene11", "gene12"], "second": ["gene20", "gene21", "gene22"]},
         compare=scident.tl.programmes(adata, design).frame,
         max_steps=1,
@@ -85,8 +87,15 @@ def written(tmp_path_factory):
     study = dose_study()
     study.obs["line"] = np.resize(["a", "b"], study.n_obs)
     doses = scident.analyse(study, design, groupby="line", train=False, progress=False)
+    adata = screen_with_everything()
+    adata.obs = adata.obs[["perturbation"]].assign(
+        donor=np.arange(adata.n_obs) % 3, day=np.arange(adata.n_obs) % 2
+    )
+    design = DESIGN(replicate_key="donor", time_key="day")
+    timed = scident.analyse(adata, design, pseudobulk=True, train=False, progress=False)
+    timed.pseudobulk.obs = timed.pseudobulk.obs.drop(columns=["donor", "day"])
     tables = {}
-    for results in (doses, screen):
+    for results in (doses, timed, screen):
         folder = tmp_path_factory.mktemp("results")
         results.write(folder)
         tables |= {path.name: pd.read_csv(path) for path in folder.glob("*.csv")}
@@ -95,9 +104,7 @@ def written(tmp_path_factory):
 
 @pytest.mark.slow
 def test_the_reference_has_exactly_the_columns_that_runs_write(written):
-    found = {
-        name: {PROGRAMME.sub("salient_1", column) for column in table} for name, table in written.items()
-    }
+    found = {name: {PROGRAMME.sub(r"\1_1", column) for column in table} for name, table in written.items()}
     documented = documented_columns()
     assert documented.keys() == found.keys()
     assert {name: wrong for name in found if (wrong := found[name] ^ documented[name])} == {}

@@ -52,6 +52,7 @@ def screen(rng: np.random.Generator) -> Iterator[tuple[str, Axes]]:
     yield "calibration", pl.calibration(results.hits)
     yield "genes", pl.genes(results.genes)
     yield "volcano", pl.volcano(results.genes, "gene0", genes=["gene0", "gene20", "gene21", "gene22"])
+    yield "signatures", pl.signatures(results.signatures)
     yield "guides", pl.guides(results.guides)
     yield "responders", pl.responders(results.responders)
     yield "programmes", pl.programmes(results.programmes)
@@ -94,8 +95,25 @@ def doses(rng: np.random.Generator) -> Iterator[tuple[str, Axes]]:
     yield "dose_response_genes", pl.dose_response(result, genes=["gene20", "gene21", "gene90"])
 
 
+def donors_and_days(rng: np.random.Generator) -> Iterator[tuple[str, Axes]]:
+    """Six donors on four days. One response grows, one fades, and a third target only loses its own gene."""
+    target, donor, day = np.repeat(np.indices((4, 6, 4)).reshape(3, -1), 25, axis=1)
+    labels = np.array(["control", *GENES[:3]])[target]
+    obs = pd.DataFrame(
+        {"perturbation": labels, "donor": np.char.add("donor ", (donor + 1).astype(str)), "day": day + 1}
+    )
+    size = np.array([[0, 0, 0, 0], [0.1, 0.4, 0.8, 1.1], [0.7, 0.5, 0.2, 0], [0, 0, 0, 0]])[target, day]
+    change = np.outer(size * rng.normal(1, 0.2, 6)[donor], programme(20, rng)) - 2 * (
+        labels[:, None] == GENES
+    )
+    adata = cells(obs.assign(day="day " + obs["day"].astype(str)), change, rng)
+    design = scident.Design(**LABELS, replicate_key="donor", time_key="day")
+    yield "time_course", pl.time_course(tl.time_course(adata, design))
+    yield "replicates", pl.replicates(tl.replicates(adata, design), "gene0", gene="gene20")
+
+
 if __name__ == "__main__":
-    for study in screen, cell_types, doses:
+    for study in screen, cell_types, doses, donors_and_days:
         for name, ax in study(np.random.default_rng(0)):
             image = io.BytesIO()
             ax.figure.savefig(image, dpi=110)

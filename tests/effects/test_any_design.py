@@ -2,6 +2,7 @@
 
 import ablations
 import any_design
+import any_question
 import doses
 import gene_tests
 import numpy as np
@@ -24,6 +25,16 @@ def test_designs_drawn_at_random_give_no_more_false_calls_than_chance():
     assert (calls.sum() <= stats.binom.isf(0.01, calls.count(), any_design.FDR)).all()
     assert table["true genes"].sum() > 120
     assert table["false genes"].sum() < 0.08 * table["true genes"].sum()
+
+
+def test_questions_on_designs_drawn_at_random_hold_their_error_rates():
+    sums = any_question.survey(range(12)).groupby("measure")[["k", "n"]].sum()
+    shares = sums["k"] / sums["n"]
+    assert "crashes" not in shares
+    assert shares[["any false call", "false discovery rate"]].max() < 0.12
+    assert shares["p under 0.05"] < 0.06
+    assert shares["coverage"] > 0.9
+    assert shares["power"] > 0.2
 
 
 @pytest.mark.parametrize("name", ablations.ABLATIONS)

@@ -18,8 +18,9 @@ from ._design import Design
 Weights: TypeAlias = dict[str, float]
 Contrasts: TypeAlias = str | Iterable[str] | Mapping[str, str | Mapping[str, float]]
 
+_COMMA = r"\s*,\s*"
 # From the loosest to the tightest. A plus joins the targets of a combination, and is no operator.
-_OPERATORS = (r"\s+(?:vs\.?|versus|against)\s+", r"\s+[-\u2212\u2013]\s+", r"\s*,\s*", "-")
+_OPERATORS = (r"\s+(?:vs\.?|versus|against)\s+", r"\s+[-\u2212\u2013]\s+", _COMMA, "-")
 _FORM = "Write a contrast as 'A vs B', with commas between labels to average, as in 'A, B vs C'."
 
 
@@ -101,20 +102,30 @@ class Reader:
         if text[:1] + text[-1:] == "()" and (found := self._parsed(text[1:-1])) is not None:
             return found
         for operator in _OPERATORS:
-            cuts = [x for x in re.finditer(operator, text, re.I) if _is_closed(text[: x.start()])]
-            for cut in reversed(cuts):
-                left = self._parsed(text[: cut.start()])
-                if left is not None and (right := self._parsed(text[cut.end() :])) is not None:
-                    share = 1 / (cuts.index(cut) + 2) if "," in operator else -1
-                    return _sum([(1 - max(share, 0), left), (share, right)])
-            if cuts:
-                break
+            if not (cuts := _cuts(operator, text)):
+                continue
+            if operator == _COMMA and (items := self._listed(text)):
+                return _sum((1 / len(items), item) for item in items)
+            for before, after in reversed(cuts) if operator != _COMMA else ():
+                if (left := self._parsed(before)) is not None and (right := self._parsed(after)) is not None:
+                    return _sum([(1, left), (-1, right)])
+            break
         self._unknown.append(text)
         return None
 
+    def _listed(self, text: str) -> list[Weights] | None:
+        """Read labels with commas between them. A comma cuts only where a label ends."""
+        for before, after in [*_cuts(_COMMA, text), (text, "")]:
+            first = self._weights_of_label(before) if _cuts(_COMMA, before) else self._parsed(before)
+            if first is not None and (others := self._listed(after) if after else []) is not None:
+                return [first, *others]
+        return None
 
-def _is_closed(text: str) -> bool:
-    return text.count("(") == text.count(")")
+
+def _cuts(operator: str, text: str) -> list[tuple[str, str]]:
+    """Return the text before and after each operator that is outside brackets."""
+    cuts = ((text[: x.start()], text[x.end() :]) for x in re.finditer(operator, text, re.I))
+    return [cut for cut in cuts if cut[0].count("(") == cut[0].count(")")]
 
 
 def _sum(terms: Iterable[tuple[float, Weights]]) -> Weights:

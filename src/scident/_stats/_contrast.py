@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-_STEPS = 8
+_STEPS = 12
 _TINY = 1e-9
 # The multiplier stays under its bound by at least e to the minus this.
 _CLOSEST = 25
@@ -29,13 +29,15 @@ def signed_deviance(weight: np.ndarray, mean: np.ndarray, step: np.ndarray, spre
     weight = weight * np.where(sign < 0, -1, 1)
     bound = (np.where(weight > 0, counts, 1 / spread) / (np.abs(weight) + _TINY**2)).min(axis=0)
     # The constraint is nearly linear in the log of the distance from that bound.
-    distance = np.zeros_like(bound)
+    low, distance, high = np.outer([0, 0.3, _CLOSEST], np.ones_like(bound))
     for _ in range(_STEPS):
         pull = -bound * np.expm1(-distance) * weight
         fitted = (counts - pull) / (1 + pull * spread)
         left = (weight * np.log(fitted * step)).sum(axis=0)
         slope = (weight**2 * (1 / (counts - pull) + spread / (1 + pull * spread))).sum(axis=0)
-        distance = np.clip(distance + left / (slope * bound * np.exp(-distance)), 0, _CLOSEST)
+        low, high = np.where(left > 0, [distance, high], [low, distance])
+        distance = distance + left / (slope * bound * np.exp(-distance))
+        distance = np.where((low <= distance) & (distance <= high), distance, (low + high) / 2)
     ratio = np.log1p(spread * (counts - fitted) / (1 + spread * fitted))
     deviance = counts * np.log(counts / fitted) - (counts + 1 / spread) * ratio
     # With this term, an inexact multiplier can only lower the statistic.

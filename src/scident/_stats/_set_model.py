@@ -78,7 +78,8 @@ class SetModel:
         ratio = np.exp(sign * (centre + departure))
         summed = np.log(mean(np.where(sign > 0, ratio, 1)) / mean(np.where(sign > 0, 1, ratio)))
         typical = self._typical[shares.row]
-        weight = (1 + ratio) * (1 + typical) / (2 + (1 + ratio) * typical)
+        n_counts = self._genes.mean[shares.row] * (1 + ratio) / 2
+        weight = n_counts / (1 + n_counts) * (1 + typical) / typical
         weight /= mean(weight)[shares.col]
         noise = mean(np.abs(shares.data) * weight**2 * variance[shares.row] * (departure != 0))
         return summed - mean(weight * (centre + departure)), noise

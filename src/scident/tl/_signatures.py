@@ -73,8 +73,8 @@ def signatures(
     >>> import scident
     >>> adata = scident.datasets.demo_screen(n_cells=1000)
     >>> design = scident.Design(perturbation_key="perturbation", control="control")
-    >>> signatures(adata, design, {"first": adata.var_names[:20]}).loc[0, ["signature", "n_genes"]].tolist()
-    ['first', 20]
+    >>> signatures(adata, design, {"first": adata.var_names[:20]})["n_genes"].unique().tolist()
+    [20]
     """
     given_design(model).require_counts("tl.signatures")
     hypothesis = Hypothesis(min_effect, alternative)
