@@ -15,7 +15,7 @@ from scident._keys import FEW_CELLS, NOT_ESTIMABLE, OK
 from scident._scratch import stacked
 from scident._screen import Unit
 from scident._stats._contrast import signed_deviance
-from scident._stats._fdr import any_part, deviate, simes, two_sided
+from scident._stats._fdr import simes, two_sided
 from scident._stats._moderation import VARIANCES, implied_variance
 from scident._workers import each
 
@@ -82,9 +82,10 @@ class Term(NamedTuple):
     change: Change
 
 
-def status_of(terms: Iterable[Term]) -> str:
-    """Return ``ok``, or the first reason why a term cannot be tested."""
-    return next((status for term in terms if (status := term.change.layout[2]) != OK), OK)
+def status_of(terms: Sequence[Term]) -> str:
+    """Return ``ok``, or the first reason why a term cannot be tested. They must share a feature."""
+    status = next((status for term in terms if (status := term.change.layout[2]) != OK), OK)
+    return FEW_CELLS if status == OK and not len(common_columns(terms)) else status
 
 
 def common_columns(terms: Iterable[Term]) -> np.ndarray:
@@ -122,11 +123,14 @@ def contrast(terms: Sequence[Term], columns: np.ndarray) -> Estimate:
     if all(influences):
         own = [x.features(term.change.place(columns)) for x, term in zip(influences, terms, strict=True) if x]
         estimate = between_replicates(estimate, own, signed)
+    else:
+        # By Cauchy and Schwarz's inequality, the terms' deviates limit it. Those have exact tails.
+        limit = np.square(tests.score, dtype=float).sum(axis=0) * (weight**2 @ tests.variance)
+        limit = np.sqrt(limit / np.minimum(estimate.variance, weight**2 @ tests.variance))
+        estimate = estimate._replace(score=np.clip(estimate.score, -limit, limit))
 
     offsets = np.array([own.each(own.group.offset_variance, columns) for _, own in terms])
-    estimate = estimate.widened(weight**2 @ (tests.size_variance[:, None] + offsets))
-    pvalue = np.maximum(estimate.pvalue, any_part(tests.score))
-    return Estimate(change, estimate.variance, np.sign(estimate.score) * deviate(pvalue), pvalue)
+    return estimate.widened(weight**2 @ (tests.size_variance[:, None] + offsets))
 
 
 def _between_cells(

@@ -8,8 +8,9 @@ from scipy import special, stats
 
 from scident._keys import OK
 from scident._stats._distance import gamma_tail
-from scident._stats._fdr import MIN_PVALUE, any_part, simes
+from scident._stats._fdr import simes
 
+from ._contrasts import Change, Term, contrast
 from ._engine import Engine
 from ._results import GeneTests
 
@@ -44,7 +45,7 @@ def pair_tests(engine: Engine) -> pd.DataFrame:
         groups = np.r_[pair, [singles[name] for name in sorted(parts[pair])]]
         table.loc[label, "status"] = next((word for word in status[groups] if word != OK), OK)
         if table.loc[label, "status"] == OK:
-            table.loc[label, COLUMNS] = _departure(engine, row[groups], engine.df[groups].min())
+            table.loc[label, COLUMNS] = _departure(engine, row[groups])
     table[COLUMNS[:3]] /= 1 if screen.design.continuous else np.log(2)
     return table
 
@@ -58,8 +59,8 @@ def _correlation(engine: Engine, cells: np.ndarray, genes: np.ndarray) -> np.nda
     return correlation
 
 
-def _departure(engine: Engine, rows: np.ndarray, df: float) -> list[float]:
-    """Test the first of these targets against the sum of the others. ``df`` is that of the replicates."""
+def _departure(engine: Engine, rows: np.ndarray) -> list[float]:
+    """Test the first of these targets against the sum of the others."""
     tests = engine.genes.rows(rows)
     typical = np.abs(np.r_[tests.mean, tests.baseline[:1]]).mean(axis=0)
     genes = np.flatnonzero(typical > _MIN_COUNTS * tests.count_step.max(axis=0))
@@ -84,9 +85,8 @@ def _departure(engine: Engine, rows: np.ndarray, df: float) -> list[float]:
         variances = counting * np.exp(np.clip(change - additive, -40, 40) / 2) + own.cell_variance + between
         variance = variances.sum(axis=0) + shared + 1e-30
         additive = change - signs[:, None] * variances * departure / variance
-    total_df = df * (variance / np.maximum(between.sum(axis=0), 1e-30)) ** 2
-    pvalues = 2 * special.stdtr(np.minimum(total_df, 1e9), -np.abs(departure) / variance**0.5)
-    pvalues = np.clip(pvalues, np.maximum(any_part(own.score), MIN_PVALUE), 1)
+    names = engine.table.index[engine.tested][rows]
+    pvalues = contrast([*map(Term, signs, (Change(engine, x) for x in names))], engine.columns[genes]).pvalue
 
     # The effects that add up are independent of the departure, so they may pick and weight the genes.
     effects = additive + shared / signs.sum() * -departure / variance
@@ -120,6 +120,6 @@ def _departure(engine: Engine, rows: np.ndarray, df: float) -> list[float]:
     expected = direction @ (change[1:, top].sum(axis=0) / error)
     magnitude = 1 + direction @ score / expected if n_responding and expected > 0 else np.nan
     # How replicates make genes vary together is not known, so with them only the genes' own tests count.
-    pvalue = simes(pvalues) if np.isfinite(df) else joined
+    pvalue = simes(pvalues) if engine.unit == "replicate" else joined
     # With nothing changed in any of them, there is nothing to depart from.
     return [*ends, magnitude, float(max(pvalue, simes(tests.any_change)))]

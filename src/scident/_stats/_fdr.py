@@ -47,16 +47,6 @@ def simes(pvalues: np.ndarray) -> np.ndarray:
     return np.clip(smallest * (~np.isnan(pvalues)).sum(axis=-1), MIN_PVALUE, 1)
 
 
-def any_part(score: np.ndarray) -> np.ndarray:
-    """Return, for each column of normal deviates, the p-value for all being zero. NaN is left out.
-
-    A contrast of changes is zero if they all are. So this, which has the exact tails of few counts, is the
-    least that a contrast's p-value can be.
-    """
-    squares = np.nansum(np.square(score, dtype=float), axis=0)
-    return special.chdtrc(np.maximum(np.isfinite(score).sum(axis=0), 1), squares)
-
-
 def qvalues(pvalues: np.ndarray) -> np.ndarray:
     """Adjust p-values by Benjamini and Hochberg's rule, leaving out NaN."""
     pvalues = np.asarray(pvalues, float)
