@@ -70,69 +70,62 @@ class Questions:
 
     def answered(self, results: Results, say: Callable[[str], None]) -> Results:
         """Add the tables of every question that the design and the arguments ask."""
-        adata = self._adata
-        engine = self._engine
+        cells = self._adata, self._engine
         fdr = results.fdr
-        options: dict[str, Any] = vars(self._hypothesis)
-        found: dict[str, Any] = {}
         if self._contrasts or self._sets is not None:
             say("Testing contrasts and gene sets")
-        found["contrasts"], found["contrast_genes"], found["signatures"], found["proteins"] = self._tables(
-            results
-        )
+        tables = self._tables(results)
+        found: dict[str, Any] = {
+            "contrasts": tables["hits"],
+            "contrast_genes": tables["genes"],
+            "signatures": tables["signatures"],
+            "proteins": tables["proteins"],
+        }
         if self.groups is not None:
             say("Testing each group")
-            names = [f"{name}_by_group" for name in ("hits", "genes", "signatures", "proteins")]
-            found |= dict(zip(names, self._tables(results, groupby=self._groupby), strict=True))
-            found |= self._in_each_group(results, found["hits_by_group"])
+            tables = self._tables(results, groupby=self._groupby)
+            found |= {f"{name}_by_group": table for name, table in tables.items()}
+            found |= self._in_each_group(results, tables["hits"]) if self.groups.have_controls else {}
         if self._reference_group is not None:
-            names = [f"group_interaction{x}" for x in ("s", "_genes", "_signatures", "_proteins")]
             tables = self._tables(results, groupby=self._groupby, reference_group=self._reference_group)
-            found |= dict(zip(names, tables, strict=True))
-        if engine.design.time_key is not None:
+            found["group_interactions"] = tables.pop("hits")
+            found |= {f"group_interaction_{name}": table for name, table in tables.items()}
+        if self._engine.design.time_key is not None:
             say("Following each response over time")
-            found["time_course"] = tl.time_course(adata, engine, fdr=fdr, **options)
-        if engine.screen.replicates is not None:
+            found["time_course"] = tl.time_course(*cells, fdr=fdr, **vars(self._hypothesis))
+        if self._engine.screen.replicates is not None:
             say("Testing each replicate")
-            found["replicates"] = by_replicate(adata, engine, self._hypothesis, fdr, found=results.genes)
+            found["replicates"] = by_replicate(*cells, self._hypothesis, fdr, found=results.genes)
         return replace(results, groupby=self._groupby, **found)
 
-    def _tables(self, results: Results, **view: Any) -> list[pd.DataFrame | None]:
-        """Return hits, genes, signatures and proteins: the targets' rows, and then those of the contrasts."""
-        tables: list[list[pd.DataFrame]] = [[], [], [], []]
+    def _tables(self, results: Results, **view: Any) -> dict[str, Any]:
+        """Return each kind of table, with the targets' rows and then the contrasts', or ``None``."""
+        cells = self._adata, self._engine
+        hypothesis = self._hypothesis
+        tables: dict[str, list[pd.DataFrame]] = {"hits": [], "genes": [], "signatures": [], "proteins": []}
         for contrasts in [None, *[self._contrasts] * bool(self._contrasts)]:
-            question = Question(self._adata, self._engine, contrasts=contrasts, **view)
-            # The targets' own hits and genes in all cells are the run's main tables.
-            if view or contrasts:
-                tables[0].append(hit_rows(question, self._hypothesis, results.fdr))
-                tables[1].append(
-                    feature_rows(question, self._hypothesis, None if contrasts else self._choice)
+            question = Question(*cells, contrasts=contrasts, **view)
+            # The targets' hits, genes and proteins in all cells are the run's main tables.
+            if is_new := bool(view or contrasts):
+                tables["hits"].append(hit_rows(question, hypothesis, results.fdr))
+                tables["genes"].append(
+                    feature_rows(question, hypothesis, None if contrasts else self._choice)
                 )
             if self._sets is not None:
                 question = question.in_sets(self._sets)
-                tables[2].append(as_signatures(feature_rows(question, self._hypothesis), question))
+                tables["signatures"].append(as_signatures(feature_rows(question, hypothesis), question))
             if results.proteins is not None:
-                asked = {"contrasts": contrasts, **view, **vars(self._hypothesis)}
-                is_made = not view and not contrasts
-                tables[3].append(
-                    results.proteins if is_made else tl.proteins(self._adata, self._engine, **asked)
-                )
-        return [_stacked(parts, self._engine.design.control[0]) for parts in tables]
+                asked = {"contrasts": contrasts, **view, **vars(hypothesis)}
+                tables["proteins"].append(tl.proteins(*cells, **asked) if is_new else results.proteins)
+        return {name: _stacked(parts, self._engine.design.control[0]) for name, parts in tables.items()}
 
     def _in_each_group(self, results: Results, hits: pd.DataFrame) -> dict[str, pd.DataFrame]:
         """Return the tables by group that need each group's own controls."""
-        if self.groups is None or not self.groups.have_controls:
-            return {}
         cells = self._adata, self._engine
         options: dict[str, Any] = {"groupby": self._groupby, "fdr": results.fdr}
-        hits = hits[hits.index.isin(self._engine.table.index, level=0)].drop(
-            columns="reference", errors="ignore"
-        )
-        found = {
-            "responders_by_group": tl.responders(
-                *cells, groupby=self._groupby, hits=hits, key_added=None
-            ).targets
-        }
+        hits = hits.loc[hits.index.isin(self._engine.table.index, level=0), ["status", "n_cells"]]
+        responders = tl.responders(*cells, groupby=self._groupby, hits=hits, key_added=None)
+        found = {"responders_by_group": responders.targets}
         if results.interactions["pvalue"].count():
             found["interactions_by_group"] = tl.interactions(*cells, **options)
         if results.guides is not None:

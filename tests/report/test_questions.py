@@ -38,9 +38,10 @@ def test_every_question_reaches_the_files_and_the_page(scident, visit, tmp_path)
         "1 of 1 tested contrast showed a difference: pair (10 genes",
         "<A> (<i>set↑, of 5 genes)",
         "Every replicate agrees on 2 of 2 hits",
-        "<A> (from day 1, largest at day 3)",
+        "<A> (from day 1)",
         "The response grows for 1: <A>",
-        "2 of 3 tested responses differed from that in none: B in IFN (5 genes",
+        "2 of 3 tested responses differed from that in none",
+        "B in IFN (5 genes",
     ]:
         assert finding in summary
     counts, samples = (

@@ -6,7 +6,7 @@ import pytest
 import scanpy as sc
 from support import DESIGN, poisson_screen
 
-from scident import tl
+from scident import pl, tl
 from scident._screen import Reader
 
 SIZED = DESIGN(size_factor_key="size")
@@ -105,6 +105,7 @@ def test_contrasts_are_read_as_people_write_them(text, weights):
         ({"reference": "b"}, "closest are: 'B'"),
         ({"contrasts": "A vs C"}, "names 'C'"),
         ({"contrasts": "A+idle vs A"}, "names 'A\\+idle'"),
+        ({"contrasts": "A vs B, idle vs A"}, "two comparisons"),
         ({"contrasts": "A vs A"}, "with itself"),
         ({"contrasts": ["x = A vs B", "x = B vs A"]}, "Two contrasts"),
         ({"contrasts": {"x": {"A": 1, "control": -2}}}, "sum to 0"),
@@ -117,6 +118,11 @@ def test_contrasts_are_read_as_people_write_them(text, weights):
 def test_a_question_that_cannot_be_meant_is_refused(screen, arguments, message):
     with pytest.raises(ValueError, match=message):
         tl.hits(*screen, **arguments)
+
+
+def test_a_dose_may_be_spelled_in_any_unit():
+    reader = Reader(DESIGN(dose_key="dose"), pd.Index(["Dex@10nM", "Dex@1uM"]))
+    assert reader.contrasts({"x": "Dex@1000 nM vs Dex@0.01 uM"}) == {"x": {"Dex@1uM": 1, "Dex@10nM": -1}}
 
 
 def test_labels_on_different_plates_meet_by_their_controls():
@@ -210,6 +216,7 @@ def test_pairs_guides_and_pathways_by_group():
     assert pairs["qvalue"].iloc[1] == pytest.approx(2 * alone["qvalue"].iloc[0], rel=1e-3)
     guides = tl.guides(adata, engine, groupby="line", modality="interference")
     assert guides.targets.loc["gene0", "verdict"].to_dict() == dict.fromkeys("01", "has a phenotype")
+    assert pl.guides(guides, group=1).get_yticklabels()[0].get_text() == "gene0"
     sets = {"second": [f"gene{j}" for j in range(10, 15)]}
     found = tl.enrichment(tl.genes(adata, engine, groupby="line"), sets).query("qvalue < 0.05")
     assert {*zip(found["perturbation"], found["group"], strict=True)} == {

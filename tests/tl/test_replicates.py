@@ -66,6 +66,27 @@ def test_listed_genes_sets_and_groups_in_each_donor():
         tl.replicates(adata, DESIGN())
 
 
+def test_each_further_group_is_one_more_chance_of_a_false_hit():
+    adata = study(True)
+    adata.X[adata.obs["kind"] == 1] = poisson_screen(adata.obs["perturbation"]).X[1::2]
+    alone = tl.replicates(adata[adata.obs["kind"] == 0].copy(), DONORS, fdr=0.3).hits
+    found = tl.replicates(adata, DONORS, groupby="kind", fdr=0.3).hits
+    assert found["qvalue"].tolist() == pytest.approx(2 * alone["qvalue"])
+
+
+def test_intervals_allow_for_donors_that_respond_more_or_less():
+    donor, treated = np.repeat(np.indices((3, 2)).reshape(2, -1), 150, axis=1)
+    truth = np.r_[np.resize([1, -1], 100), np.zeros(900)]
+    own = np.log(2) * truth + np.random.default_rng(0).normal(0, 0.3, (3, 1000)) * (truth != 0)
+    adata = poisson_screen(
+        np.where(treated, "T", "control"), treated[:, None] * own[donor], 1000, donor=donor
+    )
+    table = tl.genes(adata, DONORS).set_index("gene").loc[adata.var_names[:100]]
+    assert (
+        0.89 < (np.abs(table["log2_fold_change"] - truth[:100]) < 1.96 * table["standard_error"]).mean() < 1
+    )
+
+
 def test_no_hit_gives_empty_tables():
     adata = study(True)
     adata.X = poisson_screen(adata.obs["perturbation"]).X

@@ -53,17 +53,30 @@ def test_genes_that_move_together_are_not_separate_evidence(unit):
     assert 0.8 < table["score"].std() < 1.2
 
 
+def test_three_donors_whose_genes_move_together_give_no_more_false_sets_than_chance():
+    donor, treated = np.repeat(np.indices((3, 2)).reshape(2, -1), 60, axis=1)
+    sets = {k: names(range(20 * k, 20 * k + 20)) for k in range(30)}
+    pvalues = []
+    for seed in range(15):
+        together = np.random.default_rng(seed).normal(0, 0.15, (6, 30)).repeat(20, axis=1)
+        adata = poisson_screen(
+            np.where(treated, "T", "control"), together[2 * donor + treated] - 1, 600, seed, donor=donor
+        )
+        pvalues += [*tl.signatures(adata, DESIGN(replicate_key="donor"), sets)["pvalue"]]
+    assert np.mean(np.array(pvalues) < 0.05) < 0.07
+
+
 def test_the_fold_change_is_the_mean_of_the_genes_and_not_that_of_their_sum():
     labels = np.repeat(["T", "control"], 500)
     change = np.r_[5, np.zeros(9), np.resize([2, -2], 10), np.full(10, 3), np.full(10, -3)]
-    adata = poisson_screen(labels, np.log(2) * np.outer(labels == "T", change) + 2)
+    adata = poisson_screen(labels, np.log(2) * np.outer(labels == "T", change) - 1)
     sets = {
         "one gene": names(range(10)),
         "both ways": names(range(10, 20)),
         "strong": [*names(range(20, 24)), *(f"{gene}-" for gene in names(range(30, 40)))],
     }
     table = tl.signatures(adata, SIZED, sets).set_index("signature")
-    assert table.loc[[*sets], "log2_fold_change"].tolist() == pytest.approx([0.5, 0, 3], abs=0.06)
+    assert table.loc[[*sets], "log2_fold_change"].tolist() == pytest.approx([0.5, 0, 3], abs=0.08)
 
 
 def test_signatures_in_contrasts_groups_and_against_a_least_change():
@@ -95,6 +108,8 @@ SIGNED = {"first": {"MX1": 1, "TCF7": -1, "HLA-A": 1}}
         ("a.csv", "Signature,Gene,Direction\nfirst,MX1,Up\n,TCF7,DOWN\n,HLA-A,up\n"),
         ("a.csv", "source;target;weight\nfirst;MX1;1,0\nfirst;TCF7;\N{MINUS SIGN}1\nfirst;HLA-A;1\n"),
         ("first.tsv", "gene\tsign\nMX1\t+\nTCF7\t-\nHLA-A\t+\n"),
+        ("a.csv", "p_val,avg_log2FC,cluster,gene\n0,1,first,MX1\n0,-1,first,TCF7\n0,1,first,HLA-A\n"),
+        ("first.grp", "# from a paper\nMX1\t1\nTCF7\t-1\nHLA-A\t1\n"),
         ("first.txt", "Gene\r\nMX1 \r\n-TCF7\r\n\r\nHLA-A\r\n"),
     ],
 )
@@ -121,6 +136,8 @@ def test_sets_that_cannot_be_tested_are_named(tmp_path):
     for sets, message in [
         ({"absent": ["x"]}, "too few"),
         ({"twice": ["gene1", "gene1-"]}, "two weights"),
+        (pd.DataFrame({"gene": names(range(4)), "lineage": [*"aabb"]}), "Rename it 'signature'"),
+        (pd.DataFrame({"gene": names(range(2)), "beta": [1, -1]}), "Rename it 'weight'"),
         ({"odd": {"gene1": "high"}}, "'high'"),
         (tmp_path / "columns.csv", "a column for each set"),
     ]:

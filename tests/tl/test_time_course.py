@@ -16,8 +16,12 @@ TIMED = DESIGN(time_key="day", size_factor_key="size")
     ("typed", "values", "unit"),
     [
         ([10, 2.0, -1], [10, 2, -1], ""),
-        (["Day 10", "day2", "D-3", "4 days", "d_5"], [10, 2, 3, 4, 5], "day"),
+        (["Day 10", "day2", "D3", "4 days", "d_5"], [10, 2, 3, 4, 5], "day"),
         (["0", "30min", "1,5 h", "1d", "24 hr"], [0, 30, 90, 1440, 1440], "min"),
+        (["D-1", "D0", "D1"], [-1, 0, 1], "day"),
+        (["day-1", "day-3"], [1, 3], "day"),
+        (["T0", "1,000 min", "0,125 min"], [0, 1000, 0.125], "min"),
+        (pd.Categorical(["P0", "E18"], ["E18", "P0"], ordered=True), [1, 0], "step"),
         (["E10.5", "E9"], [10.5, 9], ""),
         (["day -1", "3 dpi", "untreated", None], [-1, 3, np.nan, np.nan], "day"),
         (pd.Categorical(["late", "early"], ["early", "middle", "late"], ordered=True), [1, 0], "step"),
@@ -29,7 +33,7 @@ def test_times_are_read_as_people_type_them(typed, values, unit):
     assert times.unit == unit
 
 
-@pytest.mark.parametrize("typed", [["early", "late"], ["2", "6 h"], ["E18", "P2"]])
+@pytest.mark.parametrize("typed", [["early", "late"], ["2", "6 h"], ["E18", "P2"], ["E18", "P0"]])
 def test_times_that_have_no_one_order_are_refused(typed):
     with pytest.raises(ValueError, match="time_key"):
         read_times(pd.Series(typed, name="day"), [])
@@ -58,9 +62,10 @@ def test_a_response_has_a_first_time_and_a_trend(course):
     targets = found.targets.set_index("perturbation")
     assert targets.index.tolist() == ["late", "early", "gene0", "idle"]
     assert targets["status"].tolist() == ["grows", "fades", "no trend found", "no trend found"]
-    np.testing.assert_array_equal(targets["first_time"], [4, 1, 1, np.nan])
+    np.testing.assert_array_equal(targets["first_time"], [4, 1, np.nan, np.nan])
     assert targets["peak_time"][:2].tolist() == [10, 1]
-    assert targets.loc["gene0", "response"] < 0.8
+    assert found.points.query("perturbation == 'gene0'")["response"].max() < 0.8
+    assert found.genes.query("perturbation == 'gene0' and gene == 'gene0'")["first_time"].item() == 1
     genes = found.genes[found.genes["qvalue"] < 0.01].groupby("perturbation", observed=True)
     assert genes["slope"].mean().to_dict() == pytest.approx({"early": -0.08, "late": 0.117}, abs=0.015)
     assert genes.size().tolist() == [5, 5]
@@ -93,6 +98,7 @@ def test_one_baseline_serves_all_times_and_cancels_in_the_trend(baseline, replic
     # The first and the last time have 5,400 counts each. The controls' 540 must play no part.
     assert found.genes["standard_error"].median() == pytest.approx(np.sqrt(2 / 5400) / 2 / np.log(2), rel=0.4)
     sets = tl.time_course(adata, design, gene_sets={"rising": ["gene0", "gene1", "gene2"]})
+    assert len(pl.time_course(sets).lines[0].get_xdata()) == 3
     assert sets.genes["slope"].tolist() == pytest.approx([0.1 / np.log(2)], abs=0.03)
 
 

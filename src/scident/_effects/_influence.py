@@ -12,14 +12,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from scident._stats._moderation import ERRATIC_SHARE, VARIANCES, fit_priors, likelihoods, posterior, typical
+from scident._stats._moderation import ERRATIC_SHARE, VARIANCES, likelihoods, posterior, refitted, typical
 
 from ._groups import Group
 from ._procedure import Estimate, Procedure, with_replicates
 from ._samples import compared
 
-# The terms' own priors count as this many features, beside those that a contrast's prior is fitted to.
-_PRIOR_FEATURES = 20
 _TINY = 1e-30
 
 
@@ -52,7 +50,8 @@ class Influence(NamedTuple):
 
     def features(self, which: np.ndarray) -> Influence:
         """Select features."""
-        return Influence(*self[:5], *(values[..., which] for values in self[5:]))
+        by_feature = "weight", "residual", "noise", "prior", "abundance"
+        return self._replace(**{name: getattr(self, name)[..., which] for name in by_feature})
 
 
 def influence(test: Procedure, group: Group, shift: float) -> Influence | None:
@@ -102,9 +101,8 @@ def between_replicates(estimate: Estimate, terms: Sequence[Influence], weights: 
     likelihood = likelihoods(
         np.transpose([-(df * (np.log(x) + error**2 / x)).sum(axis=0) / 2 for x in variances])
     )
-    fitted = fit_priors(likelihood, terms[0].abundance, ERRATIC_SHARE * (not all(x.paired for x in terms)))
-    share = _PRIOR_FEATURES / (_PRIOR_FEATURES + len(fitted))
-    prior = (1 - share) * fitted + share * np.mean([term.prior.T for term in terms], axis=0)
-    return with_replicates(
-        estimate, estimate.change, noise.sum(axis=0), load.sum(axis=0), posterior(likelihood, prior)
+    prior = np.mean([term.prior.T for term in terms], axis=0)
+    prior = refitted(
+        likelihood, prior, terms[0].abundance, ERRATIC_SHARE * (not all(x.paired for x in terms))
     )
+    return with_replicates(estimate, estimate.change, noise.sum(axis=0), load.sum(axis=0), likelihood, prior)

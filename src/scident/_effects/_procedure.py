@@ -18,6 +18,7 @@ from scident._stats._moderation import (
     fit_priors,
     implied_variance,
     posterior,
+    refitted,
     typical,
 )
 from scident._stats._normalisation import RESOLUTION, size_shift
@@ -43,6 +44,8 @@ _BROAD_WEIGHT = 0.25
 _PRIOR_GROUPS = 20
 # A task holds groups with about so many cells, each in one gene.
 _TASK_ENTRIES = 2**23
+# A gene counts as changed from so many standard errors.
+_CHANGED = 3
 NO_INFORMATION = 1e6
 
 
@@ -172,12 +175,19 @@ class Procedure:
             return Pseudobulk.likelihood(*compared(sides, group.replication, self.crowding.change)[:2])
 
         priors = dict(self.priors)
-        for paired in {True, False} - priors.keys():
-            alike = [x for x in groups if x.replication and x.replication.paired == paired]
-            if some := alike[:: len(alike) // _PRIOR_GROUPS + 1]:
-                found = np.stack([*each(likelihood, some, "Replicates")])
-                priors[paired] = fit_priors(found, self.cells.model.mean, ERRATIC_SHARE * (not paired))
+        for paired, some in self.for_priors(groups).items():
+            found = np.stack([*each(likelihood, some, "Replicates")])
+            priors[paired] = fit_priors(found, self.cells.model.mean, ERRATIC_SHARE * (not paired))
         return replace(self, priors=priors)
+
+    def for_priors(self, groups: Sequence[Group]) -> dict[bool, list[Group]]:
+        """Return some of the paired groups, and some of the others, unless their prior is fitted already."""
+        kinds = {True, False} - self.priors.keys()
+        alike = {
+            paired: [x for x in groups if x.replication and x.replication.paired == paired]
+            for paired in kinds
+        }
+        return {paired: some[:: len(some) // _PRIOR_GROUPS + 1] for paired, some in alike.items() if some}
 
     def estimator(self, group: Group) -> tuple[Sides, list[tuple[float, Sides]], _Estimator]:
         """Sum a group's cells and those of the groups that share them. Return its test, given an offset."""
@@ -305,11 +315,11 @@ class Procedure:
         if group.replication is None or (prior := self.priors.get(group.replication.paired)) is None:
             return estimate, None
         samples, regression, _ = compared(sides, group.replication, shift)
-        weights = posterior(samples.likelihood(regression), prior)
-        alpha = typical(weights)
+        likelihood = samples.likelihood(regression)
+        alpha = typical(posterior(likelihood, prior))
         change, sampling, load = samples.coefficient(regression, alpha)
         change = np.where(cells.null_variance < NO_INFORMATION, change - cells.unmixed, 0)
-        return with_replicates(estimate, change, sampling, load, weights), _Between(
+        return with_replicates(estimate, change, sampling, load, likelihood, prior), _Between(
             samples, regression, alpha
         )
 
@@ -381,10 +391,27 @@ def with_unit(
 
 
 def with_replicates(
-    estimate: Estimate, change: np.ndarray, sampling: np.ndarray, load: np.ndarray, weights: np.ndarray
+    estimate: Estimate,
+    change: np.ndarray,
+    sampling: np.ndarray,
+    load: np.ndarray,
+    likelihood: np.ndarray,
+    prior: np.ndarray,
 ) -> Estimate:
-    """Test a ``change`` between replicates. The ``estimate`` between cells lends it its exact tail."""
-    variance = np.maximum(sampling, estimate.variance) + load * (weights @ VARIANCES)
+    """Test a ``change`` between replicates. The ``estimate`` between cells lends it its exact tail.
+
+    Donors differ in how strongly they respond. So the genes that changed have a prior of their own for their
+    intervals, while the test of no change keeps that of all genes.
+    """
+    weights = posterior(likelihood, prior)
+    alpha = weights @ VARIANCES
+    least = np.maximum(sampling, estimate.variance)
+    if (changed := change**2 > _CHANGED**2 * (least + load * typical(prior))).any():
+        own = posterior(
+            likelihood[changed], refitted(likelihood[changed], prior[changed], np.abs(change[changed]))
+        )
+        alpha[changed] = np.maximum(alpha[changed], own @ VARIANCES)
+    variance = least + load * alpha
     sampling = implied_variance(*estimate[:3]) * np.maximum(sampling / estimate.variance, 1)
     return with_unit(change, variance, change / np.sqrt(sampling), load / sampling, weights)
 

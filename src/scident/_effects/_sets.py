@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,7 +13,7 @@ from scipy import sparse
 from scident._screen import Unit
 from scident._stats._fdr import simes
 from scident._stats._guide_variance import GuideVariance
-from scident._stats._moderation import VARIANCES, posterior
+from scident._stats._moderation import VARIANCES, likelihoods, posterior
 from scident._stats._null_model import CountModel
 from scident._stats._set_model import SetModel
 
@@ -25,12 +26,12 @@ from ._groups import Group, groups_of
 from ._parts import Part
 from ._procedure import Outcome, Procedure, Shift
 from ._results import GeneTests
+from ._samples import compared
 
-# A set varies between units at most as its genes do. Each step down the grid is a quarter less likely.
-_UP_TO = np.tril(0.75 ** np.abs(np.subtract.outer(*[range(len(VARIANCES))] * 2)))
-_UP_TO /= _UP_TO.sum(axis=1, keepdims=True)
-# This share of the sets may have any variance between units.
-_ERRATIC = 0.1
+# A set varies between units as its genes do, or in any other way. The first has this share of its prior.
+_AS_GENES = 0.2
+# This share of the targets may vary in a set unlike the others.
+_ERRATIC = 0.05
 
 
 class Signatures:
@@ -50,6 +51,24 @@ class Signatures:
 
 @dataclass(frozen=True)
 class _SetProcedure(Procedure):
+    of_genes: Mapping[bool, np.ndarray] = field(default_factory=dict)
+
+    def with_priors(self, groups: Sequence[Group]) -> Procedure:
+        """Let each set's variance between replicates be informed by the other groups' replicates."""
+        priors = dict(self.priors)
+        for paired, some in self.for_priors(groups).items():
+            units = [x.replication for x in some if x.replication]
+            fits = [compared(self.cells.sides(x.cells), own)[:2] for x, own in zip(some, units, strict=True)]
+            noise = np.median(np.vstack([samples.step + samples.spread for samples, _ in fits]), axis=0)
+            start = _prior(self, self.of_genes.get(paired, np.zeros((len(self.cells.columns), 1))), noise)
+            # The groups share their controls, and a group's own replicates count later.
+            share = np.mean([(x.own.sum() - 1) / x.df for x in units]) * (1 - 1 / len(units))
+            logs = share * np.sum(
+                [np.log(samples.likelihood(regression)) for samples, regression in fits], axis=0
+            )
+            priors[paired] = (1 - _ERRATIC) * posterior(likelihoods(logs), start) + _ERRATIC * start
+        return replace(self, priors=priors)
+
     def run(self, group: Group) -> Outcome:
         """Test one group."""
         cells, estimate, _ = self.estimator(group)[-1](self.crowding.change + group.offset)
@@ -86,7 +105,7 @@ class SetEffects(Fitted):
         groups = []
         for row, group in enumerate(self._genes.targets):
             tests = self._genes.genes.rows(row)
-            excess, noise = model.excess(tests.change, tests.variance)
+            excess, noise = model.excess(tests.change, tests.variance, group.size)
             variance = noise + model.by_size**2 * tests.size_variance
             groups.append(
                 group._replace(offset=excess + model.by_size * tests.shift, offset_variance=variance)
@@ -98,8 +117,7 @@ class SetEffects(Fitted):
         """The genes' test, whose variances between units set the sets' priors."""
         genes = self._genes.test
         if isinstance(self._genes, Part):
-            test = self._sets.of(self._genes.whole).test
-            return replace(test, priors={key: _prior(test, prior) for key, prior in genes.priors.items()})
+            return self._sets.of(self._genes.whole).test.with_priors(self._genes.targets)
         of_genes = genes.cells
         assert isinstance(of_genes.model, CountModel)
         model = SetModel(
@@ -108,13 +126,13 @@ class SetEffects(Fitted):
         cells = CellTest(of_genes.screen, of_genes.columns, like=(model, of_genes.gram))
         ones = np.ones(len(of_genes.columns))
         crowding = Crowding((genes.crowding.change * ones) @ model.shares, genes.crowding.noise)
-        test = _SetProcedure(cells, genes.space, crowding=crowding)
+        test = _SetProcedure(cells, genes.space, crowding=crowding, of_genes=genes.priors)
         if genes.guides is not None:
-            weights = self._between_guides(test, _prior(test, genes.guides.posteriors[None]))
+            weights = self._between_guides(test, genes.guides.posteriors[None])
             test = replace(test, guides=genes.guides._replace(posteriors={None: weights}))
-        return replace(test, priors={key: _prior(test, prior) for key, prior in genes.priors.items()})
+        return test.with_priors(self._genes.targets)
 
-    def _between_guides(self, test: Procedure, prior: np.ndarray) -> np.ndarray:
+    def _between_guides(self, test: Procedure, of_genes: np.ndarray) -> np.ndarray:
         """Return the posterior of each set's variance between guides."""
         if isinstance(self._genes, Engine) and self._genes.with_controls is not None:
             source = self._sets.of(self._genes.with_controls)
@@ -125,6 +143,7 @@ class SetEffects(Fitted):
         found = test.summaries(groups, lambda _, x: (x.cells.estimate.score, x.cells.null_variance))
         scores, variances = map(np.array, zip(*found, strict=True))
         share = np.array([len(group.cells) for group in groups]) / screen.reference.sum()
+        prior = _prior(test, of_genes, np.median(variances, axis=0))
         return posterior(GuideVariance(scores, variances, share).likelihood(), prior)
 
     @property
@@ -146,6 +165,12 @@ def _model(test: Procedure) -> SetModel:
     return test.cells.model
 
 
-def _prior(test: Procedure, of_genes: np.ndarray) -> np.ndarray:
-    """Return sets by ``VARIANCES``, given the same for their genes."""
-    return (1 - _ERRATIC) * (abs(_model(test).shares).T @ of_genes @ _UP_TO) + _ERRATIC / len(VARIANCES)
+def _prior(test: Procedure, of_genes: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """Return sets by ``VARIANCES``, given the same for their genes, and each set's variance within a unit.
+
+    Most of it is flat in the log of a unit's whole variance, as in a t test.
+    """
+    vague = np.gradient(np.log(noise[:, None] + VARIANCES), axis=1) + 1e-30
+    return _AS_GENES * (abs(_model(test).shares).T @ of_genes) + (1 - _AS_GENES) * posterior(
+        vague, np.ones(1)
+    )

@@ -14,6 +14,7 @@ from scident._arguments import closest
 from scident._labels import as_list, label_text
 
 from ._design import Design
+from ._doses import respelled
 
 Weights: TypeAlias = dict[str, float]
 Contrasts: TypeAlias = str | Iterable[str] | Mapping[str, str | Mapping[str, float]]
@@ -91,25 +92,32 @@ class Reader:
             return {text: 1.0}
         if self._design.vocabulary.control_name(text) or text.casefold() in ("control", "controls"):
             return {}
-        label = self._by_parts.get(self._design.parts(text))
+        label = self._by_parts.get(frozenset(map(self._spelled, self._design.parts(text))))
         return None if label is None else {label: 1.0}
+
+    def _spelled(self, part: str) -> str:
+        return part if self._design.dose_key is None else respelled(part)
 
     def _parsed(self, text: str) -> Weights | None:
         """Try each place to cut the text, since a label may hold a comma, a dash or brackets."""
         text = text.strip()
         if (found := self._weights_of_label(text)) is not None:
             return found
-        if text[:1] + text[-1:] == "()" and (found := self._parsed(text[1:-1])) is not None:
-            return found
         for operator in _OPERATORS:
             if not (cuts := _cuts(operator, text)):
                 continue
+            if operator == _OPERATORS[0] and len(cuts) > 1:
+                raise ValueError(
+                    f"{text!r} has two comparisons. Give each as a contrast, or put them in brackets."
+                )
             if operator == _COMMA and (items := self._listed(text)):
                 return _sum((1 / len(items), item) for item in items)
             for before, after in reversed(cuts) if operator != _COMMA else ():
                 if (left := self._parsed(before)) is not None and (right := self._parsed(after)) is not None:
                     return _sum([(1, left), (-1, right)])
             break
+        if text[:1] + text[-1:] == "()" and (found := self._parsed(text[1:-1])) is not None:
+            return found
         self._unknown.append(text)
         return None
 

@@ -120,6 +120,15 @@ def _split(piece: str) -> tuple[str, Dose | None]:
     return (drug, dose) if mark and dose.amount and str(dose) == text else (piece, None)
 
 
+def respelled(piece: str) -> str:
+    """Spell a drug at a dose as its label is, whatever the unit that was typed."""
+    drug, mark, text = piece.rpartition(_MARK)
+    try:
+        return f"{drug.strip()}{mark}{Dose.read(text.strip())}" if mark else piece
+    except ValueError:
+        return piece
+
+
 def with_units(doses: pd.Series, obs: pd.DataFrame) -> pd.Series:
     """Return the doses with the units of a column such as ``dose_unit``, if it has several."""
     stem = re.sub(r"(?i)[ _.]?(value|amount)$", "", str(doses.name))

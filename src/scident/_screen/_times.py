@@ -12,7 +12,8 @@ import pandas as pd
 from scident._labels import clean_labels, is_no_call, looks_like_control
 
 _TIME = re.compile(
-    r"(?:(?P<before>[^\W\d_]+)(?:[-_.]|\s*))?(?P<number>[-+]?(?:\d+(?:[.,]\d+)?|\.\d+))[\s_-]*(?P<after>[^\W\d_]*)\.?"
+    r"(?P<before>[^\W\d_]*)(?:(?<=\w)(?:(?P<dash>-)|[_.]|\s*))?"
+    r"(?P<number>[-+]?(?:\d+(?:[.,]\d+)?|\.\d+))[\s_-]*(?P<after>[^\W\d_]*)\.?"
 )
 # Each unit's spellings, and its length in hours.
 _UNITS = {
@@ -45,17 +46,13 @@ def read_times(column: pd.Series, controls: Collection[str]) -> Times:
     """
     labels = clean_labels(column)
     names = [x for x in labels.categories if _TIME.fullmatch(x) or not _is_no_time(x, controls)]
-    found = {name: match for name in names if (match := _TIME.fullmatch(name))}
-    if len(found) == len(names):
-        values, unit = _in_one_unit(found, str(column.name))
-    elif getattr(column.dtype, "ordered", False):
+    try:
+        values, unit = _in_one_unit(names, str(column.name))
+    except ValueError:
+        if not getattr(column.dtype, "ordered", False):
+            raise
         order = [name for name in clean_labels(column.cat.categories) if name in names]
         values, unit = pd.Series(range(len(order)), order, float), "step"
-    else:
-        raise ValueError(
-            f"time_key={column.name!r} has {next(x for x in names if x not in found)!r}, which is no time. "
-            "Use numbers, or text such as 'day 3' or '24 h', or make the column an ordered categorical."
-        )
     values = values.sort_values(kind="stable")
     points = values.drop_duplicates()
     codes = pd.Series(points.searchsorted(values), values.index).reindex(labels.categories, fill_value=-1)
@@ -69,20 +66,28 @@ def _is_no_time(label: str, controls: Collection[str]) -> bool:
     )
 
 
-def _in_one_unit(found: dict[str, re.Match[str]], key: str) -> tuple[pd.Series, str]:
-    values = pd.Series({name: float(x["number"].replace(",", ".")) for name, x in found.items()}, dtype=float)
-    units = pd.Series(
-        {name: _unit(x["after"] or x["before"] or "") for name, x in found.items()}, dtype=object
-    )
-    # Zero is zero in any unit.
-    used = units[values != 0].drop_duplicates()
+def _in_one_unit(names: list[str], key: str) -> tuple[pd.Series, str]:
+    parts = pd.Series(names, names, object).str.extract(f"^{_TIME.pattern}$")
+    if len(odd := parts.index[parts["number"].isna()]):
+        raise ValueError(
+            f"time_key={key!r} has {odd[0]!r}, which is no time. Use numbers, or text such as 'day 3' or "
+            "'24 h', or make the column an ordered categorical."
+        )
+    numbers = parts["number"].str.replace(r"(?<=[1-9]),(?=\d{3}$)", "", regex=True)
+    values = numbers.str.replace(",", ".").astype(float)
+    # A dash parts the word from the number if all times have it. Otherwise it is a minus, as in D-1 and D1.
+    has_dash = parts["dash"].notna()
+    values = values.mask(has_dash & ~has_dash[parts["before"] != ""].all(), -values)
+    units = parts["after"].where(parts["after"] != "", parts["before"]).map(_unit)
+    # Zero is zero in any unit, and P0 is still no day of an embryo.
+    used = units[(values != 0) | ~units.isin([*_UNITS, "", "t"])].drop_duplicates()
     if len(used) <= 1:
         return values, next((unit for unit in used if unit in _UNITS), "")
     if not used.isin(_UNITS).all():
         odd = used.index[~used.isin(_UNITS)][0]
         raise ValueError(
             f"time_key={key!r} has both {odd!r} and {used.index.drop(odd)[0]!r}, which cannot be put on one "
-            "scale. Give every time a unit, such as h or days, or give none."
+            "scale. Give every time a unit, such as h or days, or make the column an ordered categorical."
         )
     hours = units.map({name: length for name, (_, length) in _UNITS.items()}).fillna(1)
     unit = units[hours[used.index].idxmin()]

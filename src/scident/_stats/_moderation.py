@@ -21,6 +21,8 @@ _PSEUDO_GENES = 0.1
 ERRATIC_SHARE = 0.02
 _GENES_PER_BIN = 200
 _MAX_BINS = 10
+# An earlier prior counts as this many genes.
+_PRIOR_GENES = 20
 
 # Chebyshev's fit for erfc, whose relative error is under 1.2e-7 everywhere (Press et al. 1992).
 _ERFC = (
@@ -80,6 +82,12 @@ def fit_priors(likelihood: np.ndarray, abundance: np.ndarray, flat: float = 0) -
     for genes in np.array_split(np.argsort(abundance, kind="stable"), n_bins):
         priors[genes] = fit_prior(likelihood[..., genes, :].reshape(-1, priors.shape[1]))
     return (1 - flat) * priors + flat / priors.shape[1]
+
+
+def refitted(likelihood: np.ndarray, prior: np.ndarray, abundance: np.ndarray, flat: float = 0) -> np.ndarray:
+    """Return the priors that these genes fit, drawn toward earlier ones as far as the genes are few."""
+    fitted = fit_priors(likelihood, abundance, flat)
+    return prior + (fitted - prior) * len(prior) / (len(prior) + _PRIOR_GENES)
 
 
 def posterior(likelihood: np.ndarray, prior: np.ndarray) -> np.ndarray:

@@ -11,6 +11,8 @@ from ._score import AA, AE, EE, A, E
 # A gene departs from its set if it lies so many standard errors from the set's other genes.
 _DEPARTS = 3
 _CENTRING_STEPS = 5
+# A gene that is expected to have so many counts has half the weight in its set's mean.
+_MEASURED = 20
 
 
 class SetModel:
@@ -56,12 +58,14 @@ class SetModel:
         sums = self._up @ observed + of_down, of_up + self._down @ observed, counting
         return Weighted(*(np.ascontiguousarray(x.T) for x in sums))
 
-    def excess(self, change: np.ndarray, variance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def excess(
+        self, change: np.ndarray, variance: np.ndarray, n_cells: float
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Return how far each set's log ratio exceeds the mean of its genes', and the variance of that.
 
         A few genes that rise a hundredfold would otherwise speak for their set. This is Jensen's gap, of the
-        departures that are more than noise. In that mean, a gene weighs by its counts on both sides, so that
-        one which is switched on counts as much as one which is switched off.
+        departures that are more than noise. In that mean, all genes that so many cells can measure weigh
+        alike.
         """
         shares = self.shares.tocoo()
         sign = np.sign(shares.data)
@@ -78,8 +82,8 @@ class SetModel:
         ratio = np.exp(sign * (centre + departure))
         summed = np.log(mean(np.where(sign > 0, ratio, 1)) / mean(np.where(sign > 0, 1, ratio)))
         typical = self._typical[shares.row]
-        n_counts = self._genes.mean[shares.row] * (1 + ratio) / 2
-        weight = n_counts / (1 + n_counts) * (1 + typical) / typical
+        n_counts = n_cells * self._genes.mean[shares.row]
+        weight = n_counts / (n_counts + _MEASURED) * (1 + typical) / typical
         weight /= mean(weight)[shares.col]
         noise = mean(np.abs(shares.data) * weight**2 * variance[shares.row] * (departure != 0))
         return summed - mean(weight * (centre + departure)), noise

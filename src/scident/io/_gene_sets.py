@@ -22,7 +22,10 @@ GeneSets: TypeAlias = (
 )
 Members: TypeAlias = list[tuple[str, float]]
 
-_FORMAT = "Each line needs a set's name, a description and then its genes, with tabs between them."
+_FORMAT = (
+    "Each line needs a set's name, a description and then its genes, with tabs between them. Or use a table "
+    "with the columns 'signature' and 'gene'."
+)
 _NUMBER = re.compile(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?")
 # The spellings of human symbols and Ensembl's identifiers, of mouse symbols, and of Entrez numbers.
 _STYLES = (r"[A-Z][A-Z0-9orf.-]*", r"[A-Z][a-z][a-z0-9.-]*", r"\d+")
@@ -31,10 +34,12 @@ _DESCRIPTION = re.compile(
 )
 _MINUS = "\N{MINUS SIGN}"
 _MOST = 0.8
-# The headers of a table with a row for each gene of a set, with those of decoupler and msigdbr.
-_SET = ("signature", "gene_set", "set", "pathway", "source", "term", "gs_name", "programme", "module", "name")
-_GENE = ("gene", "genes", "gene_symbol", "symbol", "gene_name", "target", "gene_id")
-_WEIGHT = ("weight", "mor", "sign", "direction", "log2_fold_change", "log2FoldChange", "logFC", "avg_log2FC")
+# The headers of a table with a row for each gene of a set, with those of decoupler, Seurat and scanpy.
+_SET = ["signature", "gene_set", "set", "set_name", "pathway", "term", "gs_name", "programme", "module"]
+_SET += ["cell_type", "cluster", "group", "source", "name"]
+_GENE = ["gene", "genes", "gene_symbol", "symbol", "gene_name", "target", "names", "gene_id"]
+_WEIGHT = ["weight", "mor", "sign", "direction", "regulation", "log2_fold_change", "log2FC", "logFC"]
+_WEIGHT += ["logfoldchanges", "avg_log2FC", "avg_logFC"]
 _DIRECTIONS = {"up": 1, "+": 1, "positive": 1, "down": -1, "dn": -1, "-": -1, "negative": -1}
 
 
@@ -48,7 +53,7 @@ def read_gene_sets(gene_sets: GeneSets) -> dict[str, list[str]]:
     - A table with the column ``gene``, and perhaps ``signature`` and ``weight``. The weights may be ``up``
       and
       ``down``. The tables of decoupler and msigdbr are read as they are.
-    - One gene in each line. The set is named for the file.
+    - One gene in each line, perhaps with its weight. The set is named for the file.
 
     :func:`scident.tl.signatures` also reads a weight or a sign after a gene, as in ``MX1,1.0`` or ``TCF7-``.
     Empty sets are left out.
@@ -120,6 +125,17 @@ def _rows(table: pd.DataFrame, place: str, name: str) -> Iterator[tuple[str, str
     sets, genes, weights = (named_columns(table.columns, names)[:1] for names in (_SET, _GENE, _WEIGHT))
     if not genes:
         raise ValueError(f"{place} needs the column 'gene', and perhaps 'signature' and 'weight'.")
+    is_one_set = not sets or table[sets[0]].nunique() == 1
+    for key, column in table.drop(columns=sets + genes + weights).items():
+        words = column.dropna().astype(str).str.strip().str.casefold()
+        is_signed = words.isin(_DIRECTIONS).any() or (pd.to_numeric(words, errors="coerce") < 0).any()
+        if (is_signed and not weights) or (
+            not is_signed and is_one_set and 1 < words.nunique() <= len(words) / 2
+        ):
+            role = "weight" if is_signed else "signature"
+            raise ValueError(
+                f"The column {key!r} of {place} may be each gene's {role}. Rename it {role!r}, or remove it."
+            )
     names = table[sets[0]].map(label_text).ffill().fillna(name) if sets else [name] * len(table)
     for label, rows in table.groupby(np.asarray(names), sort=False):
         weighted = zip(rows[genes[0]], rows[weights[0]] if weights else [1] * len(rows), strict=True)
@@ -129,7 +145,9 @@ def _rows(table: pd.DataFrame, place: str, name: str) -> Iterator[tuple[str, str
 def _lines(path: Path) -> Iterator[tuple[str, str, Members]]:
     lines = read_sheets(path)[0]
     words = [
-        [word.strip(' "') for word in re.split("[\t;,]", line.strip())] for line in lines if line.strip()
+        [word.strip(' "') for word in re.split("[\t;,]", line.strip())]
+        for line in lines
+        if line.strip()[:1] not in "#"
     ]
     stem = path.name.partition(".")[0]
     if words and all(len(row) == 1 and " " not in row[0] for row in words[1:]) and len(words[0]) == 1:
@@ -138,6 +156,9 @@ def _lines(path: Path) -> Iterator[tuple[str, str, Members]]:
             stem,
             _members(((x, 1) for (x,) in words if not named_columns([x], _GENE)), str(path)),
         )
+        return
+    if words and all(len(row) == 2 and _NUMBER.fullmatch(row[1]) and not row[0].isdigit() for row in words):
+        yield str(path), stem, _members(((gene, weight) for gene, weight in words), str(path))
         return
     if ".gmt" not in path.suffixes and any(named_columns(row, _GENE) for row in words[:3]):
         yield from _rows(LabelTable(path, _GENE, "The gene").rows, str(path), stem)

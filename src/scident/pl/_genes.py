@@ -23,6 +23,7 @@ from ._tables import (
     measure,
     named,
     named_genes,
+    one_group,
     prominence,
     row_names,
     row_noun,
@@ -229,12 +230,4 @@ def _one_comparison(table: pd.DataFrame, perturbation: Hashable, group: Hashable
     targets = named("perturbation", perturbation, table["perturbation"][is_tested], "the tested targets")
     if len(targets) > 1:
         raise ValueError(f"perturbation names {listing(targets)}. Pass one target, or use pl.genes.")
-    part = table[is_tested & (table["perturbation"] == targets[0])]
-    if "group" not in part:
-        if group is not None:
-            raise ValueError(f"group={group!r}, but the table has no groups. Run tl.genes with groupby.")
-        return part
-    groups = part["group"].unique() if group is None else named("group", group, part["group"], "its groups")
-    if len(groups) > 1:
-        raise ValueError(f"The table is by group. Pass one of these as group: {listing(groups)}.")
-    return part[part["group"] == groups[0]]
+    return one_group(table[is_tested & (table["perturbation"] == targets[0])], group)

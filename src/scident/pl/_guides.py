@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from scident._labels import Labels
 from ._marks import intervals, zero_line
 from ._panel import ROW, canvas, name_rows, note_rows, rows_height, stripe_rows, title_and_key
 from ._style import BLUE, GREEN, GREY, RED, count, with_interval
-from ._tables import flat, named_targets, require_result, row_names, row_noun, rows_of
+from ._tables import flat, named_targets, one_group, require_result, row_names, row_noun, rows_of
 
 _OWN = {"own_log2_fold_change": "value", "own_low": "low", "own_high": "high"}
 _ONLY_OWN = "own gene only"
@@ -24,7 +25,12 @@ _MARKS = {PHENOTYPE: (BLUE, "o"), _ONLY_OWN: (GREEN, "s"), FAILED: (RED, "X"), _
 
 
 def guides(
-    result: Any, perturbations: Labels | None = None, *, max_rows: int = 30, ax: Axes | None = None
+    result: Any,
+    perturbations: Labels | None = None,
+    *,
+    group: Hashable | None = None,
+    max_rows: int = 30,
+    ax: Axes | None = None,
 ) -> Axes:
     """Draw how much each guide changed its target's own gene, with a 95% interval and the guide's verdict.
 
@@ -34,6 +40,8 @@ def guides(
         What :func:`scident.tl.guides` returned.
     perturbations
         The targets whose guides to draw, each in a row with its name. By default a target has one row.
+    group
+        Which group to draw, of a result by group.
     max_rows
         The most targets, if none is named. Those with failed guides come first.
     ax
@@ -41,13 +49,13 @@ def guides(
     """
     require_whole(1, max_rows=max_rows)
     require_result(result, "tl.guides", "modality")
-    targets = flat(result.targets, "tl.guides")
+    targets, every = (one_group(flat(x, "tl.guides"), group) for x in (result.targets, result.guides))
     measured = targets.dropna(subset="own_log2_fold_change")
     if perturbations is None:
         if not len(measured):
             raise ValueError("No target's own gene was measured, so there is nothing to draw.")
         shown = measured.nlargest(max_rows, "n_failed").sort_values("own_log2_fold_change")
-        table = rows_of(result.guides, "perturbation", shown["perturbation"])
+        table = rows_of(every, "perturbation", shown["perturbation"])
         table = table.dropna(subset="own_log2_fold_change")
         table = table.assign(y=_spread(table["perturbation"], shown["perturbation"]))
         names = list(map(_with_gene, shown["perturbation"], shown["own_gene"]))
@@ -55,7 +63,7 @@ def guides(
         title = f"Guides: {count(len(shown), len(measured), 'measured targets')}"
     else:
         wanted = named_targets(targets, perturbations)
-        table = rows_of(result.guides, "perturbation", wanted)
+        table = rows_of(every, "perturbation", wanted)
         table = table.assign(y=np.arange(len(table)))
         names = table["guide"].tolist()
         if len(wanted) > 1:

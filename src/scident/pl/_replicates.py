@@ -16,7 +16,7 @@ from scident._labels import clean_labels, obs_column
 from ._marks import estimates, intervals, symbol, zero_line
 from ._panel import canvas, name_rows, note_rows, rows_height, title_and_key
 from ._style import BLUE, DISTANCE, FOLD_CHANGE, GREY, PLAIN, RED, SERIES, short, with_interval
-from ._tables import as_genes, named, named_genes, require_result, rows_of
+from ._tables import as_genes, named_genes, named_targets, one_group, require_result, rows_of
 
 _NAMED_SAMPLES = 24
 
@@ -60,13 +60,8 @@ def replicates(
         table = rows_of(table, "gene", named_genes(table, gene))
     if not len(table):
         raise ValueError("There is no hit, so there is nothing to draw.")
-    for key, name in ("perturbation", perturbation), ("group", group):
-        if name is not None and key not in table:
-            raise ValueError(f"group={name!r}, but the result has no groups. Run tl.replicates with groupby.")
-        if key in table:
-            table = rows_of(
-                table, key, table[key][:1] if name is None else named(key, [name], table[key], "the result")
-            )
+    targets = table["perturbation"][:1] if perturbation is None else named_targets(table, [perturbation])
+    table = one_group(rows_of(table, "perturbation", targets), group)
     first = table.iloc[0]
     if len(table) > max_rows:
         table = table.sort_values("effect" if gene is None else "log2_fold_change")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 import numpy as np
 import pandas as pd
@@ -72,6 +72,18 @@ def named_genes(table: pd.DataFrame, genes: Labels) -> list:
         symbols = dict(zip(rows["gene_id"], rows["gene"], strict=True))
         wanted = [symbols.get(name, name) for name in wanted]
     return named("genes", wanted, table["gene"], "the tested genes")
+
+
+def one_group(table: pd.DataFrame, group: Hashable | None) -> pd.DataFrame:
+    """Return the rows of the group that the user named, which a table of several groups needs."""
+    if "group" not in table:
+        if group is not None:
+            raise ValueError(f"group={group!r}, but the table has no groups. Run its analysis with groupby.")
+        return table
+    groups = table["group"].unique() if group is None else named("group", group, table["group"], "its groups")
+    if len(groups) > 1:
+        raise ValueError(f"The table is by group. Pass one of these as group: {listing(groups)}.")
+    return table[table["group"].isin(groups)]
 
 
 def rows_of(table: pd.DataFrame, column: str, values: Iterable[object]) -> pd.DataFrame:

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from scident._arguments import listing, require_rate
+from scident._arguments import require_rate
 from scident._labels import Labels
 
 from ._marks import estimates, symbol
 from ._panel import canvas, title_and_key
 from ._style import FOLD_CHANGE, GREY, SERIES, count, short, with_interval
-from ._tables import as_genes, named, named_genes, named_targets, require_result, rows_of
+from ._tables import as_genes, named_genes, named_targets, one_group, require_result, rows_of
 
 _RESPONSE = "response in other genes (s.d.)"
 _BACKGROUND_LINES = 100
@@ -49,12 +49,10 @@ def time_course(
     """
     require_result(result, "tl.time_course", "gene_points")
     require_rate(fdr=fdr)
+    if genes is None and "signature" in result.genes:
+        genes = result.gene_points.sort_values("pvalue")["signature"][:1]
     table = result.points if genes is None else as_genes(result.gene_points)
-    if ("group" in table) != (group is not None):
-        groups = f"one of these as group: {listing(table['group'].unique())}" if group is None else "no group"
-        raise ValueError(f"This result is {'' if group is None else 'not '}by group. Pass {groups}.")
-    if group is not None:
-        table = rows_of(table, "group", named("group", [group], table["group"], "the groups"))
+    table = one_group(table, group)
     if genes is not None:
         table = rows_of(table, "gene", named_genes(table, genes))
     table = estimates(table, "response" if genes is None else "log2_fold_change").dropna(subset="value")

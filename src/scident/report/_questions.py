@@ -101,9 +101,9 @@ def times(results: Results) -> str:
         return f"{time:g} {unit}" if unit in ("s", "min", "h") else f"{unit} {time:g}"
 
     shown = course.targets.dropna(subset="first_time").itertuples()
-    parts = [f"{x.perturbation} (from {when(x.first_time)}, largest at {when(x.peak_time)})" for x in shown]
+    parts = [f"{row.perturbation} (from {when(row.first_time)})" for row in shown]
     order = ". From the largest" * (len(parts) > 1)
-    text = f"{counted(len(parts), 'perturbation')} had an effect at some time{order}{named(parts, 3, '; ')}."
+    text = f"{counted(len(parts), 'perturbation')} had a response at some time{order}{named(parts, 3, '; ')}."
     for status in "grows", "fades":
         if len(names := course.targets["perturbation"][course.targets["status"] == status]):
             text += f" The response {status} for {len(names):,}{named(names, 4)}."

@@ -86,13 +86,13 @@ class Groups:
     def each(self, analyse: Callable[[Engine, float], Result], fdr: float) -> Result:
         """Join what ``analyse(engine, fdr)`` gives in each group: a table, or a dataclass with tables.
 
-        Each group is one more chance of a false call. So if only some of them show anything, the FDR is
-        lowered to their share, and the q-values are raised as much (Benjamini and Bogomolov 2014).
+        Each group is one more chance of a false call. So if only some of them show anything in a table, the
+        FDR is lowered to their share, and the q-values are raised as much (Benjamini and Bogomolov 2014).
         """
         found = {name: analyse(engine, fdr) for name, engine in self.engines.items()}
-        best = [_tables(x)[0].filter(like="qvalue").min(axis=None) for x in found.values()]
-        adjusted = qvalues(np.array(best, float))
-        share = max((adjusted <= fdr).sum(), 1) / max(np.isfinite(adjusted).sum(), 1)
+        # A table of only what was found has no q-value in a group that showed nothing.
+        best = pd.DataFrame([_least_qvalues(x) for x in found.values()]).dropna(axis=1, how="all").fillna(1)
+        share = max(min(((qvalues(x) <= fdr).sum() for _, x in best.items()), default=0), 1) / len(found)
         if share < 1:
             found = {name: analyse(engine, fdr * share) for name, engine in self.engines.items()}
         first: Any = next(iter(found.values()))
@@ -110,9 +110,11 @@ class Groups:
         return replace(first, **joined)
 
 
-def _tables(result: Any) -> list[pd.DataFrame]:
-    values = [result] if isinstance(result, pd.DataFrame) else vars(result).values()
-    return [x for x in values if isinstance(x, pd.DataFrame)]
+def _least_qvalues(result: Any) -> dict[str, float]:
+    tables = {"": result} if isinstance(result, pd.DataFrame) else vars(result)
+    return {
+        k: x.filter(like="qvalue").min(axis=None) for k, x in tables.items() if isinstance(x, pd.DataFrame)
+    }
 
 
 def _joined(tables: Mapping[str, Any], share: float) -> Any:

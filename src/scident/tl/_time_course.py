@@ -9,17 +9,17 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._arguments import require_rate
-from scident._effects import Engine, Signatures
-from scident._keys import HIT, OK
+from scident._effects import Effects, Engine, Signatures
+from scident._keys import HIT, NO_EFFECT, OK
 from scident._selection import Cells
-from scident._stats._fdr import qvalues
+from scident._stats._fdr import qvalues, simes
 from scident._stats._hypothesis import Alternative, Hypothesis
 from scident.io._gene_sets import GeneSets
 
 from ._feature_rows import chosen, rows_by_group
 from ._gene_table import GeneTable
 from ._groups import Groups
-from ._hit_rows import hits_by_group
+from ._hit_rows import with_status
 from ._inputs import DesignOrModel, engine_of, given_design
 from ._question import Question
 from ._signatures import as_signatures, matched_sets
@@ -43,6 +43,8 @@ _OF_POINTS = [
 class TimeCourse:
     """Each target's response at each time, and its trend. Times are numbers, in the ``time_unit``.
 
+    A response, and its tests, leave out the target's own gene. That of gene sets has no size.
+
     Attributes
     ----------
     targets
@@ -52,8 +54,8 @@ class TimeCourse:
         ``fades``, ``no trend found``, or ``few times`` if under two could be tested.
     points
         A row for each ``perturbation`` and ``time``, with ``pvalue``, ``qvalue``, ``n_cells`` and ``status``
-        as in :func:`hits`. ``response``, from ``response_low`` to ``response_high``, is its ``effect``
-        without the target's own gene. ``n_genes`` counts the genes that changed.
+        as in :func:`hits`. ``response``, from ``response_low`` to ``response_high``, is its ``effect``.
+        ``n_genes`` counts the genes that changed.
     genes
         A row for each ``perturbation`` and ``gene``, or ``signature``. ``slope`` is how much the log2 fold
         change rises in one unit of time, with its ``standard_error``, ``pvalue`` and ``qvalue``.
@@ -121,17 +123,9 @@ def _followed(
     times = engine.screen.times
     assert times is not None
     value = pd.Series(times.values, times.labels.categories)
-    question = Question(adata, engine, groupby=engine.design.time_key)
-    points = hits_by_group(question, hypothesis, fdr)
-    responses = {
-        name: pd.DataFrame({x: getattr(effects.genes, x) for x in _RESPONSE}, [*effects.rows])
-        for name, effects in question.by_group.items()
-        if effects.rows
-    }
-    points = (
-        points.join(question.stack(responses)) if responses else points.reindex(columns=[*points, *_RESPONSE])
-    )
-    question = question.in_sets(sets)
+    question = Question(adata, engine, groupby=engine.design.time_key).in_sets(sets)
+    tests = {name: _without_own_genes(effects, hypothesis) for name, effects in question.by_group.items()}
+    points = with_status(question.stack(tests).join(question.layout), fdr, HIT, NO_EFFECT)
     rows = rows_by_group(question, hypothesis, chosen()).dropna(subset="gene")
     changed = rows[rows["qvalue"] <= fdr].astype({"perturbation": object, "group": object, "gene": object})
     points["n_genes"] = changed.value_counts(["perturbation", "group"]).reindex(points.index, fill_value=0)
@@ -147,6 +141,7 @@ def _followed(
     # A response grows if its genes move further the way that they have moved on the whole.
     mean = rows.groupby(["perturbation", "gene"], observed=True)["score"].mean().reindex(keys).to_numpy()
     is_leading = (genes["qvalue"] <= fdr) | ~genes["perturbation"].duplicated()
+    is_leading &= genes["gene"].astype(object) != keys.get_level_values(0)
     growth = (
         (is_leading * mean * genes["slope"] / genes["standard_error"]).groupby(keys.get_level_values(0)).sum()
     )
@@ -154,9 +149,13 @@ def _followed(
         points.reset_index(), value, [*_RESPONSE, "pvalue", "qvalue", "n_genes", "n_cells", "status"]
     )
     is_hit = points["status"] == HIT
-    peaks = points[is_hit].sort_values("response", ascending=False).drop_duplicates("perturbation")
+    peaks = (
+        points[is_hit]
+        .sort_values(["response", "pvalue"], ascending=[False, True])
+        .drop_duplicates("perturbation")
+    )
     peaks = peaks.set_index("perturbation").reindex(question.index)
-    pvalue = trend.hits["pvalue"].reindex(question.index)
+    pvalue = _without_own_genes(trend, Hypothesis())["pvalue"].reindex(question.index)
     targets = pd.DataFrame(
         {
             "first_time": points["time"][is_hit].groupby(points["perturbation"]).min(),
@@ -181,6 +180,20 @@ def _followed(
         as_signatures(gene_points, question),
         times.unit,
     )
+
+
+def _without_own_genes(effects: Effects, hypothesis: Hypothesis) -> pd.DataFrame:
+    """Return each target's response and its test, in the features other than its own genes."""
+    table = pd.DataFrame(np.nan, effects.table.index, [*_RESPONSE, "pvalue"])
+    screen = effects.screen
+    for name, row in effects.rows.items():
+        tests = effects.genes.rows(row).under(hypothesis, effects.weights)
+        own = screen.own_genes[screen.targets.get_loc(name)].indices if effects.var is screen.var else []
+        others = (tests.pvalue / effects.weights)[~np.isin(effects.columns, own)]
+        has_shift = hypothesis.is_plain and np.isfinite(tests.response)
+        pvalue = tests.other_genes if has_shift else simes(others) if len(others) else 1
+        table.loc[name] = [*(getattr(tests, column) for column in _RESPONSE), pvalue]
+    return table
 
 
 def _slopes(layout: pd.DataFrame, value: pd.Series) -> dict[str, dict[str | None, float]]:

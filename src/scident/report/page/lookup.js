@@ -53,7 +53,7 @@ function article({ kind, name }) {
   return html(
     "article",
     { "data-kind": kind },
-    html("h1", {}, name, " ", html("small", {}, kind)),
+    html("h1", {}, name, " ", html("small", {}, rows.contrasts ? "contrast" : kind)),
     html("p", { class: "box answer" }, ANSWERS[kind](row, rows)),
     row !== undefined && facts(home, row, said),
     missing && html("p", { class: "note" }, missing),
