@@ -150,6 +150,16 @@ def test_at_high_moi_two_targets_that_share_cells_are_told_apart():
     assert table["score"][1:].std() == pytest.approx(1, abs=0.2)
 
 
+def test_at_high_moi_a_limit_on_the_guides_in_a_cell_links_no_targets():
+    rng = np.random.default_rng(0)
+    labels = pd.Series(
+        ["+".join(rng.choice([*"ABCDEFGHI"], rng.integers(1, 4), replace=False)) for _ in range(8000)]
+    )
+    adata = poisson_screen(labels, np.outer(labels.str.count("[ABC]"), 1.2 * (GENES < 4)) - 1)
+    table = tl.genes(adata, DESIGN(size_factor_key="size", moi="high"))
+    assert [change(table, name, 0) for name in "ABC"] == pytest.approx([1.2 / LN2] * 3, abs=0.25)
+
+
 def test_guides_stay_the_unit_against_another_label():
     guide = np.repeat(np.arange(14), 200)
     labels = np.array(["A", "B", *["control"] * 12])[guide]

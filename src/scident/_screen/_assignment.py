@@ -96,14 +96,18 @@ def _split(labels: pd.Categorical, parts: list) -> tuple[pd.Index, sparse.csr_ma
 
 
 def unmixing(
-    matching: Matching, assignment: sparse.csr_matrix, related: sparse.csr_matrix | None = None
+    matching: Matching,
+    assignment: sparse.csr_matrix,
+    related: sparse.csr_matrix | None = None,
+    by_uptake: bool = False,
 ) -> sparse.csr_matrix:
     r"""Return the matrix that turns the targets' separate shifts into those of a joint regression.
 
     Let :math:`\Lambda_{tu}` be the excess of target :math:`u` among the cells of :math:`t`. The shift of
     :math:`t` holds that much of the effect of :math:`u`, so the joint effects are :math:`\Lambda^{-1}` times
     the shifts. The diagonal of that inverse is the variance inflation factor. The pairs that ``related``
-    marks are fitted jointly however little they overlap.
+    marks are fitted jointly however little they overlap. ``by_uptake`` leaves out an overlap that all pairs have,
+    since adjusting for the number of guides has taken that out already.
     """
     n_targets = assignment.shape[1]
     shared = sparse.csr_matrix(matching.own @ assignment)
@@ -111,6 +115,10 @@ def unmixing(
     n_shared = sparse.csr_matrix(assignment.T @ matching.reference.weighted(assignment.T).T)
     stratum_size = matching.reference.by_stratum @ np.ones(assignment.shape[0])
     lacking = np.maximum(1 - in_strata.sum(axis=0) / stratum_size.sum(), 0)
+    n_pairs = (np.square(in_strata.sum(axis=1)) - np.square(in_strata).sum(axis=1)) @ (
+        1 / np.maximum(stratum_size, 1)
+    )
+    usual = (n_shared.sum() - n_shared.diagonal().sum()) / max(n_pairs, 1e-30) if by_uptake else 1
     blocks = np.array_split(np.arange(n_targets), -(-n_targets // _GROUPS_AT_ONCE))
     rows = []
     for some in blocks:
@@ -118,7 +126,9 @@ def unmixing(
         reverse = shared[:, some].toarray() - matching.taken @ in_strata[:, some]
         # Rare targets share a few cells by chance, where a normal approximation fails and the deviance holds.
         by_chance = (in_strata[:, some].T / np.maximum(stratum_size, 1)) @ in_strata
-        deviance = 2 * special.kl_div(n_shared[some].toarray(), by_chance)
+        deviance = 2 * np.min(
+            [special.kl_div(n_shared[some].toarray(), x * by_chance) for x in {1, usual}], axis=0
+        )
         linked = deviance > _OVERLAP_SCORE**2 * np.outer(lacking[some], lacking)
         linked &= excess * reverse.T > _OVERLAP_CORRELATION**2
         if related is not None:

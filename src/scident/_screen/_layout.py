@@ -428,7 +428,10 @@ class Layout:
         """Targets by targets: what separates those that share cells more than by chance."""
         if self.moi == "low":
             return sparse.identity(len(self.targets), format="csr")
-        return unmixing(Matching.of(self.assignment.T.tocsr(), self.terms()), self.assignment)
+        by_uptake = self.plan.adjust_for_guides and len(self.targets) >= _MANY_GUIDES
+        return unmixing(
+            Matching.of(self.assignment.T.tocsr(), self.terms()), self.assignment, None, by_uptake
+        )
 
     def unmixing_of(self, parts: sparse.csr_matrix, target: np.ndarray) -> sparse.csr_matrix:
         """Return the same for parts of the targets' cells, given as parts by cells, with each one's target.
