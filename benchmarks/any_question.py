@@ -43,11 +43,9 @@ def trial(seed):
     first, second, third = with_questions(rng, draft)
     adata = draft.adata()
     screen = tl.prepare(adata, draft.design)
-    yield (
-        "signatures",
-        "p under 0.05",
-        tl.signatures(adata, screen, correlated_sets(rng, draft))["pvalue"].dropna() < FDR,
-    )
+    if not (sets := correlated_sets(rng, draft)):  # hardly a gene is expressed
+        return
+    yield "signatures", "p under 0.05", tl.signatures(adata, screen, sets)["pvalue"].dropna() < FDR
     yield "one-sided", "p under 0.05", tl.genes(adata, screen, alternative="less")["pvalue"].dropna() < FDR
 
     signs = plant_shared(rng, draft, [first, second, third])

@@ -313,7 +313,9 @@ def plant_differences(rng, draft, target, without):
 def correlated_sets(rng, draft, n_sets=6):
     """Return sets of a random gene and the 29 that move most with it, or against it, as their signs say."""
     n_detected = (draft.counts > 0).sum(axis=0)
-    genes = np.argsort(-n_detected, kind="stable")[: np.clip((n_detected >= 10).sum(), 30, 300)]
+    genes = np.argsort(-n_detected, kind="stable")[: min((n_detected >= 10).sum(), 300)]
+    if len(genes) < n_sets:
+        return {}
     values = np.log1p(draft.counts[:, genes] / np.maximum(draft.counts.sum(axis=1, keepdims=True), 1) * 1000)
     # The labels have no part in the correlations.
     values -= pd.DataFrame(values).groupby(draft.obs["perturbation"].to_numpy()).transform("mean").to_numpy()

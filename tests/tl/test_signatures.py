@@ -138,6 +138,7 @@ def test_sets_that_cannot_be_tested_are_named(tmp_path):
         ({"twice": ["gene1", "gene1-"]}, "two weights"),
         (pd.DataFrame({"gene": names(range(4)), "lineage": [*"aabb"]}), "Rename it 'signature'"),
         (pd.DataFrame({"gene": names(range(2)), "beta": [1, -1]}), "Rename it 'weight'"),
+        (pd.DataFrame({"gene": names(range(2)), "set": ["IFN", "ifn"]}), "spell them alike"),
         ({"odd": {"gene1": "high"}}, "'high'"),
         (tmp_path / "columns.csv", "a column for each set"),
     ]:

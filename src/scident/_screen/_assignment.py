@@ -106,8 +106,8 @@ def unmixing(
     Let :math:`\Lambda_{tu}` be the excess of target :math:`u` among the cells of :math:`t`. The shift of
     :math:`t` holds that much of the effect of :math:`u`, so the joint effects are :math:`\Lambda^{-1}` times
     the shifts. The diagonal of that inverse is the variance inflation factor. The pairs that ``related``
-    marks are fitted jointly however little they overlap. ``by_uptake`` leaves out an overlap that all pairs have,
-    since adjusting for the number of guides has taken that out already.
+    marks are fitted jointly however little they overlap. ``by_uptake`` leaves out an overlap that all pairs
+    have, since adjusting for the number of guides has taken that out already.
     """
     n_targets = assignment.shape[1]
     shared = sparse.csr_matrix(matching.own @ assignment)

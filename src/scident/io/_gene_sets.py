@@ -12,6 +12,7 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 
+from scident._arguments import listing
 from scident._labels import label_text, named_columns
 
 from ._label_table import LabelTable
@@ -137,6 +138,9 @@ def _rows(table: pd.DataFrame, place: str, name: str) -> Iterator[tuple[str, str
                 f"The column {key!r} of {place} may be each gene's {role}. Rename it {role!r}, or remove it."
             )
     names = table[sets[0]].map(label_text).ffill().fillna(name) if sets else [name] * len(table)
+    spellings = pd.Index(names, dtype=object).unique()
+    if len(twins := spellings[spellings.str.casefold().str.rstrip(".").duplicated(keep=False)]):
+        raise ValueError(f"{place} has the sets {listing(twins)}. If they are one, spell them alike.")
     for label, rows in table.groupby(np.asarray(names), sort=False):
         weighted = zip(rows[genes[0]], rows[weights[0]] if weights else [1] * len(rows), strict=True)
         yield place, label, _members(weighted, place)

@@ -49,53 +49,46 @@ def pseudobulk(
     design = given_design(model)
     design.require_counts("tl.pseudobulk")
     screen = engine_of(adata, model, indices).screen
-    require_one_sample_a_cell(screen)
-    unit = screen.plan.replicate_key or design.guide_key or design.batch_key
-    groups = [screen.groups(adata, key) for key in as_list(groupby)]
-    groups += [
-        clean_labels(adata.obs[key])[screen.rows]
-        for key in [*as_list(unit), *design.categorical_covariate_keys]
-    ]
-    groups += [] if screen.times is None else [screen.times.labels]
-    sample = combinations(len(screen.rows), screen.target, *(x.codes for x in groups))
-    kept = np.all(
-        [x.notna() for x in groups[: len(as_list(groupby))]] or [np.ones(len(sample), bool)], axis=0
-    )
-    sample[kept] = combinations(kept.sum(), sample[kept])
-    sample[~kept] = -1
-    member = membership(sample, sample.max() + 1)
-
-    cells = adata.obs.iloc[screen.rows[kept]].loc[
-        :, lambda x: ~x.columns.astype(str).str.startswith(("scident_", "_scvi"))
-    ]
-    by_sample = cells.groupby(sample[kept])
-    obs = by_sample.first().loc[:, by_sample.nunique(dropna=False).max() == 1]
-    obs[design.continuous_covariate_keys] = (
-        cells[design.continuous_covariate_keys].astype(float).groupby(sample[kept]).mean()
-    )
-    first = member.indices[member.indptr[:-1]]
-    labels = np.r_[screen.targets, design.control[:1]][screen.target[first]]
-    obs = obs.drop(columns=["perturbation", "n_cells", "size_factor"], errors="ignore")
-    obs.insert(0, "perturbation", pd.Categorical(labels, [design.control[0], *screen.targets]))
-    obs = obs.assign(n_cells=member.getnnz(axis=1), size_factor=member @ screen.size)
-    obs.index = pd.Index([f"sample_{k + 1}" for k in range(len(obs))])
-
-    counts = member @ screen.values(np.arange(len(screen.genes)))
-    var = screen.var.loc[:, lambda x: ~x.columns.astype(str).str.startswith("scident_")]
-    bulk = AnnData(counts if design.allow_fractional_counts else counts.astype(np.int64), obs, var.copy())
-    logs = np.log1p(
-        counts[:, screen.by_detection[:_PCA_GENES]] / np.maximum(obs[["size_factor"]].to_numpy(), 1e-9)
-    )
-    axes, lengths, _ = np.linalg.svd(logs - logs.mean(axis=0), full_matrices=False)
-    bulk.obsm["X_pca"] = (axes * lengths)[:, :_COMPONENTS]
-    bulk.uns["pca"] = {"variance_ratio": lengths[:_COMPONENTS] ** 2 / max(lengths @ lengths, 1e-30)}
-    return bulk
-
-
-def require_one_sample_a_cell(screen: Screen) -> None:
-    """Refuse a screen whose cells carry several targets."""
     if screen.moi == "high":
         raise ValueError(
             "At high MOI a cell carries several targets, so their samples would share cells, and a "
             "pseudobulk would count those twice. To sum each label as a whole, set moi='low'."
         )
+    sample = _samples(adata, screen, as_list(groupby))
+    member = membership(sample, sample.max() + 1)
+    by_sample = _own_columns(adata.obs).iloc[screen.rows].groupby(np.where(sample < 0, np.nan, sample))
+    obs = by_sample.first().loc[:, by_sample.nunique(dropna=False).max() == 1]
+    for key in design.continuous_covariate_keys:
+        obs[key] = member @ adata.obs[key].to_numpy()[screen.rows].astype(float) / member.getnnz(axis=1)
+    target = screen.target[member.indices[member.indptr[:-1]]]
+    obs = obs.drop(columns="perturbation", errors="ignore")
+    obs.insert(0, "perturbation", pd.Categorical.from_codes(target + 1, [design.control[0], *screen.targets]))
+    obs = obs.assign(n_cells=member.getnnz(axis=1), size_factor=member @ screen.size)
+    obs.index = pd.Index([f"sample_{k + 1}" for k in range(len(obs))])
+
+    counts = member @ screen.values(np.arange(len(screen.genes)))
+    kind = float if design.allow_fractional_counts else np.int64
+    bulk = AnnData(counts.astype(kind), obs, _own_columns(screen.var).copy())
+    rates = counts[:, screen.by_detection[:_PCA_GENES]] / np.maximum(obs[["size_factor"]].to_numpy(), 1e-9)
+    axes, lengths, _ = np.linalg.svd(np.log1p(rates) - np.log1p(rates).mean(axis=0), full_matrices=False)
+    bulk.obsm["X_pca"] = (axes * lengths)[:, :_COMPONENTS]
+    bulk.uns["pca"] = {"variance_ratio": lengths[:_COMPONENTS] ** 2 / max(lengths @ lengths, 1e-30)}
+    return bulk
+
+
+def _samples(adata: AnnData, screen: Screen, groupby: list[str]) -> np.ndarray:
+    """Return each cell's sample, or -1 if it has no group."""
+    design = screen.design
+    unit = screen.plan.replicate_key or design.guide_key or design.batch_key
+    groups = [screen.groups(adata, key).codes for key in groupby]
+    keys = [*as_list(unit), *design.categorical_covariate_keys]
+    codes = [screen.target, *groups, *(clean_labels(adata.obs[key]).codes[screen.rows] for key in keys)]
+    codes += [] if screen.times is None else [screen.times.labels.codes]
+    kept = np.min([np.zeros_like(screen.target), *groups], axis=0) == 0
+    sample = np.full(len(kept), -1)
+    sample[kept] = combinations(kept.sum(), *(x[kept] for x in codes))
+    return sample
+
+
+def _own_columns(table: pd.DataFrame) -> pd.DataFrame:
+    return table.loc[:, ~table.columns.astype(str).str.startswith(("scident_", "_scvi"))]

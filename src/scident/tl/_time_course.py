@@ -27,16 +27,11 @@ from ._signatures import as_signatures, matched_sets
 # In a trend, a time point with this many cells has half the weight of one with very many.
 _HALF_WEIGHT = 50
 _RESPONSE = ["response", "response_low", "response_high"]
-_OF_POINTS = [
-    "gene",
-    "gene_id",
-    "log2_fold_change",
-    "standard_error",
-    "mean_control",
-    "pvalue",
-    "qvalue",
-    "surely_small",
-]
+_KEYS = ["perturbation", "gene"]
+_TEST = ["pvalue", "qvalue"]
+_OF_TARGETS = [*_RESPONSE, *_TEST, "n_genes", "n_cells", "status"]
+_OF_GENES = ["gene", "gene_id", "log2_fold_change", "standard_error", "mean_control", *_TEST, "surely_small"]
+_OF_TRENDS = [*_KEYS, "gene_id", "slope", "standard_error", *_TEST]
 
 
 @dataclass(frozen=True, repr=False)
@@ -127,59 +122,46 @@ def _followed(
     tests = {name: _without_own_genes(effects, hypothesis) for name, effects in question.by_group.items()}
     points = with_status(question.stack(tests).join(question.layout), fdr, HIT, NO_EFFECT)
     rows = rows_by_group(question, hypothesis, chosen()).dropna(subset="gene")
-    changed = rows[rows["qvalue"] <= fdr].astype({"perturbation": object, "group": object, "gene": object})
+    changed = rows[rows["qvalue"] <= fdr].astype(dict.fromkeys([*_KEYS, "group"], object))
     points["n_genes"] = changed.value_counts(["perturbation", "group"]).reindex(points.index, fill_value=0)
+    points = _by_time(points.reset_index(), value, _OF_TARGETS)
 
     trend = question.contrasted(_slopes(question.layout, value))
     genes = GeneTable(trend, trend.measured, Hypothesis()).whole().dropna(subset="gene")
-    genes = genes.rename(columns={"log2_fold_change": "slope"})
-    genes = genes.filter(["perturbation", "gene", "gene_id", "slope", "standard_error", "pvalue", "qvalue"])
-    keys = pd.MultiIndex.from_frame(genes[["perturbation", "gene"]].astype(object))
-    first = changed["group"].map(value).groupby([changed["perturbation"], changed["gene"]]).min()
-    genes["first_time"] = first.reindex(keys).to_numpy(float)
-
-    # A response grows if its genes move further the way that they have moved on the whole.
-    mean = rows.groupby(["perturbation", "gene"], observed=True)["score"].mean().reindex(keys).to_numpy()
-    is_leading = (genes["qvalue"] <= fdr) | ~genes["perturbation"].duplicated()
-    is_leading &= genes["gene"].astype(object) != keys.get_level_values(0)
-    growth = (
-        (is_leading * mean * genes["slope"] / genes["standard_error"]).groupby(keys.get_level_values(0)).sum()
-    )
-    points = _by_time(
-        points.reset_index(), value, [*_RESPONSE, "pvalue", "qvalue", "n_genes", "n_cells", "status"]
-    )
-    is_hit = points["status"] == HIT
-    peaks = (
-        points[is_hit]
-        .sort_values(["response", "pvalue"], ascending=[False, True])
-        .drop_duplicates("perturbation")
-    )
-    peaks = peaks.set_index("perturbation").reindex(question.index)
-    pvalue = _without_own_genes(trend, Hypothesis())["pvalue"].reindex(question.index)
-    targets = pd.DataFrame(
-        {
-            "first_time": points["time"][is_hit].groupby(points["perturbation"]).min(),
-            "peak_time": peaks["time"],
-            "response": peaks["response"],
-            "pvalue": pvalue,
-            "qvalue": pd.Series(qvalues(pvalue), question.index),
-            "n_genes": (genes["qvalue"] <= fdr)
-            .groupby(genes["perturbation"].astype(object))
-            .sum()
-            .astype("Int64"),
-        },
-        question.index,
-    )
-    cases = [pvalue.isna(), targets["qvalue"] > fdr, growth.reindex(question.index) > 0]
-    targets["status"] = np.select(cases, ["few times", "no trend found", "grows"], "fades").astype(object)
-    gene_points = _by_time(rows, value, _OF_POINTS)
+    genes = genes.rename(columns={"log2_fold_change": "slope"}).filter(_OF_TRENDS).reset_index(drop=True)
+    first = changed.assign(first_time=changed["group"].map(value)).groupby(_KEYS)["first_time"].min()
+    genes["first_time"] = first.reindex(pd.MultiIndex.from_frame(genes[_KEYS].astype(object))).to_numpy(float)
+    targets = _peaks(points).reindex(question.index).join(_trends(trend, genes, rows, fdr))
+    targets["status"] = targets["status"].fillna("few times")
     return TimeCourse(
         targets.sort_values("response", ascending=False, kind="stable").reset_index(),
         points,
-        as_signatures(genes.reset_index(drop=True), question),
-        as_signatures(gene_points, question),
+        as_signatures(genes, question),
+        as_signatures(_by_time(rows, value, _OF_GENES), question),
         times.unit,
     )
+
+
+def _peaks(points: pd.DataFrame) -> pd.DataFrame:
+    """Return each target's first time as a hit, and its largest response as one."""
+    hits = points[points["status"] == HIT].sort_values(["response", "pvalue"], ascending=[False, True])
+    return hits.groupby("perturbation").agg(
+        first_time=("time", "min"), peak_time=("time", "first"), response=("response", "first")
+    )
+
+
+def _trends(trend: Effects, genes: pd.DataFrame, rows: pd.DataFrame, fdr: float) -> pd.DataFrame:
+    """Return each target's test for a trend. It grows if its genes move on as they have moved in ``rows``."""
+    table = _without_own_genes(trend, Hypothesis())[["pvalue"]].dropna()
+    table["qvalue"] = qvalues(table["pvalue"])
+    genes = genes.astype(dict.fromkeys(_KEYS, object))
+    table["n_genes"] = (genes["qvalue"] <= fdr).groupby(genes["perturbation"]).sum().astype("Int64")
+    others = genes[genes["gene"] != genes["perturbation"]]
+    leading = others[(others["qvalue"] <= fdr) | ~others["perturbation"].duplicated()].set_index(_KEYS)
+    mean = rows.groupby(_KEYS, observed=True)["score"].mean().reindex(leading.index)
+    growth = (mean * leading["slope"] / leading["standard_error"]).groupby("perturbation").sum()
+    cases = [table["qvalue"] > fdr, growth.reindex(table.index) > 0]
+    return table.assign(status=np.select(cases, ["no trend found", "grows"], "fades").astype(object))
 
 
 def _without_own_genes(effects: Effects, hypothesis: Hypothesis) -> pd.DataFrame:
