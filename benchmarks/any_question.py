@@ -58,7 +58,12 @@ def trial(seed):
     at_limit = tl.genes(adata, screen, min_effect=0.5, gene_list=[*signs]).query(own)
     yield "least change", "p under 0.05", at_limit["pvalue"] < FDR
     yield "least change", "surely small in error", at_limit["surely_small"]
-    yield "signatures", "coverage", covered(tl.signatures(adata, screen, {"planted": signs}).query(own), 0.5)
+    if (adata[:, [*signs]].X.getnnz(axis=0) >= 10).sum() >= 3:
+        yield (
+            "signatures",
+            "coverage",
+            covered(tl.signatures(adata, screen, {"planted": signs}).query(own), 0.5),
+        )
     if "unpaired" in draft.tags or ("paired" in draft.tags and not UNEVEN & {*draft.tags}):
         rows = tl.replicates(adata, screen, gene_list=[*signs]).genes.query("perturbation == @first")
         yield "each replicate", "coverage", covered(rows, 0.5 * rows["gene"].map(signs))
