@@ -39,6 +39,7 @@ def made_up(n_targets, n_genes, changed, seed=0):
         "standard_error": error,
         "score": score,
         "pvalue": qvalue / 10,
+        "surely_small": qvalue > 0.5,
         "qvalue": qvalue,
         "qvalue_screen": np.minimum(qvalue * rng.uniform(0.5, 3, found.size), 1),
         "unit": pd.Categorical.from_codes(np.zeros(found.size, int), ["guide"]),

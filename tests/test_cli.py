@@ -98,6 +98,9 @@ def test_names_stay_text_in_every_file(scident, screen, tmp_path):
     files = {*OUTPUTS, MANIFEST} - {"targets.csv", "left_out.csv", "proteins.csv"}  # no guides or antibodies
     files -= {"programme_pathways.csv", "target_pathways.csv", "comparison.csv", "abundance.csv"}
     files -= {name for name in files if "_by_group" in name or name.startswith("dose_")}
+    files -= {
+        name for name in files if name.startswith(("contrast", "group_", "time_", "pseudobulk", "signat"))
+    }
     files -= {"genes.parquet", "fold_changes.h5ad"}  # for large screens
     assert contents(tmp_path / "out").keys() == files
     book = openpyxl.load_workbook("out/tables.xlsx")

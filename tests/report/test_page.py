@@ -40,7 +40,7 @@ def test_a_gene_has_every_target_of_the_table_by_its_symbol_or_its_identifier(vi
     np.testing.assert_allclose(found["log2_fold_change"], expected["log2_fold_change"], atol=0.0051)
     np.testing.assert_allclose(found["margin"], 1.96 * expected["standard_error"], atol=0.0051)
     np.testing.assert_allclose(found["qvalue"], expected["qvalue"], rtol=0.05, atol=1e-99)
-    assert cells(table(page, "genes"))["result"].tolist() == ["down"] * 3 + ["no change found"] * 5
+    assert cells(table(page, "genes"))["result"].tolist() == ["down"] * 3 + ["surely small"] * 5
 
 
 def test_exact_names_come_first_and_each_kind_of_nothing_is_told_apart(visit, folder):
@@ -48,7 +48,7 @@ def test_exact_names_come_first_and_each_kind_of_nothing_is_told_apart(visit, fo
     look_up(page, "gene1")
     assert page.locator("article h1").all_text_contents() == ["gene1 target", "gene1 gene"]
     assert "gene10 (gene)" in page.inner_text(".similar")
-    assert look_up(page, "gene40")[0].startswith("Measured, and not changed")
+    assert look_up(page, "gene40")[0].endswith("The data rule out a log2 fold change of 0.5.")
     assert look_up(page, "gene59")[0].startswith("Measured, but not tested")
     assert look_up(page, "ene10")[0].startswith("Not measured")
     assert look_up(page, "rare")[0].startswith("Few cells. Not tested")
@@ -179,7 +179,7 @@ def test_a_screen_with_no_hit_says_so_and_has_its_model_last(visit, tmp_path):
     found = replace(found, model=model, trust=tl.trust(adata, model), settings={"n_top_genes": 2000})
     page = visit(written(found, tmp_path))
     assert page.inner_text("#findings dd").startswith("0 of 2 tested perturbations changed expression")
-    assert "None of the 40 tested genes changed" in page.inner_text("#findings")
+    assert "No change was found in any of the 40 tested genes" in page.inner_text("#findings")
     assert "There is no salient signal" in page.inner_text("#reasons")
     assert look_up(page, "A")[0].startswith("No effect found")
     assert page.locator("section").last.get_attribute("id") == "model"

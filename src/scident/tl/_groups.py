@@ -112,9 +112,8 @@ class Groups:
 
 def _least_qvalues(result: Any) -> dict[str, float]:
     tables = {"": result} if isinstance(result, pd.DataFrame) else vars(result)
-    return {
-        k: x.filter(like="qvalue").min(axis=None) for k, x in tables.items() if isinstance(x, pd.DataFrame)
-    }
+    columns = {name: x.filter(like="qvalue") for name, x in tables.items() if isinstance(x, pd.DataFrame)}
+    return {name: x.astype(float).min().min() for name, x in columns.items()}
 
 
 def _joined(tables: Mapping[str, Any], share: float) -> Any:
