@@ -88,8 +88,7 @@ class Engine(Fitted):
 
     def _between_cells(self, screen: Screen) -> Procedure:
         cells = CellTest(screen, self.columns)
-        test = Procedure(cells, ShiftSpace(cells))
-        return test.with_crowding() if screen.plan.adjust_for_guides else test
+        return Procedure(cells, ShiftSpace(cells)).with_crowding()
 
     def _active(self, testable: np.ndarray) -> dict[str, float]:
         """Take a first look, in which depth is no covariate, since a strong response changes it."""

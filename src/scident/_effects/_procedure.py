@@ -23,7 +23,6 @@ from scident._stats._moderation import (
 )
 from scident._stats._normalisation import RESOLUTION, size_shift
 from scident._stats._regression import Pseudobulk, Regression
-from scident._stats._set_model import SetModel
 from scident._workers import each, runs
 
 from ._cells import CellTest, Offset, Sides
@@ -152,19 +151,20 @@ class Procedure:
     crowding: Crowding = field(default_factory=Crowding)
     finer: FinerTypes | None = None
 
-    def with_crowding(self) -> Procedure:
+    def with_crowding(self, of_genes: Crowding | None = None) -> Procedure:
         """Measure what a guide that does nothing shows, which is then taken out of every group."""
         screen = self.cells.screen
+        if not screen.plan.adjust_for_guides:
+            return self
         member, n_controls = sampled_groups(screen)
         if not member.nnz:
             return self
         groups = groups_of(screen, member)
         found = self.summaries(groups, lambda _, x: (x.tests.change + x.tests.shift, x.tests.variance))
         change, variance = map(np.array, zip(*found, strict=True))
-        assert not isinstance(self.cells.model, SetModel)
         adjustment = np.array([group.imbalance for group in groups]) @ self.cells.model.slopes
         size = np.array([group.size for group in groups])
-        return replace(self, crowding=crowding(change, variance, adjustment, size, n_controls))
+        return replace(self, crowding=crowding(change, variance, adjustment, size, n_controls, of_genes))
 
     def with_priors(self, groups: Sequence[Group]) -> Procedure:
         """Fit the priors that these groups need. Donors differ far more than their responses do."""

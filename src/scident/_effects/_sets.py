@@ -19,7 +19,6 @@ from scident._stats._set_model import SetModel
 
 from ._cells import CellTest
 from ._control_guides import counted_guides
-from ._crowding import Crowding
 from ._effects import Fitted
 from ._engine import Engine
 from ._groups import Group, groups_of
@@ -124,9 +123,7 @@ class SetEffects(Fitted):
             of_genes.model, self._sets.matrix[of_genes.columns][:, self.columns], of_genes.typical
         )
         cells = CellTest(of_genes.screen, of_genes.columns, like=(model, of_genes.gram))
-        ones = np.ones(len(of_genes.columns))
-        crowding = Crowding((genes.crowding.change * ones) @ model.shares, genes.crowding.noise)
-        test = _SetProcedure(cells, genes.space, crowding=crowding, of_genes=genes.priors)
+        test = _SetProcedure(cells, genes.space, of_genes=genes.priors).with_crowding(genes.crowding)
         if genes.guides is not None:
             weights = self._between_guides(test, genes.guides.posteriors[None])
             test = replace(test, guides=genes.guides._replace(posteriors={None: weights}))

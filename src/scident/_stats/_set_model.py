@@ -26,8 +26,8 @@ class SetModel:
     ----------
     shares
         Genes by sets: each gene's signed share of the set's change.
-    by_size
-        How far each set moves with the size factors.
+    slopes, by_size
+        How far each set moves with each covariate, and with the size factors.
     """
 
     def __init__(self, genes: CountModel, sets: sparse.csr_matrix, typical: np.ndarray):
@@ -39,6 +39,7 @@ class SetModel:
         sets = sparse.csr_matrix(sets @ sparse.diags(self.signs / abs(sets).max(axis=0).toarray()[0]))
         total = typical @ abs(sets)
         self.shares = sparse.csr_matrix(sparse.diags(typical) @ sets @ sparse.diags(1 / total))
+        self.slopes = genes.slopes @ self.shares
         self.by_size = np.ones(len(typical)) @ self.shares
         self._up, self._down, self._squares = (
             sparse.csr_matrix(x.T, dtype=np.float32)
