@@ -9,6 +9,7 @@ import tempfile
 import warnings
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -216,6 +217,35 @@ def donors():
     return genes[genes["gene"] == "CXCL10"].set_index("replicate")[columns].round(2)
 
 
+def unequal_donors():
+    """Half of each donor's monocytes have 60 genes moved by 1 in log2, give or take a quarter by donor."""
+    source = planted.blood(cell_type="CD14 Mono")
+    source = source[:, np.argsort(-source.X.getnnz(axis=0))[:2000]]
+    rows = []
+    for n_donors, spread, seed in product([3, 5, 8], ["in each gene alone", "in all genes alike"], range(40)):
+        rng = np.random.default_rng([n_donors, seed])
+        names = rng.choice(source.obs["donor"].unique().tolist(), n_donors, replace=False)
+        adata = source[source.obs["donor"].isin(names)].copy()
+        truth, code = planted.deal(adata, rng, 1, adata.n_obs // 2)
+        truth.iloc[0, planted.pick(adata, rng, 60, 0.2, 20)] = rng.choice([-1.0, 1.0], 60)
+        strength = rng.normal(1, 0.25, (n_donors, adata.n_vars if "alone" in spread else 1))
+        effects = np.vstack([truth.to_numpy() * strength, np.zeros((n_donors, adata.n_vars))])
+        donor = pd.Index(names).get_indexer(adata.obs["donor"])
+        planted.thin(adata, rng, effects - effects.max(axis=0), code * n_donors + donor)
+        true = truth.iloc[0][truth.iloc[0] != 0]
+        table = tl.genes(adata, design(replicate_key="donor"), min_effect=1).set_index("gene").loc[true.index]
+        covered = (table["log2_fold_change"] - true).abs() <= 1.96 * table["standard_error"]
+        shares = covered.mean(), (table["pvalue"] < 0.05).mean(), table["surely_small"].mean()
+        rows.append((f"{n_donors}, that differ {spread}", *shares))
+    columns = [
+        "donors",
+        "intervals that hold the truth",
+        "p under 0.05 at the limit",
+        "surely small in error",
+    ]
+    return pd.DataFrame(rows, columns=columns).groupby("donors").mean().map("{:.1%}".format)
+
+
 def antibodies():
     """Twelve deeply counted antibodies, of which one changes by 0.03 in log2 and one by 0.5."""
     rng = np.random.default_rng(0)
@@ -232,7 +262,7 @@ def antibodies():
     ]
 
 
-PARTS = [two_labels, interaction, weak_signatures, null_signatures, days, donors, antibodies]
+PARTS = [two_labels, interaction, weak_signatures, null_signatures, days, donors, unequal_donors, antibodies]
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")

@@ -158,7 +158,7 @@ def analyse(
         require_whole(1, max_steps=max_steps)
     keys = {"cluster_key": cluster_key, "label_keys": label_keys, "groupby": groupby}
     _require_columns(adata, design, keys)
-    sets = None if gene_sets is None else read_signatures(gene_sets)
+    gene_sets = None if gene_sets is None else read_signatures(gene_sets)
     hypothesis = Hypothesis(min_effect, alternative)
     other = None if compare is None else read_frame(compare)
 
@@ -189,9 +189,10 @@ def analyse(
         contrasts=contrasts,
         groupby=groupby,
         reference_group=reference_group,
-        gene_sets=sets,
+        gene_sets=gene_sets,
         pairs=pairs,
     )
+    sets = None if questions.sets is None else questions.sets.members(engine.names)
     samples = tl.pseudobulk(adata, engine, groupby=groupby) if pseudobulk else None
     if other is not None:
         shared_genes(screen.var.index[screen.common], (other.programmes or other).weights.index)
@@ -333,7 +334,7 @@ def _programmes_without_model(adata: AnnData, engine: Engine, results: Results) 
         return None
 
 
-def _interpreted(results: Results, sets: dict[str, dict[str, float]] | None, other: Frame | None) -> Results:
+def _interpreted(results: Results, sets: dict[str, list[str]] | None, other: Frame | None) -> Results:
     """Add the pathways, and the comparison with another screen."""
     found = results.programmes
     if sets is not None:

@@ -67,3 +67,8 @@ def require_fraction(**values: object) -> None:
     for argument, value in values.items():
         if not isinstance(value, Real) or not 0 <= float(value) < 1:
             raise ValueError(f"{argument}={value!r} is out of range. Use a number from 0 to under 1.")
+
+
+def rounded(value: float) -> str:
+    """Write a number with two significant digits, as 1200 and not as 1.2e+03."""
+    return f"{float(f'{value:.2g}'):g}"

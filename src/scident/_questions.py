@@ -31,8 +31,8 @@ class Questions:
     ----------
     groups
         Those of ``groupby``, if it is given.
-    notes
-        What was left out of the gene sets.
+    sets, notes
+        The gene sets that can be tested, if any are given, and what was left out of them.
     """
 
     def __init__(
@@ -65,14 +65,14 @@ class Questions:
             self.groups.targets()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            self._sets = matched_sets(engine, gene_sets)
+            self.sets = matched_sets(engine, gene_sets)
         self.notes = [str(warning.message) for warning in caught]
 
     def answered(self, results: Results, say: Callable[[str], None]) -> Results:
         """Add the tables of every question that the design and the arguments ask."""
         cells = self._adata, self._engine
         fdr = results.fdr
-        if self._contrasts or self._sets is not None:
+        if self._contrasts or self.sets is not None:
             say("Testing contrasts and gene sets")
         tables = self._tables(results)
         found: dict[str, Any] = {
@@ -111,8 +111,8 @@ class Questions:
                 tables["genes"].append(
                     feature_rows(question, hypothesis, None if contrasts else self._choice)
                 )
-            if self._sets is not None:
-                question = question.in_sets(self._sets)
+            if self.sets is not None:
+                question = question.in_sets(self.sets)
                 tables["signatures"].append(as_signatures(feature_rows(question, hypothesis), question))
             if results.proteins is not None:
                 asked = {"contrasts": contrasts, **view, **vars(hypothesis)}

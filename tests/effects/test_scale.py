@@ -17,7 +17,7 @@ from scipy import sparse, special, stats
 from support import DESIGN, poisson_screen
 
 from scident import _scratch, _workers, analyse, io, tl
-from scident._effects import Contrasts, leading
+from scident._effects import LabelSums, leading
 from scident._screen import _limits
 from scident._screen._store import Store
 from scident._stats._fdr import adjustment
@@ -218,7 +218,7 @@ def test_the_axes_of_many_targets_are_those_of_a_full_decomposition():
         size=(3, 300)
     )
     values, vectors = np.linalg.eigh(sums @ sums.T - 300 * np.eye(700))
-    found, patterns = leading(Contrasts(sums.astype(np.float32), np.full(700, 300.0)), 10)
+    found, patterns = leading(LabelSums(sums.astype(np.float32), np.full(700, 300.0)), 10)
     np.testing.assert_allclose(found[:3], values[:-4:-1], rtol=1e-4)
     np.testing.assert_allclose(np.abs(patterns[:, :3].T @ vectors[:, :-4:-1]), np.eye(3), atol=0.01)
 

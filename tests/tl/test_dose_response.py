@@ -233,3 +233,17 @@ def test_lines_that_differ_in_potency_each_get_their_ec50():
     found = results.drugs_by_group.set_index("group")["ec50"]
     assert found.to_dict() == pytest.approx(lines, rel=0.4)
     assert "drug in b (EC50" in results.summary()
+
+
+def test_a_line_that_got_no_dose_has_no_curve():
+    adata = anndata.concat(
+        {name: study(plate(["drug"], 2, 4), {"drug": 1}, seed=k) for k, name in enumerate("ab")},
+        label="line",
+        index_unique="-",
+    )
+    other = (adata.obs["line"] == "b") & (adata.obs["drug"] != "DMSO")
+    adata.obs["drug"] = adata.obs["drug"].astype(str).mask(other, "knock-out")
+    adata.obs["dose"] = adata.obs["dose"].mask(other)
+    drugs = tl.dose_response(adata, DESIGN(), groupby="line", programmes=False).drugs
+    assert drugs[["perturbation", "group"]].to_numpy().tolist() == [["drug", "a"]]
+    assert drugs["ec50"].item() == pytest.approx(1, rel=0.4)

@@ -94,3 +94,15 @@ def test_targets_that_always_occur_together_spoil_no_other_guide():
     verdicts = table.set_index("guide")["verdict"]
     assert verdicts[["gene0_dead", "gene2_a"]].tolist() == ["failed", "knocked down, no other effect"]
     assert "has a phenotype" not in set(verdicts.filter(like="idle"))
+
+
+def test_a_limit_on_the_guides_in_a_cell_links_no_guides():
+    rng = np.random.default_rng(0)
+    names = [f"gene{j}_{k}" for j in range(9) for k in "ab"]
+    guides = pd.Series(["+".join(rng.choice(names, rng.integers(1, 4), replace=False)) for _ in range(30000)])
+    carried = np.column_stack([guides.str.contains(f"gene{j}_") for j in range(9)])
+    labels = ["+".join(f"gene{j}" for j in np.flatnonzero(row)) for row in carried]
+    effects = -1.0 * np.eye(9, 40) + np.outer(np.arange(9) < 3, np.arange(40) // 4 == 5)
+    adata = poisson_screen(labels, carried @ effects - 1, guide=guides)
+    change = judged(adata, size_factor_key="size").guides["own_log2_fold_change"] * np.log(2)
+    np.testing.assert_allclose(change, -1, atol=0.1)

@@ -74,17 +74,19 @@ def test_each_further_group_is_one_more_chance_of_a_false_hit():
     assert found["qvalue"].tolist() == pytest.approx(2 * alone["qvalue"])
 
 
-def test_intervals_allow_for_donors_that_respond_more_or_less():
-    donor, treated = np.repeat(np.indices((3, 2)).reshape(2, -1), 150, axis=1)
-    truth = np.r_[np.resize([1, -1], 100), np.zeros(900)]
-    own = np.log(2) * truth + np.random.default_rng(0).normal(0, 0.3, (3, 1000)) * (truth != 0)
-    adata = poisson_screen(
-        np.where(treated, "T", "control"), treated[:, None] * own[donor], 1000, donor=donor
-    )
-    table = tl.genes(adata, DONORS).set_index("gene").loc[adata.var_names[:100]]
-    assert (
-        0.89 < (np.abs(table["log2_fold_change"] - truth[:100]) < 1.96 * table["standard_error"]).mean() < 1
-    )
+@pytest.mark.parametrize(("n_changed", "in_all_genes"), [(60, False), (4, False), (60, True)])
+def test_intervals_allow_for_donors_that_respond_more_or_less(n_changed, in_all_genes):
+    donor, treated = np.repeat(np.indices((3, 2)).reshape(2, -1), 50, axis=1)
+    truth = np.r_[np.resize([1, -1], n_changed), np.zeros(300 - n_changed)]
+    covered = []
+    for seed in range(40):
+        strength = np.random.default_rng(seed).normal(1, 0.25, (3, 1 if in_all_genes else 300))
+        log_fold = treated[:, None] * (np.log(2) * truth * strength)[donor]
+        adata = poisson_screen(np.where(treated, "T", "control"), log_fold, 300, seed, donor=donor)
+        table = tl.genes(adata, DONORS).set_index("gene").loc[adata.var_names[:n_changed]]
+        error = np.abs(table["log2_fold_change"] - truth[:n_changed])
+        covered.append(error < 1.96 * table["standard_error"])
+    assert 0.91 < np.mean(covered) < 0.99
 
 
 def test_no_hit_gives_empty_tables():

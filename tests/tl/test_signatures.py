@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from support import DESIGN, poisson_screen
 
-from scident import io, tl
+from scident import analyse, io, tl
 from scident.io._gene_sets import read_signatures
 
 SIZED = DESIGN(size_factor_key="size")
@@ -64,6 +64,28 @@ def test_three_donors_whose_genes_move_together_give_no_more_false_sets_than_cha
         )
         pvalues += [*tl.signatures(adata, DESIGN(replicate_key="donor"), sets)["pvalue"]]
     assert np.mean(np.array(pvalues) < 0.05) < 0.07
+
+
+def test_at_high_moi_a_weak_signature_of_some_targets_is_not_lent_to_the_others():
+    carried = np.random.default_rng(0).random((4000, 12)) < 0.2
+    labels = ["+".join(f"T{k:02}" for k in np.flatnonzero(row)) or "control" for row in carried]
+    change = np.outer(carried[:, :4].sum(axis=1), 0.06 * (np.arange(400) < 100))
+    adata = poisson_screen(labels, change - 3, 400)
+    sets = {"weak": names(range(100)), "idle": names(range(100, 200))}
+    table = tl.signatures(adata, DESIGN(size_factor_key="size", moi="high"), sets)
+    weak = table.query("signature == 'weak'").sort_values("perturbation")["log2_fold_change"] * np.log(2)
+    assert [weak[:4].mean(), weak[4:].mean()] == pytest.approx([0.06, 0], abs=0.008)
+    alone = tl.signatures(adata, DESIGN(size_factor_key="size", moi="high"), {"weak": sets["weak"]})
+    assert [*alone["pvalue"]] == pytest.approx([*table.query("signature == 'weak'")["pvalue"]], rel=1e-3)
+
+
+def test_a_run_names_pathways_by_sets_of_gene_identifiers():
+    labels = np.repeat(["T", "control"], 200)
+    adata = poisson_screen(labels, np.outer(labels == "T", np.arange(200) < 20), 200)
+    adata.var["gene_ids"] = [f"ENSG{j:011}" for j in range(200)]
+    sets = {"moved": adata.var["gene_ids"][:20], "idle": adata.var["gene_ids"][50:70]}
+    found = analyse(adata, DESIGN(), gene_sets=sets, train=False, progress=False).target_pathways
+    assert found.query("qvalue < 0.05")[["gene_set", "n_overlap"]].to_numpy().tolist() == [["moved", 20]]
 
 
 def test_the_fold_change_is_the_mean_of_the_genes_and_not_that_of_their_sum():

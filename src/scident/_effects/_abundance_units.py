@@ -11,9 +11,10 @@ from scident._screen import Layout, Replicates, dense
 from scident._stats._guide_variance import GuideVariance
 from scident._stats._moderation import VARIANCES, implied_variance, likelihoods, posterior, typical
 from scident._stats._regression import Regression, log_odds
+from scident._stats._units import with_unit
 
 from ._abundance_cells import Odds
-from ._procedure import NO_INFORMATION, with_unit
+from ._procedure import NO_INFORMATION
 
 # Before any data are seen, the variance of a log odds is about this, give or take a factor of e**2.
 _BETWEEN_GUIDES = 0.003

@@ -17,13 +17,14 @@ from scident._screen import Unit
 from scident._stats._contrast import signed_deviance
 from scident._stats._fdr import simes, two_sided
 from scident._stats._moderation import VARIANCES, implied_variance
+from scident._stats._units import Estimate, with_unit
 from scident._workers import each
 
 from ._effects import Effects, Fitted
 from ._engine import Engine
 from ._groups import Group
 from ._influence import Influence, between_replicates, influence
-from ._procedure import NO_INFORMATION, Estimate, with_unit
+from ._procedure import NO_INFORMATION
 from ._results import GeneTests
 
 # Two terms have one reference if the noise of theirs correlates this well.
@@ -195,9 +196,20 @@ def _correlations(changes: Sequence[Change]) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Contrasted(Effects):
-    """Contrasts, by their names, of changes in the features of ``whole``."""
+    """Contrasts, by their names, of changes in the features of ``whole``.
 
-    def __init__(self, whole: Fitted, contrasts: Mapping[str, Sequence[Term]], n_cells: Sequence[int]):
+    Unless ``columns`` are given, they are those that any contrast tests.
+    """
+
+    are_separate = True
+
+    def __init__(
+        self,
+        whole: Fitted,
+        contrasts: Mapping[str, Sequence[Term]],
+        n_cells: Sequence[int],
+        columns: np.ndarray | None = None,
+    ):
         self._whole = whole
         self._contrasts = contrasts
         self.screen = whole.screen
@@ -210,7 +222,7 @@ class Contrasted(Effects):
         self._tested = [contrasts[name] for name in self.table.index[self.tested]]
         self._own = [common_columns(terms) for terms in self._tested]
         self._sources = [*dict.fromkeys(term.change.fitted for terms in self._tested for term in terms)]
-        self.columns = reduce(np.union1d, self._own) if self._own else whole.columns
+        self.columns = reduce(np.union1d, self._own or [whole.columns]) if columns is None else columns
 
     @property
     def unit(self) -> Unit:
@@ -283,6 +295,4 @@ class Contrasted(Effects):
             name: [Term(weight, Change(engines.get(x.effects, x.effects), x.target)) for weight, x in terms]
             for name, terms in self._contrasts.items()
         }
-        within = Contrasted(self._whole, contrasts, self.table["n_cells"])
-        within.columns = self.columns
-        return within
+        return Contrasted(self._whole, contrasts, self.table["n_cells"], self.columns)

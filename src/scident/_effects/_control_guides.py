@@ -66,13 +66,17 @@ def _summary(group: Group, outcome: Outcome) -> tuple[Cellwise, list[list[float]
     return Cellwise(*outcome.cells[:2], *np.zeros((7, 0))), shifts
 
 
+def guide_variance(test: CellTest, guides: list[Group], found: list[Cellwise]) -> GuideVariance:
+    """Return the model of how these control guides differ, given each one's test between cells."""
+    share = np.array([len(guide.cells) for guide in guides]) / test.screen.reference.sum()
+    scores, variances = np.array([(x.estimate.score, x.null_variance) for x in found]).swapaxes(0, 1)
+    return GuideVariance(scores, variances, share)
+
+
 def _noise(
     test: CellTest, groups: list[Group], found: list[tuple[Cellwise, list[list[float]]]]
 ) -> GuideNoise:
-    share = np.array([len(group.cells) for group in groups]) / test.screen.reference.sum()
-    scores = np.array([x.estimate.score for x, _ in found])
-    variances = np.array([x.null_variance for x, _ in found])
-    variance = GuideVariance(scores, variances, share)
+    variance = guide_variance(test, groups, [cells for cells, _ in found])
 
     def fitted(fold: int | None) -> np.ndarray:
         likelihood = variance.likelihood(fold)

@@ -93,7 +93,8 @@ def crowding(
         centre = np.where(_is_significant(score, _OVERRULING), anchor, centre)
     if of_genes is not None:
         return of_genes._replace(change=centre.ravel())
-    return Crowding(centre.ravel(), float((say**2 / size).sum(axis=0).flat[0] / say.sum(axis=0).flat[0] ** 2), n_own)
+    share = say[:, 0, 0] / say[:, 0, 0].sum()
+    return Crowding(centre.ravel(), float(share**2 @ (1 / size.ravel())), n_own)
 
 
 def _is_significant(score: np.ndarray, fdr: float) -> np.ndarray:

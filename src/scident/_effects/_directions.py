@@ -21,7 +21,7 @@ _STEPS = (6, 40)
 _TOLERANCE = 2e-3
 
 
-class Contrasts(NamedTuple):
+class LabelSums(NamedTuple):
     """Whitened deviations from the batch means, summed by label.
 
     Attributes
@@ -36,7 +36,7 @@ class Contrasts(NamedTuple):
     own: np.ndarray
 
 
-def leading(contrasts: Contrasts, k: int) -> tuple[np.ndarray, np.ndarray]:
+def leading(contrasts: LabelSums, k: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the top eigenpairs of the labels' Gram matrix, counting only products of two different cells."""
     sums, own = contrasts
     if len(sums) <= max(_DENSE_LABELS, 2 * _STEPS[0] * (k + _SPARE)):
@@ -74,8 +74,8 @@ def read_out(sums: np.ndarray, patterns: np.ndarray) -> np.ndarray:
 
 
 def shared_axes(sums: np.ndarray, cells: Spectrum) -> np.ndarray:
-    """Return, as orthonormal rows, the directions in which several groups moved, given ``Contrasts.sums``."""
+    """Return, as orthonormal rows, the directions in which several groups moved, given ``LabelSums.sums``."""
     edge = 2 * np.sqrt(len(sums) * cells.second) + len(sums) * cells.second / max(cells.first, 1e-30)
-    values, patterns = leading(Contrasts(sums, np.square(sums).sum(axis=1)), _MAX_AXES)
+    values, patterns = leading(LabelSums(sums, np.square(sums).sum(axis=1)), _MAX_AXES)
     patterns = patterns[:, values > _EDGE * edge]
     return linalg.orth(read_out(sums, patterns).T).T.astype(sums.dtype) if patterns.size else sums[:0]

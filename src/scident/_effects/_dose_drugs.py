@@ -11,7 +11,7 @@ from scident._keys import FEW_CELLS, FEW_REPLICATES, MIN_TARGET_CELLS, NOT_ESTIM
 from scident._screen import MAX_INFLATION
 from scident._stats._fdr import qvalues
 from scident._stats._hill import Curves
-from scident._stats._moderation import ERRATIC_SHARE, VARIANCES, fit_priors, typical
+from scident._stats._moderation import ERRATIC_SHARE, VARIANCES, fit_priors, typical, vague_prior
 
 from ._dose_curve import dose_means, fit_curves, without_blocks
 from ._dose_trend import Trend, best_shape, relative, shape_likelihoods, trend_test
@@ -23,6 +23,7 @@ NO_TREND = "no trend found"
 BRACKETED = "EC50 found"
 NOT_BRACKETED = "EC50 not bracketed"
 CURVE_COLUMNS = ["ec50", "ec50_low", "ec50_high", "hill", "max_effect", "highest_dose_effect"]
+_LAYOUT = ["n_doses", "n_wells", "n_cells", "status"]
 _MIN_CURVE_DOSES = 3
 # The prior of the variance between wells is fitted to this many drugs at most.
 _PRIOR_DRUGS = 20
@@ -72,7 +73,8 @@ class DoseStudy:
             for drug, rows in labels.groupby("drug")
         }
         units = labels.groupby("drug")["dose_unit"].first()
-        self.table = pd.DataFrame(map(self._describe, self._labels), units.index.rename("perturbation"))
+        rows = [*map(self._describe, self._labels)]
+        self.table = pd.DataFrame(rows, units.index.rename("perturbation"), _LAYOUT)
         self.table.insert(0, "dose_unit", units)
         self.tested = self.table.index[self.table["status"] == OK]
         if len(self.tested):
@@ -80,12 +82,12 @@ class DoseStudy:
             likelihood = np.stack([best_shape(shape_likelihoods(series, VARIANCES)) for series in some])
             self._prior = fit_priors(likelihood, test.cells.model.mean, ERRATIC_SHARE)
 
-    def _describe(self, drug: str) -> dict[str, object]:
+    def _describe(self, drug: str) -> tuple[int, int, int, str]:
         targets, doses = self._labels[drug]
         wells = np.isin(self._wells.target, targets)
         n_cells = self._wells.n_cells[wells].sum()
         status = FEW_DOSES if len(doses) < 2 else self._status(drug)
-        return {"n_doses": len(doses), "n_wells": wells.sum(), "n_cells": n_cells, "status": status}
+        return len(doses), wells.sum(), n_cells, status
 
     def _status(self, drug: str) -> str:
         if (found := self._wells.layout(*self._labels[drug])) is None:
@@ -181,8 +183,7 @@ class DoseStudy:
         series = relative(Series(*genes[:4], rate, 0 * noise, noise, noise))
 
         grid = VARIANCES * _SCORE_STEP**2
-        # Flat in the log of a well's whole variance, as in a t test, but never under the cells' part of it.
-        prior = np.gradient(np.log(np.median(noise, axis=0)[:, None] + grid), axis=1) + TINY
+        prior = vague_prior(np.median(noise, axis=0), grid)
         trend = trend_test(series, grid, prior)
         curves, alpha = fit_curves(series, grid, prior, typical(trend.weights, grid), genes.rate @ steps)
         effect, error = (values / _SCORE_STEP for values in dose_means(series, alpha).log_ratios())

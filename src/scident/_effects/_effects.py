@@ -31,6 +31,10 @@ class Effects:
         All features, and the names by which they are shown.
     columns
         The positions, among those, of the tested features.
+    are_separate
+        Whether each comparison is a question of its own, and not one target of a screen.
+    shows_means
+        Whether a table gives the perturbed cells' level beside the reference's.
     """
 
     screen: Screen
@@ -39,6 +43,8 @@ class Effects:
     var: pd.DataFrame
     names: pd.Index
     columns: np.ndarray
+    are_separate = False
+    shows_means = False
 
     @property
     def unit(self) -> Unit:

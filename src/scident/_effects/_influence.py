@@ -12,10 +12,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from scident._screen import membership
 from scident._stats._moderation import ERRATIC_SHARE, VARIANCES, likelihoods, posterior, refitted, typical
+from scident._stats._units import Estimate, Replicated, with_replicates
 
 from ._groups import Group
-from ._procedure import Estimate, Procedure, with_replicates
+from ._procedure import Procedure
 from ._samples import compared
 
 _TINY = 1e-30
@@ -26,22 +28,21 @@ class Influence(NamedTuple):
 
     Attributes
     ----------
-    replicate, is_own, df
-        Each sample's replicate, by name; whether it is the target's; and its replicate's degrees of freedom.
+    replicate, is_own
+        Each sample's replicate, by name, and whether it is the target's.
     reference
         What tells whether two terms have the same reference cells.
-    weight, residual, noise
-        Samples by features: the weight in the change, the residual corrected for leverage, and the variance
-        that the sample's cells give it.
+    df, weight, residual, noise
+        The samples' :class:`Errors`.
     prior, abundance
         Of the variance between replicates, as ``VARIANCES`` by features, and the features' mean counts.
     """
 
     replicate: pd.Index
     is_own: np.ndarray
-    df: np.ndarray
     reference: int
     paired: bool
+    df: np.ndarray
     weight: np.ndarray
     residual: np.ndarray
     noise: np.ndarray
@@ -62,17 +63,10 @@ def influence(test: Procedure, group: Group, shift: float) -> Influence | None:
         test.cells.sides(group.cells), group.replication, test.crowding.change + group.offset + shift
     )
     alpha = typical(posterior(samples.likelihood(regression), prior))
-    response, noise = samples.logs(regression, alpha)
-    weight = regression.contrast(1 / (noise + alpha))
-    # A sample's leverage is its weight in its side's mean, scaled to the degrees of freedom that are left.
-    left = np.maximum(1 - np.abs(weight), 0)
-    is_paired = group.replication.paired
-    df = len(replicate) - np.linalg.matrix_rank(np.c_[regression.blocks.T, regression.columns])
-    left *= df * (1 + is_paired) / (left.sum(axis=0) + _TINY)
-    residual = regression.residuals(response, 1 / (noise + alpha)) / np.sqrt(np.maximum(left, 1e-6))
+    paired = group.replication.paired
     names = test.cells.screen.replicate_names[replicate]
-    facts = regression.columns[:, -1] > 0, left.mean(axis=1), id(test.cells), is_paired
-    return Influence(names, *facts, weight, residual, noise, prior.T, test.cells.model.mean)
+    facts = names, regression.columns[:, -1] > 0, id(test.cells), paired
+    return Influence(*facts, *samples.errors(regression, alpha, paired), prior.T, test.cells.model.mean)
 
 
 def between_replicates(estimate: Estimate, terms: Sequence[Influence], weights: np.ndarray) -> Estimate:
@@ -81,7 +75,7 @@ def between_replicates(estimate: Estimate, terms: Sequence[Influence], weights: 
     error, noise, load, apart, df = np.zeros((5, len(names), weights.shape[1]))
     references: dict[int, np.ndarray] = {}
     for term, weight in zip(terms, weights, strict=True):
-        member = (names.get_indexer(term.replicate) == np.arange(len(names))[:, None]) * 1.0
+        member = membership(names.get_indexer(term.replicate), len(names)).toarray()
         own = member * term.is_own
         weight = weight * term.weight
         error += member @ (weight * term.residual)
@@ -92,6 +86,7 @@ def between_replicates(estimate: Estimate, terms: Sequence[Influence], weights: 
         shared = references.setdefault(term.reference, np.zeros((2, *error.shape)))
         shared[0] += (member - own) @ weight
         shared[1] = np.maximum(shared[1], (member - own) @ term.noise)
+    n_responding = load.any(axis=1).sum()
     for weight, of_cells in references.values():
         noise += weight**2 * of_cells
         load += weight**2
@@ -105,4 +100,5 @@ def between_replicates(estimate: Estimate, terms: Sequence[Influence], weights: 
     prior = refitted(
         likelihood, prior, terms[0].abundance, ERRATIC_SHARE * (not all(x.paired for x in terms))
     )
-    return with_replicates(estimate, estimate.change, noise.sum(axis=0), load.sum(axis=0), likelihood, prior)
+    fit = Replicated(estimate.change, noise.sum(axis=0), load.sum(axis=0), likelihood, error, n_responding)
+    return with_replicates(estimate, fit, prior)

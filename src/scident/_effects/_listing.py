@@ -9,7 +9,6 @@ import numpy as np
 from scident._stats._fdr import adjustment, among_families, qvalues
 from scident._stats._hypothesis import Hypothesis
 
-from ._contrasts import Contrasted
 from ._effects import Effects
 from ._results import GeneTests
 
@@ -32,7 +31,7 @@ class Listing:
         self.is_whole = all(np.array_equal(wanted, effects.measured) for effects, wanted in self._parts)
         self.plain = adjustment(self._pvalues(weighted=False))
         self._families = None
-        if any(isinstance(effects, Contrasted) for effects, _ in self._parts):
+        if any(effects.are_separate for effects, _ in self._parts):
             of_rows = np.concatenate(
                 [[], *(x.hits_under(hypothesis)["pvalue"].dropna() for x, _ in self._parts)]
             )

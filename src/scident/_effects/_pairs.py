@@ -8,7 +8,7 @@ from scipy import special, stats
 
 from scident._keys import OK
 from scident._stats._distance import gamma_tail
-from scident._stats._fdr import simes
+from scident._stats._fdr import Z, simes
 
 from ._contrasts import Change, Term, contrast
 from ._engine import Engine
@@ -115,7 +115,7 @@ def _departure(engine: Engine, rows: np.ndarray) -> list[float]:
     joined = simes(np.array([simes(pvalues), 2 * special.ndtr(-abs(along)), broad]))
     excess = max(square - powers.sum(), 0)
     crossed = 4 * excess * (root * score) @ correlation @ (root * score) / (square + 1e-30)
-    margin = stats.norm.isf(0.025) * np.sqrt(noise**2 + crossed)
+    margin = Z * np.sqrt(noise**2 + crossed)
     ends = np.sqrt(np.maximum([excess, excess - margin, excess + margin], 0) / np.sum((root / error) ** 2))
     expected = direction @ (change[1:, top].sum(axis=0) / error)
     magnitude = 1 + direction @ score / expected if n_responding and expected > 0 else np.nan

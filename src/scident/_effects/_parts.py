@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 class Part(Fitted):
     """Some of each target's cells, of which those in ``targets`` are tested."""
 
+    shows_means = True
+
     def __init__(self, whole: Engine, table: pd.DataFrame, tested: np.ndarray, targets: list[Group]):
         self.whole = whole
         self.screen = whole.screen

@@ -9,20 +9,13 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from scident._scratch import stacked
+from scident._screen import membership
 from scident._stats._distance import Distance, between_folds, between_guides, between_samples
-from scident._stats._fdr import deviate, simes, two_sided
-from scident._stats._moderation import (
-    ERRATIC_SHARE,
-    VARIANCES,
-    averaged_pvalues,
-    fit_priors,
-    implied_variance,
-    posterior,
-    refitted,
-    typical,
-)
+from scident._stats._fdr import Z, deviate, simes, two_sided
+from scident._stats._moderation import ERRATIC_SHARE, VARIANCES, fit_priors, posterior, typical
 from scident._stats._normalisation import RESOLUTION, size_shift
 from scident._stats._regression import Pseudobulk, Regression
+from scident._stats._units import Estimate, Replicated, with_replicates, with_unit
 from scident._workers import each, runs
 
 from ._cells import CellTest, Offset, Sides
@@ -36,15 +29,12 @@ from ._shifts import ShiftSpace
 Summary = TypeVar("Summary")
 
 _LEVEL = 0.05
-_Z = float(deviate(np.array(_LEVEL)))
 # Of the hit test's error rate, this share goes to the shift in all genes, whose p-value falls the faster.
 _BROAD_WEIGHT = 0.25
 # The prior of the variance between replicates is fitted to this many groups at most.
 _PRIOR_GROUPS = 20
 # A task holds groups with about so many cells, each in one gene.
 _TASK_ENTRIES = 2**23
-# A gene counts as changed from so many standard errors.
-_CHANGED = 3
 NO_INFORMATION = 1e6
 
 
@@ -62,20 +52,6 @@ class GuideNoise(NamedTuple):
     posteriors: Mapping[int | None, np.ndarray]
     shifts: np.ndarray
     fold: np.ndarray
-
-
-class Estimate(NamedTuple):
-    """One group's genes, with the unit so far."""
-
-    change: np.ndarray
-    variance: np.ndarray
-    score: np.ndarray
-    pvalue: np.ndarray
-
-    def widened(self, variance: np.ndarray | float) -> Estimate:
-        """Allow for a further error of the change, which has this variance."""
-        score = self.score / np.sqrt(1 + variance / implied_variance(*self[:3]))
-        return Estimate(self.change, self.variance + variance, score, two_sided(score))
 
 
 class Cellwise(NamedTuple):
@@ -314,14 +290,15 @@ class Procedure:
     ) -> tuple[Estimate, _Between | None]:
         if group.replication is None or (prior := self.priors.get(group.replication.paired)) is None:
             return estimate, None
-        samples, regression, _ = compared(sides, group.replication, shift)
+        samples, regression, replicate = compared(sides, group.replication, shift)
         likelihood = samples.likelihood(regression)
         alpha = typical(posterior(likelihood, prior))
         change, sampling, load = samples.coefficient(regression, alpha)
         change = np.where(cells.null_variance < NO_INFORMATION, change - cells.unmixed, 0)
-        return with_replicates(estimate, change, sampling, load, likelihood, prior), _Between(
-            samples, regression, alpha
-        )
+        each_sample = samples.errors(regression, alpha, group.replication.paired)
+        errors = membership(replicate, replicate.max() + 1) @ (each_sample.weight * each_sample.residual)
+        fit = Replicated(change, sampling, load, likelihood, errors, group.replication.own.sum())
+        return with_replicates(estimate, fit, prior), _Between(samples, regression, alpha)
 
     def _distances(
         self, group: Group, shift: Shift, between: _Between | None, kept: np.ndarray
@@ -354,10 +331,10 @@ class Procedure:
         That is the floor for a response of a few genes, which the noise of all the others would hide.
         """
         # The shift along some axes is a lower limit for the whole shift.
-        ends = np.max([distance.interval(_Z) for distance in distances], axis=0)
+        ends = np.max([distance.interval(Z) for distance in distances], axis=0)
         ends = np.sqrt(np.maximum(ends, 0)) / self.space.spread(shift.folds.sum(axis=0))
         z = float(deviate(np.array(pvalue)))
-        least = np.array([np.sqrt(max(z * z - 1, 0)), z - _Z, z + _Z]) / np.sqrt(shift.size)
+        least = np.array([np.sqrt(max(z * z - 1, 0)), z - Z, z + Z]) / np.sqrt(shift.size)
         effect, low, high = np.maximum(ends, least)
         return effect, low if pvalue < _LEVEL else 0.0, high
 
@@ -376,44 +353,6 @@ class Procedure:
         """Return all the results of one group or more."""
         found = self.summaries(groups, lambda _, outcome: [x[None] for x in outcome.tests.compact()])
         return GeneTests(*stacked(found, len(groups)))
-
-
-def with_unit(
-    change: np.ndarray,
-    variance: np.ndarray,
-    score: np.ndarray,
-    load: np.ndarray,
-    weights: np.ndarray,
-) -> Estimate:
-    """Allow for a variance between units, with the posterior ``weights``, that weighs ``load`` in a score."""
-    pvalue = averaged_pvalues(score, load, weights, VARIANCES)
-    return Estimate(change, variance, deviate(pvalue) * np.sign(score), pvalue)
-
-
-def with_replicates(
-    estimate: Estimate,
-    change: np.ndarray,
-    sampling: np.ndarray,
-    load: np.ndarray,
-    likelihood: np.ndarray,
-    prior: np.ndarray,
-) -> Estimate:
-    """Test a ``change`` between replicates. The ``estimate`` between cells lends it its exact tail.
-
-    Donors differ in how strongly they respond. So the genes that changed have a prior of their own for their
-    intervals, while the test of no change keeps that of all genes.
-    """
-    weights = posterior(likelihood, prior)
-    alpha = weights @ VARIANCES
-    least = np.maximum(sampling, estimate.variance)
-    if (changed := change**2 > _CHANGED**2 * (least + load * typical(prior))).any():
-        own = posterior(
-            likelihood[changed], refitted(likelihood[changed], prior[changed], np.abs(change[changed]))
-        )
-        alpha[changed] = np.maximum(alpha[changed], own @ VARIANCES)
-    variance = least + load * alpha
-    sampling = implied_variance(*estimate[:3]) * np.maximum(sampling / estimate.variance, 1)
-    return with_unit(change, variance, change / np.sqrt(sampling), load / sampling, weights)
 
 
 def _joined(any_gene: float, distances: list[Distance]) -> float:

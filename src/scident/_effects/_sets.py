@@ -12,13 +12,12 @@ from scipy import sparse
 
 from scident._screen import Unit
 from scident._stats._fdr import simes
-from scident._stats._guide_variance import GuideVariance
-from scident._stats._moderation import VARIANCES, likelihoods, posterior
+from scident._stats._moderation import likelihoods, posterior, vague_prior
 from scident._stats._null_model import CountModel
 from scident._stats._set_model import SetModel
 
 from ._cells import CellTest
-from ._control_guides import counted_guides
+from ._control_guides import counted_guides, guide_variance
 from ._effects import Fitted
 from ._engine import Engine
 from ._groups import Group, groups_of
@@ -40,6 +39,11 @@ class Signatures:
         self.matrix = matrix
         self.names = names
         self._made: dict[Fitted, SetEffects] = {}
+
+    def members(self, genes: pd.Index) -> dict[str, list[str]]:
+        """Return each set's genes, by these names of the screen's genes."""
+        rows = zip(self.names, self.matrix.T.tocsr(), strict=True)
+        return {name: [*genes[row.indices]] for name, row in rows}
 
     def of(self, genes: Fitted) -> SetEffects:
         """Return the same comparisons in these sets."""
@@ -137,11 +141,9 @@ class SetEffects(Fitted):
             return source.test.guides.posteriors[None][source.columns.searchsorted(self.columns)]
         screen = test.cells.screen
         groups = groups_of(screen, screen.guide_assignment.T.tocsr()[counted_guides(screen)])
-        found = test.summaries(groups, lambda _, x: (x.cells.estimate.score, x.cells.null_variance))
-        scores, variances = map(np.array, zip(*found, strict=True))
-        share = np.array([len(group.cells) for group in groups]) / screen.reference.sum()
-        prior = _prior(test, of_genes, np.median(variances, axis=0))
-        return posterior(GuideVariance(scores, variances, share).likelihood(), prior)
+        found = [*test.summaries(groups, lambda _, x: x.cells)]
+        prior = _prior(test, of_genes, np.median([x.null_variance for x in found], axis=0))
+        return posterior(guide_variance(test.cells, groups, found).likelihood(), prior)
 
     @property
     def signs(self) -> np.ndarray:  # type: ignore[override]
@@ -163,11 +165,5 @@ def _model(test: Procedure) -> SetModel:
 
 
 def _prior(test: Procedure, of_genes: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """Return sets by ``VARIANCES``, given the same for their genes, and each set's variance within a unit.
-
-    Most of it is flat in the log of a unit's whole variance, as in a t test.
-    """
-    vague = np.gradient(np.log(noise[:, None] + VARIANCES), axis=1) + 1e-30
-    return _AS_GENES * (abs(_model(test).shares).T @ of_genes) + (1 - _AS_GENES) * posterior(
-        vague, np.ones(1)
-    )
+    """Return sets by ``VARIANCES``, given the same for their genes, and each set's variance within a unit."""
+    return _AS_GENES * (abs(_model(test).shares).T @ of_genes) + (1 - _AS_GENES) * vague_prior(noise)

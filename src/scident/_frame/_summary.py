@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from scident._effects import Contrasts
+from scident._effects import LabelSums
 from scident._screen import CellTable, Layout, Reference, Stream, Whitening, combinations, one_hot
 from scident._workers import runs
 
@@ -88,15 +88,15 @@ class Summary:
         group: np.ndarray,
         batch: np.ndarray,
         norms: np.ndarray,
-    ) -> Contrasts:
+    ) -> LabelSums:
         table = (one_hot(group, self.n_groups).T @ one_hot(batch, self.n_batches)).tocsr()
         sizes = np.maximum(np.bincount(group, minlength=self.n_groups), 1)
         whitened = np.empty((self.n_groups, centres.shape[1]), self._sample.dtype)
         for run in self._runs:
             whitened[run] = self.whiten(sums_of(run) - table[run] @ centres) / np.sqrt(sizes[run, None])
-        return Contrasts(whitened, np.bincount(group, norms, self.n_groups) / sizes)
+        return LabelSums(whitened, np.bincount(group, norms, self.n_groups) / sizes)
 
-    def permuted(self, rng: np.random.Generator) -> Contrasts:
+    def permuted(self, rng: np.random.Generator) -> LabelSums:
         """Return the contrasts of the sample with its labels shuffled within batch."""
         batch = self.batch[self._picked]
         group = self.group[self._picked]

@@ -13,7 +13,7 @@ from scident._keys import MIN_TARGET_CELLS
 
 from ._design import Design
 from ._indicators import dense, membership, one_hot
-from ._matching import Matching
+from ._matching import Matching, Reference
 from ._vocabulary import Vocabulary
 
 # The multiplicity of infection is high if this share of the perturbed cells has a chance mix of targets.
@@ -95,19 +95,28 @@ def _split(labels: pd.Categorical, parts: list) -> tuple[pd.Index, sparse.csr_ma
     return names, table[labels.codes.astype(int)].sorted_indices()
 
 
+def usual_overlap(reference: Reference, assignment: sparse.csr_matrix) -> float:
+    """Return how many cells two targets share on average, over what chance gives."""
+    in_strata = dense(reference.by_stratum @ assignment)
+    stratum_size = np.maximum(reference.by_stratum @ np.ones(assignment.shape[0]), 1)
+    by_chance = (np.square(in_strata.sum(axis=1)) - np.square(in_strata).sum(axis=1)) @ (1 / stratum_size)
+    n_targets = assignment.getnnz(axis=1)
+    return reference.weight @ (n_targets * (n_targets - 1)) / max(by_chance, 1e-30)
+
+
 def unmixing(
     matching: Matching,
     assignment: sparse.csr_matrix,
+    usual: float,
     related: sparse.csr_matrix | None = None,
-    by_uptake: bool = False,
 ) -> sparse.csr_matrix:
     r"""Return the matrix that turns the targets' separate shifts into those of a joint regression.
 
     Let :math:`\Lambda_{tu}` be the excess of target :math:`u` among the cells of :math:`t`. The shift of
     :math:`t` holds that much of the effect of :math:`u`, so the joint effects are :math:`\Lambda^{-1}` times
     the shifts. The diagonal of that inverse is the variance inflation factor. The pairs that ``related``
-    marks are fitted jointly however little they overlap. ``by_uptake`` leaves out an overlap that all pairs
-    have, since adjusting for the number of guides has taken that out already.
+    marks are fitted jointly however little they overlap. Others must differ both from chance and from the
+    ``usual`` overlap, which adjusting for the number of guides has taken out already.
     """
     n_targets = assignment.shape[1]
     shared = sparse.csr_matrix(matching.own @ assignment)
@@ -115,10 +124,6 @@ def unmixing(
     n_shared = sparse.csr_matrix(assignment.T @ matching.reference.weighted(assignment.T).T)
     stratum_size = matching.reference.by_stratum @ np.ones(assignment.shape[0])
     lacking = np.maximum(1 - in_strata.sum(axis=0) / stratum_size.sum(), 0)
-    n_pairs = (np.square(in_strata.sum(axis=1)) - np.square(in_strata).sum(axis=1)) @ (
-        1 / np.maximum(stratum_size, 1)
-    )
-    usual = (n_shared.sum() - n_shared.diagonal().sum()) / max(n_pairs, 1e-30) if by_uptake else 1
     blocks = np.array_split(np.arange(n_targets), -(-n_targets // _GROUPS_AT_ONCE))
     rows = []
     for some in blocks:

@@ -27,7 +27,7 @@ from scident._labels import (
 )
 from scident._selection import Cells, cell_positions
 
-from ._assignment import by_label, by_part, choose_moi, unmixing
+from ._assignment import by_label, by_part, choose_moi, unmixing, usual_overlap
 from ._design import Design
 from ._indicators import combinations, membership, one_hot
 from ._matching import Matching, Reference
@@ -428,10 +428,12 @@ class Layout:
         """Targets by targets: what separates those that share cells more than by chance."""
         if self.moi == "low":
             return sparse.identity(len(self.targets), format="csr")
-        by_uptake = self.plan.adjust_for_guides and len(self.targets) >= _MANY_GUIDES
-        return unmixing(
-            Matching.of(self.assignment.T.tocsr(), self.terms()), self.assignment, None, by_uptake
-        )
+        return unmixing(Matching.of(self.assignment.T.tocsr(), self.terms()), self.assignment, self._overlap)
+
+    @property
+    def _overlap(self) -> float:
+        is_adjusted = self.plan.adjust_for_guides and len(self.targets) >= _MANY_GUIDES
+        return usual_overlap(self.terms(), self.assignment) if is_adjusted else 1
 
     def unmixing_of(self, parts: sparse.csr_matrix, target: np.ndarray) -> sparse.csr_matrix:
         """Return the same for parts of the targets' cells, given as parts by cells, with each one's target.
@@ -444,7 +446,7 @@ class Layout:
         owner = np.where(parts.getnnz(axis=1) >= MIN_TARGET_CELLS, target, -1)
         family = membership(owner, len(self.targets)).T
         related = family @ (abs(self.unmixing) + abs(self.unmixing.T)) @ family.T
-        return unmixing(Matching.of(parts, self.terms()), parts.T.tocsr(), related.tocsr())
+        return unmixing(Matching.of(parts, self.terms()), parts.T.tocsr(), self._overlap, related.tocsr())
 
     def match_targets(self, reference: Reference) -> Matching:
         """Match each target with the reference, free of the other targets in its cells."""

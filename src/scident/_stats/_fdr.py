@@ -10,6 +10,8 @@ from scipy import special
 from scident._workers import runs
 
 MIN_PVALUE = 1e-300
+# A 95% interval reaches so many standard errors each way.
+Z = float(special.ndtri(0.975))
 _RUN = 2**18
 # A twofold change first stands out among thousands of genes at about so many counts on each side.
 _ENOUGH_COUNTS = 30

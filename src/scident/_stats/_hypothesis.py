@@ -10,13 +10,12 @@ from scipy import special
 
 from scident._arguments import require_at_least, require_choice
 
-from ._fdr import MIN_PVALUE
+from ._fdr import MIN_PVALUE, Z
 
 Alternative = Literal["two-sided", "greater", "less"]
 
 # With no least change given, a change of this size in log2 is the one to rule out.
 SMALL_CHANGE = 0.5
-_Z = -special.ndtri(0.025)
 # The square of Student's t over its degrees of freedom, in falling order.
 _HEAVINESS = np.geomspace(1e9, 1e-6, 300)
 
@@ -44,7 +43,7 @@ class Hypothesis:
 
     def is_small(self, change: np.ndarray, variance: np.ndarray) -> np.ndarray:
         """Mark the changes whose 95% interval rules out a change that counts."""
-        return self._along(change) + _Z * np.sqrt(variance) < self.small * np.log(2)
+        return self._along(change) + Z * np.sqrt(variance) < self.small * np.log(2)
 
     def _along(self, change: np.ndarray) -> np.ndarray:
         return {"two-sided": np.abs(change), "greater": change, "less": -change}[self.alternative]
@@ -56,8 +55,10 @@ class Hypothesis:
         plain = self._along(score).astype(float)
 
         def tail(limit: float) -> np.ndarray:
+            if not limit:
+                return special.ndtr(-plain)
             found = _deviate((self._along(change) - limit) / np.sqrt(variance), wald, np.abs(plain))
-            return special.ndtr(-np.minimum(found, plain if limit > 0 else np.inf) if least else -plain)
+            return special.ndtr(-np.minimum(found, plain if limit > 0 else np.inf))
 
         pvalue = tail(least)
         if self.alternative == "two-sided":

@@ -90,6 +90,15 @@ def refitted(likelihood: np.ndarray, prior: np.ndarray, abundance: np.ndarray, f
     return prior + (fitted - prior) * len(prior) / (len(prior) + _PRIOR_GENES)
 
 
+def vague_prior(noise: np.ndarray, grid: np.ndarray = VARIANCES) -> np.ndarray:
+    """Return features by ``grid``: flat in the log of a unit's whole variance, as in a t test.
+
+    That variance is never under ``noise``, the part of it that the unit's cells give.
+    """
+    weights = np.gradient(np.log(noise[:, None] + grid), axis=1) + 1e-30
+    return weights / weights.sum(axis=1, keepdims=True)
+
+
 def posterior(likelihood: np.ndarray, prior: np.ndarray) -> np.ndarray:
     """Apply Bayes' rule along the last axis."""
     joint = likelihood * prior

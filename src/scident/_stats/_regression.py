@@ -25,6 +25,19 @@ class Coefficient(NamedTuple):
     load: np.ndarray
 
 
+class Errors(NamedTuple):
+    """Each sample's degrees of freedom, and samples by features.
+
+    These are its weight in a coefficient, its residual corrected for leverage, and the variance that its
+    cells give it.
+    """
+
+    df: np.ndarray
+    weight: np.ndarray
+    residual: np.ndarray
+    noise: np.ndarray
+
+
 class Regression(NamedTuple):
     """A design matrix: an intercept for each ``block`` of samples, and ``columns``, the last one tested.
 
@@ -128,6 +141,17 @@ class Pseudobulk(NamedTuple):
         mean, fitted = self._fit(regression, alpha)
         response = np.log(fitted) + mean / fitted - 1
         return regression.coefficient(response, self.step / fitted + self.spread, alpha)
+
+    def errors(self, regression: Regression, alpha: np.ndarray, paired: bool) -> Errors:
+        """Return what each sample adds to the error of the coefficient."""
+        response, noise = self.logs(regression, alpha)
+        weight = regression.contrast(1 / (noise + alpha))
+        # A sample's leverage is its weight in its side's mean, scaled to the degrees of freedom left.
+        left = np.maximum(1 - np.abs(weight), 0)
+        df = len(weight) - np.linalg.matrix_rank(np.c_[regression.blocks.T, regression.columns])
+        left *= df * (1 + paired) / (left.sum(axis=0) + _TINY)
+        residual = regression.residuals(response, 1 / (noise + alpha)) / np.sqrt(np.maximum(left, 1e-6))
+        return Errors(left.mean(axis=1), weight, residual, noise)
 
     def _fit(self, regression: Regression, alpha: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
         """Return the means raised by half a count of the lower side, and their fitted values."""

@@ -52,8 +52,7 @@ def read_gene_sets(gene_sets: GeneSets) -> dict[str, list[str]]:
     - GMT: each line holds a set's name, a description and its genes, with tabs between them. The descriptions
       may be left out, and commas may part the genes.
     - A table with the column ``gene``, and perhaps ``signature`` and ``weight``. The weights may be ``up``
-      and
-      ``down``. The tables of decoupler and msigdbr are read as they are.
+      and ``down``. The tables of decoupler and msigdbr are read as they are.
     - One gene in each line, perhaps with its weight. The set is named for the file.
 
     :func:`scident.tl.signatures` also reads a weight or a sign after a gene, as in ``MX1,1.0`` or ``TCF7-``.

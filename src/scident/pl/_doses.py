@@ -11,8 +11,9 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from scident._arguments import listing
+from scident._arguments import listing, rounded
 from scident._labels import Labels
+from scident.tl._dose_result import require_one_group
 
 from ._marks import estimates, symbol
 from ._panel import canvas, title_and_key
@@ -51,8 +52,7 @@ def dose_response(
         Where to draw. By default, in a new figure.
     """
     require_result(result, "tl.dose_response", "points")
-    if "group" in result.drugs:
-        raise ValueError("These curves are by group. Choose one first, as in result.of_group('T cells').")
+    require_one_group(result)
     drugs = result.drugs["perturbation"]
     drugs = drugs.tolist() if drug is None else named("drug", drug, drugs, "the study's drugs")
     if len(drugs) != 1:
@@ -142,5 +142,5 @@ def _verdict(fit: pd.Series, unit: str) -> str:
     """Give the EC50 with its interval, or say why there is none."""
     if pd.isna(fit["ec50"]):
         return str(fit["status"])
-    value, low, high = (f"{float(f'{fit[name]:.2g}'):g}" for name in ("ec50", "ec50_low", "ec50_high"))
+    value, low, high = (rounded(fit[name]) for name in ("ec50", "ec50_low", "ec50_high"))
     return " ".join(f"EC50 {value} {unit} ({low} to {high})".split())

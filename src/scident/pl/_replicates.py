@@ -10,7 +10,7 @@ import pandas as pd
 from anndata import AnnData
 from matplotlib.axes import Axes
 
-from scident._arguments import require_whole
+from scident._arguments import require_whole, rounded
 from scident._labels import clean_labels, obs_column
 
 from ._marks import estimates, intervals, symbol, zero_line
@@ -86,7 +86,9 @@ def replicates(
         ax.set_xlabel(with_interval(DISTANCE if gene is None else FOLD_CHANGE))
         entries = ax.get_legend_handles_labels()[0]
         if "mean" in table:
-            note_rows(ax, (f"{_count(row.mean_control)} → {_count(row.mean)}" for row in table.itertuples()))
+            note_rows(
+                ax, (f"{rounded(row.mean_control)} → {rounded(row.mean)}" for row in table.itertuples())
+            )
             entries.append(symbol("right: counts in a cell, controls → perturbed", marker="none"))
         subject = " with ".join(
             map(short, [*[first.get("gene")] * (gene is not None), first["perturbation"]])
@@ -94,10 +96,6 @@ def replicates(
         where = f" in {short(first['group'])}" if "group" in table else ""
         title_and_key(ax, f"{subject}{where}: {first['n_agree']} of {first['n_replicates']} agree", entries)
     return ax
-
-
-def _count(mean: float) -> str:
-    return f"{float(f'{mean:.2g}'):g}"
 
 
 def pseudobulk(

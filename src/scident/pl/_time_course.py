@@ -57,7 +57,7 @@ def time_course(
         table = rows_of(table, "gene", named_genes(table, genes))
     table = estimates(table, "response" if genes is None else "log2_fold_change").dropna(subset="value")
     order = result.targets["perturbation"] if genes is None else table.sort_values("pvalue")["perturbation"]
-    targets = [name for name in order.unique() if name in {*table["perturbation"]}]
+    targets = [*order[order.isin(table["perturbation"])].unique()]
     n_features = 1 if genes is None else table["gene"].nunique()
     shown = (
         targets[: max(len(SERIES) // max(n_features, 1), 1)]

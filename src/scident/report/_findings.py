@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 
+from scident._arguments import rounded
 from scident._keys import CONTROL_GUIDE, HIT, MIX, NO_EFFECT, PHENOTYPE
 
 from ._questions import contrasts, group_interactions, replicates, signatures, times
@@ -274,7 +275,7 @@ def _potency(drug: Any) -> str:
     if pd.isna(drug.ec50):
         return "the doses do not pin down its EC50"
     unit = "" if pd.isna(drug.dose_unit) else f" {drug.dose_unit}".rstrip()
-    ec50, low, high = (f"{float(f'{dose:.2g}'):g}" for dose in (drug.ec50, drug.ec50_low, drug.ec50_high))
+    ec50, low, high = map(rounded, (drug.ec50, drug.ec50_low, drug.ec50_high))
     return f"EC50 {ec50}{unit}, 95% interval {low} to {high}"
 
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from scident._features import gene_identifiers, gene_mask, gene_symbols
 from scident._frame import SURE
 from scident._keys import MIN_SEPARATION
+from scident._stats._fdr import Z
 
 from ._tables import TABLES, flat
 from ._targets import changed, cluster_names, summary, tally
@@ -20,7 +20,6 @@ from ._wording import some
 if TYPE_CHECKING:
     from ._results import Results
 
-_Z = stats.norm.isf(0.025)
 _NAMED_MEMBERS = 12
 _AS_WRITTEN = (
     "interactions",
@@ -107,7 +106,7 @@ def listings(results: Results) -> dict[str, Listing]:
 def with_readings(rows: pd.DataFrame, fdr: float) -> pd.DataFrame:
     """Add what a reader would otherwise work out: the 95% margin, and the result of a gene's test."""
     if "standard_error" in rows:
-        rows = rows.assign(margin=_Z * rows["standard_error"])
+        rows = rows.assign(margin=Z * rows["standard_error"])
     if "surely_small" in rows and "log2_fold_change" in rows:
         is_found = rows["qvalue"] <= fdr
         cases = [
@@ -138,7 +137,7 @@ def _found(rows: pd.DataFrame, fdr: float) -> np.ndarray:
         return (rows["qvalue"] <= fdr).to_numpy()
     if "fitted" in rows:
         return rows["fitted"].notna().to_numpy()
-    return (rows["activity"].abs() > _Z * rows["standard_error"]).to_numpy()
+    return (rows["activity"].abs() > Z * rows["standard_error"]).to_numpy()
 
 
 def _dose_points(results: Results, kind: str) -> pd.DataFrame | None:

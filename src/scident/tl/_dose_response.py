@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -83,12 +84,14 @@ def dose_response(
         raise ValueError(
             f"dose_key={design.dose_key!r} gives no drug a dose above 0. Is it the right column?"
         )
-    study = DoseStudy(engine.test)
-    weights = _weights(adata, model, engine, programmes if len(study.tested) else False)
+    study = cache(lambda part: DoseStudy(part.test))
+    weights = _weights(
+        adata, model, engine, programmes if programmes and len(study(engine).tested) else False
+    )
     if groupby is None:
-        return _fitted(engine, study, weights, fdr)
+        return _fitted(engine, study(engine), weights, fdr)
     groups = Groups(adata, engine, groupby)
-    return groups.each(lambda part, rate: _fitted(part, DoseStudy(part.test), weights, rate), fdr)
+    return groups.each(lambda part, rate: _fitted(part, study(part), weights, rate), fdr)
 
 
 def _fitted(engine: Engine, study: DoseStudy, weights: pd.DataFrame, fdr: float) -> DoseResponse:

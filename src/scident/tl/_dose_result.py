@@ -78,8 +78,7 @@ class DoseResponse:
         """
         if gene is not None and programme is not None:
             raise ValueError("gene and programme both choose a curve. Pass one of them.")
-        if "group" in self.drugs:
-            raise ValueError("These curves are by group. Choose one first, as in result.of_group('T cells').")
+        require_one_group(self)
         (drug,) = match_labels("drug", drug, self.drugs["perturbation"], "the table of drugs")
         rows = self.drugs[self.drugs["perturbation"] == drug]
         for kind, name, table in ("gene", gene, self.genes), ("programme", programme, self.programmes):
@@ -97,3 +96,9 @@ class DoseResponse:
     def __repr__(self) -> str:
         counts = self.drugs["status"].value_counts()
         return f"DoseResponse ({', '.join(f'{status}: {n:,}' for status, n in counts.items())})"
+
+
+def require_one_group(result: DoseResponse) -> None:
+    """Refuse curves that are by group."""
+    if "group" in result.drugs:
+        raise ValueError("These curves are by group. Choose one first, as in result.of_group('T cells').")

@@ -11,7 +11,7 @@ import pandas as pd
 from anndata import AnnData
 from anndata.io import write_elem
 
-from scident._effects import Effects, Listing, Part
+from scident._effects import Effects, Listing
 from scident._features import symbol_column
 from scident._scratch import unload
 from scident._stats._fdr import adjustment
@@ -51,7 +51,7 @@ class GeneTable:
         self._listing = listing or Listing([(effects, wanted)], hypothesis)
         self._within = effects.beside()
         self._listing_within = Listing([] if self._within is None else [(self._within, wanted)], hypothesis)
-        self._names = _VALUES + ["mean"] * isinstance(effects, Part) + _WITHIN * (self._within is not None)
+        self._names = _VALUES + ["mean"] * effects.shows_means + _WITHIN * (self._within is not None)
         if (guides := effects.two_guides) is not None:
             self._names.append(_TWO_GUIDES)
             pvalues = np.concatenate([[], *(values[wanted[k]] for k, values in guides.genes.items())])

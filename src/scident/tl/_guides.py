@@ -15,14 +15,13 @@ from scident._arguments import require_choice, require_rate
 from scident._effects import Engine, evidence_without, guide_evidence, target_evidence
 from scident._keys import CONTROL_GUIDE, FAILED, OK, PHENOTYPE
 from scident._selection import Cells
-from scident._stats._fdr import qvalues
+from scident._stats._fdr import Z, qvalues
 
 from ._groups import Groups
 from ._inputs import DesignOrModel, engine_of
 
 Modality = Literal["interference", "activation", "knockout"]
 
-_Z = stats.norm.isf(0.025)
 # A guide failed only if its interval rules out this much change in its own gene, in log2: 40% less.
 _MEANINGFUL = -np.log2(0.6)
 # A guide is weaker than its siblings with under this share of their effect, by this many standard errors.
@@ -155,7 +154,7 @@ def _judged(engine: Engine, fdr: float, modality: Modality, cautions: list[str])
 
 
 def _with_intervals(table: pd.DataFrame) -> pd.DataFrame:
-    margin = _Z * table["own_standard_error"]
+    margin = Z * table["own_standard_error"]
     return table.assign(
         own_low=table["own_log2_fold_change"] - margin,
         own_high=table["own_log2_fold_change"] + margin,
@@ -222,8 +221,8 @@ def _with_siblings(table: pd.DataFrame, modality: Modality) -> pd.DataFrame:
     return table.assign(
         siblings_change=change.where(change * np.sqrt(precision) > _MARGIN),
         siblings_variance=1 / precision,
-        agreement_low=table["agreement"] - _Z * table["agreement_error"],
-        agreement_high=table["agreement"] + _Z * table["agreement_error"],
+        agreement_low=table["agreement"] - Z * table["agreement_error"],
+        agreement_high=table["agreement"] + Z * table["agreement_error"],
     )
 
 
@@ -242,7 +241,7 @@ def _flags(table: pd.DataFrame, modality: Modality, fdr: float) -> pd.Series:
     as_hard = (table["siblings_change"] >= change.clip(0) * _WEAKER) | (not by_rna)
     # A wide interval does not show that a gene is unchanged, and an effect that siblings share is on target.
     expected = (_AS_SIBLINGS * table["siblings_change"]).fillna(_MEANINGFUL)
-    unchanged = (table["own_qvalue"] > fdr) & (change + _Z * table["own_standard_error"] < expected)
+    unchanged = (table["own_qvalue"] > fdr) & (change + Z * table["own_standard_error"] < expected)
     shared = table["agreement"] > _MARGIN * table["agreement_error"]
     flags = {
         _OFF_TARGET_FLAG: has_effect & unchanged & ~shared & by_rna,
@@ -258,7 +257,7 @@ def _verdicts(table: pd.DataFrame, modality: Modality, fdr: float) -> pd.Series:
     change = _intended(table, modality)
     # Where even the siblings change the gene little, a guide need not do more.
     expected = np.fmin(_MEANINGFUL, _AS_SIBLINGS * table.get("siblings_change", np.nan))
-    ruled_out = change + _Z * table["own_standard_error"] < expected
+    ruled_out = change + Z * table["own_standard_error"] < expected
     word = "activated" if modality == "activation" else "knocked down"
     verdicts = {
         PHENOTYPE: table["phenotype_qvalue"] <= fdr,
