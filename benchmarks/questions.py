@@ -218,16 +218,17 @@ def donors():
 
 
 def unequal_donors():
-    """Half of each donor's monocytes have 60 genes moved by 1 in log2, give or take a quarter by donor."""
+    """Half of each donor's monocytes have some genes moved by 1 in log2, give or take a quarter by donor."""
     source = planted.blood(cell_type="CD14 Mono")
     source = source[:, np.argsort(-source.X.getnnz(axis=0))[:2000]]
     rows = []
-    for n_donors, spread, seed in product([3, 5, 8], ["in each gene alone", "in all genes alike"], range(40)):
+    kinds = [(60, "in each gene alone"), (60, "in all genes alike"), (2, "in each gene alone")]
+    for n_donors, (n_genes, spread), seed in product([3, 5, 8], kinds, range(40)):
         rng = np.random.default_rng([n_donors, seed])
         names = rng.choice(source.obs["donor"].unique().tolist(), n_donors, replace=False)
         adata = source[source.obs["donor"].isin(names)].copy()
         truth, code = planted.deal(adata, rng, 1, adata.n_obs // 2)
-        truth.iloc[0, planted.pick(adata, rng, 60, 0.2, 20)] = rng.choice([-1.0, 1.0], 60)
+        truth.iloc[0, planted.pick(adata, rng, n_genes, 0.2, 20)] = rng.choice([-1.0, 1.0], n_genes)
         strength = rng.normal(1, 0.25, (n_donors, adata.n_vars if "alone" in spread else 1))
         effects = np.vstack([truth.to_numpy() * strength, np.zeros((n_donors, adata.n_vars))])
         donor = pd.Index(names).get_indexer(adata.obs["donor"])
@@ -236,7 +237,7 @@ def unequal_donors():
         table = tl.genes(adata, design(replicate_key="donor"), min_effect=1).set_index("gene").loc[true.index]
         covered = (table["log2_fold_change"] - true).abs() <= 1.96 * table["standard_error"]
         shares = covered.mean(), (table["pvalue"] < 0.05).mean(), table["surely_small"].mean()
-        rows.append((f"{n_donors}, that differ {spread}", *shares))
+        rows.append((f"{n_donors}, that differ {spread} of {n_genes}", *shares))
     columns = [
         "donors",
         "intervals that hold the truth",

@@ -89,6 +89,15 @@ def test_intervals_allow_for_donors_that_respond_more_or_less(n_changed, in_all_
     assert 0.91 < np.mean(covered) < 0.99
 
 
+def test_one_knock_down_on_which_two_replicates_agree_keeps_its_interval():
+    donor, treated = np.repeat(np.indices((2, 2)).reshape(2, -1), 100, axis=1)
+    log_fold = -0.7 * np.outer(treated, np.arange(400) == 0)
+    adata = poisson_screen(np.where(treated, "T", "control"), log_fold, 400, donor=donor)
+    row = tl.genes(adata, DONORS).set_index("gene").loc["gene0"]
+    assert row["standard_error"] < 0.15
+    assert row["log2_fold_change_shrunk"] == pytest.approx(-1, abs=0.2)
+
+
 def test_no_hit_gives_empty_tables():
     adata = study(True)
     adata.X = poisson_screen(adata.obs["perturbation"]).X

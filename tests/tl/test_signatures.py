@@ -79,6 +79,15 @@ def test_at_high_moi_a_weak_signature_of_some_targets_is_not_lent_to_the_others(
     assert [*alone["pvalue"]] == pytest.approx([*table.query("signature == 'weak'")["pvalue"]], rel=1e-3)
 
 
+def test_a_weak_change_in_many_counts_moves_no_other_set():
+    labels = np.repeat([*"ABCDEFGHIJ", "control"], [400] * 10 + [4000])
+    adata = poisson_screen(labels, 0.06 * np.outer(labels != "control", np.arange(200) < 40), 200)
+    table = tl.signatures(adata, DESIGN(), {k: names(range(40 * k, 40 * k + 40)) for k in range(5)})
+    is_moved = table["signature"] == "0"
+    assert (table["qvalue"][is_moved] < 0.05).sum() >= 8
+    assert (table["pvalue"][~is_moved] < 0.05).mean() < 0.08
+
+
 def test_a_run_names_pathways_by_sets_of_gene_identifiers():
     labels = np.repeat(["T", "control"], 200)
     adata = poisson_screen(labels, np.outer(labels == "T", np.arange(200) < 20), 200)

@@ -97,7 +97,8 @@ class CellTest:
         self.usable = screen.size > 0
         self.model, self.gram = like or self._fit()
         self.width = len(self.model.mean)
-        if isinstance(self.model, SetModel):
+        self.are_sets = isinstance(self.model, SetModel)
+        if self.are_sets:
             self.broad = self.broad[:0]
             self.weights = np.ones(self.width)
         self._scale = self.model.typical**-0.5

@@ -21,6 +21,8 @@ from ._procedure import Procedure
 from ._samples import compared
 
 _TINY = 1e-30
+# The terms' priors count as this many genes in a contrast's.
+_PRIOR_GENES = 20
 
 
 class Influence(NamedTuple):
@@ -42,6 +44,7 @@ class Influence(NamedTuple):
     is_own: np.ndarray
     reference: int
     paired: bool
+    are_sets: bool
     df: np.ndarray
     weight: np.ndarray
     residual: np.ndarray
@@ -65,7 +68,7 @@ def influence(test: Procedure, group: Group, shift: float) -> Influence | None:
     alpha = typical(posterior(samples.likelihood(regression), prior))
     paired = group.replication.paired
     names = test.cells.screen.replicate_names[replicate]
-    facts = names, regression.columns[:, -1] > 0, id(test.cells), paired
+    facts = names, regression.columns[:, -1] > 0, id(test.cells), paired, test.cells.are_sets
     return Influence(*facts, *samples.errors(regression, alpha, paired), prior.T, test.cells.model.mean)
 
 
@@ -97,8 +100,7 @@ def between_replicates(estimate: Estimate, terms: Sequence[Influence], weights: 
         np.transpose([-(df * (np.log(x) + error**2 / x)).sum(axis=0) / 2 for x in variances])
     )
     prior = np.mean([term.prior.T for term in terms], axis=0)
-    prior = refitted(
-        likelihood, prior, terms[0].abundance, ERRATIC_SHARE * (not all(x.paired for x in terms))
-    )
+    flat = ERRATIC_SHARE * (not all(x.paired for x in terms)) + 1 / (len(prior) + 1)
+    prior = refitted(likelihood, prior, terms[0].abundance, _PRIOR_GENES, flat)
     fit = Replicated(estimate.change, noise.sum(axis=0), load.sum(axis=0), likelihood, error, n_responding)
-    return with_replicates(estimate, fit, prior)
+    return with_replicates(estimate, fit, prior, terms[0].are_sets)

@@ -298,7 +298,9 @@ class Procedure:
         each_sample = samples.errors(regression, alpha, group.replication.paired)
         errors = membership(replicate, replicate.max() + 1) @ (each_sample.weight * each_sample.residual)
         fit = Replicated(change, sampling, load, likelihood, errors, group.replication.own.sum())
-        return with_replicates(estimate, fit, prior), _Between(samples, regression, alpha)
+        return with_replicates(estimate, fit, prior, self.cells.are_sets), _Between(
+            samples, regression, alpha
+        )
 
     def _distances(
         self, group: Group, shift: Shift, between: _Between | None, kept: np.ndarray

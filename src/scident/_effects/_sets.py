@@ -13,6 +13,7 @@ from scipy import sparse
 from scident._screen import Unit
 from scident._stats._fdr import simes
 from scident._stats._moderation import likelihoods, posterior, vague_prior
+from scident._stats._normalisation import hidden_shift
 from scident._stats._null_model import CountModel
 from scident._stats._set_model import SetModel
 
@@ -109,7 +110,8 @@ class SetEffects(Fitted):
         for row, group in enumerate(self._genes.targets):
             tests = self._genes.genes.rows(row)
             excess, noise = model.excess(tests.change, tests.variance, group.size)
-            variance = noise + model.by_size**2 * tests.size_variance
+            hidden = self.screen.is_sized_by_counts * hidden_shift(tests.score, tests.variance)
+            variance = noise + model.by_size**2 * max(tests.size_variance, hidden)
             groups.append(
                 group._replace(offset=excess + model.by_size * tests.shift, offset_variance=variance)
             )

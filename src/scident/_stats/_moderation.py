@@ -21,8 +21,6 @@ _PSEUDO_GENES = 0.1
 ERRATIC_SHARE = 0.02
 _GENES_PER_BIN = 200
 _MAX_BINS = 10
-# An earlier prior counts as this many genes.
-_PRIOR_GENES = 20
 
 # Chebyshev's fit for erfc, whose relative error is under 1.2e-7 everywhere (Press et al. 1992).
 _ERFC = (
@@ -76,18 +74,27 @@ def fit_priors(likelihood: np.ndarray, abundance: np.ndarray, flat: float = 0) -
     The share ``flat`` of it is spread evenly over the grid. So is the chance that a gene is unlike all the
     others, by Laplace's rule, which matters in a small panel.
     """
-    flat += 1 / (len(abundance) + 1)
+    return _flattened(_in_bins(likelihood, abundance), flat + 1 / (len(abundance) + 1))
+
+
+def refitted(
+    likelihood: np.ndarray, prior: np.ndarray, abundance: np.ndarray, n_earlier: int, flat: float = 0
+) -> np.ndarray:
+    """Return the priors that these genes fit, beside earlier ones that count as ``n_earlier`` genes."""
+    fitted = _flattened(_in_bins(likelihood, abundance), flat)
+    return prior + (fitted - prior) * len(prior) / (len(prior) + n_earlier)
+
+
+def _in_bins(likelihood: np.ndarray, abundance: np.ndarray) -> np.ndarray:
     n_bins = np.clip(len(abundance) // _GENES_PER_BIN, 1, _MAX_BINS)
     priors = np.zeros((len(abundance), likelihood.shape[-1]))
     for genes in np.array_split(np.argsort(abundance, kind="stable"), n_bins):
         priors[genes] = fit_prior(likelihood[..., genes, :].reshape(-1, priors.shape[1]))
-    return (1 - flat) * priors + flat / priors.shape[1]
+    return priors
 
 
-def refitted(likelihood: np.ndarray, prior: np.ndarray, abundance: np.ndarray, flat: float = 0) -> np.ndarray:
-    """Return the priors that these genes fit, drawn toward earlier ones as far as the genes are few."""
-    fitted = fit_priors(likelihood, abundance, flat)
-    return prior + (fitted - prior) * len(prior) / (len(prior) + _PRIOR_GENES)
+def _flattened(priors: np.ndarray, share: float) -> np.ndarray:
+    return (1 - share) * priors + share / priors.shape[1]
 
 
 def vague_prior(noise: np.ndarray, grid: np.ndarray = VARIANCES) -> np.ndarray:

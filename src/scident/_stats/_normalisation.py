@@ -17,6 +17,10 @@ _GENES = 2000
 _PRECISE_GENES = 200
 _CANDIDATES = np.linspace(0.02, 0.98, 49)
 _STEPS = 10
+# A change of so many standard errors is clear enough to be kept out of a shift.
+_CLEAR = 4
+# Unclear changes are taken to lie in genes with this share of the counts, all in one direction.
+_UNCLEAR_SHARE = 0.25
 
 
 def size_shift(change: np.ndarray, variance: np.ndarray, abundance: np.ndarray) -> tuple[float, float]:
@@ -47,6 +51,18 @@ def size_shift(change: np.ndarray, variance: np.ndarray, abundance: np.ndarray) 
         weight /= max(weight.sum(), 1e-30)
         shift = weight @ change
     return float(shift), float(weight**2 @ (variance + spread**2))
+
+
+def hidden_shift(score: np.ndarray, variance: np.ndarray) -> float:
+    r"""Return the square of the shift that changes too weak to tell from the unchanged genes may cause.
+
+    If the share :math:`f` of the counts changes by :math:`c`, the sizes shift by :math:`f c`, and the genes
+    spread with the variance :math:`f (1 - f) c^2` beyond their noise. That is measured, less one standard error.
+    """
+    precision = (np.abs(score) < _CLEAR) / variance.astype(float)
+    total = max(precision @ precision, 1e-30)
+    spread = precision @ (np.square(score) - 1) / total - np.sqrt(2 / total)
+    return float(np.clip(spread * _UNCLEAR_SHARE / (1 - _UNCLEAR_SHARE), 0, RESOLUTION**2))
 
 
 def _biweight(deviation: np.ndarray) -> np.ndarray:

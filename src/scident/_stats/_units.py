@@ -8,10 +8,12 @@ import numpy as np
 from scipy import special
 
 from ._fdr import Z, deviate, two_sided
-from ._moderation import VARIANCES, averaged_pvalues, fit_priors, implied_variance, posterior, typical
+from ._moderation import VARIANCES, averaged_pvalues, implied_variance, posterior, refitted, typical
 
 # A gene counts as changed from so many standard errors.
 _CHANGED = 3
+# In the prior of the changed genes, that of all genes counts as this many.
+_PRIOR_GENES = 3
 # With fewer degrees of freedom, Student's t would leave no fold change known.
 _MIN_DF = 2
 
@@ -63,18 +65,18 @@ def with_unit(
     return Estimate(change, variance, deviate(pvalue) * np.sign(score), pvalue)
 
 
-def with_replicates(estimate: Estimate, fit: Replicated, prior: np.ndarray) -> Estimate:
+def with_replicates(estimate: Estimate, fit: Replicated, prior: np.ndarray, are_sets: bool) -> Estimate:
     """Test a change between replicates. The ``estimate`` between cells lends it its exact tail.
 
     A gene that did not change has no response that could differ between donors. So that difference widens
-    the intervals, and has no part in the test of no change.
+    the intervals, and has no part in the test of no change. A gene set's own prior allows for it already.
     """
     weights = posterior(fit.likelihood, prior)
     least = np.maximum(fit.sampling, estimate.variance)
     variance = least + fit.load * (weights @ VARIANCES)
     evidence = np.minimum(fit.change**2 / (_CHANGED**2 * (least + fit.load * typical(prior))), 1)
-    if (changed := evidence == 1).any():
-        own = fit_priors(fit.likelihood[changed], np.abs(fit.change[changed]), 1 / (changed.sum() + 1))
+    if (changed := evidence == 1).any() and not are_sets:
+        own = refitted(fit.likelihood[changed], prior[changed], np.abs(fit.change[changed]), _PRIOR_GENES)
         responding = np.tile(own[np.abs(fit.change[changed]).argmin()], (len(prior), 1))
         responding[changed] = own
         wider = least + fit.load * (posterior(fit.likelihood, responding) @ VARIANCES)
