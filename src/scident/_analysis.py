@@ -16,6 +16,7 @@ from anndata import AnnData
 from scident import pp, tl
 from scident._arguments import listing, require_whole
 from scident._counts import count_matrix
+from scident._crispr import CrisprQuestions
 from scident._effects import Engine, false_controls, require_read_rightly
 from scident._features import GUIDE, feature_types
 from scident._frame import Frame
@@ -90,6 +91,7 @@ def analyse(
     ----------
     adata
         Raw counts. It is not changed: the annotated cells are ``results.adata``, which shares its matrices.
+        With :func:`scident.io.add_genome` and ``add_library``, the tests that need those are made too.
     design
         Which column says what.
     reference, contrasts
@@ -193,6 +195,7 @@ def analyse(
         pairs=pairs,
     )
     sets = None if questions.sets is None else questions.sets.members(engine.names)
+    crispr = CrisprQuestions(adata, engine, modality, fdr)
     samples = tl.pseudobulk(adata, engine, groupby=groupby) if pseudobulk else None
     if other is not None:
         shared_genes(screen.var.index[screen.common], (other.programmes or other).weights.index)
@@ -210,8 +213,7 @@ def analyse(
         audit.notes.append(
             "No model was trained: it needs control cells, and almost every cell has a target."
         )
-    has_guides = design.guide_key is not None or screen.own_genes.nnz > 0
-    if has_guides and len(unnamed := screen.targets[screen.own_genes.getnnz(axis=1) == 0]):
+    if screen.has_guides and len(unnamed := screen.targets[screen.own_genes.getnnz(axis=1) == 0]):
         audit.notes.append(
             f"Targets that name no gene of the data, and so have no own gene: {listing(unnamed)}."
         )
@@ -258,12 +260,12 @@ def analyse(
         assignment=assignment,
         settings=design.keywords | {"moi": screen.moi, "genes tested": len(engine.columns)},
         self_check=tl.self_check(adata, engine, fdr=fdr),
-        guides=tl.guides(adata, engine, modality=modality, fdr=fdr) if has_guides else None,
+        guides=tl.guides(adata, engine, modality=modality, fdr=fdr) if screen.has_guides else None,
         proteins=tl.proteins(adata, engine, **vars(hypothesis))
         if tl.has_proteins(adata) and fault is None
         else None,
     )
-    results = _with_abundance(questions.answered(results, say), adata, engine)
+    results = _with_abundance(crispr.answered(questions.answered(results, say), say), adata, engine)
     if model is None:
         say("Finding programmes")
         found = None if few_controls else _programmes_without_model(adata, engine, results)

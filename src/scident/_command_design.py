@@ -24,6 +24,8 @@ from scident.io._modalities import CALLS
 from scident.io._screen_files import ScreenFiles
 from scident.pp._guide_library import CONTROL, gene_names
 
+_UNTREATED = "scident_untreated"
+
 
 @dataclass(frozen=True)
 class Request:
@@ -41,6 +43,8 @@ class Request:
         Compare cells across lanes.
     qc
         Leave out poor cells when guides are called.
+    may_be_untreated
+        Take cells with neither labels nor guides as controls.
     """
 
     keywords: Mapping[str, Any]
@@ -48,6 +52,7 @@ class Request:
     has_calls: bool = False
     pool_lanes: bool = False
     qc: bool = True
+    may_be_untreated: bool = False
 
     def __post_init__(self) -> None:
         key = self.keywords["perturbation_key"]
@@ -97,6 +102,15 @@ class Request:
         adata = files.read(keywords["layer"], find_counts=find_counts, needed_keys=needed)
         self._require_columns(adata)
         assignment = None
+        if (
+            keywords["perturbation_key"] is None
+            and self.may_be_untreated
+            and "guide_counts" not in adata.obsm
+        ):
+            adata.obs[_UNTREATED] = CONTROL
+            add_notes(adata, "All cells were taken as untreated. If some are not, name --perturbation-key.")
+            keywords |= {"perturbation_key": _UNTREATED, "control": CONTROL}
+            return adata, Design(**keywords), None
         if keywords["perturbation_key"] is None:
             assignment = self._call_guides(adata, keywords["batch_key"])
             keywords |= {

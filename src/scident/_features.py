@@ -143,3 +143,11 @@ def find_genes(var: pd.DataFrame, names: Iterable[str]) -> np.ndarray:
             if (text := label_text(name)) is not None:
                 positions.setdefault(key(text), position)
     return np.array([positions.get(key(name), -1) for name in names], int)
+
+
+def genes_in(table: pd.DataFrame, var: pd.DataFrame) -> np.ndarray:
+    """Return the row of each gene of ``var`` in another table of genes, by identifier or by symbol, or -1."""
+    identifiers = [label_text(name) or "" for name in gene_identifiers(var)]
+    names = [*identifiers, *var.index.astype(str), *gene_symbols(var)]
+    found = find_genes(table, names).reshape(3, -1)
+    return found[(found >= 0).argmax(axis=0), np.arange(len(var))]

@@ -21,6 +21,9 @@ ABSENT = "scident_absent"
 
 # The slot of uns with the identifier of each guide's target gene, in the order of uns["guide_targets"].
 TARGET_IDS = "guide_target_ids"
+# The tables in uns of the genes' places, and of the guides' places and amounts.
+GENOME = "scident_genome"
+LIBRARY = "scident_library"
 
 # A target with fewer cells than this is listed, and not tested.
 MIN_TARGET_CELLS = 10
@@ -48,6 +51,19 @@ CANNOT_TELL = "cannot tell"
 # The verdict on a guide.
 PHENOTYPE = "has a phenotype"
 FAILED = "failed"
+NEIGHBOUR_FLAG = "moves a neighbouring gene"
+
+# What a gene is to a target that it lies near.
+OWN_GENE = "own gene"
+NEIGHBOUR = "neighbour"
+ELEMENT = "element"
+
+# What became of a target's cells.
+LOST = "part of chromosome lost"
+NO_LOSS = "no loss found"
+DEPLETED = "depleted"
+ENRICHED = "enriched"
+NO_CHANGE = "no change found"
 
 
 def obsm_key(key: str, block: str) -> str:

@@ -9,7 +9,7 @@ import shutil
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -98,6 +98,7 @@ def run(
     *,
     out: Path,
     guides: Path | None = None,
+    genome: Path | None = None,
     calls: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = (),
     no_qc: bool = False,
     modality: Literal["interference", "activation", "knockout"] | None = None,
@@ -163,6 +164,10 @@ def run(
         Folder for the results.
     guides
         A CSV, TSV or xlsx table of guides and their targets. By default, Cell Ranger's feature reference.
+        It may also give their coordinates, and their library_reads for the test of fitness.
+    genome
+        A GTF file, or a table of the genes' positions. Each target is then also tested on the genes near it,
+        and on whether its cells lost part of its chromosome.
     calls
         Take the guide calls of another program: tables such as Cell Ranger's or crispat's, or the name of a
         column such as pertpy's.
@@ -323,7 +328,18 @@ def run(
         listed = None if pairs is None else read_pairs(pairs)
         sets = read_signatures(gene_sets) if gene_sets else None
         other = read_frame(compare) if compare else None
-        named = (*data, *labels, *map(Path, calls), *gene_sets, guides, samples, frame, pairs, compare)
+        named = (
+            *data,
+            *labels,
+            *map(Path, calls),
+            *gene_sets,
+            guides,
+            genome,
+            samples,
+            frame,
+            pairs,
+            compare,
+        )
         inputs = [path for path in named if path]
         supplied = {FRAME: frame} if frame else {}
         with (
@@ -333,6 +349,7 @@ def run(
             files = ScreenFiles(
                 data,
                 guides=guides,
+                genome=genome,
                 calls=calls,
                 labels=labels,
                 samples=samples,
@@ -361,6 +378,112 @@ def run(
                 **keys,
                 **vars(hypothesis),
             )
+
+
+@app.command
+def plan(
+    data: list[Path],
+    /,
+    *,
+    log2_fold_change: float = -1,
+    n_cells: int | None = None,
+    n_controls: int | None = None,
+    n_guides: int | None = None,
+    n_replicates: int | None = None,
+    n_targets: int | None = None,
+    depth: float = 1,
+    n_calls: int | None = None,
+    genes: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = (),
+    alternative: Literal["two-sided", "greater", "less"] = "two-sided",
+    fdr: float = 0.05,
+    perturbation_key: str | None = None,
+    control: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = (),
+    guides: Path | None = None,
+    labels: tuple[Path, ...] = (),
+    samples: Path | None = None,
+    layer: str | None = None,
+    batch_key: str | None = None,
+    guide_key: str | None = None,
+    replicate_key: str | None = None,
+    pairing: Literal["paired", "unpaired"] | None = None,
+    moi: Literal["low", "high"] | None = None,
+    size_factor_key: str | None = None,
+    out: Path | None = None,
+    overwrite: bool = False,
+    traceback: bool = False,
+) -> None:
+    """Say what an experiment could find, and whether more cells, reads, guides or replicates help most.
+
+    The noise is that of a pilot or, with neither --perturbation-key nor guides, of untreated cells.
+
+    Parameters
+    ----------
+    data
+        Raw counts, as for scident run.
+    log2_fold_change
+        The change to find. The default is a halving.
+    n_cells
+        The cells of one target, over all replicates. This and the other sizes are the pilot's by default.
+    n_controls
+        The control cells.
+    n_guides
+        The guides of one target.
+    n_replicates
+        The donors, animals or wells of one target.
+    n_targets
+        The number of targets.
+    depth
+        The UMIs of a cell, as a multiple of the pilot's.
+    n_calls
+        How many pairs of a target and a gene you expect to find. The more, the less strict is the FDR.
+    genes
+        The genes that will be tested. By default, all that are expressed.
+    alternative
+        Whether you will test only for a rise (greater) or only for a fall (less).
+    fdr
+        The false discovery rate.
+    perturbation_key, control, guides, labels, samples, layer, batch_key, guide_key, moi, size_factor_key
+        As for scident run.
+    replicate_key
+        The obs column with the donor, animal or well.
+    pairing
+        Whether each replicate will give both perturbed cells and controls. For untreated cells, the default
+        is that it will.
+    out
+        A folder for the two tables and their figures.
+    overwrite
+        Replace an earlier plan in that folder.
+    traceback
+        Show where in the code a failure arose, for a bug report.
+    """
+    with _failures_in_one_line(traceback, plan):
+        from scident import Design
+        from scident._command_design import Request
+        from scident._command_plan import planned
+        from scident.io._screen_files import ScreenFiles
+
+        roles = {
+            "layer": layer,
+            "batch_key": batch_key,
+            "guide_key": guide_key,
+            "replicate_key": replicate_key,
+        }
+        roles |= {"size_factor_key": size_factor_key, "moi": moi, "perturbation_key": perturbation_key}
+        keywords = Design(perturbation_key="").keywords | roles
+        keywords |= {"control": list(control), "paired": None if pairing is None else pairing == "paired"}
+        request = Request(keywords, {}, may_be_untreated=True)
+        files = ScreenFiles(
+            data,
+            guides=guides,
+            labels=labels,
+            samples=samples,
+            perturbation_key=perturbation_key,
+            numeric_keys=request.numeric_keys,
+        )
+        sizes = {"n_cells": n_cells, "n_controls": n_controls, "n_guides": n_guides, "n_targets": n_targets}
+        sizes |= {"n_replicates": n_replicates, "n_calls": n_calls}
+        test = genes or None, alternative, fdr
+        print(planned(files, request, *test, log2_fold_change, depth, sizes, out, overwrite))
 
 
 def _analyse(
@@ -393,8 +516,8 @@ def _analyse(
     print(f"Open {folder.path / PAGE}. The other results are beside it.")
 
 
-def _options() -> list[str]:
-    return list(inspect.signature(run).parameters)
+def _options(command: Callable[..., None] = run) -> list[str]:
+    return list(inspect.signature(command).parameters)
 
 
 def _advising_in_flags(results: Results) -> Results:
@@ -413,14 +536,14 @@ def _advising_in_flags(results: Results) -> Results:
 
 
 @contextmanager
-def _failures_in_one_line(traceback: bool) -> Iterator[None]:
+def _failures_in_one_line(traceback: bool, command: Callable[..., None] = run) -> Iterator[None]:
     try:
-        with console_in_flags(_options()), _exiting_on_sigterm():
+        with console_in_flags(_options(command)), _exiting_on_sigterm():
             yield
     except Exception as error:
         if traceback:
             raise
-        sys.exit(f"scident: {as_flags(' '.join(_describe(error).splitlines()), _options())}")
+        sys.exit(f"scident: {as_flags(' '.join(_describe(error).splitlines()), _options(command))}")
 
 
 @contextmanager

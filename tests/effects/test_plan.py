@@ -157,8 +157,7 @@ def test_a_screen_that_lost_most_cells_as_multiplets_is_not_sound():
 
 def test_the_self_check_fails_when_the_test_is_broken(monkeypatch):
     adata = guides(np.zeros((9, 60)))
-    right = _procedure.two_sided
-    monkeypatch.setattr(_procedure, "two_sided", lambda score: right(2 * score))
+    monkeypatch.setattr(_procedure.Sides, "tails", lambda self, z, *_: 2 * z)
     assert run(adata).verdict().level == "unsound"
 
 

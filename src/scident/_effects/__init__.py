@@ -9,11 +9,14 @@ from ._directions import LabelSums, leading, read_out
 from ._dose_drugs import BRACKETED, CURVE_COLUMNS, NO_TREND, NOT_BRACKETED, DoseStudy, Drug
 from ._effects import Effects, Fitted
 from ._engine import Engine
+from ._fitness import fitness
 from ._guides import evidence_without, guide_evidence, target_evidence
 from ._listing import Listing, listed
 from ._misreadings import false_controls, require_read_rightly
 from ._pairs import pair_tests
 from ._parts import Part, parts
+from ._power import Noise, Size
 from ._response import held_out_scores, responder_probabilities
 from ._sets import Signatures
-from ._shuffles import shuffled
+from ._shuffles import shuffled, shuffles
+from ._working import Replaced, working

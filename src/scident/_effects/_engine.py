@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from scipy import sparse
 
 from scident._keys import OK
 from scident._screen import DEPTH, Plan, Screen, Unit, column_hash
@@ -22,10 +24,14 @@ from ._control_guides import counted_guides, with_guides
 from ._effects import Fitted
 from ._finer_types import FinerTypes
 from ._groups import Group, groups_of
+from ._losses import Losses, losses
 from ._procedure import Procedure
 from ._results import HIT_COLUMNS
 from ._shifts import ShiftSpace
 from ._two_guides import TwoGuides, two_guides
+
+if TYPE_CHECKING:
+    from ._shuffles import Shuffle
 
 _MIXED_FDR = 0.05
 
@@ -63,6 +69,7 @@ class Engine(Fitted):
         self._asked = np.fromiter(genes, int)
         self._cell_types = screen.cell_types if cell_types is None else cell_types
         self._parts: dict[int, dict[str, Engine]] = {}
+        self.shuffles: list[Shuffle] | None = None
         self.screen = screen
         self.design = screen.design
         self.var = screen.var
@@ -102,9 +109,24 @@ class Engine(Fitted):
         )
 
     def _targets(self, screen: Screen, wanted: np.ndarray) -> list[Group]:
-        own_genes = screen.own_genes[:, self.columns]
         member = screen.assignment.T.tocsr()
-        return groups_of(screen, member, np.flatnonzero(wanted), screen.unmixing, own_genes)
+        return groups_of(screen, member, np.flatnonzero(wanted), screen.unmixing, **self.aimed())
+
+    def aimed(self, targets: np.ndarray | slice = slice(None)) -> dict[str, sparse.csr_matrix]:
+        """Return these targets by the tested genes: their ``own_genes`` and their ``neighbours``."""
+        return {
+            name: getattr(self.screen, name)[targets][:, self.columns] for name in ("own_genes", "neighbours")
+        }
+
+    @cached_property
+    def losses(self) -> Losses:
+        """The test of whether a target's cells lost a part of its chromosome."""
+        return losses(self)
+
+    @cached_property
+    def local_genes(self) -> sparse.csr_matrix:
+        """Targets by all genes: those that a target changes by where they lie."""
+        return (self.screen.own_genes + self.screen.neighbours + self.losses.genes).sign()
 
     @cached_property
     def targets(self) -> list[Group]:
@@ -205,7 +227,7 @@ class Engine(Fitted):
     def control_guides(self) -> pd.DataFrame:
         """Each control guide that can be tested, by its row among the screen's guides, against the others.
 
-        The table has the columns of :attr:`table` and :attr:`hits`, the p-values of its ``genes``, and
+        The table has the columns of :attr:`table` and :attr:`hits`, the scores of its ``genes``, and
         whether it is ``excluded``.
         """
         screen = self.settled
@@ -222,4 +244,4 @@ class Engine(Fitted):
             folds = dict(zip(counted_guides(screen), self.test.guides.fold, strict=True))
             groups = [group._replace(fold=folds.get(row)) for group, row in zip(groups, rows, strict=True)]
         tests = self.test.with_priors(groups).whole(groups)
-        return table.join(tests.hits().assign(genes=list(tests.pvalue)).set_axis(rows))
+        return table.join(tests.hits().assign(genes=list(tests.score)).set_axis(rows))

@@ -32,8 +32,9 @@ class Group(NamedTuple):
     inflation, others
         In a regression on all groups that share its cells, its own change has the first coefficient, and
         the others' cells come with theirs.
-    own_genes
-        The positions, among the tested genes, of those that it targets.
+    own_genes, neighbours, lost
+        Positions among the tested genes: of those that it targets, of those near them, and of those on a
+        part of the cut chromosome that its cells lost. A change in these is no response.
     fold
         For a control guide, the fold that is left out of the variance between guides.
     offset, offset_variance
@@ -50,9 +51,16 @@ class Group(NamedTuple):
     inflation: float = 1
     others: tuple[tuple[float, np.ndarray], ...] = ()
     own_genes: np.ndarray = NO_GENES
+    neighbours: np.ndarray = NO_GENES
+    lost: np.ndarray = NO_GENES
     fold: int | None = None
     offset: np.ndarray | float = 0
     offset_variance: np.ndarray | float = 0
+
+    @property
+    def local_genes(self) -> np.ndarray:
+        """The genes that it changes by where they lie."""
+        return np.unique(np.r_[self.own_genes, self.neighbours, self.lost])
 
 
 def groups_of(
@@ -60,9 +68,12 @@ def groups_of(
     member: sparse.csr_matrix,
     rows: np.ndarray | None = None,
     unmixing: sparse.csr_matrix | None = None,
-    own_genes: sparse.csr_matrix | None = None,
+    **genes: sparse.csr_matrix,
 ) -> list[Group]:
-    """Describe these ``rows`` of ``member``, which is groups by cells. All matrices have its rows."""
+    """Describe these ``rows`` of ``member``, which is groups by cells.
+
+    All matrices have its rows. ``genes`` are named for the fields that they fill.
+    """
     rows = np.arange(member.shape[0]) if rows is None else rows
     member = member.sorted_indices()
     cells = np.split(member.indices, member.indptr[1:-1])
@@ -79,8 +90,6 @@ def groups_of(
         if unmixing is not None and (linked := unmixing[row]).nnz > 1:
             others = [(x, cells[j]) for j, x in zip(linked.indices, linked.data, strict=True) if j != row]
             group = group._replace(inflation=unmixing[row, row], others=tuple(others))
-        if own_genes is not None:
-            own = own_genes.indices[own_genes.indptr[row] : own_genes.indptr[row + 1]]
-            group = group._replace(own_genes=own)
-        groups.append(group)
+        own = {name: x.indices[x.indptr[row] : x.indptr[row + 1]] for name, x in genes.items()}
+        groups.append(group._replace(**own))
     return groups

@@ -6,11 +6,12 @@ from itertools import groupby
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
+from scipy import sparse, special
 
 from scident._keys import MIN_TARGET_CELLS, OK
 from scident._screen import Screen, combinations, membership
 from scident._stats._distance import Spectrum, cross_product
+from scident._stats._fdr import Z
 
 from ._engine import Engine
 from ._groups import Group, groups_of
@@ -19,7 +20,10 @@ from ._results import GeneTests
 
 # Siblings set a direction to agree with if their squared shift is this many standard errors.
 _CLEAR_SHIFT = 8
-_EVIDENCE = ["own_gene", "own_log2_fold_change", "own_standard_error", "own_pvalue", "pvalue"]
+_OWN = ["own_gene", "own_log2_fold_change", "own_standard_error", "own_pvalue"]
+_EVIDENCE = [*_OWN, "neighbour", "neighbour_log2_fold_change", "neighbour_pvalue", "pvalue"]
+# A neighbour counts only if so few of the distant genes moved as far, for each neighbour that was looked at.
+_STANDS_OUT = 0.05
 _AGREEMENT = ["agreement", "agreement_error", "reverse", "reverse_error"]
 # A guide is judged where it has no sibling beside it, if that is this share of its cells.
 _MIN_ALONE = 0.25
@@ -31,7 +35,13 @@ def target_evidence(engine: Engine) -> pd.DataFrame:
     if not engine.tested.any():
         return table.reindex(columns=[*table, *_EVIDENCE])
     rows = (tests.rows(row) for _, tests in engine.genes.in_runs() for row in range(len(tests.any_gene)))
-    found = [*map(_own_gene, engine.targets, rows)]
+    found = [*map(_local, engine.targets, rows)]
+    # A loss shows in the tests, so its targets are tested again without its genes.
+    lost = engine.losses.genes[engine.tested][:, engine.columns]
+    again = np.flatnonzero(lost.getnnz(axis=1))
+    groups = [engine.targets[row]._replace(lost=lost[row].indices) for row in again]
+    for row, (values, _) in zip(again, engine.test.summaries(groups, _summary), strict=True):
+        found[row] = values
     return table.join(_evidence(engine, found).set_axis(table.index[engine.tested]))
 
 
@@ -102,7 +112,8 @@ def _part_evidence(
     tested = wanted[table["status"] == OK]
     if not len(tested):
         return table.join(pd.DataFrame(columns=[*_EVIDENCE, *_AGREEMENT], dtype=float))
-    groups = groups_of(screen, parts, tested, unmixing, screen.own_genes[target][:, engine.columns])
+    lost = engine.losses.genes[target][:, engine.columns]
+    groups = groups_of(screen, parts, tested, unmixing, lost=lost, **engine.aimed(target))
     outcomes = engine.test.with_priors(groups).summaries(groups, _summary)
     found, agreement = [], []
     for _, family in groupby(zip(target[tested], outcomes, strict=True), lambda pair: pair[0]):
@@ -115,25 +126,43 @@ def _part_evidence(
 
 
 def _summary(group: Group, outcome: Outcome) -> tuple[list[float], Shift]:
-    return _own_gene(group, outcome.tests), outcome.shift
+    return _local(group, outcome.tests), outcome.shift
 
 
-def _own_gene(group: Group, tests: GeneTests) -> list[float]:
-    """Return the own gene or -1, its change, variance and p-value, and the p-value of all other genes."""
+def _local(group: Group, tests: GeneTests) -> list[float]:
+    """Return the values of ``_EVIDENCE``, with genes as positions and changes in natural logs."""
     # A gene that neither side has is not measured. Of a combination's genes, the least changed counts.
     seen = [gene for gene in group.own_genes if tests.mean[gene] + tests.baseline[gene] > 0]
     if not seen:
-        return [-1, np.nan, np.nan, np.nan, float(tests.other_genes)]
+        return [-1, np.nan, np.nan, np.nan, *_neighbour(group, tests, -1), float(tests.other_genes)]
     gene = max(seen, key=tests.pvalue.item)
-    return [gene, tests.change[gene], tests.variance[gene], tests.pvalue[gene], float(tests.other_genes)]
+    own = gene, tests.change[gene], np.sqrt(tests.variance[gene]), tests.pvalue[gene]
+    return [*own, *_neighbour(group, tests, 1 if tests.score[gene] > Z else -1), float(tests.other_genes)]
+
+
+def _neighbour(group: Group, tests: GeneTests, sign: int) -> list[float]:
+    """Return the neighbour that moved most surely this way, its change, and a p-value for any doing so.
+
+    A broad response moves neighbours as it moves other genes, which says nothing of the guide's reach.
+    """
+    if not len(near := np.setdiff1d(group.neighbours, group.lost)):
+        return [-1, np.nan, np.nan]
+    score = sign * tests.score.astype(float)
+    gene = near[score[near].argmax()]
+    n_far = len(score) - len(group.local_genes)
+    n_further = (np.delete(score, group.local_genes) >= score[gene]).sum()
+    stands_out = n_further * len(near) <= _STANDS_OUT * n_far
+    return [gene, tests.change[gene], min(len(near) * special.ndtr(-score[gene]), 1) if stands_out else 1]
 
 
 def _evidence(engine: Engine, rows: list[list[float]]) -> pd.DataFrame:
-    gene, change, variance, own_pvalue, others = np.array(rows).T
+    table = pd.DataFrame(rows, columns=_EVIDENCE, dtype=float)
     names = np.append(engine.screen.genes[engine.columns].to_numpy(object), np.nan)
-    own = pd.Series(names[gene.astype(int)], dtype=object)
-    values = [own, change / np.log(2), np.sqrt(variance) / np.log(2), own_pvalue, others]
-    return pd.DataFrame(dict(zip(_EVIDENCE, values, strict=True)))
+    table[["own_log2_fold_change", "own_standard_error", "neighbour_log2_fold_change"]] /= np.log(2)
+    genes = {
+        name: pd.Series(names[table[name].astype(int)], dtype=object) for name in ("own_gene", "neighbour")
+    }
+    return table.assign(**genes)
 
 
 def _agreement(own: Shift, siblings: tuple[Shift, ...], cells: Spectrum) -> list[float]:

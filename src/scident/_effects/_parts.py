@@ -88,8 +88,7 @@ def parts(
         screen.targets if wanted is None else wanted
     )
     rows = np.flatnonzero(tested)
-    own_genes = screen.own_genes[target][:, engine.columns]
-    groups = groups_of(screen, member, rows, unmixing, own_genes) if len(rows) else []
+    groups = groups_of(screen, member, rows, unmixing, **engine.aimed(target)) if len(rows) else []
     if are_replicates and not screen.plan.paired:
         for k, row in enumerate(rows):
             every = replications[table.index[row]]

@@ -200,7 +200,8 @@ class Procedure:
 
         moved = _folds(sides, shift, group, others, offset)
         found = []
-        for without in [NO_GENES, group.own_genes][: 1 + bool(len(group.own_genes))]:
+        local = group.local_genes
+        for without in [NO_GENES, local][: 1 + bool(len(local))]:
             kept = ~np.isin(self.cells.broad, without)
             whitened = moved._replace(folds=self.space(moved.folds * kept))
             distances = self._distances(group, whitened, between, kept)

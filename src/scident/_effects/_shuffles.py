@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from anndata import AnnData
@@ -12,12 +13,30 @@ from scident._labels import as_list
 from scident._screen import Screen
 
 from ._engine import Engine
+from ._results import GeneTests
 
 _N_SHUFFLES = 4
 _ATTEMPTS = 3
 # A shuffle of a large screen takes so many of its targets, and so many of their cells and the reference's.
 _MAX_TARGETS = 10
 _MAX_CELLS = 10_000
+
+
+class Shuffle(NamedTuple):
+    """The tests of one shuffle, with its genes' positions and their shares of the error rate."""
+
+    n_cells: int
+    tests: GeneTests
+    columns: np.ndarray
+    weights: np.ndarray
+
+
+def shuffles(adata: AnnData, engine: Engine) -> list[Shuffle]:
+    """Return the tests of shuffled labels, which the engine keeps."""
+    if engine.shuffles is None:
+        others = shuffled(adata, engine)
+        engine.shuffles = [Shuffle(len(x.screen.rows), x.genes, x.columns, x.weights) for x in others]
+    return engine.shuffles
 
 
 def shuffled(adata: AnnData, engine: Engine) -> Iterator[Engine]:

@@ -81,7 +81,7 @@ class ChangeTable:
         self._slopes = _background_slopes(engine.screen, self.columns, whiten)
         some = np.arange(len(self.n_cells))[:: -(-len(self.n_cells) // _REFERENCE_LABELS)]
         self._of_controls = np.median(self._take(tests.reference_variance, some), axis=0)
-        self._own_genes = engine.screen.own_genes[engine.tested][:, self.columns]
+        self._local_genes = engine.local_genes[engine.tested][:, self.columns]
         self._relative = engine.design.size_factor_key is None
 
     def _take(self, table: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -101,8 +101,8 @@ class ChangeTable:
         baseline = np.maximum(take(cells.baseline), least) + 1e-30
         of_cells = np.vstack([take(cells.cell_variance), self._of_controls])
         explained = np.square(self._slopes).sum(axis=1) / n_cells[:, None]
-        # What a guide does to its own gene is the perturbation, and no part of the response to it.
-        own = np.pad(self._own_genes[rows].toarray(), ((0, 1), (0, 0)))
+        # What a guide does to its own gene and those around it is no part of the response.
+        own = np.pad(self._local_genes[rows].toarray(), ((0, 1), (0, 0)))
 
         def with_controls(values: np.ndarray, value: float) -> np.ndarray:
             return np.vstack([values, np.full(values.shape[1], value)], dtype=np.float32)

@@ -1,5 +1,6 @@
 """The one owner of a screen's facts: its design, its cells, their strata, and who is compared with whom."""
 
+from ._aims import CIS_DISTANCE, Aims, cis_table, library_of
 from ._cells import CellTable
 from ._clusters import CONVERTED_RATIO, Clusters
 from ._contrasts import Contrasts, Reader, Weights

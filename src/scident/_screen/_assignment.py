@@ -55,12 +55,31 @@ def by_label(labels: pd.Categorical, guides: pd.Categorical, controls: list[str]
     table = pd.DataFrame({"perturbation": names, "guide": pd.Series(guides, dtype=object)})
     table["guide"] = table["guide"].where(table["guide"].notna(), names)
     groups = table.groupby(["perturbation", "guide"])
+    found, of_calls = _single_guides(groups.size())
+    of_guides = one_hot(groups.ngroup().to_numpy(), groups.ngroups) @ of_calls
     return Assignment(
         targets,
         membership(labels.set_categories(targets).codes, len(targets)).T.tocsr(),
-        groups.size().reset_index(name="n_cells"),
-        one_hot(groups.ngroup().to_numpy(), groups.ngroups),
+        found.assign(n_cells=of_guides.getnnz(axis=0).astype(int)),
+        of_guides.sorted_indices(),
     )
+
+
+def _single_guides(n_cells: pd.Series) -> tuple[pd.DataFrame, sparse.csr_matrix]:
+    """Return the guides, and the calls by those, given the cells of each label and call.
+
+    A call such as ``g1|g2`` is two guides that met by chance, if each has more cells alone. Otherwise it is
+    one vector.
+    """
+    counts = n_cells.to_dict()
+    calls = []
+    for (label, call), n in counts.items():
+        pieces = [(label, guide) for guide in call.split("|")]
+        calls.append(pieces if all(counts.get(piece, 0) > n for piece in pieces) else [(label, call)])
+    guides = pd.MultiIndex.from_tuples(sorted(set().union(*calls)), names=n_cells.index.names)
+    columns = guides.get_indexer([guide for call in calls for guide in call])
+    matrix = sparse.csr_matrix((np.ones(len(columns)), columns, np.cumsum([0, *map(len, calls)])))
+    return guides.to_frame(index=False), matrix
 
 
 def by_part(labels: pd.Categorical, guides: pd.Categorical, design: Design) -> Assignment:

@@ -319,7 +319,7 @@ class Layout:
         if self.design.replicate_key is None:
             names = self.guides["guide"].astype(str)
             names = names.mask(names.duplicated(keep=False), self.guides["perturbation"] + ": " + names)
-            return pd.Categorical.from_codes(self.guide_assignment.indices, names)
+            return pd.Categorical.from_codes(self.guide_assignment.argmax(axis=1).A1, names)
         return complete_labels(adata, "replicate_key", key, self.rows)[self.rows].remove_unused_categories()
 
     def _strata(self) -> np.ndarray:

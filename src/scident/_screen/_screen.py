@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
@@ -13,16 +12,16 @@ from anndata import AnnData
 from scipy import sparse
 
 from scident._counts import count_matrix, matrix_name, require_no_logarithms
-from scident._features import are_proteins, find_genes, gene_mask, gene_symbols
-from scident._guide_names import named_targets
-from scident._keys import MIN_TARGET_CELLS, TARGET_IDS
+from scident._features import are_proteins, gene_mask, gene_symbols
+from scident._keys import GENOME, LIBRARY, MIN_TARGET_CELLS
 from scident._labels import as_list
 from scident._rows import sliceable, stamp
 from scident._selection import Cells
 
+from ._aims import Aims
 from ._cells import CellTable
 from ._design import Design
-from ._indicators import combinations, membership
+from ._indicators import combinations
 from ._layout import DEPTH, Layout, factor
 from ._limits import Need, require_within_limits, room_for_genes
 from ._loops import arrays, column_moments, row_sums
@@ -53,6 +52,8 @@ class Screen(Layout):
         The positions of the genes that are detected in 10 cells, and in 1% of the cells as well.
     detected, by_detection
         The share of the cells that has each gene, and the genes' positions with the largest share first.
+    aims
+        The targets' own genes and places.
     checksum
         Of the cells' counts and labels, in any order.
     size, is_sized_by_counts
@@ -74,8 +75,7 @@ class Screen(Layout):
         self._source = _source(adata, design) if whole is None else {}
         self.var = adata.var[self._is_gene]
         self.genes = gene_symbols(self.var)
-        listed = zip(adata.uns.get("guide_targets", ()), adata.uns.get(TARGET_IDS, ()), strict=False)
-        self._target_ids = {target: str(gene) for target, gene in listed if gene}
+        self.aims: Aims = Aims(adata, self, self.var) if whole is None else whole.aims
         self._counts = Stream(self._cells, self.rows, CellTable.counts)
         n_detected = np.full(len(self.genes), len(self.rows))
         size = np.ones(len(self.rows))
@@ -158,15 +158,18 @@ class Screen(Layout):
 
     @cached_property
     def own_genes(self) -> sparse.csr_matrix:
-        """Targets by genes: those that the table of guides gives a target or, failing that, that it names."""
-        parts = [(k, part) for k, label in enumerate(self.targets) for part in self.design.parts(label)]
-        target = np.array([k for k, _ in parts], int)
-        listed = find_genes(self.var, [self._target_ids.get(part, "") for _, part in parts])
-        names = [re.sub("(?i)_tss$", "", part) for _, part in parts]
-        gene = np.where(listed >= 0, listed, find_genes(self.var, names))
-        if (gene < 0).all():  # the labels may be the guides' own names
-            gene = find_genes(self.var, named_targets(names, set(self.genes)))
-        return (membership(target, len(self.targets)) @ membership(gene, len(self.genes)).T).sign().tocsr()
+        """Targets by genes: those that they aim at."""
+        return self.aims.own_genes(self.targets)
+
+    @property
+    def has_guides(self) -> bool:
+        """Whether the design names guides, or the targets name genes."""
+        return self.design.guide_key is not None or self.own_genes.nnz > 0
+
+    @cached_property
+    def neighbours(self) -> sparse.csr_matrix:
+        """Targets by genes: the others that lie near those. There are none without a genome."""
+        return self.aims.neighbours(self.targets)
 
     def split(self, adata: AnnData, key: str) -> dict[str, Screen]:
         """Return a screen for each label of a column whose cells hold something to compare."""
@@ -230,6 +233,8 @@ def _source(adata: AnnData, design: Design) -> dict[str, object]:
     columns = {"adata.var_names": adata.var_names}
     columns |= {f"adata.obs[{key!r}]": adata.obs[key] for key in keys if key in adata.obs}
     hashes: dict[str, object] = {name: column_hash(column) for name, column in columns.items()}
+    for key in GENOME, LIBRARY:
+        hashes[f"adata.uns[{key!r}]"] = pd.util.hash_pandas_object(adata.uns.get(key, pd.Series([]))).sum()
     return hashes | {matrix_name(design.layer): stamp(count_matrix(adata, design.layer))}
 
 

@@ -48,15 +48,20 @@ class Hypothesis:
     def _along(self, change: np.ndarray) -> np.ndarray:
         return {"two-sided": np.abs(change), "greater": change, "less": -change}[self.alternative]
 
+    def of_scores(self, score: np.ndarray) -> np.ndarray:
+        """Return the p-values of deviates against no change."""
+        sides = 2 if self.alternative == "two-sided" else 1
+        return np.maximum(sides * special.ndtr(-self._along(score.astype(float))), MIN_PVALUE)
+
     def pvalues(self, change: np.ndarray, variance: np.ndarray, score: np.ndarray) -> np.ndarray:
         """Return those of TREAT (McCarthy and Smyth 2009). ``score`` is the deviate against no change."""
+        if not self.min_effect:
+            return self.of_scores(score)
         least = self.min_effect * np.log(2)
         wald = np.abs(change, dtype=float) / np.sqrt(variance)
         plain = self._along(score).astype(float)
 
         def tail(limit: float) -> np.ndarray:
-            if not limit:
-                return special.ndtr(-plain)
             found = _deviate((self._along(change) - limit) / np.sqrt(variance), wald, np.abs(plain))
             return special.ndtr(-np.minimum(found, plain if limit > 0 else np.inf))
 

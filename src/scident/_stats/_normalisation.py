@@ -57,7 +57,8 @@ def hidden_shift(score: np.ndarray, variance: np.ndarray) -> float:
     r"""Return the square of the shift that changes too weak to tell from the unchanged genes may cause.
 
     If the share :math:`f` of the counts changes by :math:`c`, the sizes shift by :math:`f c`, and the genes
-    spread with the variance :math:`f (1 - f) c^2` beyond their noise. That is measured, less one standard error.
+    spread with the variance :math:`f (1 - f) c^2` beyond their noise. That is measured, and one standard
+    error is taken off.
     """
     precision = (np.abs(score) < _CLEAR) / variance.astype(float)
     total = max(precision @ precision, 1e-30)

@@ -14,7 +14,7 @@ import pandas as pd
 
 from scident._arguments import closest, listing
 from scident._gene_names import PAIR_GENES, pair_columns
-from scident._labels import named_columns
+from scident._labels import label_text, named_columns
 
 from ._lines import read_sheets
 
@@ -33,6 +33,13 @@ def read_pairs(path: Path) -> pd.DataFrame:
     if not pair_columns(rows.columns):
         raise ValueError(f"{path} needs the columns 'perturbation' and 'gene', and has: {listing(rows)}.")
     return rows
+
+
+def as_text(table: pd.DataFrame) -> pd.DataFrame:
+    """Return a DataFrame as a file's rows would be. An index that names the rows becomes a column."""
+    is_named = any(table.index.names) or not pd.api.types.is_integer_dtype(table.index)
+    table = table.reset_index(drop=not is_named).rename(columns=str)
+    return table.astype(object).map(lambda value: label_text(value) or "")
 
 
 class LabelTable:

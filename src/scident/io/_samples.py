@@ -15,10 +15,10 @@ from anndata import AnnData
 
 from scident._arguments import listing
 from scident._keys import HASHTAG_KEY, UNASSIGNED
-from scident._labels import clean_labels, label_text, named_columns, uncalled_levels
+from scident._labels import clean_labels, named_columns, uncalled_levels
 from scident._notes import add_notes
 
-from ._label_table import LabelTable
+from ._label_table import LabelTable, as_text
 from ._lanes import LANE, SAMPLE
 from ._storable import set_columns
 
@@ -85,10 +85,8 @@ class SampleSheet:
     def read(cls, sheet: Sheet | LabelTable, numeric_keys: Collection[str] = ()) -> SampleSheet:
         """Read a file, or take a table."""
         if isinstance(sheet, pd.DataFrame):
-            is_named = any(sheet.index.names) or not pd.api.types.is_integer_dtype(sheet.index)
-            table = sheet.reset_index(drop=not is_named).rename(columns=str)
-            text = table.astype(object).map(lambda value: label_text(value) or "")
-            return cls("the sample sheet", text, dict(table.select_dtypes("floating").items()))
+            numbers = sheet.reset_index(drop=True).rename(columns=str).select_dtypes("floating")
+            return cls("the sample sheet", as_text(sheet), dict(numbers.items()))
         file = sheet if isinstance(sheet, LabelTable) else LabelTable(Path(sheet), [], "")
         numeric = file.rows.columns.intersection(list(numeric_keys))
         return cls(file.path.name, file.rows, {key: file.numbers(file.rows[key]) for key in numeric})

@@ -13,7 +13,7 @@ from anndata import AnnData
 
 from scident._arguments import closest, listing
 from scident._features import gene_mask
-from scident._keys import ABSENT, HASHTAG_KEY, NOTES
+from scident._keys import ABSENT, GENOME, HASHTAG_KEY, NOTES
 from scident._labels import as_list, clean_labels
 from scident._notes import add_notes
 from scident._rows import file_stamp
@@ -21,12 +21,15 @@ from scident._rows import file_stamp
 from ._barcodes import SEQUENCE, Barcodes, NoBarcodesError
 from ._calls import CALL_COLUMN, call_table, called_guides, listed_calls, with_calls
 from ._formats import reading
+from ._genome import read_genome, store_genome
+from ._guide_table import store_library
 from ._h5ad import read_obs
 from ._inputs import Inputs
 from ._label_table import LabelTable
 from ._lanes import LANE, join
 from ._library import guide_table, require_targets, settled, targets_from
 from ._modalities import CALLS, KINDS, store
+from ._positions import PlacedTable, Table
 from ._raw_counts import move_to_x
 from ._samples import SampleSheet, Sheet
 from ._sources import Format, find_sources, lane_names
@@ -42,6 +45,7 @@ def read_screen(
     calls: File | Iterable[File] | None = None,
     labels: File | Iterable[File] | None = None,
     samples: Sheet | None = None,
+    genome: Table | None = None,
     layer: str | None = None,
 ) -> AnnData:
     """Read a screen as the sequencing pipeline left it, with one input for each lane.
@@ -56,7 +60,8 @@ def read_screen(
         alevin-fry, h5ad or h5mu files, zarr stores, loom files or tables of counts.
     guides
         A table of guides and their targets. By default, targets come from Cell Ranger's
-        ``feature_reference.csv``, or from the counts' own file.
+        ``feature_reference.csv``, or from the counts' own file. It may have the columns of
+        :func:`add_library` too.
     calls
         Guide calls that another program made: tables, a column of ``obs``, or a layer of a MuData's guides.
     labels
@@ -64,6 +69,8 @@ def read_screen(
     samples
         A sample sheet, as a CSV or xlsx file or a table: a row for each lane, sample, well or hashtag, with
         columns to add to its cells.
+    genome
+        Where the genes lie, as in :func:`add_genome`.
     layer
         The layer with the counts. By default they are looked for in ``X``, the layers and ``raw``.
 
@@ -87,7 +94,12 @@ def read_screen(
         A sentence for everything that was inferred.
     """
     files = ScreenFiles(
-        _files(paths), guides=guides, calls=_files(calls), labels=_files(labels), samples=samples
+        _files(paths),
+        guides=guides,
+        calls=_files(calls),
+        labels=_files(labels),
+        samples=samples,
+        genome=genome,
     )
     adata = files.read(layer)
     if layer is not None:
@@ -104,7 +116,7 @@ class ScreenFiles:
 
     Parameters
     ----------
-    paths, guides, calls, labels, samples
+    paths, guides, calls, labels, samples, genome
         As in :func:`read_screen`.
     perturbation_key
         The column by which the header of the labels is recognised.
@@ -125,6 +137,7 @@ class ScreenFiles:
         calls: Sequence[File] = (),
         labels: Sequence[File] = (),
         samples: Sheet | None = None,
+        genome: Table | None = None,
         perturbation_key: str | None = None,
         numeric_keys: Collection[str] = (),
     ):
@@ -139,6 +152,7 @@ class ScreenFiles:
         self.sample_keys: list[str] = []
         self._numeric_keys = numeric_keys
         self._guides = None if guides is None else guide_table(Path(guides))
+        self._genome = None if genome is None else read_genome(genome)
         is_slot = len(calls) == 1 and not Path(calls[0]).expanduser().is_file()
         self._call_slot = str(calls[0]) if is_slot else None
         self._call_tables = [] if is_slot else [call_table(Path(path)) for path in calls]
@@ -211,6 +225,7 @@ class ScreenFiles:
             )
         adata.uns.pop(NOTES, None)  # an earlier run's could contradict this one's
         add_notes(adata, *notes)
+        self._add_places(adata, screen.guides)
         return adata if listed.all() else adata[listed].to_memory(copy=True)
 
     def _inputs(self, layer: str | None, find_counts: bool, notes: list[str]) -> Inputs:
@@ -281,14 +296,23 @@ class ScreenFiles:
         notes.append(f"The guide calls are those of the column {slot!r}.")
         return with_calls(guides, adata.obs[slot].reset_index(drop=True), adata)
 
+    def _add_places(self, adata: AnnData, guides: AnnData | None) -> None:
+        if self._genome is not None:
+            adata.uns.pop(GENOME, None)
+        if self._guides is not None:
+            aliases = {} if guides is None else dict(zip(guides.var["name"], guides.var_names, strict=True))
+            if not store_library(adata, PlacedTable(self._guides), aliases) and guides is None:
+                raise ValueError(
+                    f"{self._guides.path} gives the targets of guides, but the counts have no features of "
+                    "the type CRISPR Guide Capture. Name the guides' counts as a further input, or pass "
+                    "calls=."
+                )
+        if self._genome is not None:
+            store_genome(adata, self._genome)
+
     def _add_targets(self, guides: AnnData | None, notes: list[str]) -> None:
-        if self._guides is None:
+        if self._guides is None or guides is None:
             return
-        if guides is None:
-            raise ValueError(
-                f"{self._guides.path} gives the targets of guides, but the counts have no features of the "
-                "type CRISPR Guide Capture. Name the guides' counts as a further input, or pass calls=."
-            )
         guides.var = targets_from(self._guides, guides.var)
         require_targets(guides.var["target"], self._guides)
         notes.append(f"The guides' targets are the column {self._guides.key!r} of {self._guides.path.name}.")

@@ -13,7 +13,6 @@ from matplotlib.lines import Line2D
 
 from scident._arguments import listing, rounded
 from scident._labels import Labels
-from scident.tl._dose_result import require_one_group
 
 from ._marks import estimates, symbol
 from ._panel import canvas, title_and_key
@@ -52,7 +51,7 @@ def dose_response(
         Where to draw. By default, in a new figure.
     """
     require_result(result, "tl.dose_response", "points")
-    require_one_group(result)
+    result.require_one_group()
     drugs = result.drugs["perturbation"]
     drugs = drugs.tolist() if drug is None else named("drug", drug, drugs, "the study's drugs")
     if len(drugs) != 1:

@@ -10,7 +10,7 @@ from scident._arguments import require_whole
 from scident._keys import CONTROL_GUIDE, HIT, MIX, NO_EFFECT
 from scident._labels import Labels
 
-from ._marks import estimates, intervals
+from ._marks import estimates, intervals, zero_line
 from ._panel import canvas, name_rows, note_rows, rows_height, title_and_key
 from ._style import BLUE, DISTANCE, GREY, RED, count, with_interval
 from ._tables import flat, in_turns, measure, named_targets, row_names, row_noun, rows_of
@@ -39,7 +39,7 @@ def hits(
     table = estimates(table[table["status"] != CONTROL_GUIDE], "effect")
     marks = {HIT: (RED, "o"), MIX: (BLUE, "D"), NO_EFFECT: (GREY, "x")}
     noun = "tests" if "group" in table else "tested targets"
-    return _forest(ax, table, perturbations, max_rows, marks, noun, measure(table, DISTANCE), row_noun(table))
+    return forest(ax, table, perturbations, max_rows, marks, noun, measure(table, DISTANCE), row_noun(table))
 
 
 def interactions(
@@ -57,12 +57,12 @@ def interactions(
     table = estimates(flat(table, "tl.interactions", "perturbation", "departure", "status"), "departure")
     marks = {"interaction": (RED, "o"), "no departure found": (GREY, "x")}
     noun = "pair and group" if "group" in table else "pair"
-    return _forest(
+    return forest(
         ax, table, perturbations, max_rows, marks, "tested pairs", "departure from the sum (log2)", noun
     )
 
 
-def _forest(
+def forest(
     ax: Axes | None,
     table: pd.DataFrame,
     perturbations: Labels | None,
@@ -71,10 +71,11 @@ def _forest(
     noun: str,
     label: str,
     row_label: str,
+    title: str = "Effects",
 ) -> Axes:
     """Draw a row for each target. ``marks`` has each verdict's colour and marker, with no finding last."""
     require_whole(1, max_rows=max_rows)
-    tested = rows_of(table.sort_values("value", ascending=False), "status", marks)
+    tested = rows_of(table.sort_values("value", ascending=False, key=abs), "status", marks)
     if perturbations is None:
         is_finding = tested["status"] != list(marks)[-1]
         shown = pd.concat([in_turns(tested[is_finding], "status", max_rows), tested[~is_finding]])
@@ -88,7 +89,10 @@ def _forest(
         for status, mark in marks.items():
             intervals(ax, shown[shown["status"] == status], *mark, label=status, clip_on=False)
         note_rows(ax, shown["status"].astype(str).mask(has_verdict & shown["value"].notna(), ""))
-        ax.set_xlim(left=0)
+        if (table["low"] < 0).any():
+            zero_line(ax)
+        else:
+            ax.set_xlim(left=0)
         ax.set_xlabel(with_interval(label))
-        title_and_key(ax, f"Effects: {count(has_verdict.sum(), len(tested), noun)}")
+        title_and_key(ax, f"{title}: {count(has_verdict.sum(), len(tested), noun)}")
     return ax

@@ -101,6 +101,28 @@ def _spread(owners: pd.Series, rows: pd.Series) -> np.ndarray:
     return pd.Index(rows).get_indexer(owners) + 0.7 * offset.to_numpy()
 
 
+def working_guides(result: Any, *, fdr: float = 0.05, ax: Axes | None = None) -> Axes:
+    """Draw each changed gene's fold change among the working guides, against that with all guides.
+
+    ``result`` is what :func:`scident.tl.working_guides` returned. Only targets that lost a guide are drawn.
+    """
+    require_result(result, "tl.working_guides", "genes")
+    targets = result.targets.index[result.targets["left_out"].notna()]
+    genes = result.genes[result.genes["perturbation"].isin(targets)]
+    plain, chosen = (genes[name] <= fdr for name in ("qvalue", "qvalue_working"))
+    with canvas(ax) as ax:
+        for rows, colour, label in (
+            (plain, GREY, "found with all guides"),
+            (chosen & ~plain, RED, "newly found"),
+        ):
+            changes = genes.loc[rows, ["log2_fold_change", "log2_fold_change_working"]].to_numpy(float).T
+            ax.plot(*changes, "o", color=colour, markersize=3, label=label, rasterized=rows.sum() > 1000)
+        ax.axline((0, 0), slope=1, color="black", linewidth=0.6, zorder=0)
+        ax.set(xlabel="log2 fold change, all guides", ylabel="log2 fold change, working guides")
+        title_and_key(ax, f"Without weak guides: {count(len(targets), len(result.targets), 'targets')}")
+    return ax
+
+
 def responders(
     result: Any, perturbations: Labels | None = None, *, max_rows: int = 30, ax: Axes | None = None
 ) -> Axes:

@@ -179,7 +179,7 @@ def assign_guides(
             _NO_GUIDE: n_guides == 0,
             _INCOMPLETE: is_half,
             _IGNORED: n_vectors == 0,
-            _MULTIPLET: n_vectors > 1,
+            _MULTIPLET: (n_vectors > 1) & (unnamed | (_n_targets(used, targets) > 1)),
         }
     else:
         has_lost = lanes_with_lost_guides(n_guides, lanes.codes) & ~is_failed
@@ -233,7 +233,7 @@ def _read_lanes(adata: AnnData, batch_key: str | None) -> pd.Categorical:
 
 def _moi_note(moi: str, n_vectors: np.ndarray) -> str:
     consequence = {
-        "low": "Only cells with one are kept.",
+        "low": "Only cells with one target are kept.",
         "high": "Each target is compared with all cells that lack it.",
     }
     note = (
@@ -279,6 +279,11 @@ def _by_target(called: sparse.csr_matrix, targets: pd.Series) -> tuple[sparse.cs
     guides = np.flatnonzero(codes >= 0)
     owner = sparse.csr_matrix((np.ones(len(guides), bool), (guides, codes[guides])), (len(codes), len(names)))
     return called @ owner, names
+
+
+def _n_targets(called: sparse.csr_matrix, targets: pd.Series) -> np.ndarray:
+    """Count each cell's targets, with all control guides as one."""
+    return _by_target(called, targets)[0].getnnz(axis=1) + (called @ (targets == CONTROL).to_numpy() > 0)
 
 
 def _joined(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import io
 import warnings
+from pathlib import Path
 from typing import Any
 
 from matplotlib import pyplot as plt
@@ -14,12 +15,17 @@ from matplotlib.axes import Axes
 STYLE = {"svg.fonttype": "none", "svg.hashsalt": "scident", "font.size": 11}
 
 
-def image(drawn: Axes) -> str:
-    """Return a figure as the address of an image, in which a browser runs nothing."""
+def save(drawn: Axes, file: Path | io.BytesIO) -> None:
+    """Write a figure as SVG, and close it."""
     figure: Any = drawn.figure
-    stream = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure.savefig(stream, format="svg", dpi=150, metadata={"Date": None})
+        figure.savefig(file, format="svg", dpi=150, metadata={"Date": None})
     plt.close(figure)
+
+
+def image(drawn: Axes) -> str:
+    """Return a figure as the address of an image, in which a browser runs nothing."""
+    stream = io.BytesIO()
+    save(drawn, stream)
     return "data:image/svg+xml;base64," + base64.b64encode(stream.getvalue()).decode()

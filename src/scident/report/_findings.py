@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pandas as pd
 
 from scident._arguments import rounded
-from scident._keys import CONTROL_GUIDE, HIT, MIX, NO_EFFECT, PHENOTYPE
+from scident._keys import CONTROL_GUIDE, DEPLETED, FEW_CELLS, HIT, MIX, NO_EFFECT, PHENOTYPE
 
+from . import _crispr
 from ._questions import contrasts, group_interactions, replicates, signatures, times
 from ._targets import best_pathways, changed, cluster_names, of_targets, ranked
 from ._wording import arrow, counted, named, some
@@ -96,6 +97,11 @@ def _other_targets(results: Results) -> str:
         labels = others.index[others == name].sort_values()
         opening = "No effect was found for" if name == NO_EFFECT else f"No test ({name}) for"
         parts.append(f"{opening} {len(labels):,}{named(labels, 8)}.")
+        if name == FEW_CELLS and results.fitness is not None:
+            lost = labels.intersection(results.fitness["perturbation"][results.fitness["status"] == DEPLETED])
+            parts += [f"Of these, {len(lost):,} have few because they were depleted{named(lost)}."] * bool(
+                len(lost)
+            )
         if name == NO_EFFECT and "share_small" in results.hits:
             parts.append(
                 f"For these, a log2 fold change of {results.hypothesis.small:g} is typically ruled out in "
@@ -287,6 +293,9 @@ _TOPICS: list[tuple[str, str, Callable[[Results], str]]] = [
     ("Mix of cells", "mix", _mix),
     ("Other targets", "targets", _other_targets),
     ("Genes", "genes", _genes),
+    ("Nearby genes", "cis", _crispr.cis),
+    ("Chromosomes", "losses", _crispr.losses),
+    ("Fitness", "fitness", _crispr.fitness),
     ("Contrasts", "contrasts", contrasts),
     ("Gene sets", "signatures", signatures),
     ("Replicates", "replicates", replicates),
@@ -294,10 +303,13 @@ _TOPICS: list[tuple[str, str, Callable[[Results], str]]] = [
     ("In which cells", "groups", _groups),
     ("Interactions", "group-interactions", group_interactions),
     ("Pairs", "pairs", _pairs),
+    ("Network", "network", _crispr.network),
     ("Clusters", "alike", _clusters),
     ("Programmes", "programmes", _programmes),
     ("Pathways", "genes", _pathways),
     ("Other screen", "comparison", _comparison),
     ("Proteins", "proteins", _proteins),
     ("Guides", "guides", _guides),
+    ("Weak guides", "working", _crispr.working_guides),
+    ("Power", "power", _crispr.power),
 ]

@@ -34,6 +34,9 @@ _AS_WRITTEN = (
     "time_targets",
     "time_points",
     "replicate_hits",
+    "chromosome_loss",
+    "fitness",
+    "cis_self_check",
 )
 _TESTS = (
     "contrast_genes",
@@ -72,6 +75,8 @@ def listings(results: Results) -> dict[str, Listing]:
         "programme_pathways": _enriched(results.programme_pathways, fdr),
         "dose_points": _dose_points(results, "drug"),
         "hits_by_group": _hits_by_group(results),
+        "working_targets": results.working_guides
+        and flat(results.working_guides.targets.dropna(subset="left_out")),
         "contrasts": summary(results.contrasts, results.contrast_genes, fdr),
         "group_interactions": summary(results.group_interactions, results.group_interaction_genes, fdr),
         **{name: TABLES[name](results) for name in _AS_WRITTEN},
@@ -80,6 +85,9 @@ def listings(results: Results) -> dict[str, Listing]:
         "genes": _genes(results),
         "proteins": None if results.proteins is None else results.proteins.sort_values("pvalue"),
         "abundance": flat(results.abundance),
+        "cis": results.cis and results.cis.pairs,
+        "network": results.network,
+        "working_genes": _working_genes(results),
         "dose_genes": results.doses and flat(results.doses.genes),
         "dose_programmes": results.doses and flat(results.doses.programmes),
         "dose_gene_points": _dose_points(results, "gene"),
@@ -132,9 +140,17 @@ def _genes(results: Results) -> pd.DataFrame:
     return results.genes.merge(agreeing.astype(results.genes[keys].dtypes), "left")
 
 
+def _working_genes(results: Results) -> pd.DataFrame | None:
+    """Return the rows that say more than the plain test's."""
+    if (found := results.working_guides) is None:
+        return None
+    targets = found.targets.dropna(subset=["left_out", "knock_down"], how="all")
+    return found.genes[found.genes["perturbation"].isin(targets.index)]
+
+
 def _found(rows: pd.DataFrame, fdr: float) -> np.ndarray:
     if "qvalue" in rows:
-        return (rows["qvalue"] <= fdr).to_numpy()
+        return (rows.get("qvalue_working", rows["qvalue"]) <= fdr).to_numpy()
     if "fitted" in rows:
         return rows["fitted"].notna().to_numpy()
     return (rows["activity"].abs() > Z * rows["standard_error"]).to_numpy()
@@ -162,6 +178,9 @@ def _targets(results: Results) -> pd.DataFrame:
             ["own_gene", "own_log2_fold_change", "own_low", "own_high", "own_qvalue"]
         ]
         table = table.join(own)
+    if results.fitness is not None:
+        found = changed(results.fitness, results.fdr).drop_duplicates("perturbation")
+        table["fitness"] = found.set_index("perturbation")["status"]
     return table.rename_axis("perturbation").reset_index()
 
 
@@ -192,6 +211,10 @@ def _measured(results: Results) -> pd.DataFrame:
         -largest["log2_fold_change_shrunk"].abs().reindex(counts.index, fill_value=0),
         -counts.filter(["n_up", "n_down", "n_drugs"]).sum(axis=1),
     ]
+    if results.power is not None:
+        counts["detectable_log2_fold_change"] = results.power.genes.set_index("gene")[
+            "detectable_log2_fold_change"
+        ]
     return genes.join(counts, on="gene").iloc[np.lexsort(order)]
 
 

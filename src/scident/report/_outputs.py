@@ -25,6 +25,7 @@ _SUMMARY = "summary.txt"
 _DIAGNOSTICS = "model_diagnostics.txt"
 _WORKBOOK = "tables.xlsx"
 _GENE_SETS = "programmes.gmt"
+_GRAPH = "network.graphml"
 _MODEL = "model/model.pt"
 _CELLS = "annotated.h5ad"
 _SAMPLES = "pseudobulk.h5ad"
@@ -40,6 +41,7 @@ OUTPUTS = (
     _DIAGNOSTICS,
     _WORKBOOK,
     _GENE_SETS,
+    _GRAPH,
     _MODEL,
     _CELLS,
     _SAMPLES,
@@ -63,6 +65,8 @@ def writers(results: Results, title: str) -> dict[str, Writer]:
     files[_WORKBOOK] = lambda path: write_workbook(sheets(found, results.fdr), path)
     if results.programmes is not None:
         files[_GENE_SETS] = results.programmes.write_gmt
+    if results.network is not None:
+        files[_GRAPH] = partial(io.write_graph, results.network)
     if (frame := results.frame) is not None:
         files[FRAME] = frame.save
     if (model := results.model) is not None:

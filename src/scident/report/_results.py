@@ -15,7 +15,19 @@ from scident._screen import Plan
 from scident._stats._hypothesis import Alternative, Hypothesis
 from scident.io import backing_files
 from scident.pp import GuideAssignment
-from scident.tl import Audit, Comparison, DoseResponse, Guides, Programmes, Replicates, Responders, TimeCourse
+from scident.tl import (
+    Audit,
+    Cis,
+    Comparison,
+    DoseResponse,
+    Guides,
+    Power,
+    Programmes,
+    Replicates,
+    Responders,
+    TimeCourse,
+    WorkingGuides,
+)
 
 from ._findings import findings
 from ._folder import claim
@@ -68,6 +80,11 @@ class Results:
     signatures, time_course, replicates, pseudobulk
         What the functions of these names return, if there are gene sets, times or replicates, or it was
         asked.
+    cis, chromosome_loss, fitness, network, working_guides
+        What the functions of these names return, where the screen has what each needs. The last has only the
+        genes that changed.
+    power
+        The smallest changes that the run could have found, and what would help most.
     abundance
         What ``tl.abundance`` returns: whether a perturbation changes the share of each cell type.
     doses
@@ -126,6 +143,12 @@ class Results:
     time_course: TimeCourse | None = None
     replicates: Replicates | None = None
     pseudobulk: AnnData | None = None
+    cis: Cis | None = None
+    chromosome_loss: pd.DataFrame | None = None
+    fitness: pd.DataFrame | None = None
+    network: pd.DataFrame | None = None
+    working_guides: WorkingGuides | None = None
+    power: Power | None = None
     abundance: pd.DataFrame | None = None
     doses: DoseResponse | None = None
     drugs_by_group: pd.DataFrame | None = None

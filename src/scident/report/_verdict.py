@@ -49,7 +49,11 @@ class Verdict:
 def verdict(results: Results) -> Verdict:
     """Weigh the checks. The model has no part in the tests, so its cautions do not count here."""
     unit = _unit(results)
-    checks = [line for line in (_self_check(results), _UNITS.get(unit), _own_genes(results)) if line]
+    checks = [
+        line
+        for line in (_self_check(results), _cis_check(results), _UNITS.get(unit), _own_genes(results))
+        if line
+    ]
     n_targets = results.hits["pvalue"][results.hits["status"] != CONTROL_GUIDE].count()
     n_drugs = 0 if results.doses is None else results.doses.drugs["pvalue"].count()
     if n_drugs:
@@ -103,6 +107,15 @@ def _self_check(results: Results) -> str:
     return f"Self-check: {' '.join(sentences)}"
 
 
+def _cis_check(results: Results) -> str:
+    if results.cis is None or not len(rows := results.cis.self_check.dropna(subset="pvalue")):
+        return ""
+    return (
+        f"In the genes near the targets, {_false_calls(rows)[1]:,} of {len(rows):,} such checks had a "
+        f"changed gene (chance gives 0 to {_most_by_chance(len(rows), results.fdr):,})."
+    )
+
+
 def _most_by_chance(n_tests: int, rate: float) -> int:
     """Return the most false calls with which the self-check passes."""
     return int(stats.binom.isf(_ALARM, n_tests, rate))
@@ -113,15 +126,18 @@ def _false_calls(check: pd.DataFrame) -> tuple[int, int]:
 
 
 def _too_many_false_calls(results: Results) -> bool:
-    if results.self_check is None:
-        return False
-    kept = results.self_check[~results.self_check["excluded"].astype(bool)]
+    checks = results.self_check, results.cis and results.cis.self_check
+    return any(_fails(check, results.fdr) for check in checks if check is not None)
+
+
+def _fails(check: pd.DataFrame, fdr: float) -> bool:
+    kept = check[~check["excluded"].astype(bool)]
     # A shuffle leaves no real difference, so one clear hit is too many. A control guide may have an effect.
     shuffles = kept["pvalue"][kept["kind"] == SHUFFLED]
     return bool(len(shuffles) * shuffles.min() < _ALARM / 2) or any(
         n > _most_by_chance(len(rows), rate)
         for _, rows in kept.groupby("kind")
-        for n, rate in zip(_false_calls(rows), (_LEVEL, results.fdr), strict=True)
+        for n, rate in zip(_false_calls(rows), (_LEVEL, fdr), strict=True)
     )
 
 

@@ -69,6 +69,11 @@ class DoseResponse:
             self, **{key: x[x["group"] == name].drop(columns="group") for key, x in tables.items()}
         )
 
+    def require_one_group(self) -> None:
+        """Refuse curves that are by group."""
+        if "group" in self.drugs:
+            raise ValueError("These curves are by group. Choose one first, as in result.of_group('T cells').")
+
     def curve(
         self, drug: str, doses: ArrayLike, *, gene: str | None = None, programme: str | None = None
     ) -> np.ndarray:
@@ -78,7 +83,7 @@ class DoseResponse:
         """
         if gene is not None and programme is not None:
             raise ValueError("gene and programme both choose a curve. Pass one of them.")
-        require_one_group(self)
+        self.require_one_group()
         (drug,) = match_labels("drug", drug, self.drugs["perturbation"], "the table of drugs")
         rows = self.drugs[self.drugs["perturbation"] == drug]
         for kind, name, table in ("gene", gene, self.genes), ("programme", programme, self.programmes):
@@ -96,9 +101,3 @@ class DoseResponse:
     def __repr__(self) -> str:
         counts = self.drugs["status"].value_counts()
         return f"DoseResponse ({', '.join(f'{status}: {n:,}' for status, n in counts.items())})"
-
-
-def require_one_group(result: DoseResponse) -> None:
-    """Refuse curves that are by group."""
-    if "group" in result.drugs:
-        raise ValueError("These curves are by group. Choose one first, as in result.of_group('T cells').")

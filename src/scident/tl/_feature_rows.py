@@ -36,6 +36,26 @@ def chosen(listed: np.ndarray | None = None, pairs: tuple[pd.Index, np.ndarray] 
     return wanted
 
 
+def pair_rows(effects: Effects, names: pd.Series, genes: np.ndarray, hypothesis: Hypothesis) -> pd.DataFrame:
+    """Return the estimate and the test of each of some comparisons in one gene, or NaN."""
+    row = pd.Index([*effects.rows]).get_indexer(names)
+    column = pd.Index(effects.columns).get_indexer(genes)
+    known = (row >= 0) & (column >= 0)
+    change, variance, score, baseline = values = np.full((4, len(row)), np.nan)
+    if known.any():
+        tests = effects.genes
+        parts = tests.change, tests.variance, tests.score, tests.baseline
+        values[:, known] = [x[row[known], column[known]] for x in parts]
+    columns = {
+        "log2_fold_change": change / np.log(2),
+        "standard_error": np.sqrt(variance) / np.log(2),
+        "mean_control": baseline,
+        "pvalue": hypothesis.pvalues(change, variance, score),
+        "surely_small": hypothesis.is_small(change, variance),
+    }
+    return pd.DataFrame(columns, names.index)
+
+
 def feature_rows(question: Question, hypothesis: Hypothesis, choice: Choice | None = None) -> pd.DataFrame:
     """Return the table of :func:`genes`."""
     choice = choice or chosen()
@@ -75,20 +95,14 @@ def rows_by_group(question: Question, hypothesis: Hypothesis, choice: Choice) ->
 def with_agreement(table: pd.DataFrame, question: Question) -> pd.DataFrame:
     """Add, to rows by replicate, the change in all replicates together and how well they agree on it."""
     whole = question.whole
-    row = pd.Index([*whole.rows]).get_indexer(table["perturbation"])
-    column = whole.names[whole.columns].get_indexer(table["gene"])
-    known = (row >= 0) & (column >= 0)
-    overall = np.full((2, len(table)), np.nan)
-    if known.any():
-        place = row[known], column[known]
-        overall[:, known] = whole.genes.change[place], np.sqrt(whole.genes.variance[place])
+    overall = pair_rows(whole, table["perturbation"], whole.names.get_indexer(table["gene"]), Hypothesis())
     change = table["log2_fold_change"]
-    by_feature = pd.DataFrame({"change": change, "agrees": change * overall[0] > 0}).groupby(
+    by_feature = pd.DataFrame({"change": change, "agrees": change * overall["log2_fold_change"] > 0}).groupby(
         [table["perturbation"], table["gene"]], observed=True
     )
     return table.assign(
-        overall_log2_fold_change=overall[0] / np.log(2),
-        overall_standard_error=overall[1] / np.log(2),
+        overall_log2_fold_change=overall["log2_fold_change"],
+        overall_standard_error=overall["standard_error"],
         n_agree=by_feature["agrees"].transform("sum").astype("Int64"),
         n_replicates=by_feature["change"].transform("count").astype("Int64"),
         spread=by_feature["change"].transform("std"),

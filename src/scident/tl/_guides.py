@@ -13,7 +13,7 @@ from scipy import stats
 
 from scident._arguments import require_choice, require_rate
 from scident._effects import Engine, evidence_without, guide_evidence, target_evidence
-from scident._keys import CONTROL_GUIDE, FAILED, OK, PHENOTYPE
+from scident._keys import CONTROL_GUIDE, FAILED, NEIGHBOUR_FLAG, OK, PHENOTYPE
 from scident._selection import Cells
 from scident._stats._fdr import Z, qvalues
 
@@ -43,6 +43,7 @@ _SHOWN = [
     "own_qvalue",
     "phenotype_qvalue",
 ]
+_NEIGHBOUR = ["neighbour", "neighbour_log2_fold_change", "neighbour_qvalue"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,7 +58,11 @@ class Guides:
         ``own_gene``, ``own_log2_fold_change``, ``own_low``, ``own_high``, ``own_qvalue``
             The change in the target's own gene, with its 95% interval.
         ``phenotype_qvalue``
-            For a change in any other gene.
+            For a change in any other gene. With a genome, the genes within 500 kb of the targeted one do not
+            count, nor those that were :func:`lost with its chromosome <chromosome_loss>`.
+        ``neighbour``, ``neighbour_log2_fold_change``, ``neighbour_qvalue``
+            With a genome: the gene within 500 kb that fell along with the target's own, or rose along with
+            it. The first two are NaN unless that is significant.
         ``agreement``, ``agreement_low``, ``agreement_high``
             How much of its sibling guides' effect on other genes this guide has: 1 is as much, and 0 is none.
             NaN if the siblings have no clear effect.
@@ -68,7 +73,8 @@ class Guides:
             for not testing.
         ``flag``
             ``phenotype, but own gene unchanged``, ``weaker than its siblings``, ``effect that its siblings
-            lack``, ``own gene moves the wrong way`` or ``control guide with an effect``.
+            lack``, ``own gene moves the wrong way``, ``moves a neighbouring gene`` or ``control guide with
+            an effect``.
     targets
         By target: the same for its cells together, with ``n_guides`` and how many of those ``n_failed``.
         Guides with the flag ``phenotype, but own gene unchanged`` are left out, as likely off target.
@@ -113,12 +119,9 @@ def guides(
         read from the targets' own genes.
     """
     require_rate(fdr=fdr)
-    require_choice("modality", modality, (None, *get_args(Modality)))
     engine = engine_of(adata, model, indices)
     engine.design.require_counts("tl.guides")
-    cautions: list[str] = []
-    if modality is None:
-        modality, cautions = _modality(_with_intervals(target_evidence(engine)), fdr)
+    modality, cautions = read_modality(engine, modality, fdr)
     judged = partial(_judged, modality=modality, cautions=cautions)
     return judged(engine, fdr) if groupby is None else Groups(adata, engine, groupby).each(judged, fdr)
 
@@ -135,10 +138,11 @@ def _judged(engine: Engine, fdr: float, modality: Modality, cautions: list[str])
     targets = _judged_targets(engine, targets, table[table["flag"] == _OFF_TARGET_FLAG], modality, fdr)
     by_target = (table["verdict"] == FAILED).groupby(table["perturbation"])
     counts = by_target.agg(n_guides="size", n_failed="sum").reindex(targets.index, fill_value=0)
+    shown = _SHOWN + _NEIGHBOUR * (engine.screen.aims.genome is not None)
     columns = [
         "perturbation",
         "guide",
-        *_SHOWN,
+        *shown,
         "agreement",
         "agreement_low",
         "agreement_high",
@@ -147,10 +151,10 @@ def _judged(engine: Engine, fdr: float, modality: Modality, cautions: list[str])
     ]
     controls = _control_guides(engine, fdr)
     everyone = pd.concat([table, controls] if len(controls) else [table], ignore_index=True)[columns]
-    targets = targets[_SHOWN].join(counts).join(targets["verdict"])
+    targets = targets[shown].join(counts).join(targets["verdict"])
     if (within := engine.beside(fdr)) is not None:
         targets["phenotype_qvalue_within"] = qvalues(target_evidence(within)["pvalue"])
-    return Guides(everyone, targets, modality, cautions)
+    return Guides(_with_neighbours(everyone, fdr), _with_neighbours(targets, fdr), modality, cautions)
 
 
 def _with_intervals(table: pd.DataFrame) -> pd.DataFrame:
@@ -160,15 +164,29 @@ def _with_intervals(table: pd.DataFrame) -> pd.DataFrame:
         own_high=table["own_log2_fold_change"] + margin,
         own_qvalue=qvalues(table["own_pvalue"].to_numpy(float)),
         phenotype_qvalue=qvalues(table["pvalue"].to_numpy(float)),
+        neighbour_qvalue=qvalues(table["neighbour_pvalue"].to_numpy(float)),
     )
 
 
-def _modality(targets: pd.DataFrame, fdr: float) -> tuple[Modality, list[str]]:
-    """Return what the targets' own genes say that the guides do, and a caution if they leave doubt.
+def _with_neighbours(table: pd.DataFrame, fdr: float) -> pd.DataFrame:
+    """Name only the neighbours that moved."""
+    if "neighbour" not in table:
+        return table
+    return table.assign(
+        **{name: table[name].where(table["neighbour_qvalue"] <= fdr) for name in _NEIGHBOUR[:2]}
+    )
+
+
+def read_modality(engine: Engine, given: Modality | None, fdr: float) -> tuple[Modality, list[str]]:
+    """Return what the guides do, as it is given or as the own genes say, and a caution if they leave doubt.
 
     Interference makes a useful change in most targets, though some fail. A knock-out lowers the RNA only
     by nonsense-mediated decay, which is mostly weaker.
     """
+    require_choice("modality", given, (None, *get_args(Modality)))
+    if given is not None:
+        return given, []
+    targets = _with_intervals(target_evidence(engine))
     change = targets["own_log2_fold_change"]
     moved = targets["own_qvalue"] <= fdr
     n_clear = (moved | (targets["own_low"] > -_MEANINGFUL)).sum()
@@ -248,6 +266,7 @@ def _flags(table: pd.DataFrame, modality: Modality, fdr: float) -> pd.Series:
         _WEAKER_FLAG: weaker_effect | (weaker_rna & by_rna),
         "effect that its siblings lack": alone & as_hard,
         "own gene moves the wrong way": (change < 0) & (table["own_qvalue"] <= fdr) & by_rna,
+        NEIGHBOUR_FLAG: table["neighbour_qvalue"] <= fdr,
     }
     found = pd.Series(np.select(list(flags.values()), list(flags), ""), table.index, object)
     return found.mask(found == "")

@@ -10,7 +10,7 @@ from anndata import AnnData
 
 from scident._effects import Engine
 from scident._labels import Labels
-from scident._screen import Design, FittedDesign, Plan, Screen, control_labels
+from scident._screen import Design, FittedDesign, Layout, Plan, Screen, control_labels
 from scident._selection import Cells
 
 if TYPE_CHECKING:
@@ -86,6 +86,13 @@ def engine_of(adata: AnnData, model: DesignOrModel, indices: Cells = None) -> En
         raise ValueError("A prepared screen keeps its cells. Pass indices to scident.tl.prepare.")
     model.screen.require_made_from(adata)
     return model
+
+
+def layout_of(adata: AnnData, model: DesignOrModel, indices: Cells = None) -> Layout:
+    """Do the same without reading the counts."""
+    if isinstance(model, Engine):
+        return engine_of(adata, model, indices).screen
+    return Layout(adata, given_design(model), indices)
 
 
 def read_roles(

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
 from scident._arguments import require_rate
-from scident._effects import Engine, listed, shuffled
+from scident._effects import Engine, listed, shuffles
+from scident._gene_names import named_genes
 from scident._keys import CONTROL_GUIDE, SHUFFLED
 from scident._selection import Cells
 from scident._stats._fdr import qvalues, simes
+from scident._stats._hypothesis import Alternative, Hypothesis
 
 from ._hits import guide_names
 from ._inputs import DesignOrModel, engine_of
@@ -21,7 +25,13 @@ _COLUMNS = ["kind", "n_cells", "effect", "pvalue", *_GENE_COLUMNS, "excluded"]
 
 
 def self_check(
-    adata: AnnData, model: DesignOrModel, *, fdr: float = 0.05, indices: Cells = None
+    adata: AnnData,
+    model: DesignOrModel,
+    *,
+    gene_list: str | Iterable[str] | None = None,
+    alternative: Alternative = "two-sided",
+    fdr: float = 0.05,
+    indices: Cells = None,
 ) -> pd.DataFrame:
     """Run the hit test and the gene test where nothing happened, to see how often they call in error.
 
@@ -30,7 +40,10 @@ def self_check(
     that a real effect cancels. A large screen is checked on a sample of its targets and cells.
 
     Each control guide is also tested against the others, which shows what a shuffle of cells cannot: whether
-    guides differ more than the tests allow for. The arguments are those of :func:`hits`.
+    guides differ more than the tests allow for.
+
+    The arguments are those of :func:`genes`. With ``gene_list`` or ``alternative``, only those gene tests are
+    checked, and a row's ``pvalue`` is their smallest q-value.
 
     Returns
     -------
@@ -49,22 +62,35 @@ def self_check(
         cells still serve for comparison, like those of any other guide.
     """
     require_rate(fdr=fdr)
+    hypothesis = Hypothesis(alternative=alternative)
     engine = engine_of(adata, model, indices)
-    rows = {f"shuffle {k + 1}": _of_shuffle(other, fdr) for k, other in enumerate(shuffled(adata, engine))}
+    return checked(
+        adata, engine, None if gene_list is None else named_genes(engine.var, gene_list), hypothesis, fdr
+    )
+
+
+def checked(
+    adata: AnnData, engine: Engine, genes: np.ndarray | None, hypothesis: Hypothesis, fdr: float
+) -> pd.DataFrame:
+    """Return the table of :func:`self_check`, for the genes at these positions or for all."""
+
+    def calls(score: np.ndarray, of_targets: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> list:
+        pvalues = hypothesis.of_scores(score)
+        if genes is not None:
+            pvalues, weights = pvalues[:, np.isin(columns, genes)], np.ones(1)
+        if not pvalues.size:
+            return [np.nan, 0, 0, np.nan]
+        if genes is not None or not hypothesis.is_plain:
+            of_targets = simes(pvalues / weights)
+        called = listed(qvalues(pvalues / weights), pvalues, of_targets[:, None]) <= fdr
+        return [float(simes(of_targets)), pvalues.shape[1], called.sum(), (pvalues < _LEVEL).mean()]
+
+    rows = {}
+    for k, (n_cells, tests, *features) in enumerate(shuffles(adata, engine)):
+        found = calls(tests.score, tests.any_change, *features)
+        rows[f"shuffle {k + 1}"] = [SHUFFLED, n_cells, tests.effect.max(), *found, False]
     guides = engine.control_guides
     for name, guide in zip(guide_names(engine.screen, guides.index), guides.itertuples(), strict=True):
-        genes = _genes(engine, guide.genes[None], np.array([guide.pvalue]), fdr)
-        rows[name] = [CONTROL_GUIDE, guide.n_cells, guide.effect, guide.pvalue, *genes, guide.excluded]
+        found = calls(guide.genes[None], np.array([guide.pvalue]), engine.columns, engine.weights)
+        rows[name] = [CONTROL_GUIDE, guide.n_cells, guide.effect, *found, guide.excluded]
     return pd.DataFrame(list(rows.values()), list(rows), _COLUMNS).rename_axis("group")
-
-
-def _of_shuffle(engine: Engine, fdr: float) -> list:
-    tests = engine.genes
-    hit_test = tests.effect.max(), float(simes(tests.any_change))
-    genes = _genes(engine, tests.pvalue, tests.any_change, fdr)
-    return [SHUFFLED, len(engine.screen.rows), *hit_test, *genes, False]
-
-
-def _genes(engine: Engine, pvalues: np.ndarray, of_targets: np.ndarray, fdr: float) -> tuple[int, int, float]:
-    called = listed(qvalues(pvalues / engine.test.cells.weights), pvalues, of_targets[:, None]) <= fdr
-    return pvalues.shape[1], called.sum(), (pvalues < _LEVEL).mean()

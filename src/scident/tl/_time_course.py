@@ -168,9 +168,10 @@ def _without_own_genes(effects: Effects, hypothesis: Hypothesis) -> pd.DataFrame
     """Return each target's response and its test, in the features other than its own genes."""
     table = pd.DataFrame(np.nan, effects.table.index, [*_RESPONSE, "pvalue"])
     screen = effects.screen
+    local = screen.own_genes + screen.neighbours
     for name, row in effects.rows.items():
         tests = effects.genes.rows(row).under(hypothesis, effects.weights)
-        own = screen.own_genes[screen.targets.get_loc(name)].indices if effects.var is screen.var else []
+        own = local[screen.targets.get_loc(name)].indices if effects.var is screen.var else []
         others = (tests.pvalue / effects.weights)[~np.isin(effects.columns, own)]
         has_shift = hypothesis.is_plain and np.isfinite(tests.response)
         pvalue = tests.other_genes if has_shift else simes(others) if len(others) else 1

@@ -96,6 +96,29 @@ function volcano(title, caption, genes) {
   ]);
 }
 
+// Genes by their distance from a target, the most significant first: { name, place, value, low, high, found }.
+function locus(title, caption, all) {
+  const genes = all.filter(({ value, low, high, found }) => value !== null && (found || high - low < 4));
+  if (!genes.length) return null;
+  const [left, right, top, bottom] = [58, WIDTH - 20, 90, 250];
+  const reach = Math.max(10, ...genes.map(({ place }) => Math.abs(place)));
+  const x = scale([-reach, reach], left, right);
+  const y = scale(genes.flatMap(({ low, high }) => [low, high]), bottom, top);
+  const named = [];
+  for (const gene of genes) if (named.every(({ place }) => Math.abs(x(place) - x(gene.place)) > 13)) named.push(gene);
+  return chart(title, caption, bottom + 44, [
+    ...leftAxis(y, left, top, bottom, "log2 fold change"),
+    ...bottomAxis(x, left, right, bottom, "kb from the target"),
+    line(left, y(0), right, y(0), COLOURS.none),
+    line(x(0), top, x(0), bottom, COLOURS.none),
+    ...named.map(({ name, place }) => label(0, 4, [...name].slice(0, 8).join(""), "start", { transform: `translate(${x(place)} ${top - 4}) rotate(-90)` })),
+    ...genes.flatMap(({ place, value, low, high, found }) => {
+      const colour = COLOURS[found ? (value > 0 ? "up" : "down") : "none"];
+      return [line(x(place), y(low), x(place), y(high), colour, 1.5), svg("circle", { cx: x(place), cy: y(value), r: 3.5, fill: colour })];
+    }),
+  ]);
+}
+
 // Points from left to right, { place, value, low, high, fitted }, on a scale that starts at the first of them.
 function curve(title, caption, [across, up], all, spaced = (place) => place) {
   const points = all.filter(({ value }) => value !== null).sort((a, b) => a.place - b.place);

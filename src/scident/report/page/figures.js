@@ -74,6 +74,11 @@ const FIGURES = {
   target: (name, rows) => [
     byDose(`${short(name)} by dose`, "log2 change of leading genes", tables.dose_points, rows.dose_points ?? []),
     byTime(`${short(name)} over time`, "response, without own gene (s.d.)", intervals(tables.time_points, rows.time_points ?? [], "time", "response")),
+    locus(
+      `Genes near ${short(name)}`,
+      `Each gene at its transcription start, ${INTERVALS} Genes with too few counts are left out.`,
+      changes(tables.cis, rows.cis ?? [], (row) => tables.cis.get("gene", row)).map((x, i) => ({ ...x, place: tables.cis.get("distance", rows.cis[i]) / 1000 })),
+    ),
     genesOf(name, tables.genes, rows.genes),
     genesOf(name, tables.contrast_genes, rows.contrast_genes),
     forest(

@@ -5,8 +5,10 @@ const LISTED_NAMES = 50;
 // The table with a row for each name of a kind, and the other tables in the order of their interest.
 const HOMES = { target: "targets", gene: "measured", programme: "programmes", cluster: "clusters" };
 const ORDER = [
-  "targets", "contrasts", "guides", "interactions", "dose_drugs", "dose_drugs_by_group", "dose_points", "time_targets", "time_points",
-  "hits_by_group", "group_interactions", "dose_genes", "genes", "contrast_genes", "signatures", "time_genes", "genes_by_group",
+  "targets", "contrasts", "guides", "cis", "chromosome_loss", "working_targets",
+  "interactions", "dose_drugs", "dose_drugs_by_group", "dose_points", "time_targets", "time_points",
+  "hits_by_group", "group_interactions", "dose_genes", "genes", "working_genes", "network",
+  "contrast_genes", "signatures", "time_genes", "genes_by_group",
   "group_interaction_genes", "replicate_hits", "abundance", "proteins", "target_pathways", "programme_genes", "programme_pathways",
   "activities", "activities_by_group", "dose_programmes", "signatures_by_group", "group_interaction_signatures", "proteins_by_group",
   "group_interaction_proteins", "interactions_by_group", "guides_by_group", "replicate_genes", "time_gene_points", "dose_gene_points",

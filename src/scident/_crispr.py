@@ -1,0 +1,58 @@
+"""The stage of a run with a CRISPR screen's own questions, and with the power of any experiment."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from anndata import AnnData
+
+from scident import tl
+from scident._effects import Engine
+from scident._screen import CIS_DISTANCE, cis_table
+from scident.report import Results
+from scident.tl._fitness import fitness_table
+from scident.tl._guides import Modality
+from scident.tl._power import Planner
+
+
+class CrisprQuestions:
+    """What the genome, the library and the guides allow. Their tables are checked before any test is made."""
+
+    def __init__(self, adata: AnnData, engine: Engine, modality: Modality | None, fdr: float):
+        self._adata = adata
+        self._engine = engine
+        self._modality = modality
+        screen = engine.screen
+        if screen.aims.genome is not None:
+            cis_table(screen.aims, screen.targets, CIS_DISTANCE)
+        # In wells, the experimenter chose how many cells each label has.
+        is_pooled = screen.replicates is None or screen.replicates.paired
+        is_screen = is_pooled and screen.design.dose_key is None and screen.has_guides
+        self._fitness = fitness_table(adata, screen, fdr, with_times=is_screen)
+
+    def answered(self, results: Results, say: Callable[[str], None]) -> Results:
+        """Add their tables."""
+        adata, engine = cells = self._adata, self._engine
+        hypothesis = results.hypothesis
+        found: dict[str, Any] = {"fitness": self._fitness}
+        options: dict[str, Any] = {"min_effect": results.min_effect, "fdr": results.fdr}
+        if engine.screen.aims.genome is not None:
+            say("Testing the genes near each target")
+            alternative = None if results.alternative == "two-sided" else results.alternative
+            found["cis"] = tl.cis(*cells, modality=self._modality, alternative=alternative, **options)
+            if self._modality in (None, "knockout"):
+                found["chromosome_loss"] = tl.chromosome_loss(*cells, fdr=results.fdr)
+        if results.guides is not None:
+            options["modality"] = results.guides.modality
+            if engine.screen.own_genes.nnz and len(engine.table) > 1:
+                found["network"] = tl.network(*cells, **options)
+            if (results.guides.targets["n_guides"] > 1).any():
+                options |= {"alternative": results.alternative, "only_changed": True}
+                found["working_guides"] = tl.working_guides(*cells, **options)
+        if engine.tested.any():
+            planner = Planner(adata, engine, None, hypothesis, results.fdr)
+            change = (1 + results.min_effect) * (1 if results.alternative == "greater" else -1)
+            found["power"] = planner.planned(planner.size(), change)
+        return replace(results, **found)
