@@ -71,6 +71,8 @@ def dose_study():
 def written(tmp_path_factory):
     """The tables of three runs that, between them, write every file."""
     adata = screen_with_everything()
+    places = {"symbol": adata.var["feature_name"], "chromosome": 1, "tss": 400_000 * np.arange(60)}
+    scident.io.add_genome(adata, pd.DataFrame(places))
     design = DESIGN(guide_key="guide", size_factor_key="size", cell_type_key="cell_type")
     screen = scident.analyse(
         adata,

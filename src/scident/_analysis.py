@@ -26,7 +26,7 @@ from scident._labels import Labels, as_list, obs_column
 from scident._notes import add_notes
 from scident._questions import Questions
 from scident._rows import on_disk, stamp
-from scident._screen import BYTES_PER_TEST, Contrasts, Design, Need, Screen
+from scident._screen import BYTES_PER_TEST, CIS_DISTANCE, Contrasts, Design, Need, Screen
 from scident._stats._hypothesis import Alternative, Hypothesis
 from scident._workers import with_progress_option
 from scident.io._gene_sets import GeneSets, read_signatures
@@ -72,6 +72,7 @@ def analyse(
     n_top_genes: int | None = 2000,
     fdr: float = 0.05,
     pairs: pd.DataFrame | None = None,
+    cis_distance: int = CIS_DISTANCE,
     gene_sets: GeneSets | None = None,
     compare: FrameSource | None = None,
     modality: Literal["interference", "activation", "knockout"] | None = None,
@@ -114,6 +115,8 @@ def analyse(
         The false discovery rate for hits, genes, pairs and gene sets.
     pairs
         As in :func:`scident.tl.genes`.
+    cis_distance
+        The ``distance`` of :func:`scident.tl.cis`, which is run if the cells have a genome.
     gene_sets
         Each target is tested on them, by :func:`scident.tl.signatures`. They also name the genes of each
         programme and each target, by :func:`scident.tl.enrichment`.
@@ -195,7 +198,7 @@ def analyse(
         pairs=pairs,
     )
     sets = None if questions.sets is None else questions.sets.members(engine.names)
-    crispr = CrisprQuestions(adata, engine, modality, fdr)
+    crispr = CrisprQuestions(adata, engine, modality, cis_distance, fdr)
     samples = tl.pseudobulk(adata, engine, groupby=groupby) if pseudobulk else None
     if other is not None:
         shared_genes(screen.var.index[screen.common], (other.programmes or other).weights.index)

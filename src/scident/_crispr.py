@@ -10,7 +10,7 @@ from anndata import AnnData
 
 from scident import tl
 from scident._effects import Engine
-from scident._screen import CIS_DISTANCE, cis_table
+from scident._screen import cis_table
 from scident.report import Results
 from scident.tl._fitness import fitness_table
 from scident.tl._guides import Modality
@@ -20,13 +20,14 @@ from scident.tl._power import Planner
 class CrisprQuestions:
     """What the genome, the library and the guides allow. Their tables are checked before any test is made."""
 
-    def __init__(self, adata: AnnData, engine: Engine, modality: Modality | None, fdr: float):
+    def __init__(self, adata: AnnData, engine: Engine, modality: Modality | None, distance: int, fdr: float):
+        self._distance = distance
         self._adata = adata
         self._engine = engine
         self._modality = modality
         screen = engine.screen
         if screen.aims.genome is not None:
-            cis_table(screen.aims, screen.targets, CIS_DISTANCE)
+            cis_table(screen.aims, screen.targets, distance)
         # In wells, the experimenter chose how many cells each label has.
         is_pooled = screen.replicates is None or screen.replicates.paired
         is_screen = is_pooled and screen.design.dose_key is None and screen.has_guides
@@ -41,7 +42,7 @@ class CrisprQuestions:
         if engine.screen.aims.genome is not None:
             say("Testing the genes near each target")
             alternative = None if results.alternative == "two-sided" else results.alternative
-            found["cis"] = tl.cis(*cells, modality=self._modality, alternative=alternative, **options)
+            found["cis"] = tl.cis(*cells, distance=self._distance, modality=self._modality, alternative=alternative, **options)
             if self._modality in (None, "knockout"):
                 found["chromosome_loss"] = tl.chromosome_loss(*cells, fdr=results.fdr)
         if results.guides is not None:

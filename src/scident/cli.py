@@ -126,6 +126,7 @@ def run(
     pair_separator: str = "+",
     moi: Literal["low", "high"] | None = None,
     pairs: Path | None = None,
+    cis_distance: int = 500_000,
     gene_sets: Annotated[tuple[Path, ...], Parameter(consume_multiple=True)] = (),
     compare: Path | None = None,
     fdr: float = 0.05,
@@ -232,6 +233,8 @@ def run(
         with the cells that lack it. By default it is chosen from the labels.
     pairs
         A CSV, TSV or xlsx table with the columns perturbation and gene. Only these pairs get a gene test.
+    cis_distance
+        With --genome, a target is tested on the genes that start within so many bases of it.
     gene_sets
         Gene sets to test each target on, and to name programmes by: GMT files such as MSigDB's, or tables
         with the columns signature, gene and perhaps weight.
@@ -369,6 +372,7 @@ def run(
                 reference_group=reference_group,
                 pseudobulk=pseudobulk,
                 pairs=listed,
+                cis_distance=cis_distance,
                 gene_sets=sets,
                 compare=other,
                 modality=modality,

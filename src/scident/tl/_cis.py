@@ -39,14 +39,15 @@ class Cis:
         that the sure changes of own genes make no room for false calls at enhancers.
     self_check
         The table of :func:`self_check`, for these genes and this alternative.
-    alternative
-        Whether the tests looked for a fall (``less``), a rise (``greater``) or both.
+    distance, alternative
+        How far the genes may lie, and whether they were tested for a fall (``less``), a rise or both.
     unplaced
         The targets that have no place on the genome, and so no pair.
     """
 
     pairs: pd.DataFrame
     self_check: pd.DataFrame
+    distance: int
     alternative: Alternative
     unplaced: list[str]
 
@@ -95,7 +96,7 @@ def cis(
     table["gene"] = engine.names[table["gene"]]
     check = checked(adata, engine, pairs["gene"].to_numpy(), Hypothesis(0, hypothesis.alternative), fdr)
     table = table.sort_values("pvalue", kind="stable", ignore_index=True)
-    return Cis(table, check, hypothesis.alternative, [*aims.parts.difference(aims.places.index)])
+    return Cis(table, check, distance, hypothesis.alternative, [*aims.parts.difference(aims.places.index)])
 
 
 def _direction(engine: Engine, modality: Modality | None, fdr: float) -> Alternative:

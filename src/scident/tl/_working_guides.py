@@ -33,8 +33,9 @@ class WorkingGuides:
     ----------
     targets
         By target: ``n_cells``, of which ``n_cells_working`` were kept; the guides that were mostly
-        ``left_out``; and ``n_genes`` and ``n_genes_working``, the genes that changed. ``knock_down`` is the
-        share of the own gene's RNA that the kept cells lack, if it is clear and the guides are interfering.
+        ``left_out``; the ``effect`` of :func:`hits` and ``effect_working``; and ``n_genes`` and
+        ``n_genes_working``, the genes that changed. ``knock_down`` is the share of the own gene's RNA that
+        the kept cells lack, if that is clear and the modality is interference.
     genes
         A row for each ``perturbation`` with a p-value up to 0.05 and each ``gene``, the most significant
         first. Other targets have no gene to list.
@@ -91,6 +92,8 @@ def working_guides(
     targets = engine.table[["n_cells"]].assign(
         n_cells_working=part.table["n_cells"].where(part.tested, engine.table["n_cells"]),
         left_out=guides.groupby("perturbation")["guide"].agg(" ".join).astype(object),
+        effect=engine.hits["effect"],
+        effect_working=chosen.hits["effect"],
         knock_down=np.nan,
         n_genes=0,
         n_genes_working=0,
