@@ -42,7 +42,9 @@ class CrisprQuestions:
         if engine.screen.aims.genome is not None:
             say("Testing the genes near each target")
             alternative = None if results.alternative == "two-sided" else results.alternative
-            found["cis"] = tl.cis(*cells, distance=self._distance, modality=self._modality, alternative=alternative, **options)
+            found["cis"] = tl.cis(
+                *cells, distance=self._distance, modality=self._modality, alternative=alternative, **options
+            )
             if self._modality in (None, "knockout"):
                 found["chromosome_loss"] = tl.chromosome_loss(*cells, fdr=results.fdr)
         if results.guides is not None:

@@ -9,15 +9,16 @@ from scident._screen import MIN_CONTROL_GUIDES, membership
 from scident._stats._contrast import signed_deviance
 from scident._stats._fdr import two_sided
 from scident._stats._guide_variance import GuideVariance
-from scident._stats._moderation import VARIANCES, implied_variance, posterior, vague_prior
+from scident._stats._moderation import implied_variance, posterior, vague_prior
 from scident._stats._units import Estimate, with_unit
 
 # The guides within so many standard deviations of the median are taken as neutral.
-_TYPICAL = 3
+_TYPICAL = 4
 _MEDIAN_DEVIATION = 0.6745
-_SPREADS = np.geomspace(1e-4, 100, 100)
+# One variance serves all targets, so its grid must be finer than the genes'.
+_SPREADS = np.geomspace(1e-5, 100, 100)
 # Before the control guides are seen: the chances that they differ as typical guides do, less, or in any way.
-_CHANCES = np.array([0.75, 0.249, 0.001])
+_CHANCES = np.array([0.9, 0.099, 0.001])
 
 
 def fitness(
@@ -50,8 +51,10 @@ def fitness(
         def compared(guides: np.ndarray) -> Estimate:
             change, variance, score, _ = _against(own, counts[guides].sum(axis=0), step, weight)
             load = own_load + np.square(size[guides] / size[guides].sum()).sum()
-            wider = variance + load * (weights @ VARIANCES)
-            return with_unit(change, wider, score, load / implied_variance(change, variance, score), weights)
+            wider = variance + load * (weights @ _SPREADS)
+            return with_unit(
+                change, wider, score, load / implied_variance(change, variance, score), weights, _SPREADS
+            )
 
         # A target must differ from the controls, and stand out the same way among the neutral guides.
         found = compared(controls)
@@ -71,10 +74,9 @@ def _drift(
     def fitted(guides: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         found = _against(counts[guides], counts[guides].sum(axis=0) - counts[guides], step, weight)
         noise = implied_variance(*found[:3])
-        model = GuideVariance(
-            found.score[:, None], noise[:, None], counts[guides].sum(1) / counts[guides].sum()
-        )
-        return model.likelihood()[0], vague_prior(np.median(noise)[None])[0]
+        share = counts[guides].sum(axis=1) / counts[guides].sum()
+        model = GuideVariance(found.score[:, None], noise[:, None], share, _SPREADS)
+        return model.likelihood()[0], vague_prior(np.median(noise)[None], _SPREADS)[0]
 
     typical = counts.sum(axis=1) > 0
     found = _against(counts[typical], counts.sum(axis=0), step, weight)

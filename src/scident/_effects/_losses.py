@@ -15,6 +15,8 @@ from scipy import sparse, special
 from scident._stats._fdr import qvalues, simes
 from scident._workers import each
 
+from ._results import GeneTests
+
 if TYPE_CHECKING:
     from ._engine import Engine
 
@@ -61,8 +63,7 @@ def losses(engine: Engine) -> Losses:
             return [np.nan] * len(COLUMNS)
         tests = engine.genes.rows(row)
         far = ~np.isin(place, engine.targets[row].local_genes)
-        noise = tests.score[place[far]], tests.variance[place[far]]
-        return _loss(*noise, chromosome[far] == cut[1], tss[far], block[far], cut[2])
+        return _loss(tests.features(place[far]), chromosome[far] == cut[1], tss[far], block[far], cut[2])
 
     cuts = [*zip(table["target"], names.get_indexer(table["chromosome"]), table["position"], strict=True)]
     if engine.tested.any():
@@ -74,24 +75,20 @@ def losses(engine: Engine) -> Losses:
 
 
 def _loss(
-    score: np.ndarray,
-    variance: np.ndarray,
-    is_cut: np.ndarray,
-    tss: np.ndarray,
-    block: np.ndarray,
-    cut: float,
+    tests: GeneTests, is_cut: np.ndarray, tss: np.ndarray, block: np.ndarray, cut: float
 ) -> list[float]:
     """Return the values of ``COLUMNS`` for the stretch that fell most surely. The genes are in order."""
     if is_cut.sum() < _MIN_GENES or (~is_cut).sum() < _MIN_OTHERS:
         return [np.nan] * len(COLUMNS)
-    variance = variance.astype(float)
+    score, variance = tests.score, tests.variance.astype(float)
     # Scores are close to normal where log ratios of few counts are not.
     change = score * np.sqrt(variance)
     clipped = np.minimum(np.square(score), _CLIP**2)[~is_cut]
     spread = max((clipped - 1) @ (1 / variance[~is_cut]) / np.sum(variance[~is_cut] ** -2), 0)
     weight = 1 / (variance + spread)
     limit = _CLIP / np.sqrt(weight)
-    residual = weight * np.clip(change - np.average(change[~is_cut], weights=weight[~is_cut]), -limit, limit)
+    change -= np.average(change[~is_cut], weights=weight[~is_cut])
+    residual = weight * np.clip(change, -limit, limit)
     residual -= weight * residual[~is_cut].sum() / weight[~is_cut].sum()
     by_block = np.bincount(block[~is_cut], residual[~is_cut])
     inflation = max(by_block @ by_block, residual[~is_cut] @ residual[~is_cut]) / weight[~is_cut].sum()
@@ -103,8 +100,9 @@ def _loss(
     error = np.sqrt(inflation * (1 / total + 1 / weight[~is_cut].sum()))
     pvalues = special.stdtr(max(np.count_nonzero(by_block) - 1, 1), mean / (error + 1e-30))
     best = pvalues.argmin()
-    span = tss[is_cut][[first[best], last[best] - 1]]
-    return [*span, last[best] - first[best], mean[best], error[best], float(simes(pvalues))]
+    own = np.flatnonzero(is_cut)[first[best] : last[best]]
+    estimate = np.subtract(*(np.average(tests.change[x], weights=weight[x]) for x in (own, ~is_cut)))
+    return [*tss[own[[0, -1]]], len(own), estimate, error[best], float(simes(pvalues))]
 
 
 def _stretches(totals: np.ndarray, cut: int) -> tuple[np.ndarray, np.ndarray]:

@@ -20,6 +20,8 @@ class GuideVariance:
         Guides by features: each against the rest of the reference, and the variance of its log ratio.
     share
         Each guide's share of the reference.
+    grid
+        The variances to consider.
 
     Attributes
     ----------
@@ -27,18 +29,20 @@ class GuideVariance:
         Each guide's fold, so that it can be judged by a variance that it had no part in.
     """
 
-    def __init__(self, score: np.ndarray, variance: np.ndarray, share: np.ndarray):
+    def __init__(
+        self, score: np.ndarray, variance: np.ndarray, share: np.ndarray, grid: np.ndarray = VARIANCES
+    ):
         # Scores are close to normal where log ratios of few counts are not.
         rest = 1 - share[:, None]
         self.fold = np.arange(len(share)) % _FOLDS
-        self._sums = np.zeros((self.fold.max() + 1, 4, len(VARIANCES), score.shape[1]))
+        self._sums = np.zeros((self.fold.max() + 1, 4, len(grid), score.shape[1]))
         for fold, deviation, noise in zip(
             self.fold, score * np.sqrt(variance) * rest, variance * rest, strict=True
         ):
-            weight = 1 / (noise + VARIANCES[:, None])
+            weight = 1 / (noise + grid[:, None])
             self._sums[fold] += weight, weight * deviation, weight * deviation**2, np.log(weight)
 
     def likelihood(self, without_fold: int | None = None) -> np.ndarray:
-        """Return features by ``VARIANCES``, from all the guides or from those outside one fold."""
+        """Return features by the grid, from all the guides or from those outside one fold."""
         weight, first, second, logs = self._sums[np.arange(len(self._sums)) != without_fold].sum(axis=0)
         return likelihoods((logs - np.log(weight) - second + first**2 / weight).T / 2)

@@ -59,9 +59,10 @@ def with_unit(
     score: np.ndarray,
     load: np.ndarray,
     weights: np.ndarray,
+    grid: np.ndarray = VARIANCES,
 ) -> Estimate:
     """Allow for a variance between units, with the posterior ``weights``, that weighs ``load`` in a score."""
-    pvalue = averaged_pvalues(score, load, weights, VARIANCES)
+    pvalue = averaged_pvalues(score, load, weights, grid)
     return Estimate(change, variance, deviate(pvalue) * np.sign(score), pvalue)
 
 

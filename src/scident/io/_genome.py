@@ -86,7 +86,12 @@ def read_genome(genome: Table) -> pd.DataFrame:
         }
     )
     genes["tss"] = genes["tss"].round().fillna(genes["end"].where(genes.pop("is_reverse"), genes["start"]))
-    genes = genes.reset_index().drop_duplicates("gene_id").set_index("symbol")
+    genes = genes.reset_index().drop_duplicates("gene_id")
+    # A symbol that genes of several chromosomes bear places none of them.
+    main = genes["chromosome"].where(~genes["is_patch"] & (genes["chromosome"] != "chrY"))
+    is_unclear = genes["symbol"].duplicated() | (main.groupby(genes["symbol"]).transform("nunique") > 1)
+    genes["symbol"] = genes["symbol"].mask(is_unclear, genes["gene_id"])
+    genes = genes.drop_duplicates("symbol").set_index("symbol")
     return genes[["gene_id", "chromosome", "start", "end", "tss", "build"]]
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
 import pandas as pd
 
 from scident._arguments import listing
@@ -32,6 +33,7 @@ _ENDS = ("end", "chrom_end", "end_position", "stop")
 _PLACES = ("locus", "coordinates", "location", "region", "position")
 # What is not known, such as the place of a control guide.
 _BLANK = r"(?i)|[-.?]|na|n/a|#n/a|nan|none|null|<na>"
+_GROUPED = r"[1-9]\d{0,2}(?:[,.'\s]\d{3})+"
 
 
 class PlacedTable:
@@ -57,21 +59,23 @@ class PlacedTable:
         return pd.Series("", self.rows.index, object)
 
     def numbers(self, column: pd.Series) -> pd.Series:
-        """Read a column of amounts, which may be percentages. A blank is NaN."""
+        """Read a column of amounts, which may be percentages, or reads with marks between thousands."""
         text = column[column != ""].str.removesuffix("%").str.strip()
-        return (self._whole(text) if self._file is None else self._file.numbers(text)).reindex(column.index)
+        is_counted = (
+            re.search("(?i)read|count", str(column.name)) and text.str.fullmatch(rf"\d+|{_GROUPED}").all()
+        )
+        plain = self._finite if self._file is None else self._file.numbers
+        return (self.positions if is_counted else plain)(text).reindex(column.index)
 
     def positions(self, column: pd.Series) -> pd.Series:
-        """Read a column of bases, in which any mark between groups of three digits parts thousands."""
+        """Read a column of whole numbers. A blank is NaN."""
         text = column[column != ""]
-        is_grouped = text.str.fullmatch(r"\d{1,3}([,.'\s]\d{3})+")
-        return self._whole(text.mask(is_grouped, text.str.replace(r"\D", "", regex=True))).reindex(
-            column.index
-        )
+        digits = text.mask(text.str.fullmatch(_GROUPED), text.str.replace(r"\D", "", regex=True))
+        return self._finite(digits).reindex(column.index)
 
-    def _whole(self, text: pd.Series) -> pd.Series:
+    def _finite(self, text: pd.Series) -> pd.Series:
         numbers = pd.to_numeric(text, errors="coerce").astype(float)
-        if len(bad := text[numbers.isna()]):
+        if len(bad := text[~np.isfinite(numbers)]):
             raise ValueError(
                 f"Line {bad.index[0]} of {self.name} has {listing(bad[:1])} under {text.name!r}, which is no "
                 "number. Write one, or leave it blank."

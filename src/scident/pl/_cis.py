@@ -64,7 +64,11 @@ def locus(result: Any, perturbation: Hashable, *, fdr: float = 0.05, ax: Axes | 
                 taken.append(row.x)
                 ax.annotate(short(row.gene, 10), (row.x, max(row.high, 0)), (0, 3), **_UPRIGHT, **PLAIN)
         ax.axhline(0, color="black", linewidth=0.6, zorder=0)
-        key.append(ax.axvline(0, ymax=0.7, color="black", linewidth=0.6, linestyle="--", zorder=0, label="the target"))
+        key.append(
+            ax.axvline(
+                0, ymax=0.7, color="black", linewidth=0.6, linestyle="--", zorder=0, label="the target"
+            )
+        )
         bottom, top = ax.get_ylim()
         ax.set(xlim=(-reach, reach), ylim=(bottom, top + 0.4 * (top - bottom)))
         places = rows[["chromosome", "position"]].drop_duplicates()

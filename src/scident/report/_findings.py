@@ -99,7 +99,7 @@ def _other_targets(results: Results) -> str:
         parts.append(f"{opening} {len(labels):,}{named(labels, 8)}.")
         if name == FEW_CELLS and results.fitness is not None:
             lost = labels.intersection(results.fitness["perturbation"][results.fitness["status"] == DEPLETED])
-            parts += [f"Of these, {len(lost):,} have few because they were depleted{named(lost)}."] * bool(
+            parts += [f"The cells are few because they were depleted for {len(lost):,}{named(lost)}."] * bool(
                 len(lost)
             )
         if name == NO_EFFECT and "share_small" in results.hits:

@@ -75,8 +75,7 @@ def listings(results: Results) -> dict[str, Listing]:
         "programme_pathways": _enriched(results.programme_pathways, fdr),
         "dose_points": _dose_points(results, "drug"),
         "hits_by_group": _hits_by_group(results),
-        "working_targets": results.working_guides
-        and flat(results.working_guides.targets.dropna(subset="left_out")),
+        "working_targets": _working_targets(results),
         "contrasts": summary(results.contrasts, results.contrast_genes, fdr),
         "group_interactions": summary(results.group_interactions, results.group_interaction_genes, fdr),
         **{name: TABLES[name](results) for name in _AS_WRITTEN},
@@ -138,6 +137,14 @@ def _genes(results: Results) -> pd.DataFrame:
     keys = ["perturbation", "gene"]
     agreeing = results.replicates.genes.drop_duplicates(keys)[[*keys, "n_agree", "n_replicates"]]
     return results.genes.merge(agreeing.astype(results.genes[keys].dtypes), "left")
+
+
+def _working_targets(results: Results) -> pd.DataFrame | None:
+    if results.working_guides is None:
+        return None
+    return flat(
+        results.working_guides.targets.dropna(subset="left_out").rename(columns={"effect": "effect_all"})
+    )
 
 
 def _working_genes(results: Results) -> pd.DataFrame | None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from scipy import special
 
 from scident._arguments import require_at_least, require_positive, require_rate, require_whole
 from scident._counts import count_matrix
@@ -246,9 +247,11 @@ class Planner:
         changes = np.copysign(_CHANGES + self._hypothesis.min_effect, change)
         powers = np.maximum.accumulate([test.power(x) for x in changes])
         last = np.clip((powers < ENOUGH).sum(axis=0), 1, len(changes) - 1)
-        low, high = (np.take_along_axis(powers, x[None], 0)[0] for x in (last - 1, last))
-        share = np.clip((ENOUGH - low) / np.maximum(high - low, 1e-9), 0, 1)
-        least = np.where(high >= ENOUGH, changes[last - 1] + share * np.diff(changes)[last - 1], np.nan)
+        # The power's normal deviate is nearly linear in the change.
+        excess = special.ndtri(powers.clip(1e-9, 1 - 1e-9)) - special.ndtri(ENOUGH)
+        low, high = (np.take_along_axis(excess, x[None], 0)[0] for x in (last - 1, last))
+        share = np.clip(-low / np.maximum(high - low, 1e-9), 0, 1)
+        least = np.where(high >= 0, changes[last - 1] + share * np.diff(changes)[last - 1], np.nan)
         columns = {
             "gene": self.engine.names[self.engine.columns[self._genes]],
             "mean_control": size.depth * self.engine.test.cells.model.mean[self._genes],
