@@ -1,4 +1,4 @@
-"""A CRISPR screen's own questions on real cells: cis tests, neighbours, lost arms, fitness and working guides.
+"""A CRISPR screen's own questions: cis tests, neighbours, lost arms, fitness and working guides.
 
 Usage: python benchmarks/crispr.py [PART ...]. The cis tests need pysceptre, as gene_tests.py says.
 """
@@ -7,6 +7,7 @@ import sys
 import warnings
 from dataclasses import replace
 from functools import cache
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -101,7 +102,7 @@ def neighbours():
 
 
 def lost_arms():
-    """Of ten targets, three lose one copy of their arm in 15% of their cells, and two move a tenth of all genes."""
+    """Of ten targets, three lose a copy of their arm in 15% of their cells. Two may have a response."""
     source, places = placed_blood()
     number = pd.to_numeric(places["chromosome"].str[3:], errors="coerce").dropna().astype(int)
     is_long = places["tss"][number.index] > 1e6 * np.array(CENTROMERES)[number - 1]
@@ -135,6 +136,26 @@ def lost_arms():
     return summary.rename(columns={"low": "p under 0.05"}).join(lost).fillna("")
 
 
+def real_responses():
+    """Interferon's real response, with five targets at random places. No cell has lost anything."""
+    source = planted.blood(treated=True)
+    places = placed_blood()[1]
+    rows = {}
+    for cell_type, reference in product(["CD14 Mono", "CD4 Naive T"], ["control", "IFNB"]):
+        adata = source[source.obs["cell_type"] == cell_type].copy()
+        is_reference = adata.obs["perturbation"] == reference
+        adata.uns = placed_blood()[0].uns
+        pvalues = []
+        for seed in range(10):
+            names = np.random.default_rng(seed).choice(places.index, 5, replace=False)
+            adata.obs["perturbation"] = np.where(is_reference, "control", np.resize(names, adata.n_obs))
+            pvalues += [*tl.chromosome_loss(adata, design())["pvalue"].dropna()]
+        rows[f"{cell_type}, against {reference}"] = {
+            f"p under {x}": share(np.less(pvalues, x)) for x in (0.05, 0.005)
+        }
+    return pd.DataFrame(rows).T.rename_axis("cells")
+
+
 def days():
     adata = planted.read("ishikawa2023_ipsc_timecourse").copy()
     roles = design(time_key="timepoint")
@@ -149,7 +170,7 @@ def days():
 
 
 def dropouts():
-    """Simulated libraries of 100 targets, ten of which leave a quarter of their cells. Guides drift by 30%."""
+    """Simulated libraries of 100 targets, of which ten keep a quarter of their cells. Guides drift 30%."""
     rows = {}
     for n_controls, n_cells in [(n, cells) for n in (2, 5, 30) for cells in (5, 50)]:
         found = []
@@ -216,7 +237,7 @@ def uneven_guides():
     return pd.DataFrame(rows).T.rename_axis("efficacies")
 
 
-PARTS = [listed_pairs, tap_seq, neighbours, lost_arms, days, dropouts, uneven_guides]
+PARTS = [listed_pairs, tap_seq, neighbours, lost_arms, real_responses, days, dropouts, uneven_guides]
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")

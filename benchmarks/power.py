@@ -1,7 +1,7 @@
-"""Predicted against realised power. A pilot is a part of some real cells, and effects are planted in the rest.
+"""Predicted against realised power. A pilot and an experiment are drawn from the same real cells.
 
-Each experiment halves 20 genes of its one target. They are drawn from all genes that 5% of the cells have, and
-their calls are compared with the predictions of ``tl.power``, in thirds of those.
+The experiment halves 20 genes of its one target, drawn from all genes that 5% of the cells have. Their calls
+are compared with the pilot's predictions, in all and by thirds.
 
 Usage: python benchmarks/power.py [N_REPEATS]
 """

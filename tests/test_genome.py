@@ -70,6 +70,7 @@ def placed(**keywords):
         "intended_target_end\nenh_g\tenh\tchr1\t9\tchr1\t600000\t600010\n",
         'target,locus\nenh,"chr1:600,000-600,010"\n',
         "Target;Chromosome;Start (hg38);End (hg38)\nenh;1;600.000;600.010\n",
+        "target,chrom,position\nenh,NC_000001.11,600005\n",
         "target,chrom,position\nenh,1,600000\nenh,1,600010\n",
     ],
 )
@@ -121,6 +122,17 @@ def test_pairs_follow_sceptres_rule(starts, data):
     assert set(zip(pairs["perturbation"], pairs["gene"], strict=True)) == expected
 
 
+def test_an_enhancer_that_is_listed_with_its_gene_is_still_an_element():
+    adata = placed()
+    adata.uns |= {"guide_targets": ["AAA", "enh"], "guide_target_ids": ["AAA", "BBB"]}
+    assert set(pp.cis_pairs(adata, DESIGN()).query("perturbation == 'enh'")["kind"]) == {
+        "own gene",
+        "neighbour",
+    }
+    io.add_library(adata, pd.DataFrame({"target": ["enh"], "locus": "chr1:450000"}))
+    assert set(pp.cis_pairs(adata, DESIGN()).query("perturbation == 'enh'")["kind"]) == {"element"}
+
+
 def test_a_name_can_hold_the_place_and_a_pair_has_both():
     adata = placed()
     adata.obs["perturbation"] = ["e_chrX:6000-6100", "CCC+DDD", "control"]
@@ -133,11 +145,12 @@ def test_a_name_can_hold_the_place_and_a_pair_has_both():
     [
         ({"target": ["enh"], "locus": "chr1:5", "build": "hg19"}, "are in GRCh37, and genome is in GRCh38"),
         (
-            {"target": ["AAA", "CCC", "DDD"], "locus": ["1:900000", "X:7000", "2:10"]},
-            "2 of 3 .* AAA is at chr1:1,000",
+            {"target": ["AAA", "CCC", "DDD"], "locus": ["1:900000", "X:900000", "2:10"]},
+            "3 of 3 .* AAA is at chr1:1,000",
         ),
-        ({"target": ["enh"], "chr": "NC_000001.11", "start": 5}, "'NC_000001.11', and genome calls"),
+        ({"target": ["enh"], "chr": "CM000663.2", "start": 5}, "'CM000663.2', and genome calls"),
         ({"target": ["enh"], "chr": "1", "start": "soon"}, "'soon' under 'start'"),
+        ({"target": ["enh"], "chr": 1, "start_hg19": 5, "start_hg38": 9}, "Keep those of the genome's build"),
         ({"target": ["enh"], "note": "none"}, "neither coordinates nor"),
         ({"target": ["enh"], "library_reads": -1.5}, "not their logarithms"),
     ],

@@ -45,7 +45,7 @@ def planned(
         request.check(files)
         adata, design, _ = request.read(files)
         planner = Planner(adata, design, genes, Hypothesis(0, alternative), fdr)
-        found = planner.planned(planner.size(depth, **sizes), change)
+        found = planner.planned(planner.size(depth, False, **sizes), change)
         size = vars(found.size)
         lines = [
             *adata.uns.get(NOTES, []),

@@ -10,6 +10,9 @@ from anndata import AnnData
 
 from scident import tl
 from scident._effects import Engine
+from scident._keys import NO_EFFECT
+from scident._notes import add_notes
+from scident._places import places_in
 from scident._screen import cis_table
 from scident.report import Results
 from scident.tl._fitness import fitness_table
@@ -28,6 +31,8 @@ class CrisprQuestions:
         screen = engine.screen
         if screen.aims.genome is not None:
             cis_table(screen.aims, screen.targets, distance)
+            if places_in(screen.targets.to_series())["start"].count():
+                add_notes(adata, "Coordinates in the targets' names were taken to be of the genome's build.")
         # In wells, the experimenter chose how many cells each label has.
         is_pooled = screen.replicates is None or screen.replicates.paired
         is_screen = is_pooled and screen.design.dose_key is None and screen.has_guides
@@ -45,11 +50,10 @@ class CrisprQuestions:
             found["cis"] = tl.cis(
                 *cells, distance=self._distance, modality=self._modality, alternative=alternative, **options
             )
-            if self._modality in (None, "knockout"):
-                found["chromosome_loss"] = tl.chromosome_loss(*cells, fdr=results.fdr)
+            found["chromosome_loss"] = tl.chromosome_loss(*cells, fdr=results.fdr)
         if results.guides is not None:
             options["modality"] = results.guides.modality
-            if engine.screen.own_genes.nnz and len(engine.table) > 1:
+            if engine.screen.own_genes.nnz and len(engine.table) > 1 and engine.tested.any():
                 found["network"] = tl.network(*cells, **options)
             if (results.guides.targets["n_guides"] > 1).any():
                 options |= {"alternative": results.alternative, "only_changed": True}
@@ -57,5 +61,7 @@ class CrisprQuestions:
         if engine.tested.any():
             planner = Planner(adata, engine, None, hypothesis, results.fdr)
             change = (1 + results.min_effect) * (1 if results.alternative == "greater" else -1)
-            found["power"] = planner.planned(planner.size(), change)
+            # What a target with no hit could have shown is a gene that makes it one.
+            size = planner.size(alone=bool((results.hits["status"] == NO_EFFECT).any()))
+            found["power"] = planner.planned(size, change)
         return replace(results, **found)

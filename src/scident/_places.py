@@ -23,14 +23,28 @@ _BUILDS = {
     "GRCm39": "grcm39|mm39",
 }
 BUILD = rf"(?i)(?<![a-z\d])(?:{'|'.join(_BUILDS.values())})(?![a-z\d])"
+# RefSeq's accessions of the human chromosomes, and of the mouse's.
+_REFSEQ = {
+    f"NC_{number:06}": str(name)
+    for first, names in [
+        (1, [*range(1, 23), "X", "Y"]),
+        (12920, "M"),
+        (67, [*range(1, 20), "X", "Y"]),
+        (5089, "M"),
+    ]
+    for number, name in enumerate(names, first)
+}
 
 
 def chromosomes(names: pd.Series) -> pd.Series:
     """Spell chromosomes as UCSC does, whether or not they start with ``chr``.
 
-    >>> chromosomes(pd.Series(["1", "Chr1", "x", "MT", "NC_000001.11", ""])).tolist()
-    ['chr1', 'chr1', 'chrX', 'chrM', 'NC_000001.11', '']
+    >>> chromosomes(pd.Series(["1", "x", "MT", "NC_000023.11", "GRCh38_chr2", "KI27.1"])).tolist()
+    ['chr1', 'chrX', 'chrM', 'chrX', 'chr2', 'KI27.1']
     """
+    names = names.str.replace(rf"{BUILD}_+", "", regex=True)
+    accession = names.str.replace(r"\.\d+$", "", regex=True)
+    names = names.mask(accession.isin(_REFSEQ), accession.map(_REFSEQ)).astype(object)
     bare = names.str.upper().str.removeprefix("CHR").str.lstrip("0").replace("MT", "M")
     return ("chr" + bare).where(names.str.fullmatch(_CHROMOSOME, case=False), names)
 

@@ -36,13 +36,13 @@ def test_every_answer_reaches_the_files_and_the_page(scident, visit, tmp_path):
         "".join(line.format(j // 100 + 1, 200_000 * (j % 100 + 1), j=j) for j in range(300))
     )
     assert not scident(
-        "run cells.h5ad --perturbation-key perturbation --guide-key guide --guides guides.csv --genome genes.gtf "
-        "--cis-distance 300000 --no-model --out out"
+        "run cells.h5ad --perturbation-key perturbation --guide-key guide --guides guides.csv "
+        "--genome genes.gtf --cis-distance 300000 --no-model --out out"
     )
     summary = Path("out/summary.txt").read_text(encoding="utf-8")
     for finding in [
         "few because they were depleted for 1: gene250.",
-        "Of 3 pairs of an element and a gene near it, tested for a fall, 1 showed a change: <enh> (gene105↓, 200 kb",
+        "3 pairs of an element and a gene near it, tested for a fall, 1 showed a change: <enh> (gene105↓",
         "1 targeted gene moved a neighbouring gene too: gene10 (gene11↓)",
         "lost part of their chromosome: gene150 (chr2, in about",
         "2 of 6 targets were depleted: gene260 (0 cells, for 300 expected); gene250 (3 cells",

@@ -13,7 +13,7 @@ GUIDED = DESIGN(guide_key="guide")
 
 
 def screen(effects, n_cells=240, seed=0, share=1.0):
-    """Genes lie 200 kb apart, 100 on a chromosome. Each target moves its genes, in a ``share`` of its cells."""
+    """Genes lie 200 kb apart, 100 on a chromosome. A target moves its genes in a ``share`` of its cells."""
     labels = np.repeat([*effects, "control"], [n_cells] * len(effects) + [1200])
     change = np.zeros((len(labels), N_GENES))
     responds = np.random.default_rng(seed).random(len(labels)) < share
@@ -138,6 +138,15 @@ def test_the_network_has_the_effects_on_other_targets_genes(tmp_path):
     assert networkx.get_edge_attributes(graph, "regulation") == expected | {("<enh>s", "gene10"): "activates"}
     assert graph.edges["gene10", "gene210"]["log2_fold_change"] == pytest.approx(-1 / np.log(2), abs=0.3)
     assert len(pl.network(edges).patches) == 4
+
+
+def test_a_real_interferon_response_is_no_lost_chromosome(shared):
+    adata = shared("kang2018_ifnb.h5ad")
+    adata = adata[adata.obs["cell_type_coarse"] == "CD4+ T cells"].copy()
+    names = np.resize(["TYK2", "IRF3", "IFNGR1", "STAT1"], adata.n_obs)
+    adata.obs["perturbation"] = np.where(adata.obs["is_control"], "control", names)
+    io.add_genome(adata, SHARED / "genome/tss_grch37.csv.gz")
+    assert set(tl.chromosome_loss(adata, DESIGN())["status"]) == {"no loss found"}
 
 
 def test_lrrcc1s_guides_lower_e2f5(shared):

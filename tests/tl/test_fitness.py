@@ -59,6 +59,39 @@ def test_shares_and_a_table_of_targets_say_what_reads_do():
         assert other.index[other["status"] == "depleted"].sort_values().tolist() == ["T0", "T1"]
 
 
+def test_equal_amounts_and_misspelt_guides_change_nothing():
+    table, n_cells = library()
+    table["library_reads"] = 500
+    expected = against_library(table, n_cells)["log2_fold_change"].to_dict()
+    assert against_library(table, n_cells, DESIGN())["log2_fold_change"].to_dict() == pytest.approx(expected)
+    for typed in table.drop(columns="guide"), table.replace({"g0": "g-0", "g1": "g-1", "g2": "g-2"}):
+        io.add_library(adata := cells(table, n_cells), typed)
+        found = tl.fitness(adata, GUIDED).set_index("perturbation")["log2_fold_change"]
+        assert found.to_dict() == pytest.approx(expected)
+    io.add_library(adata, table.replace({"T0": "1-Mar"}).drop(columns="guide"))
+    with pytest.raises(ValueError, match="'T0', which the table of guides lacks, and it has '1-Mar'"):
+        tl.fitness(adata, GUIDED)
+
+
+def test_cells_with_two_control_guides_do_not_make_the_targets_rare():
+    table, n_cells = library(drift=0)
+    pairs = pd.DataFrame({"perturbation": "control", "guide": [f"g{k}|g{k + 1}" for k in range(120, 139)]})
+    adata = cells(pd.concat([table, pairs], ignore_index=True), np.r_[n_cells, [8] * len(pairs)])
+    io.add_library(adata, table)
+    found = tl.fitness(adata, GUIDED).set_index("perturbation")
+    pd.testing.assert_frame_equal(found, against_library(table, n_cells))
+
+
+def test_a_sub_pool_that_was_sampled_more_deeply_on_one_day_is_not_enriched():
+    rows = [(x, pool, day) for pool in "ab" for x in (f"{pool}1", f"{pool}2", "control") for day in (1, 2)]
+    obs = pd.DataFrame(rows, columns=["perturbation", "pool", "day"])
+    obs = obs.loc[obs.index.repeat(np.where((obs["pool"] == "a") & (obs["day"] == 2), 900, 300))]
+    adata = AnnData(obs=obs.reset_index(drop=True).rename(index=str))
+    table = tl.fitness(adata, DESIGN(time_key="day", batch_key="pool"))
+    assert table["log2_fold_change"].abs().max() < 0.01
+    assert table["n_expected"].tolist() == pytest.approx(table["n_cells"].tolist())
+
+
 def test_two_days_of_cells_agree_with_the_g_test():
     table = pd.DataFrame({"perturbation": ["A", "control"] * 2, "guide": ""})
     adata = cells(table, [60, 500, 35, 600], day=np.repeat(["day 3", "day 10"], [560, 635]))

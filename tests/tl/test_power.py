@@ -45,6 +45,27 @@ def test_predicted_power_is_realised_with_donors(n_donors, change):
 CHANGED = [f"gene{j}" for j in range(0, 400, 20)]
 
 
+def test_a_gene_that_changes_alone_must_make_its_target_a_hit():
+    labels = np.repeat([*range(80), -1], [60] * 80 + [1500])
+    strong = np.outer((labels >= 60), np.resize([1, -1, 0, 0, 0], 300))
+
+    def screen(change):
+        names = np.where(labels < 0, "control", labels.astype(str))
+        return poisson_screen(
+            names, strong + change * (labels[:, None] == np.arange(300)) * (labels < 60)[:, None], 300
+        )
+
+    least = tl.power(screen(0), SIZED, alone=True)["detectable_log2_fold_change"].median()
+    rows = tl.genes(screen(least * np.log(2)), SIZED).set_index(["perturbation", "gene"])
+    assert (rows["qvalue"][[(str(k), f"gene{k}") for k in range(60)]] <= 0.05).mean() == pytest.approx(
+        0.8, abs=0.1
+    )
+    many = tl.power(screen(0), SIZED, n_targets=8000, log2_fold_change=-0.25)["power"]
+    assert many.tolist() == pytest.approx(
+        tl.power(screen(0), SIZED, log2_fold_change=-0.25)["power"].tolist()
+    )
+
+
 def test_the_curves_name_what_limits_the_experiment():
     design = DESIGN(size_factor_key="size", replicate_key="donor")
 

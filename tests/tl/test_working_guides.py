@@ -48,7 +48,7 @@ def test_where_all_guides_work_nothing_changes():
 
 def test_one_guides_response_does_not_oust_its_siblings():
     targets = tl.working_guides(screen([1, 0, 0], 0, 0.5), GUIDED, modality="knockout").targets
-    assert targets["n_cells_working"].tolist() == [200] * 4
+    assert targets["n_cells_working"].tolist() == [300] * 4
 
 
 def test_the_choice_lends_no_luck_to_genes_that_vary_with_the_own_gene():

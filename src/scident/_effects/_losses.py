@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 COLUMNS = ["start", "end", "n_genes", "change", "error", "pvalue"]
 # At this FDR, the lost genes do not count as a response.
 _LEVEL = 0.05
+_BEYOND = 4
 # A stretch, and the other chromosomes, must hold so many genes.
 _MIN_GENES = 10
 _MIN_OTHERS = 100
@@ -32,6 +33,9 @@ _STEPS = 5
 _CLIP = 2.5
 # Genes this close may be regulated together.
 _BLOCK_BASES = 5_000_000
+# A family that responds as one, such as the histones, may have this share of a stretch's weight.
+_FAMILY = 0.2
+_SPREAD_STEPS = 12
 
 
 class Losses(NamedTuple):
@@ -70,7 +74,11 @@ def losses(engine: Engine) -> Losses:
         _ = engine.genes, engine.rows
     table[COLUMNS] = np.reshape([*each(tested, cuts, "Chromosomes", here=True)], (-1, len(COLUMNS)))
     for row in table[qvalues(table["pvalue"]) <= _LEVEL].itertuples():
-        lost[row.target, aims.genes.index[aims.genes["chromosome"] == row.chromosome]] = 1
+        own = place[genes["chromosome"] == row.chromosome]
+        tests = engine.genes.rows(engine.rows[screen.targets[row.target]]).features(own)
+        # A lost copy explains no rise, and no fall to under half.
+        beyond = np.abs(tests.change + np.log(2) / 2) - np.log(2) / 2
+        lost[row.target, engine.columns[own[beyond < _BEYOND * np.sqrt(tests.variance)]]] = 1
     return Losses(table.reset_index(drop=True), lost.tocsr())
 
 
@@ -83,8 +91,11 @@ def _loss(
     score, variance = tests.score, tests.variance.astype(float)
     # Scores are close to normal where log ratios of few counts are not.
     change = score * np.sqrt(variance)
-    clipped = np.minimum(np.square(score), _CLIP**2)[~is_cut]
-    spread = max((clipped - 1) @ (1 / variance[~is_cut]) / np.sum(variance[~is_cut] ** -2), 0)
+    spread = 0.0
+    for _ in range(_SPREAD_STEPS):
+        weight = (variance + spread)[~is_cut] ** -2
+        squares = np.minimum(np.square(change), _CLIP**2 * (variance + spread))
+        spread = max(np.average((squares - variance)[~is_cut], weights=weight), 0)
     weight = 1 / (variance + spread)
     limit = _CLIP / np.sqrt(weight)
     change -= np.average(change[~is_cut], weights=weight[~is_cut])
@@ -97,11 +108,13 @@ def _loss(
     first, last = _stretches(totals, int(np.searchsorted(tss[is_cut], cut)))
     total = totals[last] - totals[first]
     mean = (sums[last] - sums[first]) / total
-    error = np.sqrt(inflation * (1 / total + 1 / weight[~is_cut].sum()))
+    error = np.sqrt(inflation * (1 / total + 1 / weight[~is_cut].sum()) + _FAMILY**2 * spread)
     pvalues = special.stdtr(max(np.count_nonzero(by_block) - 1, 1), mean / (error + 1e-30))
     best = pvalues.argmin()
     own = np.flatnonzero(is_cut)[first[best] : last[best]]
-    estimate = np.subtract(*(np.average(tests.change[x], weights=weight[x]) for x in (own, ~is_cut)))
+    # The estimate must leave room for a loss in all cells, and still none for a strong response.
+    limited = np.clip(tests.change, *np.outer([-1, 1], np.maximum(limit, np.log(2))))
+    estimate = np.subtract(*(np.average(limited[x], weights=weight[x]) for x in (own, ~is_cut)))
     return [*tss[own[[0, -1]]], len(own), estimate, error[best], float(simes(pvalues))]
 
 

@@ -15,6 +15,7 @@ from scident._stats._moderation import VARIANCES, averaged_pvalues, likelihoods,
 from scident._stats._score import EE, WE, A, E, side_dispersion
 
 from ._engine import Engine
+from ._procedure import BROAD_WEIGHT
 from ._samples import compared
 
 # The variance between replicates is read from so many targets.
@@ -30,6 +31,7 @@ class Size:
     """An experiment. Cells and guides are those of one target, and ``depth`` is relative to the screen's.
 
     ``n_calls`` is the number of pairs of a target and a gene that it lists, which sets how strict the FDR is.
+    A gene that changes ``alone`` is listed only if it makes its target a hit too.
     """
 
     n_cells: float
@@ -39,6 +41,7 @@ class Size:
     n_targets: float
     depth: float
     n_calls: float
+    alone: bool = False
 
 
 class Test(NamedTuple):
@@ -127,7 +130,10 @@ class Noise:
         noise = (step + dispersion).sum(axis=0)
         detected = 1 - (1 - self._detected) ** size.depth
         weights = power_weights(min(size.n_cells, size.n_controls) * detected)[genes] ** self._is_whole
-        level = fdr * np.minimum(size.n_calls / (size.n_targets * len(self._genes)) * weights, 1)
+        room = size.n_calls / size.n_targets
+        if size.alone and self._is_whole:
+            room = min(room, 1 - BROAD_WEIGHT * hypothesis.is_plain)
+        level = fdr * np.minimum(room * weights / len(self._genes), 1)
         level = np.minimum(level * (1 if hypothesis.alternative == "two-sided" else 2), 1)
         limit, spread = deviate(level)[None], np.ones((1, len(level)))
         if self._guides is not None and size.n_guides is not None:

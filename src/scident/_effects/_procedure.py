@@ -30,7 +30,7 @@ Summary = TypeVar("Summary")
 
 _LEVEL = 0.05
 # Of the hit test's error rate, this share goes to the shift in all genes, whose p-value falls the faster.
-_BROAD_WEIGHT = 0.25
+BROAD_WEIGHT = 0.25
 # The prior of the variance between replicates is fitted to this many groups at most.
 _PRIOR_GROUPS = 20
 # A task holds groups with about so many cells, each in one gene.
@@ -361,7 +361,7 @@ class Procedure:
 def _joined(any_gene: float, distances: list[Distance]) -> float:
     """Return the hit test's p-value, by Simes' rule with weights (Benjamini and Hochberg 1997)."""
     broad = float(simes(np.array([distance.pvalue for distance in distances])))
-    return min(any_gene / (1 - _BROAD_WEIGHT), broad / _BROAD_WEIGHT, max(any_gene, broad))
+    return min(any_gene / (1 - BROAD_WEIGHT), broad / BROAD_WEIGHT, max(any_gene, broad))
 
 
 def _taken(sides: Sides, group: Group, others: list[tuple[float, Sides]], offset: Offset) -> np.ndarray:

@@ -14,7 +14,7 @@ from scipy import sparse
 
 from scident._keys import OK
 from scident._scratch import stacked
-from scident._stats._fdr import qvalues
+from scident._stats._fdr import Z, qvalues
 from scident._workers import each
 
 from ._effects import Effects
@@ -108,7 +108,9 @@ def _works(member: sparse.csr_matrix, signal: np.ndarray, size: np.ndarray, n_le
     noise = variance[order][1:] + _WEAK**2 * (variance * totals)[0] / np.cumsum(totals[order])[:-1]
     works = np.ones(len(effect), bool)
     works[order[1:]] = effect[order][1:] + np.sqrt(noise) >= _WEAK * stronger[:-1]
-    works[order[:n_least]] = True
+    # Unless enough guides show the effect, it is not known to be the target's.
+    if (works & (effect > Z * np.sqrt(variance))).sum() < n_least:
+        works[:] = True
     return works * 1.0
 
 

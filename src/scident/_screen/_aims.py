@@ -21,6 +21,7 @@ from ._layout import Layout
 
 # A gene is near a target if it starts within so many bases of the target's middle, as in sceptre.
 CIS_DISTANCE = 500_000
+_PROMOTER = 2000
 
 
 class Aims:
@@ -36,16 +37,19 @@ class Aims:
         self._var = var
         self._design = layout.design
         self.parts = pd.Index(sorted(set().union(*map(layout.design.parts, layout.targets))), dtype=object)
+        # Guides may be induced at several doses.
+        drugs = layout.design.doses(self.parts if layout.design.guide_key else ())["drug"]
+        self._names = [*map(drugs.get, self.parts, self.parts)]
         listed = zip(adata.uns.get("guide_targets", ()), adata.uns.get(TARGET_IDS, ()), strict=False)
         self._ids = {target: str(gene) for target, gene in listed if gene}
         self.genome = _as_text(adata.uns.get(GENOME))
         self._library = library_of(adata, layout)
 
-    def _genes_of(self, var: pd.DataFrame) -> np.ndarray:
-        """Find the gene that the table of guides gives each part or, failing that, that it names."""
-        names = [re.sub("(?i)_tss$", "", part) for part in self.parts]
+    def _genes_of(self, var: pd.DataFrame, as_listed: bool = True) -> np.ndarray:
+        """Find the gene that the table of guides lists for each part or, failing that, that it names."""
+        names = [re.sub("(?i)_tss$", "", part) for part in self._names]
         listed, named = np.split(find_genes(var, [*(self._ids.get(x, "") for x in self.parts), *names]), 2)
-        gene = np.where(listed >= 0, listed, named)
+        gene = np.where((listed >= 0) & as_listed, listed, named)
         if (gene < 0).all():  # the labels may be the guides' own names
             return find_genes(var, named_targets(names, set(gene_symbols(var))))
         return gene
@@ -76,7 +80,11 @@ class Aims:
             spans.insert(0, self._library.set_index("target"))
         found = pd.concat([x for x in [*map(_middles, spans), genes] if len(x)] or [genes])
         found = found[~found.index.duplicated() & found.index.isin(self.parts)]
-        return found.assign(is_gene=found.index.isin(genes.index)).sort_index()
+        # An enhancer may be listed with the gene that it is thought to regulate.
+        span = self.genome.iloc[row].set_axis(self.parts)[row >= 0].reindex(found.index)
+        is_inside = found["position"].between(span["start"] - _PROMOTER, span["end"] + _PROMOTER)
+        is_named = (self._genes_of(self.genome, False) >= 0) | (self._genes_of(self._var, False) >= 0)
+        return found.assign(is_gene=is_inside | found.index.isin(self.parts[is_named])).sort_index()
 
     def near(self, distance: float) -> pd.DataFrame:
         """Return each ``part`` and ``gene``, by their positions, that lie within this ``distance``."""
@@ -157,7 +165,8 @@ def cis_table(aims: Aims, targets: pd.Index, distance: int) -> pd.DataFrame:
     assert aims.genome is not None
     require_known_chromosomes(aims.genome, aims.places["chromosome"])
     places = aims.places.loc[aims.parts[pairs["part"]]].set_axis(pairs.index)
-    cases = [pairs["gene"] == aims.own_gene[pairs["part"]], places.pop("is_gene")]
+    is_gene = places.pop("is_gene")
+    cases = [is_gene & (pairs["gene"] == aims.own_gene[pairs["part"]]), is_gene]
     pairs = pairs.join(places).assign(kind=np.select(cases, range(2), 2))
     target, part = aims.carried(targets).nonzero()
     table = pd.DataFrame({"perturbation": targets[target], "part": part}).merge(pairs)

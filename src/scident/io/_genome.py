@@ -32,9 +32,12 @@ _SYMBOLS = (
 _TSS = ("tss", "transcription_start_site", "tss_position")
 _GTF_COLUMNS = ["chromosome", "source", "kind", "start", "end", "score", "strand", "frame", "attributes"]
 _GTF_LINES = 200_000
-# A guide lies at its gene if it is no further from it. In the wrong human build, a quarter still do.
-_AT_GENE = 100_000
-_MIN_CHECKED = 3
+# The chances that a guide lies within so many bases of its gene, or further, in the right build and in the
+# other human one. The builds count as told apart at these odds.
+_GAPS = [2000, 100_000]
+_IF_RIGHT = np.array([0.5, 0.38, 0.12])
+_IF_WRONG = np.array([0.1, 0.2, 0.7])
+_ODDS = 10
 
 
 def add_genome(adata: AnnData, genome: Table) -> None:
@@ -177,8 +180,10 @@ def checked_build(genome: pd.DataFrame | None, library: pd.DataFrame | None) -> 
     row = genes_in(genome, guides[[]].set_axis(guides.index.str.replace("(?i)_tss$", "", regex=True)))
     guides, genes = guides[row >= 0], genome.iloc[row[row >= 0]].set_axis(guides.index[row >= 0])
     gap = np.maximum(guides["start"] - genes["end"], genes["start"] - guides["end"])
-    is_near = (gap <= _AT_GENE) & (guides["chromosome"].astype(str) == genes["chromosome"].astype(str))
-    if len(guides) >= _MIN_CHECKED and is_near.mean() < 0.5:
+    gap = gap.where(guides["chromosome"].astype(str) == genes["chromosome"].astype(str), np.inf)
+    evidence = np.log(_IF_RIGHT / _IF_WRONG)[np.searchsorted(_GAPS, gap)].sum() / np.log(_ODDS)
+    is_near = gap <= _GAPS[-1]
+    if evidence < -1:
         name = is_near.idxmin()
         raise ValueError(
             f"The guides and genome seem to be of different builds: {(~is_near).sum():,} of {len(guides):,} "
@@ -186,13 +191,13 @@ def checked_build(genome: pd.DataFrame | None, library: pd.DataFrame | None) -> 
             f"guide at {_written(guides.loc[name])}. {fix} If the targets are enhancers, do not name them "
             "just as their genes."
         )
-    if len(guides) >= _MIN_CHECKED:
+    if evidence > 1:
         return [f"The builds agree: {is_near.sum():,} of {len(guides):,} targets lie at their gene."]
     if all(builds):
         return [f"The guides and the genome are both in {builds[0]}."]
     return [
         "Whether the guides and the genome are of one build could not be checked, since few guides target a "
-        "gene. Give the table of guides a column 'build'."
+        "gene. Make sure of it: in another build, elements are paired with the wrong genes."
     ]
 
 

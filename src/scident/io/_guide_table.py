@@ -22,7 +22,7 @@ from ._positions import PlacedTable, Table
 _OWNERS = ("intended_target_", "element_", "target_", "guide_", "grna_", "sgrna_", "")
 _AMOUNT = re.compile(
     r"(library|lib|plasmid|pdna)(reads?|(read)?counts?|share|fraction|freq(uency)?|abundance|proportion|[cr]pm"
-    r"|percent(age)?)|(reads?|counts?|share|fraction)(in|of)(library|plasmid)|plasmid|pdna"
+    r"|percent(age)?)|(reads?|counts?|share|fraction)(in|of)(library|plasmid)|pdna"
 )
 
 
@@ -79,10 +79,7 @@ def store_library(adata: AnnData, table: PlacedTable, aliases: Mapping[str, str]
 def _amounts(table: PlacedTable) -> pd.Series | None:
     for header in table.rows:
         if _AMOUNT.fullmatch(re.sub(r"[^a-z]", "", header.casefold())):
-            column = table.column([re.sub(r"\(.*\)", "", header)])
-            # A plasmid may be a name.
-            if column.str.match(r"-?\.?\d").sum() > column.ne("").sum() / 2:
-                return column
+            return table.column([re.sub(r"\(.*\)", "", header)])
     return None
 
 
@@ -93,11 +90,13 @@ def _named(
     counted = [*map(str, adata.uns.get("guide_names", ()))]
     texts = adata.obs.select_dtypes(exclude="number")
     known = set(counted).union(*(clean_labels(column).categories for _, column in texts.items()))
-    rows = table.rows.drop(columns=target_columns(table.rows.columns)[:1])
+    rows = table.rows.drop(columns=target_columns(table.rows.columns))
     spellings = [names for _, x in rows.items() for names in (x, x.map(aliases).where(x.isin(aliases), ""))]
-    guides = max(spellings, key=lambda names: len(known.intersection(names)))
-    # Two such names do not make a column of guides, as a strand or a lane's number might.
-    is_named = len(known.intersection(guides)) > min(2, len(rows) / 2)
+    guides = max(spellings or [library["build"]], key=lambda names: len(known.intersection(names)))
+    # A chromosome's number may be a lane's too, but many rows share it.
+    is_named = (
+        len(known.intersection(guides)) > min(2, len(rows) / 2) and guides.nunique() > guides.ne("").sum() / 2
+    )
     library = library.assign(guide=guides if is_named else "", target=described(table.rows)["target"])
     if library["guide"].isin(counted).any():
         library = library[library["guide"].isin(counted)]
@@ -105,7 +104,7 @@ def _named(
         library = library.assign(target=[*map(targets.get, library["guide"], library["target"])])
     if not is_named and library["target"].eq("").all():
         raise ValueError(f"No column of {table.name} holds the cells' guides, or is named 'target'. Add one.")
-    library = library.drop_duplicates()
+    library = library[~library.duplicated() | (library["guide"] == "")]
     if len(twice := library[library["guide"].ne("") & library["guide"].duplicated()]):
         raise ValueError(
             f"Line {twice.index[0]} of {table.name} lists {listing(twice['guide'][:1])} again, with another "

@@ -48,12 +48,18 @@ class PlacedTable:
             self.name, self.rows = self._file.path.name, self._file.rows
         stated = self.rows[named_columns(self.rows, ("build", "assembly", "genome", "genome_build"))]
         self.build = build_in([self.name, *self.rows, *pd.unique(stated.to_numpy().ravel())])
-        self._headers = {re.sub(rf"{BUILD}|\(.*\)", "", column): column for column in self.rows}
+        self._headers = pd.Series(
+            self.rows.columns, self.rows.columns.str.replace(rf"{BUILD}|\(.*\)", "", regex=True)
+        )
 
     def column(self, names: Sequence[str], prefixes: Sequence[str] = ("",)) -> pd.Series:
         """Return the first column with one of these names that has any value; otherwise blanks."""
-        for header in named_columns(self._headers, [prefix + name for prefix in prefixes for name in names]):
-            column = self.rows[self._headers[header]]
+        for header in named_columns(self._headers.index, [x + name for x in prefixes for name in names]):
+            if len(alike := self._headers[[header]]) > 1:
+                raise ValueError(
+                    f"{self.name} has the columns {listing(alike)}. Keep those of the genome's build."
+                )
+            column = self.rows[alike.iloc[0]]
             if not (is_blank := column.str.fullmatch(_BLANK)).all():
                 return column.mask(is_blank, "")
         return pd.Series("", self.rows.index, object)

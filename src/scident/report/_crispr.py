@@ -56,7 +56,7 @@ def losses(results: Results) -> str:
     return (
         f"{len(parts):,} of {counted(n_tested, 'tested target')} seem to have lost part of their chromosome"
         f"{named(parts, 4, '; ')}."
-    ) + " Its genes count in no phenotype or programme." * bool(parts)
+    ) + " That fall counts in no phenotype or programme." * bool(parts)
 
 
 def fitness(results: Results) -> str:

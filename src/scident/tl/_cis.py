@@ -111,7 +111,7 @@ def chromosome_loss(
     """Test whether each target's cells lost a part of the chromosome that was cut. The cells need a genome.
 
     A cut by Cas9 can cost a cell the arm beyond it, or the whole chromosome. Hundreds of genes then fall
-    together, which passes for a response. Where that is found at an FDR of 5%, the genes of that chromosome
+    together, which passes for a response. Where that is found at an FDR of 5%, the genes that it explains
     count neither as the target's phenotype nor in a programme. The arguments are those of :func:`hits`.
 
     Returns

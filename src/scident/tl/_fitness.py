@@ -5,12 +5,13 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from scipy import sparse
 
 from scident import _effects
 from scident._arguments import listing, require_rate
 from scident._keys import DEPLETED, ENRICHED, NO_CHANGE, OK
 from scident._labels import looks_like_control
-from scident._screen import Layout, dense, library_of, membership
+from scident._screen import Layout, dense, library_of, membership, one_hot
 from scident._selection import Cells
 
 from ._hit_rows import with_status
@@ -62,10 +63,15 @@ def fitness(
 def fitness_table(adata: AnnData, layout: Layout, fdr: float, with_times: bool = True) -> pd.DataFrame | None:
     """Return the table of :func:`fitness`, or ``None`` if no start is known."""
     guides = layout.guides.assign(target=layout.guides["perturbation"].mask(layout.guides["is_control"]))
+    # At low MOI, a control cell with a second guide is kept more often than a target's. So neither counts.
+    is_counted = (layout.guide_assignment.getnnz(axis=1) == 1) | (layout.moi == "high")
+    carried = layout.guide_assignment.multiply(is_counted[:, None]).tocsr()
+    guides["n_cells"] = np.ravel(carried.sum(axis=0))
     tables = []
     if layout.times is not None and with_times:
         labels = layout.times.labels
-        cells = dense(membership(labels.codes, len(labels.categories)) @ layout.guide_assignment).T
+        by_time = membership(labels.codes, len(labels.categories))
+        cells = dense(by_time @ carried).T
         is_control = guides["is_control"].to_numpy()
         used = cells[is_control].any(axis=0) & cells[~is_control].any(axis=0)
         cells, times, names = cells[:, used], layout.times.values[used], labels.categories[used]
@@ -76,39 +82,76 @@ def fitness_table(adata: AnnData, layout: Layout, fdr: float, with_times: bool =
             design = layout.design
             start = f"{design.time_key} {names[0]}" if names[0].replace(".", "").isdigit() else names[0]
             unit = "cell" if design.guide_key is None and layout.replicates is None else "guide"
-            tables.append(_tested(start, guides["target"], cells, np.ones(len(times)), weight, unit, fdr))
+            evened = _evened(layout, by_time[used])
+            step = np.ravel(evened.power(2).sum(axis=1) / evened.sum(axis=1))
+            table = _tested(start, guides["target"], dense(evened @ carried).T, step, weight, unit, fdr)
             guides["n_cells"] = cells[:, -1]
+            n_cells = guides.groupby("target")["n_cells"].sum()[table["perturbation"]].to_numpy(int)
+            scale = np.divide(n_cells, table["n_cells"], out=np.ones(len(table)), where=table["n_cells"] > 0)
+            tables.append(table.assign(n_cells=n_cells, n_expected=table["n_expected"] * scale))
     library = library_of(adata, layout)
     if library is not None and library["amount"].count():
-        guides = _with_amounts(guides, library.dropna(subset="amount"), layout)
+        guides = _with_amounts(guides, library, layout)
         are_reads = (guides["amount"] % 1 == 0).all()
         step = np.array([1 if are_reads else _EXACT * guides["amount"].mean(), 1])
         counts = guides[["amount", "n_cells"]].to_numpy(float)
-        tables.insert(0, _tested(_LIBRARY, guides["target"], counts, step, np.array([-1.0, 1]), "guide", fdr))
+        table = _tested(_LIBRARY, guides["target"], counts, step, np.array([-1.0, 1]), "guide", fdr)
+        tables.insert(0, table.astype({"n_cells": int}))
     return pd.concat(tables).sort_values("pvalue", kind="stable", ignore_index=True) if tables else None
 
 
+def _evened(layout: Layout, by_time: sparse.csr_matrix) -> sparse.csr_matrix:
+    """Weight times by cells, so that a batch or a donor that has all times has one share of each.
+
+    Batches may hold different parts of the library.
+    """
+    batch = layout.revised(without=layout.design.time_key).stratum
+    sizes = dense(by_time @ one_hot(batch, batch.max() + 1))
+    is_crossed = sizes.all(axis=0)
+    even = np.outer(sizes @ is_crossed, sizes.sum(axis=0)) / max(sizes[:, is_crossed].sum(), 1)
+    return sparse.csr_matrix(by_time.multiply(np.where(is_crossed, even / np.maximum(sizes, 1), 1)[:, batch]))
+
+
 def _with_amounts(guides: pd.DataFrame, library: pd.DataFrame, layout: Layout) -> pd.DataFrame:
-    """Return the library's guides with their ``n_cells`` or, if the cells name no guides, its targets."""
+    """Return the library's guides with their ``n_cells``. A target whose guides it names otherwise is one."""
     is_control = library["target"].isin(layout.design.control) | (
         library["target"].map(looks_like_control) & ~library["target"].isin(layout.targets)
     )
     library = library.assign(target=library["target"].mask(is_control))[
         ~library["target"].isin(["", "Ignore"])
     ]
-    key = "guide" if library["guide"].isin(guides["guide"]).any() else "target"
-    if key == "target":
-        library = library.groupby("target", dropna=False, as_index=False)["amount"].sum()
-    n_cells = guides.groupby(key, dropna=False)["n_cells"].sum()
-    table = library.assign(n_cells=n_cells.reindex(library[key], fill_value=0).to_numpy())
-    table = table[table["amount"] > 0]
+    unlisted = guides[~guides["guide"].isin(library["guide"]) & (guides["n_cells"] > 0)]
+    is_whole = library["target"].isin(unlisted["target"].dropna())
+    is_whole |= library["target"].isna() & (
+        not guides["guide"][guides["is_control"]].isin(library["guide"]).any()
+    )
+    is_whole |= library["guide"] == ""
+    by_guide, by_target = (guides.groupby(key, dropna=False)["n_cells"].sum() for key in ("guide", "target"))
+    single = library[~is_whole].assign(n_cells=lambda x: x["guide"].map(by_guide).fillna(0))
+    # A control guide that is in no cell may be one of those that the table lacks.
+    single = single[single["target"].notna() | (single["n_cells"] > 0) | (not unlisted["is_control"].any())]
+    whole = library[is_whole].groupby("target", dropna=False)["amount"].agg(lambda x: x.sum(skipna=False))
+    whole = whole.to_frame().assign(n_cells=by_target.reindex(whole.index, fill_value=0)).reset_index()
+    table = (
+        pd.concat([x for x in (single, whole) if len(x)] or [single])
+        .dropna(subset="amount")
+        .query("amount > 0")
+    )
+    table = table.reset_index(drop=True)
     if not table["n_cells"][table["target"].isna()].any():
         raise ValueError(
-            "The table of guides gives no control of the cells an amount in the library, and fitness is "
-            "measured against the controls. Add their rows."
+            "Fitness is measured against the controls, and no control of the cells has an amount in the "
+            "table of guides. Add their rows. At high MOI, name the cells' guides as guide_key too."
+        )
+    absent = table["target"][table.groupby("target")["n_cells"].transform("sum") == 0].unique()
+    lacking = layout.targets.difference(library["target"].dropna())
+    if len(absent) and (lacking := [name for name in lacking if len(layout.design.parts(name)) == 1]):
+        raise ValueError(
+            f"The cells have the targets {listing(lacking, 3)}, which the table of guides lacks, and it has "
+            f"{listing(absent, 3)}, which no cell has. Spell them alike in both, or add the missing rows."
         )
     # A whole sub-library that was never used would pass for lethal.
-    is_absent = table.groupby("target")["n_cells"].transform("sum") == 0
+    is_absent = table["target"].isin(absent)
     typical = table["n_cells"].sum() / table["amount"][~is_absent].sum()
     is_missed = is_absent & (table.groupby("target")["amount"].transform("sum") * typical > _MISSED_CELLS)
     if table["amount"][is_missed].sum() > _MAX_MISSED * table["amount"].sum():
@@ -137,7 +180,7 @@ def _tested(
         "perturbation": names,
         "against": against,
         "n_guides": np.bincount(codes[codes >= 0], minlength=len(names)),
-        "n_cells": own[:, -1].astype(int),
+        "n_cells": own[:, -1],
         "n_expected": own[:, 0] * controls[-1] / controls[0],
         "log2_fold_change": found["change"] / np.log(2),
         "standard_error": found["error"] / np.log(2),

@@ -15,6 +15,7 @@ from scident._arguments import require_at_least, require_positive, require_rate,
 from scident._counts import count_matrix
 from scident._effects import Engine, Noise, Size
 from scident._gene_names import named_genes
+from scident._keys import MIN_TARGET_CELLS
 from scident._screen import Design
 from scident._stats._fdr import adjustment
 from scident._stats._hypothesis import Alternative, Hypothesis
@@ -51,6 +52,7 @@ def power(
     n_targets: int | None = None,
     depth: float = 1,
     n_calls: int | None = None,
+    alone: bool = False,
     gene_list: str | Iterable[str] | None = None,
     min_effect: float = 0,
     alternative: Alternative = "two-sided",
@@ -78,7 +80,9 @@ def power(
         The UMIs of a cell, as a multiple of this screen's.
     n_calls
         How many pairs of a target and a gene the experiment lists. The more there are, the less strict is
-        an FDR. By default, as many as this screen has, and at least 10.
+        an FDR. By default, as many for each target as this screen has, and at least 10.
+    alone
+        Take the gene as its target's only change. It must then make the target a hit, which is harder.
 
     Returns
     -------
@@ -98,7 +102,7 @@ def power(
     sizes = {"n_cells": n_cells, "n_controls": n_controls, "n_guides": n_guides, "n_replicates": n_replicates}
     sizes |= {"n_targets": n_targets, "n_calls": n_calls}
     plan = Planner(adata, model, gene_list, Hypothesis(min_effect, alternative), fdr)
-    return plan.genes(plan.size(depth=depth, **sizes), log2_fold_change)
+    return plan.genes(plan.size(depth, alone, **sizes), log2_fold_change)
 
 
 def power_curves(adata: AnnData, model: DesignOrModel, **experiment: Any) -> pd.DataFrame:
@@ -139,11 +143,14 @@ class Power:
         """Say how small a change can be found, and in how many genes the given one can."""
         least = self.genes["detectable_log2_fold_change"].abs().sort_values().to_numpy()
         sign = np.sign(self.log2_fold_change)
-        opening = f"With {self.size.n_cells:,.0f} cells a target"
+        opening = (
+            f"With {self.size.n_cells:,.0f} cells a target"
+            + ", and if no other gene changes" * self.size.alone
+        )
         if np.isnan(least[0]):
             way = "rise" if sign > 0 else "fall"
             return f"{opening}, no {way} of any size has an {ENOUGH:.0%} chance to be found."
-        tenth = least[len(least) // 10]
+        tenth = least[len(least) // 10] if len(least) >= 20 else np.nan
         typical = "" if np.isnan(tenth) else f", and {_in_words(sign * tenth)} in a tenth of the genes"
         return (
             f"{opening}, the smallest change with an {ENOUGH:.0%} chance to be found is "
@@ -203,11 +210,9 @@ class Planner:
         )
         self._hypothesis = hypothesis
         self._fdr = fdr
-        self._noise = Noise(
-            engine, self._genes, max(_n_calls(engine, self._genes, hypothesis, fdr), _MIN_CALLS)
-        )
+        self._noise = Noise(engine, self._genes, _n_calls(engine, self._genes, hypothesis, fdr))
 
-    def size(self, depth: float = 1, **numbers: int | None) -> Size:
+    def size(self, depth: float = 1, alone: bool = False, **numbers: int | None) -> Size:
         """Return the screen's own size, with these numbers in place of its own."""
         given = {name: n for name, n in numbers.items() if n is not None}
         require_positive(depth=depth)
@@ -220,7 +225,14 @@ class Planner:
         ):
             if name in given and getattr(own, name) is None:
                 raise ValueError(f"{name} needs cells that show how much those differ. Name their {need}.")
-        return replace(own, depth=depth, **given)
+        size = replace(own, depth=depth, alone=alone, **given)
+        if size.n_cells < max(size.n_replicates or 1, size.n_guides or 1, MIN_TARGET_CELLS):
+            raise ValueError(
+                f"n_cells={size.n_cells:g} is too few. A test needs {MIN_TARGET_CELLS}, and some in each "
+                "replicate and each guide."
+            )
+        n_calls = max(own.n_calls * size.n_targets / own.n_targets, _MIN_CALLS)
+        return replace(size, n_calls=given.get("n_calls", n_calls))
 
     def limits(self) -> list[str]:
         """Say which noise these cells cannot show."""

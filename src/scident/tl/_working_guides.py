@@ -70,7 +70,7 @@ def working_guides(
 
     A guide is left out if it has under half the effect of the target's stronger guides. That is judged by the
     own gene, or by the response if the own gene does not show it, as in a knock-out. In the second case two
-    guides always stay. No cell has a say in whether it is kept, so the p-values hold.
+    guides must show it. No cell has a say in whether it is kept, so the p-values hold.
 
     Parameters
     ----------
