@@ -7,14 +7,16 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._arguments import require_rate
+from scident._effects import Engine, listed
 from scident._selection import Cells
+from scident._stats._fdr import adjustment
 from scident._stats._hypothesis import Hypothesis
 
-from ._gene_table import GeneTable
+from ._feature_rows import pair_rows
 from ._guides import Modality, read_modality
 from ._inputs import DesignOrModel, engine_of, given_design
 
-_SHOWN = ["perturbation", "gene", "log2_fold_change", "standard_error", "pvalue", "qvalue"]
+_SHOWN = ["log2_fold_change", "standard_error", "pvalue"]
 
 
 def network(
@@ -55,19 +57,35 @@ def network(
     require_rate(fdr=fdr)
     engine = engine_of(adata, model, indices)
     own = engine.screen.own_genes
-    is_single = engine.screen.aims.carried(engine.table.index).getnnz(axis=1) == 1
-    wanted = np.outer(is_single & engine.tested, np.isin(engine.columns, own.indices))
-    wanted[engine.local_genes[:, engine.columns].nonzero()] = False
-    edges = [pd.DataFrame(columns=_SHOWN).astype(dict.fromkeys(_SHOWN[2:], float))]
-    for rows in GeneTable(engine, wanted, Hypothesis(min_effect)).blocks():
-        rows = rows[_SHOWN].astype(dict.fromkeys(_SHOWN[:2], object))
-        rows["qvalue"] = np.maximum(rows["qvalue"], engine.hits["pvalue"][rows["perturbation"]].to_numpy())
-        edges.append(rows[rows["qvalue"] <= fdr])
-    table = pd.concat(edges).sort_values("pvalue", kind="stable", ignore_index=True)
+    hypothesis = Hypothesis(min_effect)
+    row, column, n_tests = _candidates(engine, hypothesis, fdr)
+    names = pd.Series(engine.table.index[engine.tested][row], dtype=object)
+    table = pair_rows(engine, names, engine.columns[column], hypothesis)[_SHOWN]
+    pvalue = table["pvalue"].to_numpy()
+    qvalue = listed(
+        adjustment(pvalue.copy(), n_tests)(pvalue), pvalue, engine.hits["pvalue"][names].to_numpy()
+    )
+    table = pd.DataFrame({"gene": engine.names[engine.columns[column]], "perturbation": names}).join(table)
+    table = table.assign(qvalue=qvalue)[qvalue <= fdr].sort_values("pvalue", kind="stable", ignore_index=True)
     target, gene = own.nonzero()
     regulators = dict(zip(engine.table.index[target], engine.names[gene], strict=True))
     follows = (table["log2_fold_change"] > 0) == (read_modality(engine, modality, fdr)[0] == "activation")
     table.insert(0, "regulator", [regulators.get(name, name) for name in table["perturbation"]])
-    table.insert(2, "perturbation", table.pop("perturbation"))
     table.insert(3, "regulation", np.where(follows, "activates", "represses").astype(object))
     return table
+
+
+def _candidates(engine: Engine, hypothesis: Hypothesis, fdr: float) -> tuple[np.ndarray, np.ndarray, int]:
+    """Return the tested targets and genes of the edges with a p-value up to ``fdr``, and how many exist."""
+    is_single = (engine.screen.aims.carried(engine.table.index).getnnz(axis=1) == 1)[engine.tested]
+    is_targeted = np.isin(engine.columns, engine.screen.own_genes.indices)
+    local = engine.local_genes[engine.tested][:, engine.columns]
+    found = [np.zeros((2, 0), int)]
+    n_tests = 0
+    for run, tests in engine.genes.in_runs() if engine.tested.any() else ():
+        wanted = np.outer(is_single[run], is_targeted) & (local[run].toarray() == 0)
+        row, column = np.nonzero(wanted & (tests.under(hypothesis, engine.weights).pvalue <= fdr))
+        found.append(np.array([run.start + row, column]))
+        n_tests += wanted.sum()
+    row, column = np.hstack(found)
+    return row, column, n_tests

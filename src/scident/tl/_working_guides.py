@@ -9,7 +9,7 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._arguments import require_rate
-from scident._effects import Engine, Listing, Replaced, listed, working
+from scident._effects import Effects, Engine, Listing, Replaced, listed, working
 from scident._selection import Cells
 from scident._stats._hypothesis import Alternative, Hypothesis
 
@@ -87,7 +87,7 @@ def working_guides(
     engine = engine_of(adata, model, indices)
     modality = read_modality(engine, modality, fdr)[0]
     part, kept = working(engine, by_own_gene=modality != "knockout")
-    chosen = Replaced(engine, part)
+    chosen = Replaced(engine, part) if part.tested.any() else engine
     guides = engine.screen.guides[kept < 0.5]
     targets = engine.table[["n_cells"]].assign(
         n_cells_working=part.table["n_cells"].where(part.tested, engine.table["n_cells"]),
@@ -98,7 +98,7 @@ def working_guides(
         n_genes=0,
         n_genes_working=0,
     )
-    listings = [Listing([(x, x.measured)], hypothesis) for x in (engine, chosen)]
+    listings: dict[Effects, Listing] = {x: Listing([(x, x.measured)], hypothesis) for x in {engine, chosen}}
     tables = []
     for name in engine.hits.index[engine.hits["pvalue"] <= max(fdr, _LEVEL)]:
         rows, knock_down = _rows(engine, chosen, listings, name, modality == "interference")
@@ -112,13 +112,13 @@ def working_guides(
 
 
 def _rows(
-    engine: Engine, chosen: Replaced, listings: list[Listing], name: str, is_interference: bool
+    engine: Engine, chosen: Effects, listings: dict[Effects, Listing], name: str, is_interference: bool
 ) -> tuple[pd.DataFrame, float]:
     """Return one target's genes, and its knock-down."""
     row = engine.rows[name]
     every = np.arange(len(engine.columns))
-    plain, own = listings[0].tests(engine, row), listings[1].tests(chosen, row)
-    qvalue = listed(listings[1].qvalues(chosen, own, every), own.pvalue, plain.any_change)
+    plain, own = listings[engine].tests(engine, row), listings[chosen].tests(chosen, row)
+    qvalue = listed(listings[chosen].qvalues(chosen, own, every), own.pvalue, plain.any_change)
     change, error = own.change / np.log(2), np.sqrt(own.variance) / np.log(2)
     knock_down = margin = np.nan
     if is_interference and len(gene := engine.targets[row].own_genes) == 1:
@@ -129,7 +129,7 @@ def _rows(
     per_unit = np.array([change, np.hypot(error, change * margin / knock_down)]) * is_other / knock_down
     values = [
         plain.change / np.log(2),
-        listings[0].qvalues(engine, plain, every),
+        listings[engine].qvalues(engine, plain, every),
         change,
         error,
         own.pvalue,
