@@ -78,6 +78,8 @@ def fitness(results: Results) -> str:
         )
         if risen := found[ENRICHED]:
             sentences.append(f"Enriched{named(risen, 3, '; ')}.")
+        if (rows["unit"] == "cell").any():
+            sentences.append("No guides are named, so a drift in a guide's numbers counts as an effect.")
     return " ".join(sentences)
 
 
@@ -90,8 +92,8 @@ def working_guides(results: Results) -> str:
         return ""
     return (
         f"{counted(len(targets), 'target')} had a guide with under half the effect of the others"
-        f"{named(targets.index)}. Without those guides they changed "
-        f"{counted(targets['n_genes_working'].sum(), 'gene')}, and with them {targets['n_genes'].sum():,}."
+        f"{named(targets.index)}. Their changed genes number "
+        f"{targets['n_genes_working'].sum():,} without those guides, and {targets['n_genes'].sum():,} with."
     )
 
 
@@ -99,9 +101,11 @@ def network(results: Results) -> str:
     """Say which targets change the most other targets' genes."""
     if results.network is None:
         return ""
+    if not len(results.network):
+        return "No target was found to change another target's gene."
     hubs = [f"{name} ({n:,})" for name, n in results.network["regulator"].value_counts().items()]
     text = f"{counted(len(results.network), 'effect')} of a target on another target's gene, direct or not."
-    return text + f" From{named(hubs, 4)}." * bool(hubs)
+    return f"{text} From{named(hubs, 4)}."
 
 
 def power(results: Results) -> str:
