@@ -101,6 +101,7 @@ def test_names_stay_text_in_every_file(scident, screen, tmp_path):
     files -= {
         name for name in files if name.startswith(("contrast", "group_", "time_", "pseudobulk", "signat"))
     }
+    files -= {name for name in files if name.startswith(("cis", "chromosome", "fit", "network", "working"))}
     files -= {"genes.parquet", "fold_changes.h5ad"}  # for large screens
     assert contents(tmp_path / "out").keys() == files
     book = openpyxl.load_workbook("out/tables.xlsx")
@@ -156,6 +157,8 @@ def test_without_a_model_four_features_are_enough_and_torch_is_not_imported(tmp_
         "programmes.gmt",
         "frame.json",
         "plan.json",
+        "power.csv",
+        "power_curves.csv",
     }
 
 

@@ -78,8 +78,8 @@ def test_a_hit_in_no_cluster_is_named_too(results):
 def test_labels_are_not_called_guides(results):
     guides = results.guides.guides.drop_duplicates("perturbation")
     labels = replace(results.guides, guides=guides.assign(guide=guides["perturbation"]))
-    assert results.findings()[-1].startswith("18 guides")
-    assert replace(results, guides=labels).findings()[-1].startswith("9 perturbations with no named guides")
+    assert results.findings()[-2].startswith("18 guides")
+    assert replace(results, guides=labels).findings()[-2].startswith("9 perturbations with no named guides")
 
 
 @pytest.mark.parametrize(("n_false", "level"), [(2, "sound"), (3, "unsound")])

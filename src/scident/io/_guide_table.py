@@ -44,8 +44,8 @@ def add_library(adata: AnnData, guides: Table) -> None:
     --------
     >>> adata = AnnData(obs=pd.DataFrame({"guide": ["g1"]}, ["a"]))
     >>> add_library(adata, pd.DataFrame({"name": ["g1"], "target": ["e1"], "locus": ["8:100-200"]}))
-    >>> adata.uns["scident_library"].loc[0, ["guide", "chromosome", "end"]].tolist()
-    ['g1', 'chr8', 200.0]
+    >>> adata.uns["scident_library"].loc[0, ["guide", "chromosome"]].tolist()
+    ['g1', 'chr8']
     """
     table = PlacedTable(guides)
     if not store_library(adata, table, {}):

@@ -99,10 +99,8 @@ def working_guides(results: Results) -> str:
 
 def network(results: Results) -> str:
     """Say which targets change the most other targets' genes."""
-    if results.network is None:
+    if results.network is None or not len(results.network):
         return ""
-    if not len(results.network):
-        return "No target was found to change another target's gene."
     hubs = [f"{name} ({n:,})" for name, n in results.network["regulator"].value_counts().items()]
     text = f"{counted(len(results.network), 'effect')} of a target on another target's gene, direct or not."
     return f"{text} From{named(hubs, 4)}."
