@@ -21,13 +21,14 @@ from scident._effects import Engine, false_controls, require_read_rightly
 from scident._features import GUIDE, feature_types
 from scident._frame import Frame
 from scident._gene_names import listed_pairs
-from scident._keys import BLOCKS, obsm_key
+from scident._keys import BLOCKS, CELL_TYPE, MAPS, map_key, obsm_key
 from scident._labels import Labels, as_list, obs_column
 from scident._notes import add_notes
 from scident._questions import Questions
 from scident._rows import on_disk, stamp
 from scident._screen import BYTES_PER_TEST, CIS_DISTANCE, Contrasts, Design, Need, Screen
 from scident._stats._hypothesis import Alternative, Hypothesis
+from scident._where import with_places
 from scident._workers import with_progress_option
 from scident.io._gene_sets import GeneSets, read_signatures
 from scident.report import Results
@@ -46,13 +47,12 @@ if TYPE_CHECKING:
 _MIN_TRAINING_CONTROLS = 100
 # A table of genes with more rows stays on disk, and only its leading rows are in the results.
 _MAX_GENE_ROWS = 20_000_000
-_CELL_TYPE = "scident_kind"
 # What a run leaves in the cells. An earlier run's would pass for this one's.
 _SLOTS = {
-    "obs": ["scident_class", "scident_class_global", "scident_class_p_ko", "scident_genes_group", _CELL_TYPE],
-    "obsm": [obsm_key("scident", block) for block in BLOCKS],
+    "obs": ["scident_class", "scident_class_global", "scident_class_p_ko", "scident_genes_group", CELL_TYPE],
+    "obsm": [key("scident", block) for block in BLOCKS for key in (obsm_key, map_key)],
     "varm": ["scident_programmes"],
-    "uns": ["scident_genes", "_scvi_uuid", "_scvi_manager_uuid"],
+    "uns": ["scident_genes", MAPS.format("scident"), "_scvi_uuid", "_scvi_manager_uuid"],
 }
 
 
@@ -262,6 +262,7 @@ def analyse(
         counts_stamp=counts_stamp,
         assignment=assignment,
         settings=design.keywords | {"moi": screen.moi, "genes tested": len(engine.columns)},
+        shifts=tl.shifts(adata, engine, fdr=fdr),
         self_check=tl.self_check(adata, engine, fdr=fdr),
         guides=tl.guides(adata, engine, modality=modality, fdr=fdr) if screen.has_guides else None,
         proteins=tl.proteins(adata, engine, **vars(hypothesis))
@@ -294,6 +295,7 @@ def analyse(
             scores=tl.evaluate(adata, model, cluster_key=cluster_key, label_keys=label_keys),
             settings={**results.settings, "n_top_genes": n_top_genes, "max_steps": max_steps},
         )
+        results = with_places(results, adata, model, say)
     return _interpreted(_with_activities(results, adata, engine, groups), sets, other)
 
 
@@ -302,7 +304,7 @@ def _with_abundance(results: Results, adata: AnnData, engine: Engine) -> Results
     types = engine.cell_types
     has_types = len(types.categories) > 1
     if has_types:
-        adata.obs[_CELL_TYPE] = pd.Series(types, engine.screen.rows).reindex(range(adata.n_obs)).array
+        adata.obs[CELL_TYPE] = pd.Series(types, engine.screen.rows).reindex(range(adata.n_obs)).array
     for groupby in as_list(results.groupby) + [None] * has_types:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", category=UserWarning, module=__name__)  # of untested groups
@@ -317,8 +319,8 @@ def _with_activities(results: Results, adata: AnnData, engine: Engine, groups: G
     found = results.programmes
     factors = None if found is None or found.frame is None else found.frame.programmes
     groups = groups if groups and groups.have_controls else None
-    if groups is not None and factors is not None:
-        results = replace(results, activities_by_group=activities_by_group(groups, factors))
+    if groups is not None and found is not None and factors is not None:
+        results = replace(results, activities_by_group=found.marked(activities_by_group(groups, factors)))
     if engine.design.dose_key is not None:
         doses = tl.dose_response(adata, engine, programmes=found or False, fdr=results.fdr)
         by_group = groups and tl.dose_response(

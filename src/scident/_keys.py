@@ -8,6 +8,10 @@ BLOCKS: tuple[Block, Block] = ("background", "salient")
 # The column of var that marks the genes to model.
 SELECTED = "scident_selected"
 
+# The column of obs with the cell types of a run, and the slot of uns that describes the maps of a key.
+CELL_TYPE = "scident_kind"
+MAPS = "{}_maps"
+
 # The column of obs that says why a cell has no label, and the sentences in uns that say what was inferred.
 EXCLUDED = "scident_excluded"
 NOTES = "scident_notes"
@@ -48,6 +52,18 @@ ONLY_MIX = "mix"
 BOTH = "both"
 CANNOT_TELL = "cannot tell"
 
+# Where on the background a target acts.
+IN_SOME_CELLS = "depends on the cell"
+NO_DIFFERENCE = "no difference found"
+THERE = "responding"
+ELSEWHERE = "other"
+SHIFT = "shift"
+NO_SHIFT = "no shift found"
+
+# Reasons to doubt a programme.
+UNIDENTIFIED = "not identified"
+UNREPEATED = "does not repeat"
+
 # The verdict on a guide.
 PHENOTYPE = "has a phenotype"
 FAILED = "failed"
@@ -75,6 +91,11 @@ def obsm_key(key: str, block: str) -> str:
     return f"X_{key}_{block}"
 
 
+def map_key(key: str, block: str) -> str:
+    """Name the slot of a block's two-dimensional map."""
+    return f"{obsm_key(key, block)}_map"
+
+
 def axis_names(n_axes: int, block: Block = "salient") -> list[str]:
     """Name a block's axes.
 
@@ -82,3 +103,12 @@ def axis_names(n_axes: int, block: Block = "salient") -> list[str]:
     ['salient_1', 'salient_2']
     """
     return [f"{block}_{number}" for number in range(1, n_axes + 1)]
+
+
+def with_caution(name: str, caution: object) -> str:
+    """Put the reason to doubt a programme, if there is one, after its name.
+
+    >>> with_caution("salient_3", UNREPEATED), with_caution("salient_1", float("nan"))
+    ('salient_3 (does not repeat)', 'salient_1')
+    """
+    return f"{name} ({caution})" if isinstance(caution, str) else name

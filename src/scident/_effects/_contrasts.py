@@ -139,7 +139,7 @@ def _between_cells(
 ) -> Estimate:
     """Each term is two means, of which terms may share the reference's. ``weight`` is terms by features."""
     overlap, together = _correlations([term.change for term in terms])
-    of_cells = np.maximum(tests.variance - tests.unit_variance, 1e-12).astype(float)
+    of_cells = tests.between_cells.astype(float)
     of_reference = np.minimum(tests.reference_variance, of_cells)
     errors = weight * np.sqrt([of_reference, of_cells])
     shared = np.einsum("ag,ab,bg->g", errors[0], overlap, errors[0])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from scident._keys import OK
-from scident._screen import DEPTH, Plan, Screen, Unit, column_hash
+from scident._screen import DEPTH, Design, Plan, Screen, Unit, column_hash
 from scident._stats._fdr import qvalues
 from scident._stats._normalisation import RESOLUTION
 
@@ -212,6 +212,40 @@ class Engine(Fitted):
         """Return an engine of some of these cells, or of other counts of them, with the same cell types."""
         cells = pd.Index(self.screen.rows).get_indexer(screen.rows)
         return Engine(screen, genes, cell_types=self.cell_types[cells], with_controls=self.with_controls)
+
+    def of_cells(self, adata: AnnData, cells: np.ndarray, targets: Iterable[str]) -> Engine | None:
+        """Return the test of these targets' total effects in some cells, unless those hold one side only."""
+        screen = self.settled
+        if not screen.can_compare(cells):
+            return None
+        return self._plain(
+            Screen(adata, self.design, screen.rows[cells], plan=screen.plan, whole=screen), targets
+        )
+
+    def of_values(
+        self, adata: AnnData, cells: np.ndarray, values: np.ndarray, targets: Iterable[str]
+    ) -> Engine:
+        """Return the test of these targets in some numbers that describe each of some cells."""
+        screen = self.settled
+        matrix = np.full((adata.n_obs, values.shape[1]), np.nan, np.float32)
+        matrix[screen.rows[cells]] = values
+        uncounted: dict[str, Any] = {"layer": None, "size_factor_key": None, "allow_fractional_counts": False}
+        design = Design(**self.design.keywords | uncounted | {"continuous": True})
+        panel = AnnData(matrix, var=pd.DataFrame(index=[f"value {k}" for k in range(matrix.shape[1])]))
+        panel.obs = adata.obs
+        return self._plain(Screen(panel, design, screen.rows[cells], plan=screen.plan), targets)
+
+    @staticmethod
+    def _plain(screen: Screen, targets: Iterable[str]) -> Engine:
+        engine = Engine(screen, cell_types=pd.Categorical.from_codes(0 * screen.stratum, ["all cells"]))
+        engine.tested = engine.tested & engine.table.index.isin(targets)
+        return engine
+
+    def deviates(self) -> np.ndarray:
+        """Return the tests as normal deviates that also hold if a target's cells vary more than others."""
+        tests = self.genes
+        limit = np.abs(tests.change) / np.sqrt(tests.between_cells)
+        return np.clip(tests.score, -limit, limit)
 
     def with_genes(self, genes: np.ndarray | None) -> Engine:
         """Return an engine that tests these genes too, which may be this one."""

@@ -67,6 +67,11 @@ class GeneTests(NamedTuple):
     size_variance: np.ndarray
     reference_step: np.ndarray
 
+    @property
+    def between_cells(self) -> np.ndarray:
+        """The variance of each change if the cell were the unit."""
+        return np.maximum(self.variance - self.unit_variance, 1e-12)
+
     def compact(self) -> GeneTests:
         """Return one group's results as they are stored. Only p-values need double precision."""
         single = GeneTests(*(np.asarray(x, np.float32 if np.ndim(x) else float) for x in self))

@@ -60,7 +60,7 @@ class Clusters:
     """
 
     def __init__(self, sample: sparse.csr_matrix, batches: sparse.csr_matrix):
-        self.columns = _variable_genes(sample)
+        self.columns = variable_genes(sample)
         values = dense(sample[:, self.columns].astype(np.float32))
         mean = values.mean(axis=0)
         sizes = batches.getnnz(axis=0)[:, None]
@@ -118,7 +118,7 @@ def _leading_axes(values: np.ndarray) -> np.ndarray:
     return randomized_svd(values.T, _AXES, n_iter=3, transpose=False, random_state=0)[0]
 
 
-def _variable_genes(sample: sparse.csr_matrix) -> np.ndarray:
+def variable_genes(sample: sparse.csr_matrix) -> np.ndarray:
     """Return the genes that vary most beyond those of a like mean."""
     mean = np.ravel(sample.mean(axis=0))
     ratio = (np.ravel(sample.power(2).mean(axis=0)) - mean**2) / np.maximum(mean, 1e-30)

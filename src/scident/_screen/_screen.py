@@ -180,10 +180,14 @@ class Screen(Layout):
         screens = {}
         for name in groups.categories:
             cells = np.asarray(groups == name)
-            counted = cells & self._has_counts
-            if (counted & self.reference).any() and (counted & ~self.control).any():
+            if self.can_compare(cells):
                 screens[name] = Screen(adata, self.design, self.rows[cells], plan=plan, whole=self)
         return screens
+
+    def can_compare(self, cells: np.ndarray) -> bool:
+        """Say whether some of the cells hold both the reference and a target."""
+        counted = self._has_counts[cells]
+        return bool(self.reference[cells][counted].any() and not self.control[cells][counted].all())
 
     def against(self, adata: AnnData, reference: str, targets: Iterable[str]) -> Screen:
         """Return the screen of these targets' cells, with those of another target as its reference."""

@@ -24,24 +24,16 @@ def judge(measured: pd.DataFrame | Mapping) -> pd.DataFrame:
     return table.assign(met=~above, status=np.select([above, below], [NOT_MET, MET], CANNOT_TELL))
 
 
-def describe(constraints: pd.DataFrame) -> pd.Series:
-    """Return a sentence for each judged constraint, without its full stop."""
-    verdicts = {
-        MET: "The {} constraint is met",
-        NOT_MET: "The {} constraint is not met",
-        CANNOT_TELL: "One cannot tell whether the {} constraint holds",
+def unmet(constraints: pd.DataFrame) -> pd.Series:
+    """Return a sentence, without its full stop, for each judged constraint that is not met."""
+    sentences = {
+        row.Index: f"The {row.Index} constraint is not met on held-out cells "
+        f"({row.value:.3g}, standard error {row.standard_error:.2g}; bound {row.bound:g})"
+        for row in constraints[~constraints["met"]].itertuples()
     }
-    sentences = {}
-    for row in constraints.itertuples():
-        error = "" if np.isnan(row.standard_error) else f", standard error {row.standard_error:.2g}"
-        sentences[row.Index] = (
-            f"{verdicts[row.status].format(row.Index)} on held-out cells "
-            f"({row.value:.3g}{error}; bound {row.bound:g})"
-        )
     return pd.Series(sentences, dtype=object)
 
 
 def violations(constraints: pd.DataFrame, meanings: Mapping[str, str]) -> list[str]:
     """Return a warning for each constraint that is not met, with what that means for the model."""
-    unmet = describe(constraints[~constraints["met"]])
-    return [f"{sentence}: {meanings[name]}." for name, sentence in unmet.items()]
+    return [f"{sentence}: {meanings[name]}." for name, sentence in unmet(constraints).items()]

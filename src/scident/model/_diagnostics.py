@@ -14,7 +14,7 @@ from scident.nn import LabelPrior
 
 from ._identifiability import Identifiability, assess
 from ._outputs import posterior_means
-from ._probe import probe
+from ._probe import DEAD_VARIANCE, probe
 from ._report import FitReport, count_active_axes
 from ._setup import label_table
 
@@ -29,12 +29,14 @@ def fit_report(model: MOCOcVAE) -> FitReport:
     """Return the outcome of training."""
     outcome = model._outcome()
     table = pd.DataFrame(outcome["perturbations"]).rename_axis(model.design.perturbation_key)
+    n_axes = model.module.prior.fixed_mean.shape[1]
+    n_live = int((np.array(outcome["probe"]["variance"][-n_axes:]) >= DEAD_VARIANCE).sum())
     return FitReport(
         n_steps=outcome["n_steps"],
         converged=outcome["converged"],
         constraints=pd.DataFrame(outcome["constraints"]),
-        n_active_axes=outcome["n_active_axes"],
-        n_salient_latent=model.module.prior.fixed_mean.shape[1],
+        n_active_axes=min(outcome["n_active_axes"], n_live),
+        n_salient_latent=n_axes,
         n_validation=outcome["n_validation"],
         perturbations=table,
         truncated=model.frame_ is not None and model.frame_["truncated"],

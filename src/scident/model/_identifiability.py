@@ -8,15 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from scident._keys import axis_names
+from scident._keys import UNIDENTIFIED, axis_names
 from scident.nn import LabelPrior
 
-from ._constraints import describe
+from ._constraints import unmet
 from ._probe import DEAD_VARIANCE
 
 EXACT = "exact"
 LINEAR = "up to a linear map"
-NONE = "not identified"
 
 _IN_SPAN = 0.99
 _MIN_CONDITIONING = 1e-4
@@ -66,7 +65,7 @@ class Identifiability:
         count = self.axes["status"].value_counts()
         lines = [
             f"Of {len(self.axes)} salient axes, {count.get(EXACT, 0)} are identified exactly, "
-            f"{count.get(LINEAR, 0)} up to a linear map and {count.get(NONE, 0)} not at all."
+            f"{count.get(LINEAR, 0)} up to a linear map and {count.get(UNIDENTIFIED, 0)} not at all."
         ]
         for (status, reason), axes in self.axes.groupby(["status", "reason"], sort=False):
             lines.append(f"  {', '.join(axes.index)}: {status}; {reason}.")
@@ -79,7 +78,7 @@ class Identifiability:
             f"The decoder is {'' if self.injective else 'not '}injective on held-out cells "
             f"(conditioning {self.decoder_conditioning:.2g})."
         )
-        lines.extend(describe(self.constraints) + ".")
+        lines.extend(unmet(self.constraints) + ".")
         return "\n".join([*lines, *self.notes])
 
 
@@ -105,15 +104,15 @@ def assess(
 
     def judge(j: int) -> tuple[str, str]:
         if not active[j]:
-            return NONE, "dead, since cells do not vary along it"
+            return UNIDENTIFIED, "dead, since cells do not vary along it"
         if not injective:
-            return NONE, "the decoder is not injective"
+            return UNIDENTIFIED, "the decoder is not injective"
         if in_exact[j] + in_learned[j] < _IN_SPAN:
             if in_exact[j] + in_learned[j] > 1 - _IN_SPAN:
-                return NONE, "only partly in the span of the prior's means"
-            return NONE, "no prior mean lies along it, so a sign or rotation is left free"
+                return UNIDENTIFIED, "only partly in the span of the prior's means"
+            return UNIDENTIFIED, "no prior mean lies along it, so a sign or rotation is left free"
         if slope[j] < max(_MIN_SLOPE, 3 * error[j]):
-            return NONE, "held-out cells do not show that they follow the prior's means"
+            return UNIDENTIFIED, "held-out cells do not show that they follow the prior's means"
         if in_exact[j] >= _IN_SPAN:
             return EXACT, "in the span of the fixed means"
         return LINEAR, "in the span of the learned means"

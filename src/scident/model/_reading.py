@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from anndata import AnnData
 
 from scident._effects import Engine
 from scident._screen import CellTable
+from scident.nn import DenseRows
 
 from ._outputs import posterior_means, select_cells
 from ._splits import trained_on
@@ -51,6 +53,13 @@ class Reading:
             self._means = means
             return self.means(rows)
         return means
+
+    @torch.no_grad()
+    def background(self, expression: np.ndarray, log_size: np.ndarray) -> np.ndarray:
+        """Return the background means of any ``log1p(count / size)``, in the order of the model's genes."""
+        module = self._model.module
+        rows, depth = (torch.from_numpy(x).to(module.multipliers) for x in (expression, log_size))
+        return module.background_encoder(DenseRows(rows), depth).mean.cpu().numpy()
 
     def trained_on(self, rows: np.ndarray) -> np.ndarray:
         """Mark the rows that the encoders were fitted to."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,12 +12,18 @@ from scipy import linalg, stats
 from scident._arguments import listing
 from scident._keys import FEW_CELLS, NOT_ESTIMABLE
 
-from ._constraints import describe, judge, violations
+from ._constraints import judge, violations
 
 _LEVEL = 0.01
+_HELD = {
+    "cka": "Held-out cells show no more dependence between the two blocks than the bound and noise allow",
+    "mmd": "Controls and perturbed cells have one background, as far as held-out cells can show",
+}
 _CONSTRAINTS = {
-    "cka": "the two blocks depend on each other",
-    "mmd": "the background differs between controls and perturbed cells",
+    "cka": "the response map partly shows the cells' background. Name any batch that the design lacks, or "
+    "train for longer",
+    "mmd": "the background map partly shows the perturbation, so do not take its clusters for cell types. "
+    "Raise n_salient_latent, or train for longer",
 }
 
 
@@ -37,7 +44,7 @@ class FitReport:
         standard errors: it is false only for ``not met``.
     n_active_axes
         Salient directions in which held-out perturbed cells lie further out than held-out controls,
-        or the axes of the fitted frame if those are more.
+        or the axes of the fitted frame if those are more. An axis along which no cell varies never counts.
     n_salient_latent, n_validation
         The number of salient axes, and of held-out cells.
     perturbations
@@ -73,18 +80,36 @@ class FitReport:
             )
         return found
 
-    def __str__(self) -> str:
+    def verdict(self, faults: Sequence[str] = ()) -> list[str]:
+        """Say in a sentence whether to use the model. Further ones give each fault, and what to do about it.
+
+        ``faults`` are sentences on what other checks found.
+        """
+        unfinished = ["Training stopped before it converged, so the maps may change. Raise max_steps."]
+        faults = [*self.concerns(), *unfinished * (not self.converged), *faults]
+        if not self.n_active_axes:
+            return ["The model found no response, so use only its background.", *faults]
+        return ["Use the model with care." if faults else "The model fits well.", *faults]
+
+    def details(self) -> list[str]:
+        """Return a sentence for each check that found no fault, and for the labels that were left out."""
         ending = "converged" if self.converged else "stopped before converging"
+        spare = " The others are spare." * (0 < self.n_active_axes < self.n_salient_latent)
         lines = [
             f"Trained for {self.n_steps} steps; {ending}.",
-            f"Active salient axes: {self.n_active_axes} of {self.n_salient_latent}.",
-            *(describe(self.constraints[self.constraints["met"]]) + "."),
-            *self.concerns(),
+            f"Salient axes that carry a response: {self.n_active_axes} of {self.n_salient_latent}.{spare}",
+        ]
+        lines += [
+            f"{_HELD[row.Index]} ({row.Index.upper()} {row.value:.2g}, for a bound of {row.bound:g})."
+            for row in self.constraints[self.constraints["met"]].itertuples()
         ]
         for status in NOT_ESTIMABLE, FEW_CELLS:
             if len(labels := self.perturbations.index[self.perturbations["status"] == status]):
                 lines.append(f"{status.capitalize()}: {listing(labels)}.")
-        return "\n".join(lines)
+        return lines
+
+    def __str__(self) -> str:
+        return "\n".join([*self.verdict(), *self.details()])
 
 
 def count_active_axes(training: list[np.ndarray], held_out: list[np.ndarray]) -> int:

@@ -3,6 +3,7 @@
 from ._agreement import axis_agreement
 from ._audit import audit
 from ._calibration import calibration
+from ._cells import cells, heterogeneity, shifts
 from ._cis import chromosome_loss, locus
 from ._counterfactual import counterfactual
 from ._doses import dose_response
@@ -28,6 +29,7 @@ __all__ = [
     "audit",
     "axis_agreement",
     "calibration",
+    "cells",
     "chromosome_loss",
     "compare_programmes",
     "counterfactual",
@@ -38,6 +40,7 @@ __all__ = [
     "groups",
     "guide_assignment",
     "guides",
+    "heterogeneity",
     "hits",
     "interactions",
     "locus",
@@ -51,6 +54,7 @@ __all__ = [
     "pseudobulk",
     "replicates",
     "responders",
+    "shifts",
     "signatures",
     "time_course",
     "training_curves",

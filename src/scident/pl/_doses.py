@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from scident._arguments import listing, rounded
+from scident._keys import with_caution
 from scident._labels import Labels
 
 from ._marks import estimates, symbol
@@ -80,7 +81,7 @@ def dose_response(
                 _mark_ec50(ax, fit, colour, _STRIP * (len(fits) - place))
             elif own["fitted"].notna().any():
                 ax.plot(own["dose"], own["fitted"], "--", color=colour, linewidth=1)
-            owner = "" if kind == "drug" else f"{short(name, 16)}: "
+            owner = "" if kind == "drug" else f"{with_caution(short(name, 16), fit.get('caution'))}: "
             key.append(symbol(owner + _verdict(fit, unit), colour, marker))
         if fits["ec50"].notna().any():
             key.append(Line2D([], [], color=GREY, marker="v", label="EC50 with 95% interval"))

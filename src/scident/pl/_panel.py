@@ -76,7 +76,7 @@ def rows_height(n_rows: int, row: float = ROW) -> float:
 def name_rows(ax: Axes, names: Iterable[object], noun: str) -> None:
     """Give a panel a row for each name, from the top, at heights 0, 1, 2 and so on."""
     # The name of a group, or of two things at once, needs more room than a gene's.
-    labels = distinct(names, 36 if noun in ("group", "signature") or " and " in noun else 20)
+    labels = distinct(names, 36 if noun in ("group", "signature", "programme") or " and " in noun else 20)
     ax.set_yticks(range(len(labels)), labels, **PLAIN)
     ax.set_ylim(max(len(labels), 1) - 0.4, -0.6)
     ax.set_ylabel(noun)

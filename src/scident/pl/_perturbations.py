@@ -16,7 +16,7 @@ from scident._labels import Labels
 from scident._screen import Layout
 
 from ._marks import heat_map
-from ._style import SHIFT, count
+from ._style import count
 from ._tables import named
 
 if TYPE_CHECKING:
@@ -51,6 +51,12 @@ def perturbation_axes(
     shifts = pd.DataFrame(layout.shifts(salient), layout.targets, axis_names(salient.shape[1])).dropna()
     if not len(shifts):
         raise ValueError("No perturbation has controls in its lanes, so there is no shift to show.")
+    # Programmes are shown as activities. A spare axis takes the scale of the weakest.
+    frame = model.frame
+    scale = "shift from controls (s.d.)"
+    if frame is not None and frame.units is not None:
+        shifts /= frame.units.reindex(shifts.columns, fill_value=frame.units.min())
+        scale = "activity, as the model reads it"
     if perturbations is None:
         evidence = np.square(shifts).sum(axis=1) * layout.target_table()["n_matched"][shifts.index]
         shown = shifts.loc[evidence.nlargest(max_perturbations).index]
@@ -62,5 +68,5 @@ def perturbation_axes(
         ax,
         shown.rename_axis(index="target", columns="axis"),
         title=f"Salient axes: {count(len(shown), len(shifts), 'targets')}",
-        scale=SHIFT,
+        scale=scale,
     )

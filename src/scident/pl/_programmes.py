@@ -13,7 +13,7 @@ from scident._labels import Labels
 
 from ._marks import estimates, heat_map, intervals, zero_line
 from ._panel import canvas, name_rows, note_rows, rows_height, title_and_key
-from ._style import ACTIVITY, BLUE, GREY, RED, SHIFT, count, short, with_interval
+from ._style import ACTIVITY, BLUE, GREY, RED, count, short, with_interval
 from ._tables import in_turns, named, named_genes, named_targets, require_result, row_names, row_noun, rows_of
 
 
@@ -60,13 +60,13 @@ def programmes(
     names = result.cluster_names
     genes = result.overview()["name"]
     values = result.targets.loc[targets].rename(
-        columns=lambda name: f"{name}: {' '.join(genes[name].split()[:2])}"
+        columns=lambda name: f"{name}: {result.cautions.get(name) or ' '.join(genes[name].split()[:2])}"
     )
     ax = heat_map(
         ax,
         values.rename_axis(index="target", columns="programme"),
         title=f"Programmes: {title}",
-        scale=SHIFT,
+        scale=ACTIVITY,
         notes=[(rows.mean(), short(names[targets[rows[0]]])) for rows in blocks if targets[rows[0]] in names],
     )
     for rows in blocks[1:]:
@@ -100,7 +100,7 @@ def _activities(ax: Axes | None, result: Any, name: str, perturbations: Labels |
         ax.set_xlabel(with_interval(ACTIVITY))
         n_shown = shown.dropna(subset="value")["perturbation"].nunique()
         targets = count(n_shown, tested["perturbation"].nunique(), "tested targets").capitalize()
-        title_and_key(ax, f"{name}: {result.overview()['name'][name]}\n{targets}")
+        title_and_key(ax, f"{result.label(name)}: {result.overview()['name'][name]}\n{targets}")
     return ax
 
 
@@ -131,7 +131,7 @@ def programme_genes(
     table = result.genes[result.genes["programme"] == name]
     if genes is None:
         listed = table.dropna(subset="list") if table["list"].notna().any() else table
-        shown = listed.head(max_genes).sort_values("score", ascending=False)
+        shown = listed.head(max_genes).sort_values("log2_fold_change", ascending=False)
     else:
         shown = rows_of(table, "gene", named_genes(table, genes))
     kinds = shown["list"].astype(object).fillna("not listed")
@@ -139,10 +139,10 @@ def programme_genes(
         name_rows(ax, shown["gene"], "gene")
         for kind, colour in ("up", RED), ("down", BLUE), ("not listed", GREY):
             if len(rows := np.flatnonzero(kinds == kind)):
-                ax.barh(rows, shown["score"].iloc[rows], color=colour, label=kind)
+                ax.barh(rows, shown["log2_fold_change"].iloc[rows], color=colour, label=kind)
         zero_line(ax)
-        ax.set_xlabel("change for one step\n(s.d. of the gene)")
-        title_and_key(ax, f"Genes of {name}")
+        ax.set_xlabel("log2 fold change\nat an activity of 1")
+        title_and_key(ax, f"Genes of {result.label(name)}")
     return ax
 
 

@@ -11,6 +11,9 @@ BLUE = "#0072b2"
 GREEN = "#009e73"
 ORANGE = "#e69f00"
 GREY = "#8c8c8c"
+FAINT = "#dcdcdc"
+# For labels on a map: those colours, and three of Paul Tol's.
+CATEGORIES = (BLUE, RED, GREEN, ORANGE, "#cc79a7", "#56b4e9", "#000000", "#882255", "#999933", "#332288")
 
 # The colour and marker of each series in a panel. The markers tell them apart in black and white.
 SERIES = ((BLUE, "o"), (RED, "s"), (GREEN, "^"), ("black", "D"))
@@ -20,7 +23,7 @@ PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 FOLD_CHANGE = "log2 fold change from controls"
 DISTANCE = "distance from controls (s.d.)"
-SHIFT = "shift from controls (steps)"
+MAP_NAMES = {"background": "Background", "salient": "Response"}
 STRENGTH = "r.m.s. log2 fold change"
 ACTIVITY = "programme activity"
 

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from scident._arguments import listing
+from scident._keys import with_caution
 from scident._labels import Labels, as_list, label_text, match_labels
 
 from ._style import short
@@ -96,6 +97,8 @@ def rows_of(table: pd.DataFrame, column: str, values: Iterable[object]) -> pd.Da
 def row_names(table: pd.DataFrame, column: str = "perturbation") -> pd.Series:
     """Name each row's target, with its group if the table is by group."""
     names = table[column].astype(str)
+    if column == "programme" and "caution" in table:
+        names = names.combine(table["caution"], with_caution)
     return names + " in " + table["group"].astype(str) if "group" in table else names
 
 

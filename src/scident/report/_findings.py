@@ -10,7 +10,7 @@ import pandas as pd
 from scident._arguments import rounded
 from scident._keys import CONTROL_GUIDE, DEPLETED, FEW_CELLS, HIT, MIX, NO_EFFECT, PHENOTYPE
 
-from . import _crispr
+from . import _background, _crispr
 from ._questions import contrasts, group_interactions, replicates, signatures, times
 from ._targets import best_pathways, changed, cluster_names, of_targets, ranked
 from ._wording import arrow, counted, named, some
@@ -173,9 +173,11 @@ def _clusters(results: Results) -> str:
 
 def _programmes(results: Results) -> str:
     overview = results.overview()
-    if overview is None or not len(overview):
+    if overview is None or results.programmes is None or not len(overview):
         return ""
-    parts = [f"{programme} is {name}" for programme, name in overview["name"].items()]
+    parts = [
+        f"{results.programmes.label(programme)} is {name}" for programme, name in overview["name"].items()
+    ]
     names = named(parts, _NAMED_PROGRAMMES, "; ")
     return f"{counted(len(parts), 'programme')} of genes that move together{names}."
 
@@ -291,6 +293,7 @@ _TOPICS: list[tuple[str, str, Callable[[Results], str]]] = [
     ("Hits", "targets", _hits),
     ("Two guides", "guides", _two_guides),
     ("Mix of cells", "mix", _mix),
+    ("Shifts", "shifts", _background.shifts),
     ("Other targets", "targets", _other_targets),
     ("Genes", "genes", _genes),
     ("Nearby genes", "cis", _crispr.cis),
@@ -301,6 +304,7 @@ _TOPICS: list[tuple[str, str, Callable[[Results], str]]] = [
     ("Replicates", "replicates", replicates),
     ("Over time", "time", times),
     ("In which cells", "groups", _groups),
+    ("Where it acts", "where", _background.heterogeneity),
     ("Interactions", "group-interactions", group_interactions),
     ("Pairs", "pairs", _pairs),
     ("Network", "network", _crispr.network),

@@ -37,6 +37,8 @@ _AS_WRITTEN = (
     "chromosome_loss",
     "fitness",
     "cis_self_check",
+    "heterogeneity",
+    "heterogeneity_markers",
 )
 _TESTS = (
     "contrast_genes",
@@ -83,6 +85,8 @@ def listings(results: Results) -> dict[str, Listing]:
     tests = {
         "genes": _genes(results),
         "proteins": None if results.proteins is None else results.proteins.sort_values("pvalue"),
+        "shifts": _shifts(results),
+        "heterogeneity_genes": results.heterogeneity and results.heterogeneity.genes,
         "abundance": flat(results.abundance),
         "cis": results.cis and results.cis.pairs,
         "network": results.network,
@@ -139,6 +143,10 @@ def _genes(results: Results) -> pd.DataFrame:
     return results.genes.merge(agreeing.astype(results.genes[keys].dtypes), "left")
 
 
+def _shifts(results: Results) -> pd.DataFrame | None:
+    return flat(results.shifts) if results.shifts is not None and results.shifts["pvalue"].count() else None
+
+
 def _working_targets(results: Results) -> pd.DataFrame | None:
     if results.working_guides is None:
         return None
@@ -185,6 +193,8 @@ def _targets(results: Results) -> pd.DataFrame:
             ["own_gene", "own_log2_fold_change", "own_low", "own_high", "own_qvalue"]
         ]
         table = table.join(own)
+    if results.shifts is not None:
+        table["shift_share"] = results.shifts["share"]
     if results.fitness is not None:
         found = changed(results.fitness, results.fdr).drop_duplicates("perturbation")
         table["fitness"] = found.set_index("perturbation")["status"]

@@ -18,7 +18,7 @@ import pandas as pd
 from ._listings import Listing, with_readings
 
 # The characters that the tables may take. With its figures, the page stays under 25 MB, and can be mailed.
-ROOM = 22_000_000
+ROOM = 21_000_000
 # No table with more rows fits, so it is not tried.
 _MAX_ROWS = 5_000_000
 _DECIMALS = {"number": 2, "share": 3, "count": 0}
@@ -38,7 +38,7 @@ def pack(
     """
 
     def packed(name: str, rows: np.ndarray | slice = slice(None)) -> Packed:
-        return _packed(with_readings(listings[name].rows.iloc[rows], fdr), kinds[name])
+        return packed_rows(with_readings(listings[name].rows.iloc[rows], fdr), kinds[name])
 
     def room() -> int:
         return ROOM - sum(map(_size, tables.values()))
@@ -76,7 +76,8 @@ def _size(table: Packed) -> int:
     return len(table["values"]) + len(table["codes"])
 
 
-def _packed(rows: pd.DataFrame, kinds: Mapping[str, str]) -> Packed:
+def packed_rows(rows: pd.DataFrame, kinds: Mapping[str, str]) -> Packed:
+    """Pack the columns of one table that ``kinds`` names."""
     values = {}
     planes = []
     for name in filter(rows.columns.__contains__, kinds):

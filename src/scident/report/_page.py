@@ -17,6 +17,7 @@ from scident import pl
 from scident._files import new_file
 from scident.pl._style import BLUE, GREY, RED
 
+from ._background import map_data
 from ._figures import STYLE, image
 from ._findings import findings
 from ._listings import listings
@@ -70,6 +71,7 @@ def render(
     layouts = {name: _layout(key, name, beside) for name in found}
     kinds = {name: _kinds(layout) for name, layout in layouts.items()}
     tables = {name: layouts[name] | table for name, table in pack(found, kinds, results.fdr).items()}
+    cells = map_data(results)
     with plt.style.context(["default", STYLE]), plt.ioff():
         return environment.get_template("page.html").render(
             title=title,
@@ -77,9 +79,12 @@ def render(
             pl=pl,
             findings=findings(results),
             targets=found["targets"].rows,
+            has_maps=cells is not None,
             tables=tables,
             data={
                 "tables": tables,
+                "map": cells,
+                "cautions": {} if results.programmes is None else results.programmes.cautions.to_dict(),
                 "terms": key["terms"],
                 "colours": {"up": RED, "down": BLUE, "none": GREY},
                 "smallChange": results.hypothesis.small,

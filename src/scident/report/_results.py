@@ -21,6 +21,7 @@ from scident.tl import (
     Comparison,
     DoseResponse,
     Guides,
+    Heterogeneity,
     Power,
     Programmes,
     Replicates,
@@ -33,7 +34,7 @@ from ._findings import findings
 from ._folder import claim
 from ._outputs import OUTPUTS, writers
 from ._targets import target_table
-from ._verdict import Verdict, cautions, verdict
+from ._verdict import Verdict, cautions, model_verdict, verdict
 
 if TYPE_CHECKING:
     from scident.model import MOCOcVAE
@@ -85,6 +86,8 @@ class Results:
         genes that changed.
     power
         The smallest changes that the run could have found, and what would help most.
+    shifts, heterogeneity
+        What the functions of these names return. The second is made only with a model.
     abundance
         What ``tl.abundance`` returns: whether a perturbation changes the share of each cell type.
     doses
@@ -149,6 +152,8 @@ class Results:
     network: pd.DataFrame | None = None
     working_guides: WorkingGuides | None = None
     power: Power | None = None
+    shifts: pd.DataFrame | None = None
+    heterogeneity: Heterogeneity | None = None
     abundance: pd.DataFrame | None = None
     doses: DoseResponse | None = None
     drugs_by_group: pd.DataFrame | None = None
@@ -207,6 +212,10 @@ class Results:
         """Return whether to believe the findings, with what the checks found."""
         return verdict(self)
 
+    def model_verdict(self) -> list[str]:
+        """Return whether to use the model's maps, and then each fault with what to do about it."""
+        return model_verdict(self)
+
     def cautions(self) -> list[str]:
         """Return the reasons to doubt the findings, the gravest first."""
         return cautions(self)
@@ -224,7 +233,8 @@ class Results:
         """Return the model's fit, identifiability and scores as text, or ``None`` if none was trained."""
         if self.model is None:
             return None
-        parts = [str(self.model.report()), str(self.model.identifiability())]
+        fit = [*self.model_verdict(), *self.model.report().details()]
+        parts = ["\n".join(fit), str(self.model.identifiability())]
         if self.scores is not None:
             table = self.scores.to_string(index=False, float_format="{:.3f}".format, na_rep="")
             parts.append(f"Scores on held-out cells:\n{table}")

@@ -95,6 +95,13 @@ TABLES: dict[str, Callable[[Results], pd.DataFrame | None]] = {
     **_as_returned("signatures_by_group", "proteins_by_group", "interactions_by_group", "guides_by_group"),
     **_as_returned("group_interactions", "group_interaction_signatures", "group_interaction_proteins"),
     **_as_returned("chromosome_loss", "fitness", "network"),
+    **_as_returned("shifts"),
+    "heterogeneity": lambda results: results.heterogeneity and flat(results.heterogeneity.targets),
+    "heterogeneity_markers": lambda results: results.heterogeneity and results.heterogeneity.markers,
+    "heterogeneity_genes": lambda results: (
+        results.heterogeneity and _genes(results.heterogeneity.genes, results.fdr)
+    ),
+    "heterogeneity_cells": lambda results: results.heterogeneity and results.heterogeneity.cells,
     "cis": lambda results: results.cis and results.cis.pairs,
     "cis_self_check": lambda results: results.cis and flat(results.cis.self_check),
     "working_targets": lambda results: results.working_guides and flat(results.working_guides.targets),
@@ -139,7 +146,11 @@ def sheets(tables: dict[str, pd.DataFrame], fdr: float) -> dict[str, pd.DataFram
             "gene" in name or ("signature" in table and len(table) > _SHEET_GENE_ROWS)
         )
 
-    kept = {name: table for name, table in tables.items() if name != "pseudobulk_counts"}
+    kept = {
+        name: table
+        for name, table in tables.items()
+        if name not in ("pseudobulk_counts", "heterogeneity_cells")
+    }
     return {name: _leading(table, fdr) if is_long(name, table) else table for name, table in kept.items()}
 
 

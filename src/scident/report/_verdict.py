@@ -9,6 +9,7 @@ import pandas as pd
 from scipy import stats
 
 from scident._keys import CONTROL_GUIDE, SHUFFLED
+from scident.pl._style import MAP_NAMES
 
 from ._wording import some
 
@@ -20,6 +21,10 @@ _LEVEL = 0.05
 _ALARM = 0.01
 # Fewer own genes than this say little about whether the screen worked.
 _MIN_OWN_GENES = 3
+_LEAKS = {
+    "background": "Colour it by target before you take an island for a cell type.",
+    "salient": "Colour it by that column before you take an island for a response.",
+}
 _UNITS = {
     "replicate": "A change had to exceed the differences between replicates.",
     "guide": "A change had to exceed the differences between control guides.",
@@ -47,7 +52,7 @@ class Verdict:
 
 
 def verdict(results: Results) -> Verdict:
-    """Weigh the checks. The model has no part in the tests, so its cautions do not count here."""
+    """Weigh the checks. The model has no part in those tests, so its cautions do not count here."""
     unit = _unit(results)
     checks = [
         line
@@ -193,15 +198,19 @@ def _screen_cautions(results: Results) -> list[str]:
 
 
 def _model_cautions(results: Results) -> list[str]:
-    lines = []
-    if results.model is not None:
-        fit = results.model.report()
-        lines += fit.concerns()
-        if not fit.converged:
-            lines.append("Training stopped before it converged, so the programmes and clusters may change.")
-    if results.trust is not None:
-        lines += [
-            f"The {row.block} block shows {row.column!r}, which explains {row.variance:.0%} of it."
-            for row in results.trust[results.trust["status"] == "leak"].itertuples()
+    faults = model_verdict(results)[1:]
+    return [f"About the model, which no hit or gene rests on: {' '.join(faults)}"] if faults else []
+
+
+def model_verdict(results: Results) -> list[str]:
+    """Say whether to use the maps, and then what to do about each fault."""
+    if results.model is None:
+        return []
+    leaks = [] if results.trust is None else results.trust[results.trust["status"] == "leak"].itertuples()
+    return results.model.report().verdict(
+        [
+            f"The {MAP_NAMES[row.block].lower()} map shows {row.column!r}, which explains {row.variance:.0%} "
+            f"of it. {_LEAKS[row.block]}"
+            for row in leaks
         ]
-    return [f"About the model, which the tests do not use: {' '.join(lines)}"] if lines else []
+    )

@@ -13,9 +13,11 @@ from ._evaluate import evaluate
 from ._fitness import fitness
 from ._genes import genes
 from ._guides import Guides, guides
+from ._heterogeneity import Heterogeneity, heterogeneity
 from ._hits import hits
 from ._inputs import plan, prepare
 from ._interactions import interactions
+from ._maps import maps
 from ._network import network
 from ._power import Power, power, power_curves
 from ._programme_result import Programmes
@@ -25,6 +27,7 @@ from ._pseudobulk import pseudobulk
 from ._replicates import Replicates, replicates
 from ._responders import Responders, responders
 from ._self_check import self_check
+from ._shifts import shifts
 from ._signatures import signatures
 from ._stability import Stability, stability
 from ._time_course import TimeCourse, time_course
@@ -37,6 +40,7 @@ __all__ = [
     "Comparison",
     "DoseResponse",
     "Guides",
+    "Heterogeneity",
     "Power",
     "Programmes",
     "Replicates",
@@ -58,8 +62,10 @@ __all__ = [
     "genes",
     "guides",
     "has_proteins",
+    "heterogeneity",
     "hits",
     "interactions",
+    "maps",
     "network",
     "plan",
     "power",
@@ -71,6 +77,7 @@ __all__ = [
     "replicates",
     "responders",
     "self_check",
+    "shifts",
     "signatures",
     "stability",
     "time_course",

@@ -89,9 +89,13 @@ def dose_response(
         adata, model, engine, programmes if programmes and len(study(engine).tested) else False
     )
     if groupby is None:
-        return _fitted(engine, study(engine), weights, fdr)
-    groups = Groups(adata, engine, groupby)
-    return groups.each(lambda part, rate: _fitted(part, study(part), weights, rate), fdr)
+        found = _fitted(engine, study(engine), weights, fdr)
+    else:
+        groups = Groups(adata, engine, groupby)
+        found = groups.each(lambda part, rate: _fitted(part, study(part), weights, rate), fdr)
+    if isinstance(programmes, Programmes) and found.programmes is not None:
+        return replace(found, programmes=programmes.marked(found.programmes))
+    return found
 
 
 def _fitted(engine: Engine, study: DoseStudy, weights: pd.DataFrame, fdr: float) -> DoseResponse:

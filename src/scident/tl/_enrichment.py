@@ -126,7 +126,8 @@ def over_representation(
                 shared = " ".join(symbols[listed.to_numpy()[np.sort(found[:, j].indices)]])
                 labels = *owner, side, names[j], readable(names[j])
                 rows.append((*labels, *counts, fold, pvalues[j], adjusted[j], shared))
-    return pd.DataFrame(rows, columns=[*keys, *_COLUMNS]).astype(_COLUMNS)
+    table = pd.DataFrame(rows, columns=[*keys, *_COLUMNS]).astype(_COLUMNS)
+    return result.marked(table) if isinstance(result, Programmes) else table
 
 
 def _listed(result: Programmes | pd.DataFrame, fdr: float) -> pd.DataFrame:

@@ -80,6 +80,8 @@ def plan(adata: AnnData, model: DesignOrModel, *, indices: Cells = None) -> Plan
 
 def engine_of(adata: AnnData, model: DesignOrModel, indices: Cells = None) -> Engine:
     """Bind a design, or a model's, to the cells."""
+    if is_model(model) and indices is None and (held := model._reading(adata).engine) is not None:
+        return held
     if not isinstance(model, Engine):
         return prepare(adata, model, indices=indices)
     if indices is not None:

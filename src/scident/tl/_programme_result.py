@@ -10,6 +10,7 @@ import pandas as pd
 
 from scident._files import new_file
 from scident._frame import MIN_ERRORS, SURE, Frame
+from scident._keys import with_caution
 
 _NAMING_GENES = 3
 _LEADING_TARGETS = 6
@@ -22,7 +23,7 @@ class Programmes:
     """A screen's gene programmes: sets of genes that perturbations move together.
 
     Start with :meth:`overview`. A gene's *weight* times a target's *activity* is that target's log2 fold
-    change in the gene. A *step* is one standard deviation of the noise between cells along a programme.
+    change in the gene. An activity of 1 is about that of the strongest target, in every table.
 
     Attributes
     ----------
@@ -33,12 +34,11 @@ class Programmes:
             The gene's log2 fold change at an activity of 1, and the probability that it moves in that
             direction. From 0.9, the gene is called sure. Both need a ``frame``.
         ``log2_fold_change``, ``score``
-            The gene's change for one step, in log2 and in the gene's standard deviations.
+            The gene's change at an activity of 1, in log2 and in the gene's standard deviations.
         ``list``
             ``up`` or ``down`` for the leading genes, and NaN for the others.
     targets
-        Each target's mean shift from its controls along each programme, in steps. It is NaN for a target with
-        no controls in its stratum.
+        Targets by programmes: their activities in all cells together. An untested target has NaN.
     clusters
         A number that hits with a similar response share, from 1 for the largest cluster. Similar hits are
         next to each other. A hit with no clear direction is left out.
@@ -52,6 +52,11 @@ class Programmes:
     cluster_names
         For each hit in a cluster of several, the cluster's name in figures and in the report. It is named for
         its hit with the largest effect, as in ``STAT1-like``. The hits are listed from the largest.
+    cautions
+        For each programme that is in doubt, the reason: it ``does not repeat`` when each half of the cells is
+        analysed by itself, or its axis is ``not identified`` in the model. The tables have it as ``caution``.
+    cells
+        Cells by programmes: each labelled cell's activity. It is noisy, and a control's is noise alone.
     """
 
     genes: pd.DataFrame
@@ -60,6 +65,16 @@ class Programmes:
     activities: pd.DataFrame | None = None
     frame: Frame | None = None
     cluster_names: pd.Series = field(default_factory=lambda: pd.Series(dtype=object))
+    cautions: pd.Series = field(default_factory=lambda: pd.Series(dtype=object))
+    cells: pd.DataFrame | None = None
+
+    def label(self, programme: str) -> str:
+        """Return a programme's name, with its caution if it has one."""
+        return with_caution(programme, self.cautions.get(programme))
+
+    def marked(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Return a table that has a column ``programme``, with each one's ``caution``."""
+        return table.assign(caution=self.cautions.reindex(table["programme"]).to_numpy())
 
     def gene_sets(self, *, symbols: bool = False) -> dict[str, list[str]]:
         """Return each programme's up and down genes, as lists with names such as ``salient_1_up``.
@@ -73,7 +88,10 @@ class Programmes:
 
     def write_gmt(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write each programme's up and down genes as a GMT file, for enrichment tools."""
-        rows = ([name, "scident", *genes] for name, genes in self.gene_sets(symbols=True).items())
+        rows = (
+            [name, with_caution("scident", self.cautions.get(name.rpartition("_")[0])), *genes]
+            for name, genes in self.gene_sets(symbols=True).items()
+        )
         text = "".join("\t".join(" ".join(field.split()) for field in row) + "\n" for row in rows)
         with new_file(path, overwrite) as file:
             file.write_text(text, encoding="utf-8")
@@ -92,7 +110,7 @@ class Programmes:
         -------
         A row for each programme, with its ``name``; the ``gene_set`` in that name and its ``qvalue``;
         ``n_genes``, which counts the sure genes, or the listed ones of a decoded programme; and the leading
-        ``targets``. One that reverses the programme is marked so.
+        ``targets``, of which one that reverses the programme is marked so; and any ``caution``.
         """
         names = self.targets.columns
         listed = self.genes.dropna(subset="list")
@@ -118,6 +136,7 @@ class Programmes:
             "qvalue": best["qvalue"].reindex(names).astype(float),
             "n_genes": members["programme"].value_counts().reindex(names, fill_value=0),
             "targets": [self._leading_targets(name) for name in names],
+            "caution": self.cautions.reindex(names),
         }
         return pd.DataFrame(columns, names)
 

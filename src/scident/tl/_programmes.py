@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,12 +13,13 @@ from scipy.cluster import hierarchy
 from scident._arguments import require_positive, require_whole
 from scident._features import symbol_column
 from scident._frame import SURE, Factors, Frame, fit_frame
-from scident._keys import axis_names
+from scident._keys import UNIDENTIFIED, UNREPEATED, axis_names
 from scident._screen import Design, Screen
 
 from ._activities import activities_by_group, activity_table
 from ._decoding import decoded_axes, decoded_slopes, latent
 from ._groups import Groups
+from ._halves import repeating
 from ._hits import chosen_hits
 from ._hits import hits as find_hits
 from ._inputs import DesignOrModel, engine_of, given_design, is_model
@@ -48,6 +49,7 @@ def programmes(
     hits: pd.DataFrame | None = None,
     n_genes: int = 50,
     max_distance: float = 0.3,
+    halves: bool = True,
     key_added: str | None = "scident_programmes",
 ) -> Programmes:
     """Find the sets of genes that perturbations move together, and the targets that switch each.
@@ -73,6 +75,8 @@ def programmes(
         The most genes in a list. Of a frame's genes, those with a probability of 0.9 or more are listed.
     max_distance
         Clusters are joined while their mean cosine distance is under this.
+    halves
+        Fit each half of the cells anew, and mark the programmes that do not repeat. It doubles the time.
     key_added
         Where in ``adata.varm`` to put the scores, as genes by programmes. ``None`` writes nothing.
     """
@@ -80,8 +84,7 @@ def programmes(
     design.require_counts("tl.programmes")
     require_whole(1, n_genes=n_genes)
     require_positive(max_distance=max_distance)
-    held = model._reading(adata).engine if is_model(model) else None
-    engine = held or engine_of(adata, model)
+    engine = engine_of(adata, model)
     screen = engine.screen
     groups = None if groupby is None else Groups(adata, engine, groupby)
     hits = find_hits(adata, engine) if hits is None else hits
@@ -102,29 +105,54 @@ def programmes(
         )[screen.rows]
     names = pd.Index(axis_names(salient.shape[1]), object, name="programme")[used]
 
+    salient = salient[:, used]
+    shifts = pd.DataFrame(screen.shifts(salient), screen.targets, names)
+    noise = screen.match_targets(screen.terms()).noise(
+        np.full(len(salient), salient[screen.reference].var(axis=0).sum())
+    )
+    clear = np.square(shifts).sum(axis=1) > _MIN_SIGNAL * noise
+    clusters = _clusters(shifts[clear & shifts.index.isin(chosen)], max_distance)
+
     activities = None
     if frame is not None:
         factors = frame.programmes or Factors(*(pd.DataFrame(dtype=float) for _ in fields(Factors)))
-        columns = _frame_genes(screen, factors, frame.units)
+        units = pd.Series(frame.units, names, float)
+        columns = _frame_genes(screen, factors)
         activities = activity_table(engine, factors, own=screen.moi == "low" and not is_model(model))
+        targets = pd.DataFrame(activities["activity"].to_numpy().reshape(shifts.shape), shifts.index, names)
         if groups is not None:
             activities = activities_by_group(groups, factors)
     elif groups is not None:
         raise ValueError("groupby needs the programmes of a frame, and this model has none. Pass its design.")
     elif is_model(model):
-        columns = _decoded_genes(adata, model, screen, salient, used)
+        units = shifts.abs().max().where(lambda x: x > 0, 1.0)
+        targets = shifts / units
+        columns = {name: x * units for name, x in _decoded_genes(adata, model, screen, salient, used).items()}
     if key_added is not None:
         adata.varm = {**adata.varm, key_added: columns["score"].reindex(adata.var_names)}
 
-    salient = salient[:, used]
-    targets = pd.DataFrame(screen.shifts(salient), screen.targets, names)
-    noise = screen.match_targets(screen.terms()).noise(
-        np.full(len(salient), salient[screen.reference].var(axis=0).sum())
-    )
-    clear = np.square(targets).sum(axis=1) > _MIN_SIGNAL * noise
-    clusters = _clusters(targets[clear & targets.index.isin(chosen)], max_distance)
+    cautions = _cautions(adata, model, screen, frame, names, halves)
     genes = _with_lists(_long(columns, screen), n_genes)
-    return Programmes(genes, targets, clusters, activities, frame, _cluster_names(clusters, hits))
+    cells = pd.DataFrame(
+        salient - salient[screen.reference].mean(axis=0), adata.obs_names[screen.rows], names
+    )
+    cells = (cells / units).iloc[np.argsort(screen.rows)].astype(np.float32)
+    found = Programmes(genes, targets, clusters, None, frame, _cluster_names(clusters, hits), cautions, cells)
+    return replace(
+        found, genes=found.marked(genes), activities=None if activities is None else found.marked(activities)
+    )
+
+
+def _cautions(
+    adata: AnnData, model: DesignOrModel, screen: Screen, frame: Frame | None, names: pd.Index, halves: bool
+) -> pd.Series:
+    cautions = pd.Series(None, names, object)
+    if is_model(model):
+        cautions[model.identifiability().axes["status"][names] == UNIDENTIFIED] = UNIDENTIFIED
+    if halves and frame is not None and frame.n_axes:
+        use_labels = not is_model(model) or model.salient_prior != "mixture"
+        cautions[~repeating(adata, screen, frame, use_labels=use_labels)] = UNREPEATED
+    return cautions.dropna()
 
 
 def _applies(frame: Frame | None, screen: Screen) -> bool:
@@ -134,7 +162,7 @@ def _applies(frame: Frame | None, screen: Screen) -> bool:
     return bool(frame.programmes.weights.index.isin(screen.var.index.astype(str)).mean() >= _MIN_SHARED)
 
 
-def _frame_genes(screen: Screen, factors: Factors, units: pd.Series | None) -> dict[str, pd.DataFrame]:
+def _frame_genes(screen: Screen, factors: Factors) -> dict[str, pd.DataFrame]:
     """Return each column of the genes' table as genes by programmes, for the genes that the screen has."""
     genes = screen.var.index.astype(str)
     columns = np.flatnonzero(genes.isin(factors.weights.index))
@@ -148,8 +176,8 @@ def _frame_genes(screen: Screen, factors: Factors, units: pd.Series | None) -> d
     change = np.log1p(2**weights * level) - np.log1p(level)
     variance = cells.gene_moments(screen.rows[:_SAMPLE_CELLS])[2]
     return {
-        "log2_fold_change": weights / units,
-        "score": change / units / _spread(variance),
+        "log2_fold_change": weights,
+        "score": change / _spread(variance),
         "weight": weights,
         "probability": factors.probabilities.loc[weights.index],
     }

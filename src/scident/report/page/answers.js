@@ -65,6 +65,9 @@ const ANSWERS = {
   gene: geneAnswer,
   protein: changedBy("proteins"),
   signature: changedBy("signatures"),
-  programme: () => "A set of genes that perturbations move together.",
+  programme: (row) => {
+    const caution = tables.programmes.get("caution", row);
+    return `A set of genes that perturbations move together.${caution ? ` Caution, ${caution}: ${meaning(caution)}` : ""}`;
+  },
   cluster: () => "Hits that change expression in the same direction.",
 };

@@ -7,8 +7,8 @@ const HOMES = { target: "targets", gene: "measured", programme: "programmes", cl
 const ORDER = [
   "targets", "contrasts", "guides", "cis", "chromosome_loss", "working_targets",
   "interactions", "dose_drugs", "dose_drugs_by_group", "dose_points", "time_targets", "time_points",
-  "hits_by_group", "group_interactions", "dose_genes", "genes", "working_genes", "network",
-  "contrast_genes", "signatures", "time_genes", "genes_by_group",
+  "shifts", "heterogeneity", "hits_by_group", "group_interactions", "dose_genes", "genes", "working_genes", "network",
+  "contrast_genes", "signatures", "time_genes", "genes_by_group", "heterogeneity_markers", "heterogeneity_genes",
   "group_interaction_genes", "replicate_hits", "abundance", "proteins", "target_pathways", "programme_genes", "programme_pathways",
   "activities", "activities_by_group", "dose_programmes", "signatures_by_group", "group_interaction_signatures", "proteins_by_group",
   "group_interaction_proteins", "interactions_by_group", "guides_by_group", "replicate_genes", "time_gene_points", "dose_gene_points",
@@ -60,6 +60,7 @@ function article({ kind, name }) {
     row !== undefined && facts(home, row, said),
     missing && html("p", { class: "note" }, missing),
     html("div", { class: "figures" }, FIGURES[kind](name, rows)),
+    kind === "target" && cellMaps(name),
     views,
   );
 }

@@ -29,6 +29,7 @@ for (const place of document.querySelectorAll("[data-table]")) {
   if (table) place.append(tableView(table, table.all()));
 }
 report.querySelectorAll("figure").forEach(addDownload);
+document.getElementById("maps")?.append(cellMaps());
 for (const section of report.querySelectorAll("nav ~ section")) {
   report.querySelector("nav").append(html("a", { href: `#${section.id}` }, section.querySelector("h2").textContent));
 }

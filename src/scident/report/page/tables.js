@@ -25,7 +25,8 @@ function cellContent(table, column, row) {
   const text = cellText(table, column, row);
   if (!text) return null;
   if (column.kind === "term") return html("span", { "data-term": text, title: meaning(text) }, text);
-  return LINKED.includes(column.kind) && isKnown(column.kind, text) ? link(column.kind, text) : text;
+  const shown = column.kind === "programme" && table.name !== "programmes" ? withCaution(text) : text;
+  return LINKED.includes(column.kind) && isKnown(column.kind, text) ? link(column.kind, text, shown) : shown;
 }
 
 function cell(table, column, row) {
@@ -34,6 +35,8 @@ function cell(table, column, row) {
   const compact = !["text", "term"].includes(column.kind);
   return html("td", { "data-label": column.label, class: long ? "long" : compact ? "compact" : null }, content);
 }
+
+const withCaution = (programme) => (contents.cautions[programme] ? `${programme} (${contents.cautions[programme]})` : programme);
 
 const meaning = (term) => (Object.hasOwn(contents.terms, term) ? contents.terms[term] : null);
 

@@ -1,0 +1,73 @@
+"""Where cells lie in the background, read from their counts with no use of the labels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse, special
+from scipy.spatial.distance import cdist
+from sklearn.cluster import KMeans
+from sklearn.utils.extmath import randomized_svd
+
+from scident._screen import Screen, combinations, dense, membership, variable_genes
+
+_DETECTED_GENES = 1500
+SAMPLE_CELLS = 4000
+_AXES = 15
+_VARIANCE_FLOOR = 0.1
+_CLUSTERS = 20
+_CELLS_PER_CLUSTER = 30
+
+
+class Encoder(NamedTuple):
+    """A model's background: ``encode(log1p(count / size), log size)``, of the genes at these ``columns``."""
+
+    columns: np.ndarray
+    encode: Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+def background_genes(screen: Screen) -> np.ndarray:
+    """Return the positions of the most detected genes and of the most variable, which mark rare types."""
+    sample = screen.expression(screen.common).take(np.arange(len(screen.rows)) < SAMPLE_CELLS)
+    detected = np.intersect1d(screen.common, screen.by_detection[:_DETECTED_GENES])
+    return np.union1d(detected, screen.common[variable_genes(sample)])
+
+
+def centred(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Return cells by columns, less the mean of the cells with the same code."""
+    codes = combinations(len(codes), codes)
+    member = membership(codes, codes.max() + 1)
+    return values - (member @ values / member.getnnz(axis=1)[:, None]).astype(values.dtype)[codes]
+
+
+def slopes(values: np.ndarray, covariates: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Regress values on covariates, between the cells with the same code."""
+    columns = centred(covariates, codes)
+    solver = np.linalg.solve(columns.T @ columns + np.eye(columns.shape[1]), columns.T)
+    return solver.astype(values.dtype) @ values
+
+
+def principal_axes(values: np.ndarray, n_axes: int = _AXES) -> tuple[np.ndarray, np.ndarray]:
+    """Return genes by axes, to project centred log expression on, and the axes' lengths."""
+    scale = (values.var(axis=0) + _VARIANCE_FLOOR) ** -0.5
+    # The search starts from random cells, so that the order of the genes has no say.
+    axes, lengths, _ = randomized_svd(
+        (values * scale).T, min(n_axes, *values.shape), n_iter=3, transpose=False, random_state=0
+    )
+    return scale[:, None] * axes, lengths
+
+
+def log_expression(counts: sparse.csr_matrix, size: np.ndarray) -> np.ndarray:
+    """Return ``log1p(count / size)``, dense."""
+    return dense(sparse.csr_matrix(counts.multiply(1 / size[:, None]), dtype=np.float32).log1p())
+
+
+def soft_clusters(places: np.ndarray) -> np.ndarray:
+    """Return cells by overlapping clusters that tile the places. Each row sums to 1."""
+    n_clusters = np.clip(len(np.unique(places, axis=0)) // _CELLS_PER_CLUSTER, 1, _CLUSTERS)
+    centres = KMeans(n_clusters, n_init=1, random_state=0).fit(places).cluster_centers_
+    squares = cdist(places, centres, "sqeuclidean")
+    width = np.median(squares.min(axis=1)) / places.shape[1] + 1e-12
+    return special.softmax(-squares / (2 * width), axis=1)
