@@ -16,6 +16,7 @@ import background_screens
 import numpy as np
 import pandas as pd
 import planted
+import random_experiments
 import store
 
 from scident import pp, tl
@@ -143,6 +144,30 @@ def shifts(n_seeds=6):
     store.report("background-shifts", pd.DataFrame(rows).T.rename_axis(f"scident; Milo, of {n_seeds}"))
 
 
+def any_design(n_seeds=100):
+    """Experiments drawn at random, with a planted response that is the same in all cells, or with none."""
+    rows = []
+    for seed in range(800 * FIRST_SEED, 800 * FIRST_SEED + n_seeds):
+        draft, rng = random_experiments.draw(seed)
+        if seed % 2:
+            random_experiments.plant(rng, draft)
+        adata = draft.adata()
+        engine = tl.prepare(adata, draft.design)
+        some = [*tl.hits(adata, engine).sort_index().index[:5]]
+        tables = {
+            "heterogeneous": tl.heterogeneity(adata, engine, perturbations=some).targets,
+            "shift": tl.shifts(adata, engine),
+        }
+        for name, table in tables.items():
+            if n_tested := table["pvalue"].count():
+                is_called = (table["qvalue"] <= FDR).any()
+                rows.append((name, 1, is_called, n_tested, (table["pvalue"] < 0.05).sum()))
+                if is_called:
+                    print(f"seed {seed}: {name}, q = {table['qvalue'].min():.2g} ({', '.join(draft.tags)})")
+    table = pd.DataFrame(rows, columns=["test", "experiments", "with a call", "targets", "with p under 0.05"])
+    store.report("background-any-design", table.groupby("test").sum())
+
+
 def kang(n_seeds=3):
     """The cell types are not given to the analysis. They only name what it found."""
     adata = planted.blood(treated=True)
@@ -165,7 +190,7 @@ def kang(n_seeds=3):
     store.report("background-kang", pd.DataFrame(rows).T.rename_axis("Kang"))
 
 
-SECTIONS = {section.__name__: section for section in (regions, nulls, shifts, kang)}
+SECTIONS = {section.__name__: section for section in (regions, nulls, any_design, shifts, kang)}
 
 if __name__ == "__main__":
     for section in sys.argv[1:] or SECTIONS:

@@ -215,18 +215,20 @@ def test_a_kind_of_cell_that_the_perturbed_cells_lack_is_no_programme(unperturbe
     assert (adata[:, found.genes].varm["true_log2_fold_change"] == 0).sum() <= 3
 
 
-@pytest.mark.parametrize("n_kept", [0, 9, 20])
+@pytest.mark.parametrize("n_kept", [9, 20])
 def test_cells_that_are_left_out_of_the_mmd_add_nothing(n_kept):
     torch.manual_seed(0)
     x, y = torch.randn(20, 3, requires_grad=True), torch.randn(15, 3) + 1
     kept = torch.arange(20) < n_kept
-    value = squared_mmd(x, y, kept)
-    plain = plain_squared_mmd(x, y, kept.float() if n_kept else None)
+    codes = torch.zeros(35, 2)
+    codes[n_kept:20, 0] = -1
+    value = squared_mmd(x, y, codes)
+    plain = plain_squared_mmd(x, y, codes)
     assert value.item() == pytest.approx(plain.item(), abs=1e-5)
     np.testing.assert_allclose(*(torch.autograd.grad(v, x)[0] for v in (value, plain)), atol=1e-5)
     if n_kept == 9:
         moved = torch.where(kept[:, None], x, x + 1e-3)
-        assert squared_mmd(moved, y, kept).item() == pytest.approx(value.item(), abs=2e-4)
+        assert squared_mmd(moved, y, codes).item() == pytest.approx(value.item(), abs=2e-4)
         assert abs(value - squared_mmd(x, y)) > 1e-3
 
 

@@ -6,7 +6,7 @@ import pytest
 import scvi
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
-from support import latents, quick_model, set_up, train
+from support import latents, quick_model, set_up, train, untrained
 
 from scident.model import VARIANTS, MOCOcVAE
 
@@ -166,10 +166,10 @@ def test_a_constraint_that_held_out_cells_break_is_reported(screen):
 @pytest.mark.parametrize(
     ("value", "error", "status", "text"),
     [
-        (0.004, 0.002, "met", "constraint is met"),
-        (0.009, 0.002, "cannot tell", "cannot tell"),
-        (0.0127, 0.005, "cannot tell", "cannot tell"),
-        (0.0127, np.nan, "cannot tell", "cannot tell"),
+        (0.004, 0.002, "met", "no more dependence"),
+        (0.009, 0.002, "cannot tell", "no more dependence"),
+        (0.0127, 0.005, "cannot tell", "no more dependence"),
+        (0.0127, np.nan, "cannot tell", "no more dependence"),
         (0.0127, 0.001, "not met", "constraint is not met"),
     ],
 )
@@ -179,7 +179,27 @@ def test_a_constraint_is_judged_by_its_value_and_standard_error(model, value, er
     assert report.constraints.loc["cka", ["status", "met"]].tolist() == [status, status != "not met"]
     assert bool(report.concerns()) == (status == "not met")
     assert text in str(report)
-    assert ("constraint is met" in str(report)) == (status == "met")
+    assert str(replace(report, converged=True)).startswith(
+        "Use the model with care." if status == "not met" else "The model fits well."
+    )
+    assert "cannot tell" not in str(report)
+
+
+def test_a_dead_axis_is_never_counted_as_active(model, monkeypatch):
+    probe = model.outcome_["probe"] | {"variance": [1.0] * 6 + [0.0]}
+    monkeypatch.setattr(model, "outcome_", model.outcome_ | {"probe": probe, "n_active_axes": 3})
+    assert "carry a response: 2 of 3." in str(model.report())
+
+
+def test_backgrounds_are_aligned_within_paired_donors_and_for_each_strong_target(screen):
+    screen.obs["donor"] = np.arange(screen.n_obs) % 3
+    model = untrained(screen, replicate_key="donor")
+    labels = [*model.design.labels]
+    model.module.prior.fixed_mean[[labels.index("P1T1"), labels.index("P2T1")], 0] = torch.tensor([3, 0.5])
+    rows = np.arange(screen.n_obs)
+    donor, group = model._alignment(model.design.read(screen, rows), rows).T
+    assert (donor == screen.obs["donor"]).all()
+    assert ((group > 0) == (screen.obs["perturbation"] == "P1T1")).all()
 
 
 @pytest.mark.parametrize("shown", [True, False])

@@ -96,3 +96,23 @@ def test_the_mmd_loop_has_the_plain_value_and_gradient(seed, m, n):
 def test_linear_cka_from_covariances_has_the_plain_value_and_gradient(seed, n, estimator):
     x, y = draw(seed, n, 3, 5)
     assert_like_double_precision(lambda *blocks: cka(*blocks, "linear", estimator), [x + y[:, :1] + 2, y])
+
+
+def test_mmd_within_strata_is_the_mean_of_each_groups_own_and_sees_what_pooling_hides():
+    rng = np.random.default_rng(0)
+    stratum, group = np.arange(48) % 2, np.r_[np.zeros(20), np.arange(28) // 20]
+    is_x = np.arange(48) < 20
+    pooled = rng.normal(0, 0.3, (48, 2)) + 3 * (is_x ^ stratum)[:, None]
+    squares = np.square(pooled[:, None] - pooled).sum(axis=2)
+    median = np.quantile(squares[np.triu_indices(48, 1)], 0.5, method="lower")
+    k = (np.exp(-squares / median) + np.exp(-4 * squares / median)) / 2
+    expected = 0
+    for s, g in [(0, 0), (0, 1), (1, 0), (1, 1)]:
+        a, b = is_x & (stratum == s), ~is_x & (stratum == s) & (group == g)
+        within = sum((k[np.ix_(x, x)].sum() - x.sum()) / (x.sum() * (x.sum() - 1)) for x in (a, b))
+        expected += b.sum() / 28 * (within - 2 * k[np.ix_(a, b)].mean())
+    x, y = torch.tensor(pooled).split([20, 28])
+    codes = torch.tensor(np.c_[stratum, group])
+    for dtype in torch.float32, torch.float64:
+        assert squared_mmd(x.to(dtype), y.to(dtype), codes).item() == pytest.approx(expected, rel=0.03)
+    assert abs(squared_mmd(x, y)) < expected / 10

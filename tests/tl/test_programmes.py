@@ -1,9 +1,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib import pyplot as plt
 from support import DESIGN, poisson_screen, quick_model
 
-from scident import tl
+from scident import pl, tl
 from scident.model import Frame
 
 WEIGHTS = np.zeros((2, 80))
@@ -82,8 +83,36 @@ def test_at_high_moi_the_activities_are_the_targets_and_not_the_labels():
 
 def test_a_model_with_no_frame_is_decoded(screen):
     result = tl.programmes(screen, quick_model(screen, max_steps=30, salient_prior="learned"))
-    assert result.genes.columns.tolist() == ["programme", "gene", "log2_fold_change", "score", "list"]
+    assert result.genes.columns.tolist() == ["programme", "gene", "log2_fold_change", "score", "list", "caution"]
     assert result.activities is None
     assert result.overview().index.equals(result.targets.columns)
     with pytest.raises(ValueError, match="no sparse programmes"):
         tl.compare_programmes(result, result)
+
+
+def test_programmes_have_one_scale_and_one_that_half_of_the_cells_lack_is_marked(monkeypatch):
+    labels = np.repeat(["A", "B", "weak", "control"], [200, 200, 200, 400])
+    effect = np.zeros((1000, 80))
+    effect[:200, :10], effect[200:400, :10], effect[400:600, 20:30] = -1, -0.5, -1
+    adata = poisson_screen(labels, effect, 80)
+    found = tl.programmes(adata, DESIGN())
+    assert found.cautions.empty
+    activities = found.activities.pivot(index="perturbation", columns="programme", values="activity")
+    np.testing.assert_array_equal(found.targets, activities)
+    np.testing.assert_array_equal(found.genes["log2_fold_change"], found.genes["weight"])
+    np.testing.assert_allclose(
+        found.cells.groupby(labels).mean().loc[activities.index], activities, atol=0.15
+    )
+
+    # The second half is fitted to cells in which the last target did nothing.
+    sources = iter([adata, poisson_screen(labels, effect * (labels != "weak")[:, None], 80)])
+    fit = tl._halves.fit_frame
+    monkeypatch.setattr(tl._halves, "fit_frame", lambda _, *rest, **more: fit(next(sources), *rest, **more))
+    found = tl.programmes(adata, DESIGN())
+    weak = found.targets.loc["weak"].idxmax()
+    assert found.cautions.to_dict() == {weak: "does not repeat"}
+    for table in found.genes, found.activities, found.overview().reset_index():
+        assert (table["caution"].notna() == (table["programme"] == weak)).all()
+    ax = pl.programme_genes(found, weak)
+    assert "does not repeat" in ax.get_title()
+    plt.close(ax.figure)

@@ -102,15 +102,14 @@ def test_controls_that_are_not_aligned_keep_their_label_and_leave_the_mmd(screen
     rows = np.argsort(screen.obs["perturbation"].to_numpy() != "control", kind="stable")
     n_control = model.design.labels["control"]
     sizes = [n_control, len(rows) - n_control]
-    aligned = ~np.isin(np.arange(len(rows)), rows[:20])
+    aligned = np.zeros((len(rows), 2), int)
+    aligned[rows[:20], 0] = -1
     batch = make_batch(model.design.read(screen, rows), rows, aligned=aligned)
     terms = model.module(batch, sizes)
     z = terms.means[0]
     assert (batch.labels >= 0).all()
     found = model.objective.loss(model.module, terms, sizes, 1.0)[1]["mmd"]
-    torch.testing.assert_close(
-        found, plain_squared_mmd(z[:n_control], z[n_control:], batch.aligned[:n_control] * 1.0)
-    )
+    torch.testing.assert_close(found, plain_squared_mmd(z[:n_control], z[n_control:], batch.aligned))
     assert found != squared_mmd(z[:n_control], z[n_control:])
 
 

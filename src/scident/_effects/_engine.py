@@ -225,7 +225,7 @@ class Engine(Fitted):
     def of_values(
         self, adata: AnnData, cells: np.ndarray, values: np.ndarray, targets: Iterable[str]
     ) -> Engine:
-        """Return the test of these targets in some numbers that describe each of some cells."""
+        """Return the test of these targets in a few numbers, under 30, that describe each of some cells."""
         screen = self.settled
         matrix = np.full((adata.n_obs, values.shape[1]), np.nan, np.float32)
         matrix[screen.rows[cells]] = values

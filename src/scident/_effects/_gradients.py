@@ -63,7 +63,7 @@ class Gradients:
         self._type = engine.cell_types.codes.astype(int)
         self._covariates = np.c_[screen.covariates, screen.log_size]
         self._cells = cells
-        alike = combinations(len(cells), screen.stratum[cells], self._type[cells])
+        alike = combinations(len(cells), screen.stratum[cells], screen.replicate[cells], self._type[cells])
         counts = screen.values(self.genes).read(cells)
         values = log_expression(counts, screen.size[cells])
         covariates = self._covariates[cells]
@@ -71,9 +71,9 @@ class Gradients:
         values = centred(values, alike)
         axes, lengths = principal_axes(values)
         noise = principal_axes(np.random.default_rng(0).permuted(values, axis=0), 1)[1]
-        # The axes of noise are kept, to show how much guides or replicates differ.
-        self._axes = axes / ((values @ axes).std(axis=0) + 1e-12)
-        along = values @ self._axes[:, lengths > _ABOVE_NOISE * noise]
+        axes = axes[:, lengths > _ABOVE_NOISE * noise]
+        self._axes = axes / (values @ axes).std(axis=0)
+        along = values @ self._axes
         weighted = centred(dense(counts) / screen.size[cells, None], alike) * screen.size[cells, None]
         self.loadings = weighted.T @ along / (np.ravel(counts.sum(axis=0))[:, None] + 1)
 
@@ -99,9 +99,8 @@ class Gradients:
         cells = engine.of_values(adata, placed, positions, genes.rows)
         if not cells.tested.any():
             return {}, engine.unit
-        real = slice(self.loadings.shape[1])
-        deviates = cells.deviates()[:, real]
-        changes = (cells.genes.change * positions.std(axis=0))[:, real]
+        deviates = cells.deviates()
+        changes = cells.genes.change * positions.std(axis=0)
         _ = genes.genes, engine.local_genes
 
         def move(target: str) -> Move:

@@ -14,7 +14,7 @@ from scident._screen import Screen, combinations, dense
 from scident._stats._fdr import MIN_PVALUE
 from scident._stats._regions import Proposal, RegionSearch
 
-from ._background import Encoder, centred, log_expression, principal_axes, slopes, soft_clusters
+from ._background import Encoder, centred, principal_axes, slopes, soft_clusters
 from ._engine import Engine
 
 MAX_CELLS = 6000
@@ -29,6 +29,10 @@ _FOLDS = 5
 _MOVED = 2.5
 # This share of the genes always has: those that changed least.
 _MIN_STEADY = 0.25
+# No count is over so many times the gene's third highest on either side, so that no one cell sets a fit.
+_OUTLYING = 3
+# The deeper side is thinned if the other has under this share of its depth.
+_EVEN_DEPTH = 0.9
 
 
 class Region(NamedTuple):
@@ -64,44 +68,44 @@ def find_region(
     genes = np.setdiff1d(genes, local) if len(np.setdiff1d(genes, local)) else genes
     is_steady = evidence <= max(_MOVED, np.quantile(evidence[genes], _MIN_STEADY, method="higher"))
 
-    counts = screen.values(genes).read(cells)
-    steady = counts[:, is_steady[genes]]
-    size = screen.size[cells]
-    if screen.is_sized_by_counts:
-        size = steady @ (1 / (1 + np.ravel(steady.mean(axis=0)))) + 1
-        size /= np.median(size)
-    values = centred(log_expression(steady, size), screen.stratum[cells])
+    read = genes if encoder is None else np.union1d(genes, encoder.columns)
+    counts, size = _alike_in_depth(screen, cells, treated, read, is_steady[read])
+    stratum = screen.stratum[cells]
+
+    def expression(columns: np.ndarray) -> np.ndarray:
+        return np.log1p(counts[:, read.searchsorted(columns)] / size[:, None])
+
+    values = centred(expression(genes[is_steady[genes]]), stratum)
     places = axes = values @ principal_axes(values)[0]
     if encoder is not None:
-        values = log_expression(screen.values(encoder.columns).read(cells), size)
+        values = expression(encoder.columns)
         moved = ~is_steady[encoder.columns]
         values[:, moved] = np.maximum(_fitted(values[:, moved], axes, ~treated), 0)
-        places = centred(encoder.encode(values, np.log(size)), screen.stratum[cells])
+        places = centred(encoder.encode(values, np.log(size)), stratum)
         axes = np.c_[axes, places]
     axes = axes / (axes.std(axis=0) + 1e-12)
     clusters = soft_clusters(places)
     covariates = np.c_[axes, clusters, np.log(size), screen.covariates[cells]]
-    stratum = screen.stratum[cells]
     label = treated[:, None] * 1.0
     contrast = centred(label - covariates @ slopes(label, covariates, stratum), stratum)[:, 0]
-    search = RegionSearch(dense(counts).astype(np.float32), size, treated, clusters, axes, contrast)
+    search = RegionSearch(counts[:, read.searchsorted(genes)], size, treated, clusters, axes, contrast)
 
     fold, inflation = _folds(screen, cells, treated)
     whole = search.propose(np.ones(len(cells), bool))
-    score: np.ndarray | float = 0
+    scores = []
     height = np.zeros(len(cells))
     inside = np.zeros(len(cells), bool)
     for held_out in fold == np.unique(fold)[:, None]:
         proposal = search.propose(~held_out)
-        scores = search.scores(proposal)
-        alike = combinations(len(cells), screen.stratum[cells], treated)
-        scores = scores - covariates @ slopes(scores, covariates, alike)
-        score = score + held_out[:, None] * scale(scores)
+        scores.append(held_out[:, None] * scale(search.scores(proposal).astype(float)))
         proposal = _facing(proposal, whole)
         inside[held_out] = proposal.inside[held_out]
         height[held_out] = scale(proposal.height)[held_out]
 
-    found = engine.of_values(adata, cells, np.asarray(score), [target])
+    # Only held-out scores may set the slopes: those of the cells that chose follow the contrast.
+    score = np.sum(scores, axis=0)
+    score -= covariates @ slopes(score, covariates, combinations(len(cells), stratum, treated))
+    found = engine.of_values(adata, cells, score, [target])
     if not found.tested.any():
         return Region(np.nan, engine.unit, cells, treated, inside, height)
     deviate = found.deviates()[0, 0] / np.sqrt(inflation)
@@ -117,6 +121,33 @@ def _compared(screen: Screen, own: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     n_rest = np.clip(_CONTROLS_PER_CELL * treated.sum(), _MIN_CONTROLS, MAX_CELLS)
     cells = np.union1d(np.flatnonzero(treated)[:MAX_CELLS], np.flatnonzero(rest)[:n_rest])
     return cells, treated[cells]
+
+
+def _alike_in_depth(
+    screen: Screen, cells: np.ndarray, treated: np.ndarray, genes: np.ndarray, is_steady: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return counts with no outlier, and their size factors, in which the two sides are equally deep.
+
+    Deeper cells are placed more surely, so a place would otherwise mean something else on each side.
+    """
+    counts = dense(screen.values(genes).read(cells)).astype(np.float32)
+    third = [np.sort(counts[side], axis=0)[-min(3, side.sum())] for side in (treated, ~treated)]
+    np.minimum(counts, _OUTLYING * (np.maximum(*third) + 1), out=counts)
+    weights = is_steady / (1 + counts.mean(axis=0))
+    size = counts @ weights if screen.is_sized_by_counts else screen.size[cells]
+    # What the covariates explain of the difference is adjusted for, and must not be taken out twice.
+    covariates = screen.covariates[cells]
+    due = covariates @ slopes(np.log(size + 0.1 * size.mean() + 1e-9), covariates, treated * 1)
+    means = [(size[side].mean() + 1e-9) / np.exp(due[side].mean()) for side in (treated, ~treated)]
+    ratio = means[0] / means[1]
+    if (kept := min(ratio, 1 / ratio)) < _EVEN_DEPTH:
+        deeper = treated == (ratio > 1)
+        fraction, whole = np.modf(counts[deeper])
+        counts[deeper] = np.random.default_rng(0).binomial(whole.astype(int), kept) + kept * fraction
+        size = np.where(deeper, kept * size, size)
+    if screen.is_sized_by_counts:
+        size = counts @ weights + 1
+    return counts, (size / np.median(size)).astype(np.float32)
 
 
 def _folds(screen: Screen, cells: np.ndarray, treated: np.ndarray) -> tuple[np.ndarray, float]:

@@ -13,7 +13,7 @@ from ._moderation import shrunken
 _DISPERSION = 0.3
 _FITTING_STEPS = 4
 _RIDGE_STEPS = 12
-_DECOYS = 30
+_DECOYS = 20
 # A region holds one of these shares of the cells.
 _SHARES = np.array([0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8, 0.9])
 # Before the data are seen, this share of the genes differs in a region, by a log change of this variance.
@@ -76,11 +76,7 @@ class RegionSearch:
         # Few cells understate a rare gene's noise, and the model understates that of an outlier.
         modelled = weight * self._information * (scale + np.float32(_DISPERSION) * expected)
         self._noise = (np.square(self._residual) + modelled) / 2
-        squares = np.square(self._contrast)
-        error = np.sqrt(squares @ self._noise) / (squares @ self._information)
-        self._pooled = shrunken(np.log(ratio), error)
-        self._unexplained = np.log(ratio) - self._pooled
-        self._doubt = error**2 + self._pooled**2
+        self._log_ratio = np.log(ratio)
 
     def propose(self, seen: np.ndarray) -> Proposal:
         """Choose by the labels of the ``seen`` cells: a rough region, its genes, and then its shape."""
@@ -96,9 +92,10 @@ class RegionSearch:
         In the others the genes have random signs. They show how much guides or replicates differ in a score.
         """
         inside = proposal.inside.astype(np.float32)
-        squares = np.square(self._contrast)
-        # An error in a gene's overall change then cancels between the region and the rest.
-        share = (squares * inside) @ self._information / (squares @ self._information)
+        rows = np.square(self._contrast) * np.array([inside, np.ones_like(inside)])
+        # By the region's share of each gene's counts, an error in its overall change cancels.
+        own, whole = rows @ self._information + rows @ self._residual
+        share = np.clip(own / np.maximum(whole, 1e-9), 0, 1)
         signs = np.random.default_rng(0).choice([-1, 1], (len(share), _DECOYS))
         # The signs are dealt by the genes' weights, so that the order of the genes has no say.
         signs = np.c_[np.ones(len(share)), signs[np.argsort(np.argsort(np.abs(proposal.genes)))]]
@@ -118,12 +115,16 @@ class RegionSearch:
         difference = (score[1:] - share * score[0]) / slope
         variance = ((1 - share) ** 2 * noise[1:] + share**2 * np.abs(noise[0] - noise[1:]) + 1e-6) / slope**2
 
-        precision = (self._pooled**2 / variance).sum(axis=1) + 1
-        multiple = (self._pooled * difference / variance).sum(axis=1) / precision
-        along = multiple[:, None] * self._pooled
+        overall = self._log_ratio + score[0] / information[0]
+        error = np.sqrt(noise[0]) / information[0]
+        pooled = shrunken(overall, error)
+        doubt = error**2 + pooled**2
+        precision = (pooled**2 / variance).sum(axis=1) + 1
+        multiple = (pooled * difference / variance).sum(axis=1) / precision
+        along = multiple[:, None] * pooled
         # A gene that changes only in the region also shows in its overall change, by the region's share.
-        weight = 1 / variance + share**2 / self._doubt
-        rest = ((difference - along) / variance + share * self._unexplained / self._doubt) / weight
+        weight = 1 / variance + share**2 / doubt
+        rest = ((difference - along) / variance + share * (overall - pooled) / doubt) / weight
         kept = _VARIANCE * weight / (_VARIANCE * weight + 1)
         odds = special.logit(_DIFFERING) + (kept * rest**2 * weight + np.log1p(-kept)) / 2
         evidence = (multiple**2 * precision - np.log(precision)) / 2 + np.logaddexp(0, odds).sum(axis=1)

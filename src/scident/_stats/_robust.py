@@ -24,6 +24,6 @@ def cauchy_fit(
         inverse = np.linalg.pinv(columns.T * weight @ columns, hermitian=True)
         coefficients = inverse @ (columns.T @ (weight * change))
         residual = change - columns @ coefficients
-    slope = np.mean(2 * variance * weight / say - 1)
+    slope = np.average(2 * variance * weight / say - 1, weights=variance * weight)
     influence = columns @ inverse * (weight * residual)[:, None] / max(slope, 1 / _STEPS)
     return coefficients, np.linalg.norm(influence, axis=0)

@@ -463,6 +463,10 @@ class ScreenModel(BaseModelClass):
     def _start(self, cells: CellTable, training: np.ndarray) -> None:
         """Prepare for the first step."""
 
+    def _alignment(self, cells: CellTable, rows: np.ndarray) -> np.ndarray:
+        """Return each cell's stratum and group, within which the rows' backgrounds are aligned."""
+        return np.zeros((len(cells.size), 2), int)
+
     def _unaligned(self, types: Callable[[], CellTypes], rows: np.ndarray) -> np.ndarray:
         """Return the controls among the rows that alignment is to leave out."""
         return rows[:0]

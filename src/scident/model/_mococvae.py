@@ -31,6 +31,7 @@ from scident.module import ContrastiveModule, QueryModule
 from scident.nn import GeneLikelihood
 
 from . import _diagnostics, _differential
+from ._alignment import alignment
 from ._base import ScreenModel, registered_design
 from ._building import build
 from ._identifiability import Identifiability
@@ -352,6 +353,9 @@ class MOCOcVAE(ScreenModel):
     def _start(self, cells: CellTable, training: np.ndarray) -> None:
         frame = self.frame if self.fits_frame else None
         self._prior.start(self.module, frame, self.adata, cells, training, self._linear_start)
+
+    def _alignment(self, cells: CellTable, rows: np.ndarray) -> np.ndarray:
+        return alignment(self._data(None), self.design, self.module, cells, rows)
 
     def _unaligned(self, types: Callable[[], CellTypes], rows: np.ndarray) -> np.ndarray:
         return rows[:0] if self.module.reader is None else types().surplus(rows)

@@ -28,7 +28,7 @@ class Batch(NamedTuple):
     perturbed
         1 for a cell with a salient latent, and 0 for a control.
     aligned
-        False for a control whose background is not compared with the perturbed cells'.
+        Each cell's stratum and group, which say whose backgrounds are compared, as in ``squared_mmd``.
     """
 
     counts: Rows

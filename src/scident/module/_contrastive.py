@@ -44,7 +44,7 @@ class Terms(NamedTuple):
     means, samples
         (background, salient) for every cell, controls included.
     aligned
-        Marks the controls whose backgrounds are compared with the perturbed cells'; ``None`` stands for all.
+        As in the batch; ``None`` compares all controls with all perturbed cells.
     """
 
     reconstruction: Tensor
@@ -176,7 +176,7 @@ class ContrastiveModule(BaseModuleClass):
             gram=gram,
             means=(background.mean, salient.mean),
             samples=samples,
-            aligned=batch.aligned[: sizes[0]],
+            aligned=batch.aligned,
         )
 
     def cell_losses(self, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -13,32 +13,47 @@ from ._kernels import FAR, MEDIAN_PAIRS, negative_squared_distances, unit_median
 from ._loops import WithSlopes, in_loops
 
 
-def squared_mmd(x: Tensor, y: Tensor, kept: Tensor | None = None) -> Tensor:
+def squared_mmd(x: Tensor, y: Tensor, codes: Tensor | None = None) -> Tensor:
     """Return the unbiased squared MMD between two sets of two rows or more.
 
     The kernel is the mean of two RBF kernels, at a quarter of the pooled median squared distance and at
     the median. The estimate has mean zero when both sets have one distribution, so it can be negative.
-    ``kept`` marks the rows of ``x`` that count. If it marks under two, all do.
+
+    ``codes`` gives each row of ``x``, and then of ``y``, a stratum and a group. Each group of ``y`` is
+    compared with the rows of ``x`` in its stratum, and the results are averaged by the groups' sizes. A row
+    of ``x`` with the stratum -1 is left out.
     """
-    kept = torch.ones_like(x[:, 0]) if kept is None else (kept | (kept.sum() < 2)).to(x.dtype)
     if not in_loops(x, y):
-        return plain_squared_mmd(x, y, kept)
+        return plain_squared_mmd(x, y, codes)
+    weights = _pair_weights(x, y, codes).numpy()
     value, slopes = _value_and_slopes(
-        np.concatenate([x.detach().numpy(), y.detach().numpy()]).T.copy(), kept.numpy()
+        np.concatenate([x.detach().numpy(), y.detach().numpy()]).T.copy(), weights
     )
     return WithSlopes.apply(value, [slopes[: len(x)], slopes[len(x) :]], x, y)
 
 
-def plain_squared_mmd(x: Tensor, y: Tensor, kept: Tensor | None = None) -> Tensor:
+def plain_squared_mmd(x: Tensor, y: Tensor, codes: Tensor | None = None) -> Tensor:
     """Do the same in plain torch."""
-    m, n = len(x), len(y)
     wide = negative_squared_distances(unit_median(torch.cat([x, y]))).exp()
-    k = (wide + wide**4) / 2
-    k = k - k.diagonal().diag_embed()
-    kept = torch.ones_like(x[:, 0]) if kept is None else kept
-    size = kept.sum()
-    within = kept @ k[:m, :m] @ kept / (size * (size - 1)) + k[m:, m:].sum() / (n * (n - 1))
-    return within - 2 * (kept @ k[:m, m:]).mean() / size
+    return (_pair_weights(x, y, codes) * (wide + wide**4)).sum() / 2
+
+
+def _pair_weights(x: Tensor, y: Tensor, codes: Tensor | None) -> Tensor:
+    """Return the weight of each pair's kernel. A side with under two rows cannot be compared."""
+    m = len(x)
+    codes = x.new_zeros(m + len(y), 2) if codes is None else codes
+    stratum, group = codes.unbind(1)
+    same = (stratum[:, None] == stratum).to(x.dtype)
+    same.fill_diagonal_(0)
+    among_y = same[m:, m:] * (group[m:, None] == group[m:])
+    n_x = same[m:, :m].sum(1)
+    n_others = among_y.sum(1)
+    share = ((n_x > 1) & (n_others > 0)).to(x.dtype)
+    share = share / share.sum().clamp(min=1)
+    across = same[m:, :m] * (share / n_x.clamp(min=1))[:, None]
+    among_x = same[:m, :m] * (across.sum(0) / same[:m, :m].sum(1).clamp(min=1))
+    among_y = among_y * (share / n_others.clamp(min=1))
+    return torch.cat([torch.cat([among_x, -across.T], 1), torch.cat([-across, among_y], 1)])
 
 
 @kernel
@@ -59,18 +74,12 @@ def _median_pair(x: np.ndarray) -> tuple[int, int]:
 
 
 @kernel
-def _value_and_slopes(x: np.ndarray, kept: np.ndarray) -> tuple[float, np.ndarray]:
-    """Take axes by cells, of which ``len(kept)`` are the first set. The slopes are cells by axes."""
+def _value_and_slopes(x: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
+    """Take axes by cells, and the weights of their pairs. The slopes are cells by axes."""
     n_axes, total = x.shape
     first, second = _median_pair(x)
     gap = x[:, first] - x[:, second]
-    m = len(kept)
-    n = total - m
-    size = int(kept.sum())
     median = max((gap * gap).sum(), f32(1e-12))
-    weights = np.full((2, total), -1 / (2 * size * n), f32)
-    weights[0, :m], weights[1, m:] = 1 / (2 * size * (size - 1)), 1 / (2 * n * (n - 1))
-    weights[:, :m] *= kept
     value = 0.0
     stretch = 0.0
     inverse = f32(1) / median
@@ -78,9 +87,7 @@ def _value_and_slopes(x: np.ndarray, kept: np.ndarray) -> tuple[float, np.ndarra
     pull = np.empty(total, f32)
     slopes = np.zeros((total, n_axes), f32)
     for i in range(total):
-        if i < m and not kept[i]:
-            continue
-        weight = weights[int(i >= m)]
+        weight = weights[i] / f32(2)
         own = f32(0)
         spread = f32(0)
         squares[:] = 0
@@ -95,7 +102,7 @@ def _value_and_slopes(x: np.ndarray, kept: np.ndarray) -> tuple[float, np.ndarra
             own += weight[j] * (wide + narrow)
             pull[j] = f32(0) if distance > f32(FAR) else weight[j] * (wide + f32(4) * narrow)
             spread += pull[j] * distance
-        value = value + float(own) - 2 * weight[i]
+        value = value + float(own)
         stretch = stretch + float(spread)
         for k in range(n_axes):
             here = x[k, i]

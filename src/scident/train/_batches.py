@@ -24,12 +24,12 @@ def make_batch(
 ) -> Batch:
     """Return these cells, in this order.
 
-    ``matrix`` holds their counts, if those are at hand. ``aligned`` marks, among all cells of the table,
-    those that count in the alignment of the backgrounds; by default all do.
+    ``matrix`` holds their counts, if those are at hand. ``aligned`` is the batch's field of that name, for
+    all cells of the table. By default they are one stratum and one group.
     """
     matrix, expression = cells.read(rows, matrix)
     counts = SparseRows.from_scipy(matrix)
-    marks = torch.from_numpy(np.ones(len(rows), bool) if aligned is None else aligned[rows])
+    marks = torch.from_numpy(np.zeros((len(rows), 2), int) if aligned is None else aligned[rows])
     return Batch._make([counts, replace(counts, values=expression), *batch_columns(cells, rows), marks])
 
 

@@ -51,6 +51,8 @@ class Checkpoint:
         What the file held at the start, or ``None`` if there was none.
     version
         The format, which a run keeps to its end: it says how the run measures size factors.
+    aligns_groups
+        Whether the run aligns each donor and each strong target. It keeps that to its end too.
     """
 
     def __init__(self, path: str | os.PathLike[str], interval: float):
@@ -59,6 +61,7 @@ class Checkpoint:
         self._last = time.monotonic()
         self.saved = self._read() if self.path.exists() else None
         self.version = self.saved[_FORMAT_KEY] if self.saved else _FORMAT_VERSION
+        self.aligns_groups = self.saved is None or "aligns_groups" in self.saved
         self._header: dict[str, Any] = {}
 
     def _read(self) -> dict[str, Any] | None:
@@ -106,6 +109,7 @@ class Checkpoint:
                 "to finish it, or delete the file to start afresh."
             )
         self._header = {_FORMAT_KEY: self.version, "run": run, "steps_before": before}
+        self._header |= {"aligns_groups": True} if self.aligns_groups else {}
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with staged(self.path.parent):
             return before

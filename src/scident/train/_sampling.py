@@ -45,7 +45,7 @@ class TrainingBatches:
         aligned: np.ndarray | None = None,
     ):
         self.cells = cells
-        self._aligned = np.ones(len(cells.size), bool) if aligned is None else aligned
+        self._aligned = np.zeros((len(cells.size), 2), int) if aligned is None else aligned
         self.n_steps = n_steps
         self._batch_size = batch_size
         self._rng = rng
@@ -68,7 +68,7 @@ class TrainingBatches:
             room = max(2 * cells.capacity // len(self._groups), 2 * self._batch_size)
         ordered = [np.sort(rows) if len(rows) > room * self._n_shards else rows for rows in self._groups]
         # Each process also takes its share of the controls that are not aligned.
-        strata = np.where(self._aligned, cells.labels, -1)
+        strata = np.where(self._aligned[:, 0] >= 0, cells.labels, -1)
         groups = [shard(rows, strata, rank, self._n_shards) for rows in ordered]
         self._resident = Resident.if_it_fits(cells, np.concatenate(groups), self._aligned, device)
         if self._resident is not None:
