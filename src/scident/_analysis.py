@@ -107,7 +107,7 @@ def analyse(
     pseudobulk
         Also give :func:`scident.tl.pseudobulk`.
     train
-        If false, give only the audit, the tests and the programmes, which need no model and no torch.
+        If false, leave out the model, the maps and :func:`scident.tl.heterogeneity`. The rest needs no torch.
     n_top_genes
         How many variable genes to model. With ``None``, those that :func:`scident.pp.select_genes` has
         marked, or else all. The tests take every expressed gene, whatever is modelled.

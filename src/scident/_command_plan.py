@@ -39,9 +39,10 @@ def planned(
     sizes: Mapping[str, int | None],
     out: Path | None,
     overwrite: bool,
+    inputs: Sequence[Path],
 ) -> str:
     """Return the plan in words, and write it with its tables and figures if there is a folder."""
-    with nullcontext() if out is None else claim(out, _OUTPUTS, overwrite=overwrite) as folder:
+    with nullcontext() if out is None else claim(out, _OUTPUTS, overwrite=overwrite, inputs=inputs) as folder:
         request.check(files)
         adata, design, _ = request.read(files)
         planner = Planner(adata, design, genes, Hypothesis(0, alternative), fdr)

@@ -257,8 +257,8 @@ def run(
     n_top_genes
         How many variable genes to model. The tests take every expressed gene.
     no_model
-        Give only what needs no training: hits, genes, programmes, responders and pairs. The model's options
-        are not used.
+        Train no model. There are then no maps, and no test of where on them a target acts. The model's
+        options are not used.
     n_background_latent
         Size of the background block.
     n_salient_latent
@@ -487,7 +487,8 @@ def plan(
         sizes = {"n_cells": n_cells, "n_controls": n_controls, "n_guides": n_guides, "n_targets": n_targets}
         sizes |= {"n_replicates": n_replicates, "n_calls": n_calls}
         test = genes or None, alternative, fdr
-        print(planned(files, request, *test, log2_fold_change, depth, sizes, out, overwrite))
+        inputs = [path for path in (*data, guides, labels, samples) if path]
+        print(planned(files, request, *test, log2_fold_change, depth, sizes, out, overwrite, inputs))
 
 
 def _analyse(

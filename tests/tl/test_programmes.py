@@ -83,7 +83,14 @@ def test_at_high_moi_the_activities_are_the_targets_and_not_the_labels():
 
 def test_a_model_with_no_frame_is_decoded(screen):
     result = tl.programmes(screen, quick_model(screen, max_steps=30, salient_prior="learned"))
-    assert result.genes.columns.tolist() == ["programme", "gene", "log2_fold_change", "score", "list", "caution"]
+    assert result.genes.columns.tolist() == [
+        "programme",
+        "gene",
+        "log2_fold_change",
+        "score",
+        "list",
+        "caution",
+    ]
     assert result.activities is None
     assert result.overview().index.equals(result.targets.columns)
     with pytest.raises(ValueError, match="no sparse programmes"):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import numpy as np
 from sklearn.utils.extmath import randomized_svd
 
+from scident._stats._robust import HALVED
+
 from ._cells import CellTest
 
 _AXES = 5
@@ -13,8 +15,6 @@ _FEATURES_PER_AXIS = 20
 _SAMPLE_CELLS = 1000
 # No cell counts for more than so many standard deviations in any gene.
 _OUTLYING = 5
-# Cauchy's weight halves at so many standard errors, which keeps 95% of the precision of least squares.
-_HALVED = 2.385
 _STEPS = 20
 
 
@@ -43,5 +43,5 @@ class FinerTypes:
         for _ in range(_STEPS):
             weighted = self._axes.T * weight
             fitted = self._axes @ np.linalg.lstsq(weighted @ self._axes, weighted @ change)[0]
-            weight = 1 / (variance + np.square((change - fitted) / _HALVED))
+            weight = 1 / (variance + np.square((change - fitted) / HALVED))
         return np.clip(fitted * change / (change**2 + 1e-30), 0, 1)

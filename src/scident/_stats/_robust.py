@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 # Cauchy's weight halves at so many standard errors, which keeps 95% of the precision of least squares.
-_HALVED = 2.385
+HALVED = 2.385
 _STEPS = 20
 # No gene has more say than one in so many, on average over the columns.
 _FEWEST_GENES = 30
@@ -20,7 +20,7 @@ def cauchy_fit(
     say = np.minimum(1 / (_FEWEST_GENES * leverage + 1e-30), 1)
     residual = change
     for _ in range(_STEPS):
-        weight = say / (variance + np.square(residual / _HALVED))
+        weight = say / (variance + np.square(residual / HALVED))
         inverse = np.linalg.pinv(columns.T * weight @ columns, hermitian=True)
         coefficients = inverse @ (columns.T @ (weight * change))
         residual = change - columns @ coefficients

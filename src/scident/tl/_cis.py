@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import get_args
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from scident._arguments import require_rate
+from scident._arguments import require_choice, require_rate
 from scident._effects import Engine, target_evidence
 from scident._keys import LOST, NO_LOSS, OK
 from scident._screen import CIS_DISTANCE, cis_table
@@ -86,6 +87,7 @@ def cis(
     engine = engine_of(adata, model, indices)
     aims = engine.screen.aims
     pairs = cis_table(aims, engine.table.index, distance)
+    require_choice("modality", modality, (None, *get_args(Modality)))
     hypothesis = Hypothesis(min_effect, alternative or _direction(engine, modality, fdr))
     table = pairs.join(pair_rows(engine, pairs["perturbation"], pairs["gene"].to_numpy(), hypothesis))
     table.insert(

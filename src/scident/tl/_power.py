@@ -226,7 +226,7 @@ class Planner:
             if name in given and getattr(own, name) is None:
                 raise ValueError(f"{name} needs cells that show how much those differ. Name their {need}.")
         size = replace(own, depth=depth, alone=alone, **given)
-        if size.n_cells < max(size.n_replicates or 1, size.n_guides or 1, MIN_TARGET_CELLS):
+        if given and size.n_cells < max(size.n_replicates or 1, size.n_guides or 1, MIN_TARGET_CELLS):
             raise ValueError(
                 f"n_cells={size.n_cells:g} is too few. A test needs {MIN_TARGET_CELLS}, and some in each "
                 "replicate and each guide."

@@ -201,10 +201,12 @@ class Question:
         return [*each(partial(differences, n_features=n_features), terms, "Comparing the groups", here=True)]
 
     def strengths(self) -> np.ndarray:
-        """Return one for each row of :attr:`layout`. The targets' own genes have no part in it."""
+        """Return one for each row of :attr:`layout`. Genes that change by where they lie have no part in it."""
         screen = self.engine.screen
         groups = [self.by_group.get(name) for name in self.layout.index.unique("group")]
-        own = (screen.own_genes[screen.targets.get_indexer([*x])].indices for x in self.weights.values())
+        own = (
+            self.engine.local_genes[screen.targets.get_indexer([*x])].indices for x in self.weights.values()
+        )
         return np.concatenate([*map(strengths, [groups] * len(self.index), self.index, own)]) / np.log(2)
 
     def described(self, table: pd.DataFrame, names: pd.Index | pd.Series) -> pd.DataFrame:
