@@ -487,7 +487,7 @@ def plan(
         sizes = {"n_cells": n_cells, "n_controls": n_controls, "n_guides": n_guides, "n_targets": n_targets}
         sizes |= {"n_replicates": n_replicates, "n_calls": n_calls}
         test = genes or None, alternative, fdr
-        inputs = [path for path in (*data, guides, labels, samples) if path]
+        inputs = [path for path in (*data, *labels, guides, samples) if path]
         print(planned(files, request, *test, log2_fold_change, depth, sizes, out, overwrite, inputs))
 
 

@@ -202,10 +202,10 @@ class Question:
 
     def strengths(self) -> np.ndarray:
         """Return one for each row of :attr:`layout`. Genes that change by where they lie have no part in it."""
-        screen = self.engine.screen
+        local, targets = self.engine.local_genes, self.engine.screen.targets
         groups = [self.by_group.get(name) for name in self.layout.index.unique("group")]
         own = (
-            self.engine.local_genes[screen.targets.get_indexer([*x])].indices for x in self.weights.values()
+            local[targets.get_indexer([*x])].indices for x in self.weights.values()
         )
         return np.concatenate([*map(strengths, [groups] * len(self.index), self.index, own)]) / np.log(2)
 
