@@ -113,9 +113,11 @@ def nulls(n_seeds=12):
     """The share of targets with a p-value under 0.05, among those whose response is the same in all cells."""
     rows = []
     for case in CASES.values():
-        kinds = ["none", "in all cells", "dense", "shift"] + ["mix"] * (case["cells"] == "blood")
+        kinds = ["none", "in all cells", "dense", "half escape", "shift"] + ["mix"] * (
+            case["cells"] == "blood"
+        )
         for screen in make(
-            kinds, n_seeds, **case | {"n_cells": int(0.4 * case["n_cells"]), "region": "gradient"}
+            kinds, n_seeds, **case | {"n_cells": int(0.3 * case["n_cells"]), "region": "gradient"}
         ).values():
             engine = tl.prepare(screen.adata, screen.design)
             pvalues = {

@@ -56,7 +56,8 @@ def screen(rng, cells, kinds, n_cells, *, region="gradient", size=1.0, tilt=0.3,
     ``in some cells`` moves 60 genes by ``size`` in a fifth of the cells: at one end of a gradient, or the
     naive T cells. ``in all cells`` moves them everywhere, and ``dense`` moves every gene a little. ``shift``
     changes no count, but takes its cells from further along a gradient, by ``tilt`` standard deviations.
-    ``mix`` has three times the odds of monocytes.
+    ``mix`` has three times the odds of monocytes. ``half escape`` is ``dense``, twice as strong, in a random
+    half of its cells.
     """
     adata = source(cells).copy()
     along = adata.obsm["gradients"][:, rng.integers(2)] * rng.choice([-1, 1])
@@ -71,6 +72,7 @@ def screen(rng, cells, kinds, n_cells, *, region="gradient", size=1.0, tilt=0.3,
         "shift": np.exp(tilt * along.clip(-3, 3)),
         "mix": 1 + 2.0 * (adata.obs["cell_type"] == "CD14 Mono"),
     }
+    spreads = {"dense": 0.25, "half escape": 0.5}
     # Controls are set aside first, so that they do not lack the cells that a target takes.
     free = rng.random(adata.n_obs) > 0.3
     control = ~free
@@ -82,14 +84,13 @@ def screen(rng, cells, kinds, n_cells, *, region="gradient", size=1.0, tilt=0.3,
         if kinds[k].startswith("in "):
             genes = planted.pick(adata[inside], rng, N_CHANGED, 0.15, 10)
             truth.iloc[k, genes] = size * rng.choice([-1.0, 1.0], N_CHANGED)
-        elif kinds[k] == "dense":
-            truth.iloc[k] = rng.normal(0, 0.25, adata.n_vars)
+        elif kinds[k] in spreads:
+            truth.iloc[k] = rng.normal(0, spreads[kinds[k]], adata.n_vars)
     adata.obs["perturbation"] = np.array([*names, "control"])[code]
     effects = np.vstack([truth, np.zeros(adata.n_vars)])
-    outside = effects * (np.array([*kinds, ""]) != "in some cells")[:, None]
-    planted.thin(
-        adata, rng, np.vstack([outside, effects]) - effects.max(axis=0), code + inside * len(effects)
-    )
+    kind = np.array([*kinds, ""])[code]
+    spared = ((kind == "in some cells") & ~inside) | ((kind == "half escape") & (rng.random(len(kind)) < 0.5))
+    planted.thin(adata, rng, effects - effects.max(axis=0), np.where(spared, len(kinds), code))
     adata = adata[control | (code < len(kinds))].copy()
     adata.X = sparse.csr_matrix(adata.X)
     keywords = {"size_factor_key": "total_counts"} if cells == "THP-1" else {}

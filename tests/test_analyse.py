@@ -21,9 +21,10 @@ def test_the_tests_are_those_of_tl_on_one_screen_and_the_input_is_not_changed(sc
     before = repr(screen)
     read = []
     reading = Screen._read
-    monkeypatch.setattr(Screen, "_read", lambda *args: read.append(1) or reading(*args))
+    monkeypatch.setattr(Screen, "_read", lambda *args: read.append(len(args[2])) or reading(*args))
     results = analyse(screen, DESIGN, train=False)
-    assert len(read) == 1  # the shuffles and the frame take the tests' counts
+    # The shuffles and the frame take the tests' counts. The two halves of the cells read their own.
+    assert read[0] == screen.n_obs >= sum(read[1:])
     assert repr(screen) == before
     assert results.adata.X is screen.X
     assert results.adata.raw.shape == screen.shape
@@ -91,7 +92,7 @@ def test_a_run_that_trains_fits_one_frame(screen, monkeypatch):
     monkeypatch.setattr(_fitting, "_fit_to_screen", lambda *args: fitted.append(fit(*args)) or fitted[-1])
     other = Frame.fit(screen, DESIGN)
     results = analyse(screen, DESIGN, compare=other, max_steps=2, accelerator="cpu")
-    assert len(fitted) == 2
+    assert len(fitted) == 4  # the other screen's, the model's, and one for each half of the cells
     assert results.programmes.frame.to_dict() == fitted[1].to_dict()
     assert "shared" in set(results.comparison.matches["status"])
     with pytest.raises(ValueError, match="own frame"):

@@ -158,6 +158,7 @@ def test_without_a_model_four_features_are_enough_and_torch_is_not_imported(tmp_
         "frame.json",
         "plan.json",
         "power.csv",
+        "shifts.csv",
         "power_curves.csv",
     }
 

@@ -50,6 +50,7 @@ def screen_with_everything():
     effect += np.outer(is_t, 1.5 * (np.arange(60) >= 45))
     guide = [f"{label}_g{row // 10 % 4}" for row, label in enumerate(labels)]
     labels[-1] = "none"
+    effect[:, 30:36] += np.outer(is_t & (labels == "B"), np.ones(6))
     adata = poisson_screen(labels, effect, 60, guide=guide, cell_type=np.where(is_t, "T", "B"))
     adata.var = pd.DataFrame({"feature_name": adata.var_names}, [f"ENSG{j:011}" for j in range(60)])
     adata.obsm["protein_counts"] = np.random.default_rng(1).poisson(20, (len(labels), 2))

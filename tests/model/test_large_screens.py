@@ -91,6 +91,10 @@ def test_a_run_repeats_no_test_and_no_reading(demo, monkeypatch, options, n_engi
     engines = counted(monkeypatch, Engine, "__init__")
     types = counted(monkeypatch, CellTypes, "__init__")
     readings = counted(monkeypatch, FittedDesign, "read")
+    # These make tests of their own, of half of the cells or of numbers that describe each cell.
+    monkeypatch.setattr("scident.tl._programmes.repeating", lambda _, __, frame, **___: frame.units > 0)
+    monkeypatch.setattr("scident._analysis.with_places", lambda results, *_: results)
+    monkeypatch.setattr(tl, "shifts", lambda *_, **__: None)
     results = analyse(demo[0], DESIGN, progress=False, **options)
     assert (len(engines) - _N_SHUFFLES, len(types), len(readings)) == (n_engines, 1, 2)
     alone = tl.programmes(results.adata, results.model or DESIGN)

@@ -166,10 +166,10 @@ def test_a_constraint_that_held_out_cells_break_is_reported(screen):
 @pytest.mark.parametrize(
     ("value", "error", "status", "text"),
     [
-        (0.004, 0.002, "met", "no more dependence"),
-        (0.009, 0.002, "cannot tell", "no more dependence"),
-        (0.0127, 0.005, "cannot tell", "no more dependence"),
-        (0.0127, np.nan, "cannot tell", "no more dependence"),
+        (0.004, 0.002, "met", "no clear dependence"),
+        (0.009, 0.002, "cannot tell", "no clear dependence"),
+        (0.0127, 0.005, "cannot tell", "no clear dependence"),
+        (0.0127, np.nan, "cannot tell", "no clear dependence"),
         (0.0127, 0.001, "not met", "constraint is not met"),
     ],
 )

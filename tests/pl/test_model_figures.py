@@ -31,7 +31,8 @@ def test_agreement_bars_are_the_table(screen):
 
 def test_the_heat_map_rows_belong_to_their_labels(model, screen, read):
     labels = screen.obs["perturbation"]
-    salient = model.get_latent_representation()
+    units = model.frame.units.to_numpy()
+    salient = model.get_latent_representation() / units
     for target, row in read.colours(pl.perturbation_axes(screen, model)).iterrows():
         used = labels.isin([target, "control"])
         columns = np.c_[labels != "control", screen.obs["lane"] == "a", np.ones(screen.n_obs)]

@@ -44,7 +44,7 @@ def test_one_programme_has_its_activities_with_intervals_and_its_genes(programme
     table = programmes.activities.query("programme == 'salient_2'").set_index("perturbation")
     expected = table.loc[drawn.index, ["activity", "activity_low", "activity_high"]]
     assert_allclose(drawn[["value", "low", "high"]], expected)
-    scores = programmes.genes.query("programme == 'salient_2'").set_index("gene")["score"]
+    scores = programmes.genes.query("programme == 'salient_2'").set_index("gene")["weight"]
     assert read.bars(pl.programme_genes(programmes, "salient_2", max_genes=5)) == scores.head(5).to_dict()
     named = scores.iloc[[-1, 0]]
     assert read.bars(pl.programme_genes(programmes, "salient_2", genes=named.index)) == named.to_dict()

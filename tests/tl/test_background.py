@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from anndata import AnnData
 from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib import pyplot as plt
@@ -88,6 +89,27 @@ def test_no_region_is_called_for(fault):
         adata.X[treated & adata.obs["rare"] & (adata.obs["donor"] == 0), 120:140] += 3
         design = DESIGN(replicate_key="donor")
     assert tl.heterogeneity(adata, design).targets["pvalue"].min() > 0.02
+
+
+def test_cells_that_escape_a_broad_response_at_random_are_no_region(shared):
+    adata = shared("kang2018_ifnb.h5ad")
+    adata = adata[adata.obs["is_control"] & (adata.obs["cell_type"] == "CD14 Mono")]
+    counts = adata.X[:, np.argsort(-adata.X.getnnz(axis=0), kind="stable")[:1000]].toarray().astype(int)
+    pvalues = []
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        rank = rng.permutation(len(counts))
+        kept = np.where(np.outer(rank < 200, rng.random(1000) < 0.4), 0.5, 1)
+        obs = pd.DataFrame({"perturbation": np.where(rank < 400, "KO", "control")}).rename(index=str)
+        screen = AnnData(rng.binomial(counts, kept).astype(np.float32), obs)
+        pvalues.append(tl.heterogeneity(screen, DESIGN(), fdr=1e-9).targets["pvalue"].item())
+    assert np.median(pvalues) > 0.05
+    assert min(pvalues) > 0.002
+
+
+def test_a_cell_type_that_is_a_covariate_is_still_a_region():
+    found = tl.heterogeneity(planted(4, ["in a type"]), DESIGN(categorical_covariate_keys="rare"))
+    assert set(found.markers["gene"]) == {f"gene{j}" for j in range(40, 60)}
 
 
 def test_a_target_that_cannot_be_asked_says_why():

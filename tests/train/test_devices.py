@@ -63,7 +63,7 @@ def test_resident_cells_give_the_loss_and_gradients_of_sparse_ones(screen, name)
     model = MODELS[name](screen)
     results = []
     cells, rows, chosen, sizes = some_cells(model)
-    dense = Resident(cells, rows, np.ones(screen.n_obs, bool), torch.device("cpu")).batch(chosen)
+    dense = Resident(cells, rows, np.zeros((screen.n_obs, 2), int), torch.device("cpu")).batch(chosen)
     for batch in make_batch(cells, chosen), dense:
         loss, _, weights = one_step(model, batch, sizes)
         results.append([loss, *torch.autograd.grad(loss, weights)])
@@ -74,7 +74,7 @@ def test_mixed_precision_barely_moves_the_gradient(screen):
     model = quick_model(screen, variant="MO-cVAE")
     gradients = []
     cells, rows, chosen, sizes = some_cells(model)
-    dense = Resident(cells, rows, np.ones(screen.n_obs, bool), torch.device("cpu")).batch(chosen)
+    dense = Resident(cells, rows, np.zeros((screen.n_obs, 2), int), torch.device("cpu")).batch(chosen)
     for batch in dense, dense.halved():
         loss, _, weights = one_step(model, batch, sizes)
         gradients.append(torch.cat([part.flatten() for part in torch.autograd.grad(loss, weights)]))
@@ -92,7 +92,7 @@ def test_a_step_reads_nothing_back_from_the_device(screen, name, resident):
         optimiser._decay = optimiser._decay[0], optimiser._decay[1].to(device)
     model.module.to(device)
     batch = (
-        Resident(cells, rows, np.ones(screen.n_obs, bool), device).batch(chosen)
+        Resident(cells, rows, np.zeros((screen.n_obs, 2), int), device).batch(chosen)
         if resident
         else make_batch(cells, chosen).to(device)
     )

@@ -16,8 +16,8 @@ from ._constraints import judge, violations
 
 _LEVEL = 0.01
 _HELD = {
-    "cka": "Held-out cells show no more dependence between the two blocks than the bound and noise allow",
-    "mmd": "Controls and perturbed cells have one background, as far as held-out cells can show",
+    "cka": "Held-out cells show no clear dependence between the two blocks",
+    "mmd": "Held-out cells show no clear difference between the controls' background and the others'",
 }
 _CONSTRAINTS = {
     "cka": "the response map partly shows the cells' background. Name any batch that the design lacks, or "
@@ -100,7 +100,8 @@ class FitReport:
             f"Salient axes that carry a response: {self.n_active_axes} of {self.n_salient_latent}.{spare}",
         ]
         lines += [
-            f"{_HELD[row.Index]} ({row.Index.upper()} {row.value:.2g}, for a bound of {row.bound:g})."
+            f"{_HELD[row.Index]} ({row.Index.upper()} {row.value:.2g} ± {2 * row.standard_error:.2g}, which "
+            f"does not clearly exceed its bound of {row.bound:g})."
             for row in self.constraints[self.constraints["met"]].itertuples()
         ]
         for status in NOT_ESTIMABLE, FEW_CELLS:

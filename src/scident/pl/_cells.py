@@ -22,6 +22,8 @@ from ._tables import flat, named, require_result
 
 _SIDE = 22.0
 _MAX_POINTS = 50_000
+# A column of whole numbers with more values than this is an amount, and no labels.
+_MAX_CODES = 50
 _OTHERS = "others"
 
 
@@ -56,7 +58,8 @@ def cells(
     if not values.index.equals(adata.obs_names):
         values = values.reindex(adata.obs_names)
     name = short(values.name or "value", 24)
-    if highlight is not None or not pd.api.types.is_float_dtype(values):
+    is_count = pd.api.types.is_integer_dtype(values) and values.nunique() > _MAX_CODES
+    if highlight is not None or not (is_count or pd.api.types.is_float_dtype(values)):
         labels = pd.Series(clean_labels(values))
         chosen = labels.value_counts().index[: len(CATEGORIES)]
         if highlight is not None:
@@ -86,8 +89,10 @@ def heterogeneity(
     require_result(result, "tl.heterogeneity", "markers")
     where = "the targets whose response depends on the cell"
     target = named("perturbation", [perturbation], result.cells["perturbation"], where)[0]
-    rows = result.cells[result.cells["perturbation"] == target].drop_duplicates("cell")
-    response = rows.set_index("cell")["response"].reindex(adata.obs_names)
+    rows = result.cells[result.cells["perturbation"] == target]
+    response = rows["response"].reindex(range(adata.n_obs))
+    if adata.obs_names.is_unique:  # they may have been subset or reordered since
+        response = rows.set_index("cell")["response"].reindex(adata.obs_names)
     title = f"Where {short(target, 24)} acts"
     return _draw(ax, _places(adata, "background", key), response, title, f"predicted {STRENGTH}")
 

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 _MAP_CELLS = 20_000
 _MAP_COLOURS = 12
 _NAMED_MARKERS = 3
+# Over this ratio of the two strengths, neither side is said to respond more.
+_ALIKE = 0.9
 
 
 def heterogeneity(results: Results) -> str:
@@ -41,6 +43,8 @@ def _region(row: Any) -> str:
     if pd.isna(row.strength) or pd.isna(row.strength_elsewhere):
         return ""
     cells = f"the {row.share_responding:.0%} of cells{_high_in(' high in ', row.markers) or ' in one region'}"
+    if row.strength_elsewhere > _ALIKE * row.strength:
+        return f" (about as large, but different, in {cells})"
     return f" (typical log2 change {row.strength:.2f} in {cells}, and {row.strength_elsewhere:.2f} elsewhere)"
 
 
@@ -87,15 +91,14 @@ def map_data(results: Results) -> dict[str, Any] | None:
     colours = {name: x for name, x in colours.items() if name == "target" or x.dropna().unique().size > 1}
     scales = {}
     if (found := results.programmes) is not None and found.cells is not None:
-        cells = found.cells.groupby(level=0).first().reindex(adata.obs_names[rows])
+        cells = found.cells.iloc[rows]
         for name in cells.columns[:_MAP_COLOURS]:
             colours[label := f"programme {found.label(name)}"] = cells[name].to_numpy()
             scales[label] = "activity"
     if results.heterogeneity is not None:
         by_target = results.heterogeneity.cells.groupby("perturbation", sort=False)
         for name, own in [*by_target][:_MAP_COLOURS]:
-            response = own.groupby("cell")["response"].first().reindex(adata.obs_names[rows])
-            colours[label := f"where {name} acts"] = response.to_numpy()
+            colours[label := f"where {name} acts"] = own["response"].reindex(rows).to_numpy()
             scales[label] = f"predicted {STRENGTH}"
 
     table = pd.DataFrame({f"colour {k}": values for k, values in enumerate(colours.values())})

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 import pandas as pd
 from scipy import stats
 
-from scident._keys import CONTROL_GUIDE, SHUFFLED
+from scident._keys import CONTROL_GUIDE, SHUFFLED, UNIDENTIFIED
 from scident.pl._style import MAP_NAMES
 
 from ._wording import some
@@ -207,10 +207,12 @@ def model_verdict(results: Results) -> list[str]:
     if results.model is None:
         return []
     leaks = [] if results.trust is None else results.trust[results.trust["status"] == "leak"].itertuples()
-    return results.model.report().verdict(
-        [
-            f"The {MAP_NAMES[row.block].lower()} map shows {row.column!r}, which explains {row.variance:.0%} "
-            f"of it. {_LEAKS[row.block]}"
-            for row in leaks
-        ]
-    )
+    faults = [
+        f"The {MAP_NAMES[row.block].lower()} map shows {row.column!r}, which explains {row.variance:.0%} "
+        f"of it. {_LEAKS[row.block]}"
+        for row in leaks
+    ]
+    found = results.programmes
+    if found is not None and len(loose := found.cautions.index[found.cautions == UNIDENTIFIED]):
+        faults.append(f"Another fit may give other axes for {some(loose, 3)}. Do not name those.")
+    return results.model.report().verdict(faults)

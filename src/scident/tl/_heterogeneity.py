@@ -65,7 +65,8 @@ class Heterogeneity:
             estimable``.
     cells
         A row for each ``perturbation`` and each ``cell`` that it was tested with, controls included: its
-        ``group``, and the ``response`` that its background predicts, on the scale of ``strength``.
+        ``group``, and the ``response`` that its background predicts, on the scale of ``strength``. The index
+        is the cell's position in ``adata``.
     markers
         For each ``perturbation``, up to 20 markers: the ``gene``, and its ``log2_ratio`` between the control
         cells in the region and those outside.
@@ -130,7 +131,7 @@ def heterogeneity(
     facts = pd.DataFrame([part[0] for part in parts], called, [*_REGION]).astype(_REGION)
     columns = ["perturbation", "cell", "group", "response"], ["perturbation", "gene", "log2_ratio"], _GENES
     tables = [
-        pd.concat([part[k] for part in parts], ignore_index=True) if parts else pd.DataFrame(columns=names)
+        pd.concat([part[k] for part in parts], ignore_index=k > 1) if parts else pd.DataFrame(columns=names)
         for k, names in enumerate(columns, 1)
     ]
     return Heterogeneity(
@@ -190,7 +191,12 @@ def _described(
         *sizes[order],
         ", ".join(markers["gene"][:_NAMED_MARKERS]) or None,
     ]
-    return facts, pd.DataFrame(cells), markers, pd.concat(tables) if tables else pd.DataFrame(columns=_GENES)
+    return (
+        facts,
+        pd.DataFrame(cells, screen.rows[region.cells]),
+        markers,
+        pd.concat(tables) if tables else pd.DataFrame(columns=_GENES),
+    )
 
 
 def _markers(screen: Screen, genes: np.ndarray, controls: np.ndarray, inside: np.ndarray) -> pd.DataFrame:

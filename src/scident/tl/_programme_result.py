@@ -56,7 +56,7 @@ class Programmes:
         For each programme that is in doubt, the reason: it ``does not repeat`` when each half of the cells is
         analysed by itself, or its axis is ``not identified`` in the model. The tables have it as ``caution``.
     cells
-        Cells by programmes: each labelled cell's activity. It is noisy, and a control's is noise alone.
+        Cells by programmes: each cell's activity, which is noisy, or NaN for a cell with no label.
     """
 
     genes: pd.DataFrame

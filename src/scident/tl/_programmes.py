@@ -105,7 +105,7 @@ def programmes(
         )[screen.rows]
     names = pd.Index(axis_names(salient.shape[1]), object, name="programme")[used]
 
-    salient = salient[:, used]
+    block, salient = salient, salient[:, used]
     shifts = pd.DataFrame(screen.shifts(salient), screen.targets, names)
     noise = screen.match_targets(screen.terms()).noise(
         np.full(len(salient), salient[screen.reference].var(axis=0).sum())
@@ -116,30 +116,34 @@ def programmes(
     activities = None
     if frame is not None:
         factors = frame.programmes or Factors(*(pd.DataFrame(dtype=float) for _ in fields(Factors)))
-        units = pd.Series(frame.units, names, float)
         columns = _frame_genes(screen, factors)
         activities = activity_table(engine, factors, own=screen.moi == "low" and not is_model(model))
         targets = pd.DataFrame(activities["activity"].to_numpy().reshape(shifts.shape), shifts.index, names)
+        # Single cells are put on the scale on which each target's mean is nearest to its activity.
+        weighted = targets.mul(engine.table["n_matched"], axis=0)
+        units = (weighted * shifts).sum() / (weighted * targets).sum()
+        units = units.where(units > 0, pd.Series(frame.units, names, float))
         if groups is not None:
             activities = activities_by_group(groups, factors)
     elif groups is not None:
         raise ValueError("groupby needs the programmes of a frame, and this model has none. Pass its design.")
     elif is_model(model):
-        units = shifts.abs().max().where(lambda x: x > 0, 1.0)
+        units = pd.Series(np.abs(np.nan_to_num(shifts)).max(initial=0) or 1.0, names)
         targets = shifts / units
-        columns = {name: x * units for name, x in _decoded_genes(adata, model, screen, salient, used).items()}
+        columns = {name: x * units for name, x in _decoded_genes(adata, model, screen, block, used).items()}
     if key_added is not None:
         adata.varm = {**adata.varm, key_added: columns["score"].reindex(adata.var_names)}
 
     cautions = _cautions(adata, model, screen, frame, names, halves)
     genes = _with_lists(_long(columns, screen), n_genes)
-    cells = pd.DataFrame(
-        salient - salient[screen.reference].mean(axis=0), adata.obs_names[screen.rows], names
-    )
-    cells = (cells / units).iloc[np.argsort(screen.rows)].astype(np.float32)
-    found = Programmes(genes, targets, clusters, None, frame, _cluster_names(clusters, hits), cautions, cells)
+    cells = np.full((adata.n_obs, len(names)), np.nan, np.float32)
+    cells[screen.rows] = (salient - salient[screen.reference].mean(axis=0)) / units.to_numpy()
+    found = Programmes(genes, targets, clusters, None, frame, _cluster_names(clusters, hits), cautions)
     return replace(
-        found, genes=found.marked(genes), activities=None if activities is None else found.marked(activities)
+        found,
+        cells=pd.DataFrame(cells, adata.obs_names, names),
+        genes=found.marked(genes),
+        activities=None if activities is None else found.marked(activities),
     )
 
 

@@ -201,12 +201,10 @@ class Question:
         return [*each(partial(differences, n_features=n_features), terms, "Comparing the groups", here=True)]
 
     def strengths(self) -> np.ndarray:
-        """Return one for each row of :attr:`layout`. Genes that change by where they lie have no part in it."""
+        """Return one for each row of :attr:`layout`. Own and nearby genes have no part in it."""
         local, targets = self.engine.local_genes, self.engine.screen.targets
         groups = [self.by_group.get(name) for name in self.layout.index.unique("group")]
-        own = (
-            local[targets.get_indexer([*x])].indices for x in self.weights.values()
-        )
+        own = (local[targets.get_indexer([*x])].indices for x in self.weights.values())
         return np.concatenate([*map(strengths, [groups] * len(self.index), self.index, own)]) / np.log(2)
 
     def described(self, table: pd.DataFrame, names: pd.Index | pd.Series) -> pd.DataFrame:
