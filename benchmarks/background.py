@@ -13,11 +13,14 @@ from pathlib import Path
 
 import anndata
 import background_screens
+import held_out
 import numpy as np
 import pandas as pd
 import planted
 import random_experiments
+import repeatability
 import store
+from screens import SCREENS
 
 from scident import pp, tl
 
@@ -192,7 +195,20 @@ def kang(n_seeds=3):
     store.report("background-kang", pd.DataFrame(rows).T.rename_axis("Kang"))
 
 
-SECTIONS = {section.__name__: section for section in (regions, nulls, any_design, shifts, kang)}
+def alignment(n_seeds=3):
+    """Kang's held-out cells, by a model that is told the donors and by one that is not."""
+    screen = SCREENS["kang"]
+    adata = screen.load()
+    rows, test, perturbed = held_out.split(adata)
+    table = {}
+    for name, setup in {"pooled": {}, "within donors": {"replicate_key": "donor"}}.items():
+        fit = partial(held_out.fit, screen, adata, rows, test, setup=setup)
+        fits = [store.cached("alignment", f"{name}-{k}", partial(fit, seed=k)) for k in range(n_seeds)]
+        table[name] = repeatability.quality(screen, adata, fits, "salient", test, perturbed)
+    store.report("background-alignment", pd.DataFrame(table).T.rename_axis("alignment"))
+
+
+SECTIONS = {section.__name__: section for section in (regions, nulls, any_design, shifts, kang, alignment)}
 
 if __name__ == "__main__":
     for section in sys.argv[1:] or SECTIONS:

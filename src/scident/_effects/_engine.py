@@ -230,7 +230,7 @@ class Engine(Fitted):
         matrix = np.full((adata.n_obs, values.shape[1]), np.nan, np.float32)
         matrix[screen.rows[cells]] = values
         uncounted: dict[str, Any] = {"layer": None, "size_factor_key": None, "allow_fractional_counts": False}
-        design = Design(**self.design.keywords | uncounted | {"continuous": True})
+        design = replace(Design(**self.design.keywords), continuous=True, **uncounted)
         panel = AnnData(matrix, var=pd.DataFrame(index=[f"value {k}" for k in range(matrix.shape[1])]))
         panel.obs = adata.obs
         return self._plain(Screen(panel, design, screen.rows[cells], plan=screen.plan), targets)
