@@ -81,6 +81,19 @@ def cell_types(rng: np.random.Generator) -> Iterator[tuple[str, Axes]]:
     yield "groups_genes", pl.groups(genes, "drug A", genes=["gene20", "gene21", "gene90"])
 
 
+def a_region(rng: np.random.Generator) -> Iterator[tuple[str, Axes]]:
+    """Three cell types with a gradient. The drug acts only at the far end of it."""
+    obs = pd.DataFrame({"perturbation": np.repeat(["control", "drug A"], 1000)})
+    place = rng.normal(size=2000)
+    change = rng.normal(0, 0.8, (3, N_GENES))[rng.choice(3, 2000)] + np.outer(
+        place, rng.normal(0, 0.3, N_GENES)
+    )
+    responds = (obs["perturbation"] == "drug A").to_numpy() & (place > 0.5)
+    adata = cells(obs, change + np.outer(responds, programme(20, rng)), rng)
+    results = scident.analyse(adata, scident.Design(**LABELS), progress=False)
+    yield "heterogeneity", pl.heterogeneity(results.adata, results.heterogeneity, "drug A")
+
+
 def doses(rng: np.random.Generator) -> Iterator[tuple[str, Axes]]:
     """A drug with an EC50 of 100 nM, in three wells at each of seven doses."""
     well = np.repeat(np.arange(24), 40)
@@ -113,7 +126,7 @@ def donors_and_days(rng: np.random.Generator) -> Iterator[tuple[str, Axes]]:
 
 
 if __name__ == "__main__":
-    for study in screen, cell_types, doses, donors_and_days:
+    for study in screen, cell_types, a_region, doses, donors_and_days:
         for name, ax in study(np.random.default_rng(0)):
             image = io.BytesIO()
             ax.figure.savefig(image, dpi=110)
