@@ -107,6 +107,12 @@ def test_cells_that_escape_a_broad_response_at_random_are_no_region(shared):
     assert min(pvalues) > 0.002
 
 
+def test_a_change_in_the_mix_of_types_is_no_region():
+    adata = planted(5, ["nothing"], 1500)
+    is_kept = adata.obs["rare"] | (adata.obs["perturbation"] == "control") | (np.arange(adata.n_obs) % 4 == 0)
+    assert tl.heterogeneity(adata[is_kept].copy(), DESIGN()).targets["pvalue"].item() > 0.05
+
+
 def test_a_cell_type_that_is_a_covariate_is_still_a_region():
     found = tl.heterogeneity(planted(4, ["in a type"]), DESIGN(categorical_covariate_keys="rare"))
     assert set(found.markers["gene"]) == {f"gene{j}" for j in range(40, 60)}

@@ -214,12 +214,12 @@ class Engine(Fitted):
         return Engine(screen, genes, cell_types=self.cell_types[cells], with_controls=self.with_controls)
 
     def of_cells(self, adata: AnnData, cells: np.ndarray, targets: Iterable[str]) -> Engine | None:
-        """Return the test of these targets' total effects in some cells, unless those hold one side only."""
+        """Return the test of these targets' effects in some cells, unless those hold one side only."""
         screen = self.settled
         if not screen.can_compare(cells):
             return None
         return self._plain(
-            Screen(adata, self.design, screen.rows[cells], plan=screen.plan, whole=screen), targets
+            Screen(adata, self.design, screen.rows[cells], screen.further, screen.plan, whole=screen), targets
         )
 
     def of_values(
@@ -233,7 +233,7 @@ class Engine(Fitted):
         design = replace(Design(**self.design.keywords), continuous=True, **uncounted)
         panel = AnnData(matrix, var=pd.DataFrame(index=[f"value {k}" for k in range(matrix.shape[1])]))
         panel.obs = adata.obs
-        return self._plain(Screen(panel, design, screen.rows[cells], plan=screen.plan), targets)
+        return self._plain(Screen(panel, design, screen.rows[cells], screen.further, screen.plan), targets)
 
     @staticmethod
     def _plain(screen: Screen, targets: Iterable[str]) -> Engine:

@@ -356,6 +356,13 @@ class Layout:
         key = self.design.batch_key
         return 0 * self.stratum if key is None else self.factors[key].codes.astype(int)
 
+    @property
+    def further(self) -> np.ndarray:
+        """For every cell of the AnnData, the code by which the strata were parted beyond the design's."""
+        codes = np.zeros(len(self.cell_names), int)
+        codes[self.rows] = combinations(len(self.rows), *self._further)
+        return codes
+
     def revised(self, *, by: np.ndarray | None = None, without: str | None = None, **choices: Any) -> Self:
         """Return the same cells with other choices, in strata split ``by`` codes or ``without`` a column."""
         other = copy(self)

@@ -105,6 +105,8 @@ def heterogeneity(
     require_rate(fdr=fdr)
     given_design(model).require_counts("tl.heterogeneity")
     engine = engine_of(adata, model)
+    # A change in the mix of cell types would otherwise pass for a response in their markers.
+    engine = engine.beside() or engine
     screen = engine.settled
     table = engine.table.assign(status=_statuses(engine))
     if perturbations is not None:
