@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 from support import SHARED, quick_model
 
-from scident import cli
+from scident import cli, tl
 from scident.datasets import demo_screen
 
 # The workers start after this. Each takes one thread, since busy processes slow each other's threads badly.
@@ -23,6 +23,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"fitted", "shared"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_maps():
+    """Lay the maps out on few cells. The demos of ``.ci/run`` use the default."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(tl.maps.__kwdefaults__, "max_cells", 300)
+        yield
 
 
 @pytest.fixture(scope="session")
