@@ -93,18 +93,16 @@ def test_no_region_is_called_for(fault):
 
 def test_cells_that_escape_a_broad_response_at_random_are_no_region(shared):
     adata = shared("kang2018_ifnb.h5ad")
-    adata = adata[adata.obs["is_control"] & (adata.obs["cell_type"] == "CD14 Mono")]
+    adata = adata[adata.obs["cell_type"] == "CD14 Mono"]
     counts = adata.X[:, np.argsort(-adata.X.getnnz(axis=0), kind="stable")[:1000]].toarray().astype(int)
-    pvalues = []
-    for seed in range(4):
-        rng = np.random.default_rng(seed)
-        rank = rng.permutation(len(counts))
-        kept = np.where(np.outer(rank < 200, rng.random(1000) < 0.4), 0.5, 1)
-        obs = pd.DataFrame({"perturbation": np.where(rank < 400, "KO", "control")}).rename(index=str)
-        screen = AnnData(rng.binomial(counts, kept).astype(np.float32), obs)
-        pvalues.append(tl.heterogeneity(screen, DESIGN(), fdr=1e-9).targets["pvalue"].item())
-    assert np.median(pvalues) > 0.05
-    assert min(pvalues) > 0.002
+    untreated = adata.obs["is_control"].to_numpy()
+    # Interferon's own changes, in nearly every gene, are planted in 30% of the target's cells.
+    ratio = np.clip(counts[~untreated].mean(axis=0) / (counts[untreated].mean(axis=0) + 0.02), 0.06, 3)
+    rank = np.random.default_rng(0).permutation(untreated.sum())
+    kept = np.where(rank[:, None] < 180, ratio, 1) / np.maximum(ratio, 1)
+    obs = pd.DataFrame({"perturbation": np.where(rank < 600, "KO", "control")}).rename(index=str)
+    screen = AnnData(np.random.default_rng(1).binomial(counts[untreated], kept).astype(np.float32), obs)
+    assert tl.heterogeneity(screen, DESIGN(), fdr=1e-9).targets["pvalue"].item() > 0.05
 
 
 def test_a_change_in_the_mix_of_types_is_no_region():

@@ -6,17 +6,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse, special
+from scipy import special
 from scipy.spatial.distance import cdist
 from sklearn.cluster import KMeans
-from sklearn.utils.extmath import randomized_svd
 
-from scident._screen import Screen, combinations, dense, membership, variable_genes
+from scident._screen import Screen, combinations, membership, variable_genes
 
 _DETECTED_GENES = 1500
 SAMPLE_CELLS = 4000
-_AXES = 15
-_VARIANCE_FLOOR = 0.1
 _CLUSTERS = 20
 _CELLS_PER_CLUSTER = 30
 
@@ -47,21 +44,6 @@ def slopes(values: np.ndarray, covariates: np.ndarray, codes: np.ndarray) -> np.
     columns = centred(covariates, codes)
     solver = np.linalg.solve(columns.T @ columns + np.eye(columns.shape[1]), columns.T)
     return solver.astype(values.dtype) @ values
-
-
-def principal_axes(values: np.ndarray, n_axes: int = _AXES) -> tuple[np.ndarray, np.ndarray]:
-    """Return genes by axes, to project centred log expression on, and the axes' lengths."""
-    scale = (values.var(axis=0) + _VARIANCE_FLOOR) ** -0.5
-    # The search starts from random cells, so that the order of the genes has no say.
-    axes, lengths, _ = randomized_svd(
-        (values * scale).T, min(n_axes, *values.shape), n_iter=3, transpose=False, random_state=0
-    )
-    return scale[:, None] * axes, lengths
-
-
-def log_expression(counts: sparse.csr_matrix, size: np.ndarray) -> np.ndarray:
-    """Return ``log1p(count / size)``, dense."""
-    return dense(sparse.csr_matrix(counts.multiply(1 / size[:, None]), dtype=np.float32).log1p())
 
 
 def soft_clusters(places: np.ndarray) -> np.ndarray:

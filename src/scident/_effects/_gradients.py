@@ -8,12 +8,12 @@ import numpy as np
 from anndata import AnnData
 from scipy import stats
 
-from scident._screen import Clusters, combinations, dense
+from scident._screen import Clusters, combinations, dense, principal_axes
 from scident._stats._fdr import simes, two_sided
 from scident._stats._robust import cauchy_fit
 from scident._workers import each
 
-from ._background import SAMPLE_CELLS, background_genes, centred, log_expression, principal_axes, slopes
+from ._background import SAMPLE_CELLS, background_genes, centred, slopes
 from ._engine import Engine
 
 # A gradient must be this many times as long as the longest axis of noise.
@@ -65,7 +65,7 @@ class Gradients:
         self._cells = cells
         alike = combinations(len(cells), screen.stratum[cells], screen.replicate[cells], self._type[cells])
         counts = screen.values(self.genes).read(cells)
-        values = log_expression(counts, screen.size[cells])
+        values = dense(screen.expression(self.genes).read(cells)).astype(np.float32)
         covariates = self._covariates[cells]
         values -= covariates.astype(np.float32) @ slopes(values, covariates, alike)
         values = centred(values, alike)

@@ -16,9 +16,9 @@ from scident._stats._regions import Proposal, RegionSearch
 
 from ._background import Encoder, centred, slopes
 from ._engine import Engine
-from ._steady_places import placed
+from ._steady_places import Compared
 
-MAX_CELLS = 6000
+_MAX_CELLS = 6000
 # Fewer cells cannot show a response in one part of them and not in another.
 MIN_CELLS = 40
 # With two, each would choose for the other, and their two tests would be the same one.
@@ -51,32 +51,39 @@ def find_region(
     """Let some cells propose a region and its genes, and test the proposal in the others, in turn."""
     screen = engine.settled
     cells, treated = _compared(screen, engine.targets[engine.rows[target]].cells)
-    counts, size, axes, clusters, leak = placed(engine, target, cells, treated, genes, encoder)
+    compared = Compared(engine, target, cells, treated, genes, encoder)
     stratum = screen.stratum[cells]
-    covariates = np.c_[axes, clusters, np.log(size), screen.covariates[cells]]
     label = treated[:, None] * 1.0
-    contrast = centred(label - covariates @ slopes(label, covariates, stratum), stratum)[:, 0]
-    search = RegionSearch(counts, size, treated, clusters, axes, contrast)
-
     fold, inflation = _folds(screen, cells, treated)
-    whole = search.propose(np.ones(len(cells), bool))
     scores = []
+    leak = np.zeros(len(cells))
     height = np.zeros(len(cells))
     inside = np.zeros(len(cells), bool)
+    leaning = np.zeros(len(cells))
     for held_out in fold == np.unique(fold)[:, None]:
+        axes, clusters = compared.places(~held_out)
+        covariates = np.c_[axes, clusters, np.log(compared.size), screen.covariates[cells]]
+        contrast = centred(label - covariates @ slopes(label, covariates, stratum), stratum)[:, 0]
+        search = RegionSearch(compared.counts, compared.size, treated, clusters, axes, contrast)
         proposal = search.propose(~held_out)
-        scores.append(held_out[:, None] * scale(search.scores(proposal).astype(float)))
-        proposal = _facing(proposal, whole)
+        own = search.scores(proposal).astype(float)
+        scores.append(held_out[:, None] * scale(own))
+        leak += held_out * search.leak(proposal, compared.amount) / (own[:, 0].std() + 1e-12)
+        proposal = _facing(proposal, leaning)
+        standard = scale(proposal.height)
+        leaning += standard
         inside[held_out] = proposal.inside[held_out]
-        height[held_out] = scale(proposal.height)[held_out]
+        height[held_out] = standard[held_out]
 
-    # Only held-out scores may set the slopes: those of the cells that chose follow the contrast.
+    # Only held-out scores may set the slopes: those of the cells that chose follow the contrast. Any fold's
+    # places will do.
     score = np.sum(scores, axis=0)
     score -= covariates @ slopes(score, covariates, combinations(len(cells), stratum, treated))
-    found = engine.of_values(adata, cells, score, [target])
+    found = engine.of_values(adata, cells, np.c_[score[:, 0] - leak, score], [target])
     if not found.tested.any():
         return Region(np.nan, engine.unit, cells, treated, inside, height)
-    deviate = found.deviates()[0, 0] / np.sqrt(inflation * leak)
+    # The leak's estimate fails if the target really moved its cells, so the score must pass both ways.
+    deviate = found.deviates()[0, :2].min() / np.sqrt(inflation)
     return Region(max(special.ndtr(-deviate), MIN_PVALUE), found.unit, cells, treated, inside, height)
 
 
@@ -86,8 +93,8 @@ def _compared(screen: Screen, own: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     rest = screen.reference & ~treated & (screen.size > 0)
     rest &= np.isin(screen.stratum, screen.stratum[treated])
     treated &= np.isin(screen.stratum, screen.stratum[rest])
-    n_rest = np.clip(_CONTROLS_PER_CELL * treated.sum(), _MIN_CONTROLS, MAX_CELLS)
-    cells = np.union1d(np.flatnonzero(treated)[:MAX_CELLS], np.flatnonzero(rest)[:n_rest])
+    n_rest = np.clip(_CONTROLS_PER_CELL * treated.sum(), _MIN_CONTROLS, _MAX_CELLS)
+    cells = np.union1d(np.flatnonzero(treated)[:_MAX_CELLS], np.flatnonzero(rest)[:n_rest])
     return cells, treated[cells]
 
 
@@ -106,8 +113,8 @@ def _folds(screen: Screen, cells: np.ndarray, treated: np.ndarray) -> tuple[np.n
     return rank % _FOLDS, 2 * (n_replicates - 1) / (n_replicates - 2)
 
 
-def _facing(proposal: Proposal, other: Proposal) -> Proposal:
-    """A region and the rest are one proposal. Return the side that is more like another's."""
-    if proposal.height @ (other.height - other.height.mean()) >= 0:
+def _facing(proposal: Proposal, leaning: np.ndarray) -> Proposal:
+    """A region and the rest are one proposal. Return the side that is more like the earlier folds'."""
+    if proposal.height @ leaning >= 0:
         return proposal
     return Proposal(-proposal.height, ~proposal.inside, -proposal.genes)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
-from scident._screen import Screen, combinations, dense
+from scident._screen import Screen, combinations, dense, principal_axes
 from scident._stats._moderation import shrunken
 
-from ._background import Encoder, centred, principal_axes, slopes, soft_clusters
+from ._background import Encoder, centred, slopes, soft_clusters
 from ._engine import Engine
 
 # A gene has no say in the cells' places if its shrunk change is so many standard errors between cells.
@@ -20,69 +18,73 @@ _MIN_STEADY = 0.25
 _OUTLYING = 3
 # The deeper side is thinned if the other has under this share of its depth.
 _EVEN_DEPTH = 0.9
-# At least this share of a target's cells is taken to respond.
-_MIN_RESPONDING = 0.1
 
 
-class Placed(NamedTuple):
-    """Some cells' counts and size factors, with their standardised ``axes`` and their ``clusters``.
+class Compared:
+    """Some of a target's cells and of their controls, in the ``genes`` but those that it changes by position.
 
-    ``leak`` is the factor on a test's variance for what is left of the response in those places.
+    Attributes
+    ----------
+    counts, size
+        Cells by genes, and the size factors.
+    amount
+        How far each cell responded. The target's mean is 1 above the controls'.
     """
 
-    counts: np.ndarray
-    size: np.ndarray
-    axes: np.ndarray
-    clusters: np.ndarray
-    leak: float
+    def __init__(
+        self,
+        engine: Engine,
+        target: str,
+        cells: np.ndarray,
+        treated: np.ndarray,
+        genes: np.ndarray,
+        encoder: Encoder | None,
+    ):
+        screen = engine.settled
+        tests = engine.genes.rows(engine.rows[target])
+        score = np.zeros(len(screen.genes))
+        score[engine.columns] = tests.change / np.sqrt(tests.between_cells)
+        local = engine.local_genes[screen.targets.get_loc(target)].indices
+        genes = np.setdiff1d(genes, local) if len(np.setdiff1d(genes, local)) else genes
+        read = genes if encoder is None else np.union1d(genes, encoder.columns)
+        self._is_local = np.isin(read, local) & ~np.isin(read, genes)
+        self._own = read.searchsorted(genes)
+        self._encoder = encoder and encoder._replace(columns=read.searchsorted(encoder.columns))
+        is_steady = self._steady(score[read])
+        counts, self.size = _alike_in_depth(screen, cells, treated, read, is_steady)
+        self.counts = counts[:, self._own]
 
+        self._treated = treated
+        self._stratum = screen.stratum[cells]
+        self._technical = combinations(
+            len(cells), screen.batch[cells], screen.replicate[cells] * bool(screen.plan.paired)
+        )
+        self._expression = np.log1p(counts / self.size[:, None])
+        self._values = centred(self._expression[:, self._own], self._technical)
+        within = centred(self._expression, self._stratum)
+        self._spread = within.std(axis=0) + 1e-6
+        self.amount = _amounts(within[:, ~is_steady], treated)
 
-def placed(
-    engine: Engine,
-    target: str,
-    cells: np.ndarray,
-    treated: np.ndarray,
-    genes: np.ndarray,
-    encoder: Encoder | None,
-) -> Placed:
-    """Place these cells, and read these genes but those that the target changes by where they lie."""
-    screen = engine.settled
-    tests = engine.genes.rows(engine.rows[target])
-    score = tests.change / np.sqrt(tests.between_cells)
-    evidence = np.zeros(len(screen.genes))
-    evidence[engine.columns] = np.abs(shrunken(score, np.ones(len(score))))
-    local = engine.local_genes[screen.targets.get_loc(target)].indices
-    evidence[local] = np.inf
-    genes = np.setdiff1d(genes, local) if len(np.setdiff1d(genes, local)) else genes
-    is_steady = evidence <= max(_MOVED, np.quantile(evidence[genes], _MIN_STEADY, method="higher"))
+    def places(self, seen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return every cell's standardised axes and its clusters, by the genes that are steady if ``seen``."""
+        label = np.zeros(len(seen), np.float32)
+        label[seen] = centred(self._treated[seen, None] * 1.0, self._stratum[seen])[:, 0]
+        is_steady = self._steady(label @ self._expression / (self._spread * np.linalg.norm(label) + 1e-9))
+        steady = self._values[:, is_steady[self._own]]
+        axes = places = steady @ principal_axes(steady)[0]
+        if self._encoder is not None:
+            columns, encode = self._encoder
+            values = self._expression[:, columns]
+            moved = ~is_steady[columns]
+            values[:, moved] = np.maximum(_fitted(values[:, moved], axes, ~self._treated), 0)
+            places = centred(encode(values, np.log(self.size)), self._technical)
+            axes = np.c_[axes, places]
+        return axes / (axes.std(axis=0) + 1e-12), soft_clusters(places)
 
-    read = genes if encoder is None else np.union1d(genes, encoder.columns)
-    counts, size = _alike_in_depth(screen, cells, treated, read, is_steady[read])
-
-    def expression(columns: np.ndarray) -> np.ndarray:
-        return np.log1p(counts[:, read.searchsorted(columns)] / size[:, None])
-
-    technical = combinations(
-        len(cells), screen.batch[cells], screen.replicate[cells] * bool(screen.plan.paired)
-    )
-    label = centred(treated[:, None] * 1.0, screen.stratum[cells])[:, 0]
-    values = centred(expression(genes), technical)
-    amount = _amounts(values[:, ~is_steady[genes]], treated)
-    axes, removed = _unmoved(_components(values[:, is_steady[genes]], treated, amount), label)
-    places = axes
-    if encoder is not None:
-        values = expression(encoder.columns)
-        moved = ~is_steady[encoder.columns]
-        values[:, moved] = np.maximum(_fitted(values[:, moved], axes, ~treated), 0)
-        places, from_model = _unmoved(centred(encoder.encode(values, np.log(size)), technical), label)
-        axes = np.c_[axes, places]
-        removed = max(removed, from_model)
-    # If a share p of the cells responds, this is 1 / p - 1. The direction is known that much worse.
-    spread = np.clip(amount[treated].var() - amount[~treated].var(), 0, 1 / _MIN_RESPONDING - 1)
-    axes = axes / (axes.std(axis=0) + 1e-12)
-    return Placed(
-        counts[:, read.searchsorted(genes)], size, axes, soft_clusters(places), 1 + removed * spread
-    )
+    def _steady(self, score: np.ndarray) -> np.ndarray:
+        """Mark the genes that have a say in the places, by their changes in standard errors."""
+        evidence = np.where(self._is_local, np.inf, np.abs(shrunken(score, np.ones(len(score)))))
+        return evidence <= max(_MOVED, np.quantile(evidence[self._own], _MIN_STEADY, method="higher"))
 
 
 def _alike_in_depth(
@@ -117,28 +119,6 @@ def _amounts(moved: np.ndarray, treated: np.ndarray) -> np.ndarray:
     change = moved[treated].mean(axis=0) - moved[~treated].mean(axis=0)
     weights = change / (moved.var(axis=0) + 1e-6)
     return moved @ weights / (change @ weights + 1e-12)
-
-
-def _components(steady: np.ndarray, treated: np.ndarray, amount: np.ndarray) -> np.ndarray:
-    """Project the steady genes on axes that were fitted without what follows each cell's own response."""
-    response = np.c_[treated, treated * amount].astype(np.float32)
-    rest = steady - (response - response.mean(axis=0)) @ slopes(steady, response, 0 * treated)
-    return steady @ principal_axes(rest)[0]
-
-
-def _unmoved(places: np.ndarray, label: np.ndarray) -> tuple[np.ndarray, float]:
-    """Take out the direction in which the labels differ on average, and return how much of it was real.
-
-    Many genes that each changed too little to show still tell, together, which cells responded. Cells that
-    escaped at random would then pass for a region. The share that is not noise is James and Stein's.
-    """
-    difference = label @ places
-    gram = places.T @ places
-    ridge = (1e-4 * gram.trace() / len(gram) + 1e-12) * np.eye(len(gram))
-    reading = np.linalg.solve(gram + ridge, difference)
-    square = reading @ difference + 1e-30
-    real = max(1 - len(gram) * np.square(label).mean() / square, 0)
-    return places - real * np.outer(places @ reading, difference) / square, real
 
 
 def _fitted(values: np.ndarray, axes: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from ._aims import CIS_DISTANCE, Aims, cis_table, library_of
 from ._cells import CellTable
-from ._clusters import CONVERTED_RATIO, Clusters, variable_genes
+from ._clusters import CONVERTED_RATIO, Clusters, principal_axes, variable_genes
 from ._contrasts import Contrasts, Reader, Weights
 from ._design import Design, control_labels
 from ._fitted import FittedDesign

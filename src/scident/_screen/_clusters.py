@@ -66,8 +66,7 @@ class Clusters:
         sizes = batches.getnnz(axis=0)[:, None]
         origins = (batches.T @ values + _PRIOR_CELLS * mean) / (sizes + _PRIOR_CELLS)
         values -= batches @ origins
-        scale = (values.var(axis=0) + _VARIANCE_FLOOR) ** -0.5
-        axes = scale[:, None] * _leading_axes(values * scale)
+        axes = principal_axes(values)[0]
         self._axes = np.ascontiguousarray(axes, np.float32)
         self._origins = origins @ axes
         scores = (values @ axes).astype(float)
@@ -113,9 +112,14 @@ class Clusters:
         return self.cell_type[cluster]
 
 
-def _leading_axes(values: np.ndarray) -> np.ndarray:
-    """The search starts from random cells, so that the order of the genes has no say."""
-    return randomized_svd(values.T, _AXES, n_iter=3, transpose=False, random_state=0)[0]
+def principal_axes(values: np.ndarray, n_axes: int = _AXES) -> tuple[np.ndarray, np.ndarray]:
+    """Return genes by axes, to project centred log expression on, and the axes' lengths."""
+    scale = (values.var(axis=0) + _VARIANCE_FLOOR) ** -0.5
+    # The search starts from random cells, so that the order of the genes has no say.
+    axes, lengths, _ = randomized_svd(
+        (values * scale).T, min(n_axes, *values.shape), n_iter=3, transpose=False, random_state=0
+    )
+    return scale[:, None] * axes, lengths
 
 
 def variable_genes(sample: sparse.csr_matrix) -> np.ndarray:

@@ -65,6 +65,7 @@ class RegionSearch:
         contrast: np.ndarray,
     ):
         self._contrast = contrast.astype(np.float32)
+        self._treated = treated
         self._basis = np.c_[axes, 2 * clusters]
         self._starts = np.c_[clusters == clusters.max(axis=1, keepdims=True), axes > 1, axes < -1]
         ratio, expected = _one_fold_change(counts, size, treated, clusters.astype(np.float32))
@@ -101,6 +102,17 @@ class RegionSearch:
         signs = np.c_[np.ones(len(share)), signs[np.argsort(np.argsort(np.abs(proposal.genes)))]]
         genes = (signs * proposal.genes[:, None]).astype(np.float32)
         return inside[:, None] * (self._residual @ genes) - self._residual @ (genes * share[:, None])
+
+    def leak(self, proposal: Proposal, amount: np.ndarray) -> np.ndarray:
+        """Return what the first score would owe to cells that lie in the region *because* they responded.
+
+        Many genes that each changed too little to show still tell, together, which cells responded. Cells
+        that escaped at random then pass for a region. But the target would have more cells there than the
+        controls do, in a proportion that the cells' ``amount`` of response gives.
+        """
+        response = self._residual @ proposal.genes.astype(np.float32)
+        own, control = (np.cov(response[x], amount[x])[0, 1] for x in (self._treated, ~self._treated))
+        return (own - control) * (proposal.inside - proposal.inside.mean())
 
     def _best(self, regions: np.ndarray, contrast: np.ndarray) -> tuple[int, np.ndarray]:
         """Return the column with the most evidence, and the posterior means of its genes' differences.

@@ -100,8 +100,8 @@ class FitReport:
             f"Salient axes that carry a response: {self.n_active_axes} of {self.n_salient_latent}.{spare}",
         ]
         lines += [
-            f"{_HELD[row.Index]} ({row.Index.upper()} {row.value:.2g} ± {2 * row.standard_error:.2g}, which "
-            f"does not clearly exceed its bound of {row.bound:g})."
+            f"{_HELD[row.Index]} ({row.Index.upper()} {row.value:.2g}, which does not clearly exceed its "
+            f"bound of {row.bound:g})."
             for row in self.constraints[self.constraints["met"]].itertuples()
         ]
         for status in NOT_ESTIMABLE, FEW_CELLS:

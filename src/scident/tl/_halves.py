@@ -21,7 +21,7 @@ _MAX_LABELS = 500
 def repeating(adata: AnnData, screen: Screen, frame: Frame, *, use_labels: bool) -> pd.Series:
     """Fit each half anew. A programme repeats if its closest one in each is shared between the two."""
     labels = pd.Series(screen.labels[screen.rows], screen.rows).astype(object)
-    turn = labels.groupby(labels).cumcount()
+    turn = labels.groupby(labels).cumcount() + labels.factorize()[0] % 2
     is_control = labels.isin(screen.design.control)
     kept = ~is_control
     evidence = np.square(frame.means).sum(axis=1) * frame.n_cells
