@@ -195,17 +195,35 @@ def kang(n_seeds=3):
     store.report("background-kang", pd.DataFrame(rows).T.rename_axis("Kang"))
 
 
+def own_responses():
+    """Kang's cells as five patients. A drug moves 60 genes in all, and 60 others of each patient's own."""
+    rng = np.random.default_rng(FIRST_SEED)
+    adata = SCREENS["kang"].load()
+    adata = adata[adata.obs["donor"].isin(adata.obs["donor"].value_counts().index[:5])].copy()
+    donor = adata.obs["donor"].cat.codes.to_numpy()
+    treated = rng.random(adata.n_obs) < 0.5
+    effects = np.zeros((3, 5, adata.n_vars))
+    for row in *effects[0], *effects[1], effects[2, 0]:
+        row[planted.pick(adata, rng, 60)] = rng.choice([-1.5, 1.5], 60)
+    effects = np.vstack([effects[0] / 2, effects[0] / 2 + effects[1] + effects[2, 0]])
+    planted.thin(adata, rng, effects - effects.max(axis=0), 5 * treated + donor)
+    adata.obs["perturbation"] = np.where(treated, "drug", "control")
+    return adata
+
+
 def alignment(n_seeds=3):
-    """Kang's held-out cells, by a model that is told the donors and by one that is not."""
+    """Held-out cells, by a model that is told the donors and by one that is not."""
     screen = SCREENS["kang"]
-    adata = screen.load()
-    rows, test, perturbed = held_out.split(adata)
     table = {}
-    for name, setup in {"pooled": {}, "within donors": {"replicate_key": "donor"}}.items():
-        fit = partial(held_out.fit, screen, adata, rows, test, setup=setup)
-        fits = [store.cached("alignment", f"{name}-{k}", partial(fit, seed=k)) for k in range(n_seeds)]
-        table[name] = repeatability.quality(screen, adata, fits, "salient", test, perturbed)
-    store.report("background-alignment", pd.DataFrame(table).T.rename_axis("alignment"))
+    for key, adata in {"Kang": screen.load(), "own responses": own_responses()}.items():
+        rows, test, perturbed = held_out.split(adata)
+        for name, setup in {"pooled": {}, "within donors": {"replicate_key": "donor"}}.items():
+            fit = partial(held_out.fit, screen, adata, rows, test, setup=setup)
+            fits = [
+                store.cached(f"alignment/{key}", f"{name}-{k}", partial(fit, seed=k)) for k in range(n_seeds)
+            ]
+            table[f"{key} | {name}"] = repeatability.quality(screen, adata, fits, "salient", test, perturbed)
+    store.report("background-alignment", pd.DataFrame(table).T.rename_axis("screen | alignment"))
 
 
 SECTIONS = {section.__name__: section for section in (regions, nulls, any_design, shifts, kang, alignment)}

@@ -12,6 +12,10 @@ from screens import DATA
 from scident import Design
 
 INERT = ["control", "ATF2", "CAV1", "CD86", "ETV7", "IRF7", "MARCH8", "PDCD1LG2", "STAT5A"]
+# Papalexi's strong targets, by the response that they share.
+RESPONSE_CLASSES = dict.fromkeys(["STAT1", "JAK2", "IFNGR1", "IFNGR2"], "interferon gamma") | {
+    name: name for name in ("IRF1", "SMAD4", "control")
+}
 
 
 class Experiment(NamedTuple):

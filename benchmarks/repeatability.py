@@ -10,8 +10,10 @@ from itertools import combinations
 import held_out
 import numpy as np
 import pandas as pd
+import planted
 import store
 from screens import SCREENS
+from sklearn.linear_model import LogisticRegressionCV
 from store import mean_and_spread
 
 from scident import metrics, tl
@@ -117,10 +119,40 @@ def halves():
     store.report("halves", table.rename(index=lambda j: f"axis {j + 1}").T.fillna(""))
 
 
+def response_classes():
+    """Papalexi's classes of response in held-out cells, beside a classifier that was trained on them."""
+    screen = SCREENS["papalexi"]
+    adata = screen.load()
+    fitted, test, _ = held_out.split(adata)
+    classes = adata.obs["perturbation"].astype(str).map(planted.RESPONSE_CLASSES).to_numpy()
+    blocks = {}
+    for width in 128, 32:
+        fit = partial(held_out.fit, screen, adata, fitted, test, setup={"batch_key": "replicate"})
+        runs = [
+            store.cached("papalexi", f"{width} wide-{seed}", partial(fit, n_hidden=width, seed=seed))
+            for seed in range(SEEDS["fixed"])
+        ]
+        blocks[f"the salient block, n_hidden={width}"] = [run["salient"] for run in runs]
+    blocks["the frame's linear map"] = [runs[0]["linear"]]
+    depth = adata.obs[["total_counts"]].to_numpy()
+    values = np.log1p(adata.X.toarray() * np.median(depth) / depth)
+    values = np.c_[values, np.log(depth), pd.get_dummies(adata.obs["replicate"])]
+    fitted, test = (rows[pd.notna(classes[rows])] for rows in (fitted, test))
+    classifier = LogisticRegressionCV(np.logspace(-3, 0, 4), class_weight="balanced", cv=3, max_iter=300)
+    classifier.fit(values[fitted], classes[fitted])
+    blocks["logistic regression on the classes"] = [classifier.decision_function(values)]
+    rows = {
+        name: mean_and_spread([metrics.label_leakage(x[test], classes[test]) for x in runs])
+        for name, runs in blocks.items()
+    }
+    store.report("response-classes", pd.Series(rows, name="accuracy").rename_axis("from").to_frame())
+
+
 SECTIONS = {
     **{key: partial(seeds, key) for key in ("spike-in", "kang", "papalexi")},
     **{key: partial(seeds, key, ["fixed"]) for key in ("opposite-responses", "opposite-simulated")},
     "no-labels": partial(seeds, "spike-in", ["fixed", "mixture"]),
+    "response-classes": response_classes,
     "truth": truth,
     "halves": halves,
 }

@@ -179,6 +179,26 @@ def test_without_labels_the_programmes_and_their_number_are_found(spiked):
     assert Frame.fit(adata, DESIGN(), use_labels=False).n_axes == 0
 
 
+def test_without_labels_a_programme_in_one_cell_type_does_not_take_its_markers():
+    rng = np.random.default_rng(0)
+    labels = np.repeat(["perturbed", "control"], 1000)
+    is_marked = rng.random(2000) < 0.4
+    markers, weights = np.repeat([[1.5, 0, 0, 0], [0, 1.2, 0, 0]], 30, axis=1)
+    effect = np.outer(is_marked, markers) + np.outer(is_marked & (labels == "perturbed"), weights)
+    frame = Frame.fit(poisson_screen(labels, effect - 1, 120), DESIGN(), use_labels=False)
+    found = frame.programmes.weights.reindex([f"gene{j}" for j in range(120)], fill_value=0.0)
+    assert np.corrcoef(found.iloc[:, 0], weights)[0, 1] > 0.9
+
+
+def test_without_labels_real_knock_outs_give_the_programme_that_their_labels_do(shared):
+    adata = shared("papalexi2021_sceptre.h5ad")
+    adata = adata[adata.obs["perturbation"].isin(["control", "STAT1", "JAK2", "IFNGR1", "IFNGR2"])].copy()
+    frame = Frame.fit(adata, DESIGN(), use_labels=False)
+    leading = frame.programmes.weights.iloc[:, 0].nsmallest(5).index
+    assert "JAK2" in leading
+    assert not leading.isin(["CDCA3", "CDKN3", "PLK1"]).any()
+
+
 def test_the_mixture_prior_reads_no_target(spiked, tmp_path):
     named = spiked[:1500].copy()
     blind = named.copy()

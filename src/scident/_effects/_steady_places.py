@@ -66,7 +66,7 @@ class Compared:
         self.amount = _amounts(within[:, ~is_steady], treated)
 
     def places(self, seen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return every cell's standardised axes and its clusters, by the genes that are steady if ``seen``."""
+        """Return all cells' standardised axes and clusters, by the genes that are steady in those seen."""
         label = np.zeros(len(seen), np.float32)
         label[seen] = centred(self._treated[seen, None] * 1.0, self._stratum[seen])[:, 0]
         is_steady = self._steady(label @ self._expression / (self._spread * np.linalg.norm(label) + 1e-9))

@@ -19,6 +19,8 @@ from ._sparse import Factorisation, grams
 _ABOVE_NOISE = 1.05
 _CANDIDATES = 30
 _LEVEL = 0.01
+# A state is looked for among each of these shares of the cells, so that a rare one is not diluted.
+_TOPS = np.array([0.3, 0.1, 0.03])
 _MAX_RESIDUAL = 4
 _OUTLYING = 1.3
 _MAX_STEP = 1.5
@@ -28,10 +30,11 @@ _HELD_OUT = 5
 _ROUNDS = 5
 _SEARCHES = 4
 _STEPS = 4
+_REFITS = 3
 # A state must hold this share of the perturbed cells, and be this many times as common as in the controls.
 _MIN_SHARE = 0.01
 _MIN_EXCESS = 2
-# A state repeats a commoner one if, over its own leading genes, their weights have this cosine.
+# A state repeats a commoner one if they have this cosine.
 _ALIKE = 0.7
 _MIN_WEIGHT = 0.05
 
@@ -57,8 +60,15 @@ class Background:
         self.mean = self._size * (counts.sum(axis=0) + 0.5) / size.sum(dtype=np.float32)
         self.dispersion = np.ones(counts.shape[1], np.float32)
 
-    def fit(self, factor: np.ndarray | float, rows: np.ndarray, n_steps: int) -> None:
-        """Fit, given the factor by which its state raises each count. Only ``rows`` set the components."""
+    def fit(
+        self, member: np.ndarray, weights: np.ndarray, even: np.ndarray, rows: np.ndarray, n_steps: int
+    ) -> None:
+        """Fit, given cells by states, with none last, and genes by states. ``rows`` set the components.
+
+        A state's weights and its cells' places could offset each other. So the states are moved, as little as
+        will do, until the mean place of each column of ``even`` is the controls'.
+        """
+        factor = self._factor = (member @ np.exp(np.c_[weights, np.zeros(len(weights))].T)).astype(np.float32)
         values = np.log1p(self.counts / (self._size * factor))
         values = (values - values[rows].mean(axis=0)) / np.sqrt(values[rows].std(axis=0) + 0.05)
         n_axes = min(BACKGROUND_AXES, values.shape[1] // GENES_PER_AXIS)
@@ -66,18 +76,19 @@ class Background:
         # Components of mere noise would still take up a programme, since they hold its genes.
         noise = randomized_svd(np.random.default_rng(0).permuted(values[rows], axis=0), 1, random_state=0)[1]
         scores = values @ axes[lengths > _ABOVE_NOISE * noise][:n_axes].T
+        scores -= member[:, :-1] @ np.linalg.lstsq(even.T @ member[:, :-1], even.T @ scores)[0]
         design = np.c_[self._covariates, scores / (scores.std(axis=0) + 1e-6)].astype(np.float32)
         ridge = np.diag(np.where(np.arange(design.shape[1]) < self._covariates.shape[1], 1e-2, 10))
         for _ in range(n_steps):
-            self._step(design, ridge, factor)
+            self._step(design, ridge)
         mean = self.mean * factor
         weight = (1 + self.dispersion * mean) ** -2
         excess = (weight * (np.square(self.counts - mean) - mean)).sum(axis=0)
         self.dispersion = np.clip(excess / (weight * mean**2).sum(axis=0), 1e-3, 10)
 
-    def _step(self, design: np.ndarray, ridge: np.ndarray, factor: np.ndarray | float) -> None:
+    def _step(self, design: np.ndarray, ridge: np.ndarray) -> None:
         """Take one of Newton's steps for every gene."""
-        counts, mean = self.counts, self.mean * factor
+        counts, mean = self.counts, self.mean * self._factor
         damping = 1 / (1 + self.dispersion * mean)
         weight = mean * damping**2 * (1 + self.dispersion * counts)
         before = np.log(self.mean / self._size)
@@ -86,11 +97,20 @@ class Background:
         self.mean *= np.exp(np.clip(design @ slopes.T.astype(np.float32) - before, -_MAX_STEP, _MAX_STEP))
         np.maximum(self.mean, _MIN_MEAN, out=self.mean)
 
-    def residuals(self, factor: np.ndarray | float) -> np.ndarray:
-        """Return the score residuals, standardised for each gene and clipped."""
-        mean = self.mean * factor
+    def residuals(self) -> np.ndarray:
+        """Return the score residuals that the states leave, standardised for each gene and clipped."""
+        mean = self.mean * self._factor
         scores = (self.counts - mean) / (1 + self.dispersion * mean)
         return np.clip(scores / (scores.std(axis=0) + 1e-6), -_MAX_RESIDUAL, _MAX_RESIDUAL)
+
+    def overlaps(self, weights: np.ndarray, member: np.ndarray, control: np.ndarray) -> np.ndarray:
+        """Return the cosines between states, by how far each one's cells lie along the other's weights.
+
+        If those cells had no say in the weights, the noise of the weights does not lower them.
+        """
+        along = (self.counts - self.mean) / (1 + self.dispersion * self.mean) @ weights.astype(np.float32)
+        moved = np.maximum(member.T @ (along - along[control].mean(axis=0)), 1e-9)
+        return np.sqrt(moved * moved.T / np.outer(np.diag(moved), np.diag(moved)))
 
     def changes(self, member: np.ndarray) -> Changes:
         """Return the table of states, given as cells by states with the state of no response last."""
@@ -127,12 +147,12 @@ def find_states(
 ) -> tuple[Factorisation, np.ndarray] | None:
     """Return the states' weights, and cells by states with that of no response last; or ``None`` if none."""
     held_out = np.arange(len(control)) % _HELD_OUT == 0
-    background.fit(1.0, control & ~held_out, 5)
     member = np.ones((len(control), 1))
-    factor: np.ndarray | float = 1.0
+    sides = (control - control.mean())[:, None]
+    background.fit(member, np.zeros((background.counts.shape[1], 0)), sides, control & ~held_out, 5)
     for n_done in range(_ROUNDS):
         if n_done < _SEARCHES:
-            found = _candidates(background.residuals(factor), control, ~held_out)
+            found = _candidates(background.residuals(), control, ~held_out)
             member = np.c_[found[:, :-1], found[:, -1:] * member]
         if member.shape[1] == 1:
             return None
@@ -143,20 +163,25 @@ def find_states(
         confirmed = _in_excess(ratios[held_out, :-1], control[held_out])
         if replicate is not None:
             confirmed &= _in_most_replicates(ratios[:, :-1], control, replicate)
-        weights = weights[:, _real(weights, shares, confirmed)[:max_states]]
+        overlaps = background.overlaps(weights, member[:, :-1] * (held_out & ~control)[:, None], control)
+        weights = weights[:, _real(overlaps, shares, confirmed)[:max_states]]
         ratios = background.log_ratios(weights)
         member, shares = _expectation(ratios, control)
         # The background must not know the groups, or it could make a difference between them.
         blind = special.softmax(
             ratios + np.log(np.array([control.mean(), 1 - control.mean()]) @ shares + 1e-30), axis=1
         )
-        factor = (blind @ np.exp(np.c_[weights, np.zeros(len(weights))].T)).astype(np.float32)
-        background.fit(factor, control & ~held_out, 1)
-    return (
-        (_weights(background, member, control, np.ones_like(control)), member)
-        if member.shape[1] > 1
-        else None
-    )
+        # Unless each is even, a state can shrink to one phase of the cell cycle, and take on its genes.
+        background.fit(blind, weights, blind[:, :-1], control & ~held_out, 1)
+    if member.shape[1] == 1:
+        return None
+    # But a response may really be in one cell type. So the weights start anew, with only the sides even.
+    weights = 0 * weights
+    for _ in range(_REFITS):
+        background.fit(blind, weights, sides, control & ~held_out, 2)
+        fit = _weights(background, member, control, np.ones_like(control))
+        weights = fit.weights.mean
+    return fit, member
 
 
 def _weights(
@@ -186,10 +211,10 @@ def _candidates(residuals: np.ndarray, control: np.ndarray, seen: np.ndarray) ->
 
 
 def _in_excess(scores: np.ndarray, control: np.ndarray) -> np.ndarray:
-    """Mark the columns whose top tenth holds more perturbed cells than chance gives, by Fisher's test."""
-    far = scores > np.quantile(scores, 0.9, axis=0)
+    """Mark the columns whose top holds more perturbed cells than chance gives, by Fisher's test."""
+    far = scores[:, None] > np.quantile(scores, 1 - _TOPS, axis=0)
     pvalues = stats.hypergeom.sf(far[~control].sum(axis=0) - 1, len(far), far.sum(axis=0), (~control).sum())
-    return pvalues < _LEVEL / len(pvalues)
+    return pvalues.min(axis=0) < _LEVEL / pvalues.size
 
 
 def _in_most_replicates(scores: np.ndarray, control: np.ndarray, replicate: np.ndarray) -> np.ndarray:
@@ -217,13 +242,11 @@ def _expectation(ratios: np.ndarray, control: np.ndarray) -> tuple[np.ndarray, n
     return member / member.sum(axis=1, keepdims=True), shares
 
 
-def _real(weights: np.ndarray, shares: np.ndarray, confirmed: np.ndarray) -> list[int]:
+def _real(overlaps: np.ndarray, shares: np.ndarray, confirmed: np.ndarray) -> list[int]:
     """Return the states that controls lack and that repeat no other, from the most common."""
     kept: list[int] = []
     for state in np.argsort(shares[0, :-1] - shares[1, :-1], kind="stable"):
-        own = weights[np.abs(weights[:, state]) >= np.abs(weights[:, state]).max() / 3]
-        directions = own / (np.linalg.norm(own, axis=0) + 1e-12)
-        is_new = (directions[:, state] @ directions[:, kept] < _ALIKE).all()
+        is_new = (overlaps[state, kept] < _ALIKE).all()
         if is_new and confirmed[state] and shares[1, state] > max(_MIN_SHARE, _MIN_EXCESS * shares[0, state]):
             kept.append(int(state))
     return kept
