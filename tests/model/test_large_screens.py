@@ -91,12 +91,15 @@ def test_a_run_repeats_no_test_and_no_reading(demo, monkeypatch, options, n_engi
     engines = counted(monkeypatch, Engine, "__init__")
     types = counted(monkeypatch, CellTypes, "__init__")
     readings = counted(monkeypatch, FittedDesign, "read")
-    # These make tests of their own, of half of the cells or of numbers that describe each cell.
-    monkeypatch.setattr("scident.tl._programmes.repeating", lambda _, __, frame, **___: frame.units > 0)
-    monkeypatch.setattr("scident._analysis.with_places", lambda results, *_: results)
-    monkeypatch.setattr(tl, "shifts", lambda *_, **__: None)
     results = analyse(demo[0], DESIGN, progress=False, **options)
-    assert (len(engines) - _N_SHUFFLES, len(types), len(readings)) == (n_engines, 1, 2)
+    # Each half of the cells is fitted once more. Shifts and regions test a few numbers, and no genes.
+    sizes = (
+        [len(screen.rows) for _, screen, *_ in engines if len(screen.genes) == demo[0].n_vars],
+        [len(rows) for *_, rows in types],
+        [len(rows) for *_, rows in readings],
+    )
+    assert [sum(n > 1500 for n in x) for x in sizes] == [n_engines + _N_SHUFFLES, 1, 2]
+    assert [sum(n for n in x if n <= 1500) for x in sizes] == [2000] * 3
     alone = tl.programmes(results.adata, results.model or DESIGN)
     pd.testing.assert_frame_equal(results.programmes.activities, alone.activities)
     pd.testing.assert_frame_equal(results.programmes.targets, alone.targets)

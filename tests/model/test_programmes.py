@@ -252,6 +252,12 @@ def test_cells_that_are_left_out_of_the_mmd_add_nothing(n_kept):
         assert abs(value - squared_mmd(x, y)) > 1e-3
 
 
+def test_a_batch_with_no_control_to_align_gives_no_mmd():
+    codes = torch.zeros(35, 2)
+    codes[:20, 0] = -1
+    assert squared_mmd(torch.randn(20, 3), torch.randn(15, 3) + 1, codes).item() == 0
+
+
 def test_own_genes_make_no_programme_and_split_none():
     effects = np.zeros((4, 60))
     effects[:2, 10:30] = np.tile([0.7, -0.7], 10)

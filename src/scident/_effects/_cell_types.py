@@ -17,9 +17,14 @@ _DONORS = 0.5
 _UNLIKE = 1.5
 
 
+def one_type(screen: Screen) -> pd.Categorical:
+    """Return the cells as of a single type."""
+    return pd.Categorical.from_codes(0 * screen.stratum, ["all cells"])
+
+
 def find_cell_types(screen: Screen) -> pd.Categorical:
     """Return each cell's type. There is one category if the controls form no groups."""
-    everyone = pd.Categorical.from_codes(0 * screen.stratum, ["all cells"])
+    everyone = one_type(screen)
     # At high MOI the reference holds perturbed cells, whose responses would pass for types.
     reference = screen.reference & screen.control & (screen.size > 0)
     sampled = reference & (np.cumsum(reference) <= _SAMPLE_CELLS)

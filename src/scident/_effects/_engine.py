@@ -18,7 +18,7 @@ from scident._stats._fdr import qvalues
 from scident._stats._normalisation import RESOLUTION
 
 from ._abundance import Composition, composition
-from ._cell_types import find_cell_types
+from ._cell_types import find_cell_types, one_type
 from ._cells import CellTest
 from ._control_guides import counted_guides, with_guides
 from ._effects import Fitted
@@ -177,7 +177,7 @@ class Engine(Fitted):
         if self.composition is None:
             return None
         codes = self.cell_types.codes.astype(int)
-        one = pd.Categorical.from_codes(0 * codes, ["all cells"])
+        one = one_type(self.screen)
         mixed = self.screen.assignment @ ~(self.composition.any_type > _MIXED_FDR) > 0
         suspects = mixed if self.design.cell_type_key is None else None
         return Engine(self.settled.revised(by=codes), self.columns, (), one, suspects, self.with_controls)
@@ -237,7 +237,7 @@ class Engine(Fitted):
 
     @staticmethod
     def _plain(screen: Screen, targets: Iterable[str]) -> Engine:
-        engine = Engine(screen, cell_types=pd.Categorical.from_codes(0 * screen.stratum, ["all cells"]))
+        engine = Engine(screen, cell_types=one_type(screen))
         engine.tested = engine.tested & engine.table.index.isin(targets)
         return engine
 

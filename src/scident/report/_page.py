@@ -17,10 +17,10 @@ from scident import pl
 from scident._files import new_file
 from scident.pl._style import BLUE, GREY, RED
 
-from ._background import map_data
 from ._figures import STYLE, image
 from ._findings import findings
 from ._listings import listings
+from ._maps import map_data
 from ._packing import pack
 
 if TYPE_CHECKING:

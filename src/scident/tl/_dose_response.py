@@ -62,7 +62,7 @@ def dose_response(
         A :class:`scident.Design` with a ``dose_key``, or a model, whose design is used.
     programmes
         The result of :func:`programmes`, if you have it already. With ``True``, they are the model's, or are
-        fitted. With ``False``, only drugs and genes are tested.
+        fitted, and are not checked for a ``caution``. With ``False``, only drugs and genes are tested.
     groupby
         An ``obs`` column, such as the cell line. Every table then has a row for each ``group``, whose EC50s
         may differ. The programmes are those of all cells.
