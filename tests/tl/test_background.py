@@ -105,6 +105,28 @@ def test_cells_that_escape_a_broad_response_at_random_are_no_region(shared):
     assert tl.heterogeneity(screen, DESIGN(), fdr=1e-9).targets["pvalue"].item() > 0.05
 
 
+@pytest.mark.parametrize("fault", ["ambient RNA", "totals that hold the response", "escape on a panel"])
+def test_in_blood_no_region_is_called_for(shared, fault):
+    adata = shared("kang2018_ifnb.h5ad")
+    adata = adata[adata.obs["is_control"]][::3]
+    adata = adata[:, np.argsort(-adata.X.getnnz(axis=0), kind="stable")[:400]]
+    rng = np.random.default_rng(0)
+    counts = adata.X.toarray().astype(int)
+    treated = rng.random((len(counts), 1)) < 0.5
+    design = DESIGN()
+    if fault == "ambient RNA":
+        counts += rng.poisson(0.05 * treated * counts.mean(axis=0))
+    elif fault == "totals that hold the response":
+        counts = rng.binomial(counts, np.where(~treated & adata.var_names.isin(["FTH1", "FTL"]), 0.25, 1))
+        design = DESIGN(size_factor_key="total")
+    else:
+        responds = treated & (rng.random(treated.shape) < 0.5)
+        counts = rng.binomial(counts[:, 100:200], np.where(responds == (np.arange(100) % 2), 0.25, 1))
+    obs = pd.DataFrame({"perturbation": np.where(treated[:, 0], "KO", "control"), "total": counts.sum(1)})
+    screen = AnnData(counts.astype(np.float32), obs.rename(index=str))
+    assert tl.heterogeneity(screen, design, fdr=1e-9).targets["pvalue"].item() > 0.05
+
+
 def test_a_change_in_the_mix_of_types_is_no_region():
     adata = planted(5, ["nothing"], 1500)
     is_kept = adata.obs["rare"] | (adata.obs["perturbation"] == "control") | (np.arange(adata.n_obs) % 4 == 0)

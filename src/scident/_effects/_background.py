@@ -14,6 +14,8 @@ from scident._screen import Screen, combinations, membership, variable_genes
 
 _DETECTED_GENES = 1500
 SAMPLE_CELLS = 4000
+# The deeper side is thinned if the other has under this share of its depth.
+_EVEN_DEPTH = 0.9
 _CLUSTERS = 20
 _CELLS_PER_CLUSTER = 30
 
@@ -44,6 +46,25 @@ def slopes(values: np.ndarray, covariates: np.ndarray, codes: np.ndarray) -> np.
     columns = centred(covariates, codes)
     solver = np.linalg.solve(columns.T @ columns + np.eye(columns.shape[1]), columns.T)
     return solver.astype(values.dtype) @ values
+
+
+def evenly_deep(
+    counts: np.ndarray, size: np.ndarray, treated: np.ndarray, covariates: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Thin the deeper side's counts, in place, and return them with their size factors.
+
+    Deeper cells are placed more surely, so a place would otherwise mean something else on each side.
+    """
+    # What the covariates explain of the difference is adjusted for, and must not be taken out twice.
+    due = covariates @ slopes(np.log(size + 0.1 * size.mean() + 1e-9), covariates, treated * 1)
+    means = [(size[side].mean() + 1e-9) / np.exp(due[side].mean()) for side in (treated, ~treated)]
+    ratio = means[0] / means[1]
+    if (kept := min(ratio, 1 / ratio)) >= _EVEN_DEPTH:
+        return counts, size
+    deeper = treated == (ratio > 1)
+    fraction, whole = np.modf(counts[deeper])
+    counts[deeper] = np.random.default_rng(0).binomial(whole.astype(int), kept) + kept * fraction
+    return counts, np.where(deeper, kept * size, size)
 
 
 def soft_clusters(places: np.ndarray) -> np.ndarray:

@@ -79,11 +79,12 @@ def find_region(
     # places will do.
     score = np.sum(scores, axis=0)
     score -= covariates @ slopes(score, covariates, combinations(len(cells), stratum, treated))
-    found = engine.of_values(adata, cells, np.c_[score[:, 0] - leak, score], [target])
+    tested = np.c_[score[:, 0], score[:, 0] - leak]
+    found = engine.of_values(adata, cells, np.c_[tested, score[:, 1:]], [target])
     if not found.tested.any():
         return Region(np.nan, engine.unit, cells, treated, inside, height)
     # The leak's estimate fails if the target really moved its cells, so the score must pass both ways.
-    deviate = found.deviates()[0, :2].min() / np.sqrt(inflation)
+    deviate = found.deviates()[0, : tested.shape[1]].min() / np.sqrt(inflation)
     return Region(max(special.ndtr(-deviate), MIN_PVALUE), found.unit, cells, treated, inside, height)
 
 

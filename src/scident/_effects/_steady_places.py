@@ -6,18 +6,20 @@ import numpy as np
 
 from scident._screen import Screen, combinations, dense, principal_axes
 from scident._stats._moderation import shrunken
+from scident._stats._regions import excess_covariance
 
-from ._background import Encoder, centred, slopes, soft_clusters
+from ._background import Encoder, centred, evenly_deep, soft_clusters
 from ._engine import Engine
 
 # A gene has no say in the cells' places if its shrunk change is so many standard errors between cells.
 _MOVED = 0.25
-# This share of the genes always has: those that changed least.
+# If that leaves under this share of the genes, the limit is raised, but not to that of a clear change.
 _MIN_STEADY = 0.25
+_CLEARLY_MOVED = 2.5
 # No count is over so many times the gene's third highest on either side, so that no one cell sets a fit.
 _OUTLYING = 3
-# The deeper side is thinned if the other has under this share of its depth.
-_EVEN_DEPTH = 0.9
+# The amounts of response have this variance if a fifth of the cells escaped. Less tells little of a slope.
+_MIN_SPREAD = 0.25
 
 
 class Compared:
@@ -84,33 +86,27 @@ class Compared:
     def _steady(self, score: np.ndarray) -> np.ndarray:
         """Mark the genes that have a say in the places, by their changes in standard errors."""
         evidence = np.where(self._is_local, np.inf, np.abs(shrunken(score, np.ones(len(score)))))
-        return evidence <= max(_MOVED, np.quantile(evidence[self._own], _MIN_STEADY, method="higher"))
+        least, limit = np.quantile(evidence[self._own], [0, _MIN_STEADY], method="higher")
+        return evidence <= max(least, np.clip(limit, _MOVED, _CLEARLY_MOVED))
 
 
 def _alike_in_depth(
     screen: Screen, cells: np.ndarray, treated: np.ndarray, genes: np.ndarray, is_steady: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return counts with no outlier, and their size factors, in which the two sides are equally deep.
-
-    Deeper cells are placed more surely, so a place would otherwise mean something else on each side.
-    """
+    """Return counts with no outlier, and their size factors, in which the two sides are equally deep."""
     counts = dense(screen.values(genes).read(cells)).astype(np.float32)
     third = [np.sort(counts[side], axis=0)[-min(3, side.sum())] for side in (treated, ~treated)]
     np.minimum(counts, _OUTLYING * (np.maximum(*third) + 1), out=counts)
     weights = is_steady / (1 + counts.mean(axis=0))
-    size = counts @ weights if screen.is_sized_by_counts else screen.size[cells]
-    # What the covariates explain of the difference is adjusted for, and must not be taken out twice.
-    covariates = screen.covariates[cells]
-    due = covariates @ slopes(np.log(size + 0.1 * size.mean() + 1e-9), covariates, treated * 1)
-    means = [(size[side].mean() + 1e-9) / np.exp(due[side].mean()) for side in (treated, ~treated)]
-    ratio = means[0] / means[1]
-    if (kept := min(ratio, 1 / ratio)) < _EVEN_DEPTH:
-        deeper = treated == (ratio > 1)
-        fraction, whole = np.modf(counts[deeper])
-        counts[deeper] = np.random.default_rng(0).binomial(whole.astype(int), kept) + kept * fraction
-        size = np.where(deeper, kept * size, size)
-    if screen.is_sized_by_counts:
-        size = counts @ weights + 1
+    # The design's own size factors hold the response, whose share of a cell differs between cell types.
+    size = counts @ weights + 1
+    amount = _amounts(np.log1p(counts[:, ~is_steady] * (np.median(size) / size)[:, None]), treated)
+    # Depth that goes with a cell's response must stay, so that cells that escaped remain like controls.
+    own = excess_covariance(size, amount, treated) / max(amount[treated].var(), _MIN_SPREAD)
+    gap = size[treated].mean() - size[~treated].mean()
+    size[treated] *= 1 - np.clip(own, min(gap, 0), max(gap, 0)) / size[treated].mean()
+    counts = evenly_deep(counts, size, treated, screen.covariates[cells])[0]
+    size = counts @ weights + 1
     return counts, (size / np.median(size)).astype(np.float32)
 
 

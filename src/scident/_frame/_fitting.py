@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from scident._effects import Engine
+from scident._effects import Engine, evenly_deep
 from scident._keys import FEW_CELLS, axis_names
 from scident._screen import CellTable, Design, FittedDesign, Layout, Screen, Stream, warn_if_confounded
 from scident._selection import Cells
@@ -142,12 +142,9 @@ def fit_to_states(
     strata = pd.Series(layout.stratum[place])
     largest = strata.to_numpy()[:, None] == strata.value_counts().index[:_STATE_STRATA].to_numpy()[1:]
     covariates = np.c_[np.ones(len(rows)), largest, layout.covariates[place]]
-    background = Background(
-        counts[:, genes].astype(np.float32).toarray(),
-        cells.size[rows],
-        covariates,
-        design.size_factor_key is None,
-    )
+    counts = counts[:, genes].astype(np.float32).toarray()
+    counts, size = evenly_deep(counts, cells.size[rows], ~cells.control[rows], covariates)
+    background = Background(counts, size, covariates, design.size_factor_key is None)
     replicate = None if layout.replicates is None else layout.replicates.code[place]
     found = find_states(background, cells.control[rows], replicate, max_axes)
     if found is None:

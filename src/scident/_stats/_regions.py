@@ -11,6 +11,8 @@ from ._moderation import shrunken
 
 # The counts are weighted as if they had this dispersion. Any value gives a valid test.
 _DISPERSION = 0.3
+# Their weights allow for this share of ambient RNA.
+_AMBIENT = 0.05
 _FITTING_STEPS = 4
 _RIDGE_STEPS = 12
 _DECOYS = 20
@@ -73,6 +75,7 @@ class RegionSearch:
         share = np.float32(treated.mean())
         weight = 1 / ((1 - share) / ratio + share + np.float32(_DISPERSION) * expected)
         self._residual = weight * (counts * scale - expected)
+        self._residual -= _ambient(self._residual, weight, expected, size, treated, self._contrast)
         self._information = weight * expected
         # Few cells understate a rare gene's noise, and the model understates that of an outlier.
         modelled = weight * self._information * (scale + np.float32(_DISPERSION) * expected)
@@ -111,8 +114,7 @@ class RegionSearch:
         controls do, in a proportion that the cells' ``amount`` of response gives.
         """
         response = self._residual @ proposal.genes.astype(np.float32)
-        own, control = (np.cov(response[x], amount[x])[0, 1] for x in (self._treated, ~self._treated))
-        return (own - control) * (proposal.inside - proposal.inside.mean())
+        return excess_covariance(response, amount, self._treated) * (proposal.inside - proposal.inside.mean())
 
     def _best(self, regions: np.ndarray, contrast: np.ndarray) -> tuple[int, np.ndarray]:
         """Return the column with the most evidence, and the posterior means of its genes' differences.
@@ -159,6 +161,33 @@ class RegionSearch:
             slopes = covariance @ products
             ridge = np.clip(1 / (slopes**2 + np.diag(covariance)), limit / 1e9, limit)
         return basis @ slopes
+
+
+def excess_covariance(values: np.ndarray, amount: np.ndarray, treated: np.ndarray) -> float:
+    """Return the covariance in a target's cells, less that in the controls."""
+    own, control = (np.cov(values[side], amount[side], ddof=0)[0, 1] for side in (treated, ~treated))
+    return float(own - control)
+
+
+def _ambient(
+    residual: np.ndarray,
+    weight: np.ndarray,
+    expected: np.ndarray,
+    size: np.ndarray,
+    treated: np.ndarray,
+    contrast: np.ndarray,
+) -> np.ndarray:
+    """Return what the residuals owe to one side having more ambient RNA, which is like the mean cell.
+
+    A few such counts are a large fold change wherever a gene is off, as in another cell type.
+    """
+    mean = np.outer(size / size.sum(), expected.sum(axis=0))
+    toward = mean - expected
+    precise = toward / (expected + _AMBIENT * mean)
+    toward *= weight
+    pull = contrast @ np.einsum("ij,ij->i", precise, residual)
+    information = contrast * treated @ np.einsum("ij,ij->i", precise, toward)
+    return pull / max(information, np.float32(1)) * treated[:, None] * toward
 
 
 def _one_fold_change(

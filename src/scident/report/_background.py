@@ -38,7 +38,8 @@ def _region(row: Any) -> str:
     cells = f"the {row.share_responding:.0%} of cells{_high_in(' high in ', row.markers) or ' in one region'}"
     if row.strength_elsewhere > _ALIKE * row.strength:
         return f" (about as large, but different, in {cells})"
-    return f" (typical log2 change {row.strength:.2f} in {cells}, and {row.strength_elsewhere:.2f} elsewhere)"
+    elsewhere = f"{row.strength_elsewhere:.2f}" if row.strength_elsewhere else "none found"
+    return f" (typical log2 change {row.strength:.2f} in {cells}, and {elsewhere} elsewhere)"
 
 
 def shifts(results: Results) -> str:
