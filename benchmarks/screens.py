@@ -85,7 +85,7 @@ MEANS = 3 * np.eye(6, 5, -1)
 
 SCREENS = {
     "spike-in": Screen(spike_in, cluster_key="programme", background_key="cell_type", full_grid=True),
-    "kang": Screen(kang, background_key="cell_type"),
+    "kang": Screen(kang, background_key="cell_type", full_grid=True),
     "opposite-responses": Screen(
         partial(opposite_responses, kang, ["CD14 Mono", "CD16 Mono", "DC"], 100), background_key="cell_type"
     ),

@@ -73,7 +73,7 @@ def knock_outs(seed):
 SCREENS = {make.__name__: make for make in (five_strong, twelve_small, three_broad, six_unequal, knock_outs)}
 
 
-def ari(key, name, seed):
+def scores(key, name, seed):
     adata = SCREENS[key](seed)
     treated = (adata.obs["perturbation"] != "control").to_numpy()
     adata.obs["perturbation"] = np.where(treated, "perturbed", "control")
@@ -81,7 +81,8 @@ def ari(key, name, seed):
     screen = Screen(SCREENS[key], size_factor_key="total_counts" if "total_counts" in adata.obs else None)
     fit = partial(compare.fit, screen, adata, name, seed)
     salient = store.cached(f"unlabelled/{key}", f"{name}-{seed}", fit)["salient"]
-    return metrics.ari(salient[treated], adata.obs["programme"][treated])
+    cells = salient[treated], adata.obs["programme"][treated]
+    return {"ARI": metrics.ari(*cells), "accuracy": metrics.label_leakage(*cells)}
 
 
 if __name__ == "__main__":
@@ -89,11 +90,9 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     parser.add_argument("--models", nargs="+", choices=compare.MODELS, default=MODELS)
     arguments = parser.parse_args()
-    rows = {
-        key.replace("_", " "): {
-            name: store.mean_and_spread([ari(key, name, seed) for seed in arguments.seeds], 2)
-            for name in arguments.models
-        }
-        for key in SCREENS
-    }
-    store.report("unlabelled", pd.DataFrame(rows).T.rename_axis("ARI"))
+    rows = {key.replace("_", " "): {} for key in SCREENS}
+    for key, row in zip(SCREENS, rows.values(), strict=True):
+        for name in arguments.models:
+            runs = pd.DataFrame([scores(key, name, seed) for seed in arguments.seeds])
+            row[name] = "; ".join(runs.apply(store.mean_and_spread, digits=2))
+    store.report("unlabelled", pd.DataFrame(rows).T.rename_axis("ARI; accuracy"))
