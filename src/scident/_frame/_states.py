@@ -30,7 +30,6 @@ _HELD_OUT = 5
 _ROUNDS = 5
 _SEARCHES = 4
 _STEPS = 4
-_REFITS = 3
 # A state must hold this share of the perturbed cells, and be this many times as common as in the controls.
 _MIN_SHARE = 0.01
 _MIN_EXCESS = 2
@@ -61,13 +60,10 @@ class Background:
         self.dispersion = np.ones(counts.shape[1], np.float32)
 
     def fit(
-        self, member: np.ndarray, weights: np.ndarray, even: np.ndarray, rows: np.ndarray, n_steps: int
+        self, member: np.ndarray, weights: np.ndarray, control: np.ndarray, seen: np.ndarray, n_steps: int
     ) -> None:
-        """Fit, given cells by states, with none last, and genes by states. ``rows`` set the components.
-
-        A state's weights and its cells' places could offset each other. So the states are moved, as little as
-        will do, until the mean place of each column of ``even`` is the controls'.
-        """
+        """Fit, given cells by states, with none last, and genes by states. Seen controls set the axes."""
+        rows = control & seen
         factor = self._factor = (member @ np.exp(np.c_[weights, np.zeros(len(weights))].T)).astype(np.float32)
         values = np.log1p(self.counts / (self._size * factor))
         values = (values - values[rows].mean(axis=0)) / np.sqrt(values[rows].std(axis=0) + 0.05)
@@ -76,7 +72,10 @@ class Background:
         # Components of mere noise would still take up a programme, since they hold its genes.
         noise = randomized_svd(np.random.default_rng(0).permuted(values[rows], axis=0), 1, random_state=0)[1]
         scores = values @ axes[lengths > _ABOVE_NOISE * noise][:n_axes].T
-        scores -= member[:, :-1] @ np.linalg.lstsq(even.T @ member[:, :-1], even.T @ scores)[0]
+        # A state's weights and its cells' places could offset each other, as in the genes of the cell cycle.
+        # So the states are moved, as little as will do, until both groups have one mean place.
+        sides = (control - control.mean())[None]
+        scores -= member[:, :-1] @ np.linalg.lstsq(sides @ member[:, :-1], sides @ scores)[0]
         design = np.c_[self._covariates, scores / (scores.std(axis=0) + 1e-6)].astype(np.float32)
         ridge = np.diag(np.where(np.arange(design.shape[1]) < self._covariates.shape[1], 1e-2, 10))
         for _ in range(n_steps):
@@ -148,8 +147,7 @@ def find_states(
     """Return the states' weights, and cells by states with that of no response last; or ``None`` if none."""
     held_out = np.arange(len(control)) % _HELD_OUT == 0
     member = np.ones((len(control), 1))
-    sides = (control - control.mean())[:, None]
-    background.fit(member, np.zeros((background.counts.shape[1], 0)), sides, control & ~held_out, 5)
+    background.fit(member, np.zeros((background.counts.shape[1], 0)), control, ~held_out, 5)
     for n_done in range(_ROUNDS):
         if n_done < _SEARCHES:
             found = _candidates(background.residuals(), control, ~held_out)
@@ -167,21 +165,14 @@ def find_states(
         weights = weights[:, _real(overlaps, shares, confirmed)[:max_states]]
         ratios = background.log_ratios(weights)
         member, shares = _expectation(ratios, control)
-        # The background must not know the groups, or it could make a difference between them.
+        # The background must not know a cell's group, or it could make a difference between the groups.
         blind = special.softmax(
             ratios + np.log(np.array([control.mean(), 1 - control.mean()]) @ shares + 1e-30), axis=1
         )
-        # Unless each is even, a state can shrink to one phase of the cell cycle, and take on its genes.
-        background.fit(blind, weights, blind[:, :-1], control & ~held_out, 1)
+        background.fit(blind, weights, control, ~held_out, 1)
     if member.shape[1] == 1:
         return None
-    # But a response may really be in one cell type. So the weights start anew, with only the sides even.
-    weights = 0 * weights
-    for _ in range(_REFITS):
-        background.fit(blind, weights, sides, control & ~held_out, 2)
-        fit = _weights(background, member, control, np.ones_like(control))
-        weights = fit.weights.mean
-    return fit, member
+    return _weights(background, member, control, np.ones_like(control)), member
 
 
 def _weights(
