@@ -138,7 +138,7 @@ def response_classes():
     values = np.log1p(adata.X.toarray() * np.median(depth) / depth)
     values = np.c_[values, np.log(depth), pd.get_dummies(adata.obs["replicate"])]
     fitted, test = (rows[pd.notna(classes[rows])] for rows in (fitted, test))
-    classifier = LogisticRegressionCV(np.logspace(-3, 0, 4), class_weight="balanced", cv=3, max_iter=300)
+    classifier = LogisticRegressionCV(Cs=np.logspace(-3, 0, 4), class_weight="balanced", cv=3, max_iter=300)
     classifier.fit(values[fitted], classes[fitted])
     blocks["logistic regression on the classes"] = [classifier.decision_function(values)]
     rows = {
