@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import scanpy as sc
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -197,6 +198,17 @@ def test_without_labels_real_knock_outs_give_the_programme_that_their_labels_do(
     leading = frame.programmes.weights.iloc[:, 0].nsmallest(5).index
     assert "JAK2" in leading
     assert not leading.isin(["CDCA3", "CDKN3", "PLK1"]).any()
+
+
+def test_without_labels_a_difference_in_depth_is_no_programme(shared):
+    adata = shared("kang2018_ifnb.h5ad")
+    variable = sc.pp.highly_variable_genes(adata, n_top_genes=2000, flavor="seurat_v3", inplace=False)
+    adata = adata[adata.obs["perturbation"] == "control", variable["highly_variable"]].copy()
+    rng = np.random.default_rng(0)
+    treated = rng.random(adata.n_obs) < 0.5
+    adata.obs["perturbation"] = np.where(treated, "perturbed", "control")
+    adata.X = rng.binomial(adata.X.toarray().astype(int), np.where(treated, 0.15, 1)[:, None])
+    assert Frame.fit(adata, DESIGN(), use_labels=False).n_axes == 0
 
 
 def test_the_mixture_prior_reads_no_target(spiked, tmp_path):

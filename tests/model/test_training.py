@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from support import latents, quick_model, set_up, train, untrained
 
+from scident._frame import CellTypes
 from scident.model import VARIANTS, MOCOcVAE
 
 
@@ -197,7 +198,8 @@ def test_backgrounds_are_aligned_within_paired_donors_and_for_each_strong_target
     labels = [*model.design.labels]
     model.module.prior.fixed_mean[[labels.index("P1T1"), labels.index("P2T1")], 0] = torch.tensor([3, 0.5])
     rows = np.arange(screen.n_obs)
-    donor, group = model._alignment(model.design.read(screen, rows), rows).T
+    cells = model.design.read(screen, rows)
+    donor, group = model._alignment(cells, rows, lambda: CellTypes(cells, rows)).T
     assert (donor == screen.obs["donor"]).all()
     assert ((group > 0) == (screen.obs["perturbation"] == "P1T1")).all()
 

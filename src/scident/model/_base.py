@@ -463,13 +463,9 @@ class ScreenModel(BaseModelClass):
     def _start(self, cells: CellTable, training: np.ndarray) -> None:
         """Prepare for the first step."""
 
-    def _alignment(self, cells: CellTable, rows: np.ndarray) -> np.ndarray:
-        """Return each cell's stratum and group, within which the rows' backgrounds are aligned."""
+    def _alignment(self, cells: CellTable, rows: np.ndarray, types: Callable[[], CellTypes]) -> np.ndarray:
+        """Return each cell's stratum and group, within which backgrounds are aligned. -1 leaves it out."""
         return np.zeros((len(cells.size), 2), int)
-
-    def _unaligned(self, types: Callable[[], CellTypes], rows: np.ndarray) -> np.ndarray:
-        """Return the controls among the rows that alignment is to leave out."""
-        return rows[:0]
 
     def _needs_prior_at_once(self) -> bool:
         """Say whether to do without the warm-up of the KL terms."""

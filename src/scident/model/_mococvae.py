@@ -354,11 +354,11 @@ class MOCOcVAE(ScreenModel):
         frame = self.frame if self.fits_frame else None
         self._prior.start(self.module, frame, self.adata, cells, training, self._linear_start)
 
-    def _alignment(self, cells: CellTable, rows: np.ndarray) -> np.ndarray:
-        return alignment(self._data(None), self.design, self.module, cells, rows)
-
-    def _unaligned(self, types: Callable[[], CellTypes], rows: np.ndarray) -> np.ndarray:
-        return rows[:0] if self.module.reader is None else types().surplus(rows)
+    def _alignment(self, cells: CellTable, rows: np.ndarray, types: Callable[[], CellTypes]) -> np.ndarray:
+        codes = alignment(self._data(None), self.design, self.module, cells, rows)
+        if self.module.reader is not None:
+            codes[types().surplus(rows), 0] = -1
+        return codes
 
     def _needs_prior_at_once(self) -> bool:
         # Random weights would settle on axes of their own during a warm-up, and no step undoes a reflection.

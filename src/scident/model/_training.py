@@ -110,8 +110,9 @@ def train(
         model.module.start_from(*map(torch.from_numpy, cells.gene_moments(training[:_ENOUGH_CELLS])))
         model._start(cells, training)
     rng = np.random.default_rng([model.seed, 1, done])
-    aligned = model._alignment(cells, rows) * (file is None or file.aligns_groups)
-    aligned[model._unaligned(types, rows), 0] = -1
+    aligned = model._alignment(cells, rows, types)
+    if file and not file.aligns_groups:
+        aligned = np.minimum(aligned, 0)
     del types  # it may hold another copy of the counts
     batches = TrainingBatches(cells, training, batch_size, ROUND, rng, hardware.n_processes, aligned)
     per_unit = {"max_epochs": batches.steps_per_pass, "max_steps": 1}
