@@ -31,7 +31,6 @@ def write_study(path):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:The set_bad function:PendingDeprecationWarning")  # scanpy's plots
 @each_tutorial
 def test_each_cell_runs_and_draws_as_many_figures_as_it_shows(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
