@@ -11,6 +11,7 @@ from support import quick_model
 
 from scident import Design, analyse, cli, tl
 from scident._frame import Frame, means_on_curves
+from scident._keys import UNREPEATED
 from scident.model import MOCOcVAE
 
 DOSES = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30)
@@ -133,6 +134,14 @@ def test_one_well_a_dose_shows_a_trend_and_noisy_wells_show_none(replicate_key):
     assert result.drugs["ec50_low"][0] < 0.5 < result.drugs["ec50_high"][0] < 3
     assert 0.02 < (result.genes.query("perturbation != 'A'")["pvalue"] < 0.05).mean() < 0.075
     assert set(result.programmes.query("qvalue < 0.05")["perturbation"]) == {"A"}
+    assert result.programmes.query("qvalue < 0.05")["caution"].isna().any()
+
+
+def test_a_programme_that_does_not_repeat_is_marked_at_every_dose(four_drugs, monkeypatch):
+    monkeypatch.setattr(
+        "scident.tl._programmes.repeating", lambda *given, **_: pd.Series(False, given[2].means.columns)
+    )
+    assert set(tl.dose_response(four_drugs[0], DESIGN()).programmes["caution"]) == {UNREPEATED}
 
 
 def test_a_plate_is_not_a_dose():

@@ -23,7 +23,6 @@ from scident._effects import (
     listed,
 )
 from scident._features import symbol_column
-from scident._frame import Frame
 from scident._keys import OK
 from scident._screen import Design
 from scident._stats._fdr import qvalues
@@ -32,6 +31,7 @@ from ._dose_result import DoseResponse
 from ._groups import Groups
 from ._inputs import DesignOrModel, engine_of, given_design, is_model
 from ._programme_result import Programmes
+from ._programmes import programmes as find_programmes
 
 _KINDS = {"together": "drug", "genes": "gene", "programmes": "programme"}
 _POINT_COLUMNS = ["dose", "effect", "standard_error", "fitted", "n_wells", "n_cells"]
@@ -62,7 +62,7 @@ def dose_response(
         A :class:`scident.Design` with a ``dose_key``, or a model, whose design is used.
     programmes
         The result of :func:`programmes`, if you have it already. With ``True``, they are the model's, or are
-        fitted, and are not checked for a ``caution``. With ``False``, only drugs and genes are tested.
+        fitted. Each keeps its ``caution``. With ``False``, only drugs and genes are tested.
     groupby
         An ``obs`` column, such as the cell line. Every table then has a row for each ``group``, whose EC50s
         may differ. The programmes are those of all cells.
@@ -85,16 +85,18 @@ def dose_response(
             f"dose_key={design.dose_key!r} gives no drug a dose above 0. Is it the right column?"
         )
     study = cache(lambda part: DoseStudy(part.test))
-    weights = _weights(
-        adata, model, engine, programmes if programmes and len(study(engine).tested) else False
+    chosen = (
+        _with_frame(adata, model, engine, programmes) if programmes and len(study(engine).tested) else None
     )
+    factors = chosen and chosen.frame and chosen.frame.programmes
+    weights = factors.weights if factors else pd.DataFrame()
     if groupby is None:
         found = _fitted(engine, study(engine), weights, fdr)
     else:
         groups = Groups(adata, engine, groupby)
         found = groups.each(lambda part, rate: _fitted(part, study(part), weights, rate), fdr)
-    if isinstance(programmes, Programmes) and found.programmes is not None:
-        return replace(found, programmes=programmes.marked(found.programmes))
+    if chosen and found.programmes is not None:
+        return replace(found, programmes=chosen.marked(found.programmes))
     return found
 
 
@@ -152,24 +154,19 @@ def _drug_table(drugs: pd.DataFrame, tested: pd.DataFrame, genes: pd.DataFrame, 
     return table.sort_values("pvalue", kind="stable").reset_index()
 
 
-def _weights(adata: AnnData, model: DesignOrModel, engine: Engine, given: Programmes | bool) -> pd.DataFrame:
-    """Return the tested genes by programmes, in log2 fold changes."""
-    genes = engine.screen.var.index[engine.columns].astype(str)
-    if given is False:
-        return pd.DataFrame(index=genes)
-    frame = model.frame if is_model(model) else None
-    if isinstance(given, Programmes):
-        frame = given.frame
-    if frame is None and engine.screen.replicates is not None and engine.tested.any():
-        frame = Frame.fit(adata, Design(**engine.design.keywords), indices=engine.screen.rows)
-    elif frame is None or (frame.programmes is None and not engine.tested.any()):
-        frame = _frame_of_drugs(adata, engine)
-    if frame.programmes is None:
-        return pd.DataFrame(index=genes)
-    return frame.programmes.weights.reindex(genes, fill_value=0.0)
+def _with_frame(adata: AnnData, model: DesignOrModel, engine: Engine, given: Programmes | bool) -> Programmes:
+    """Return the given programmes or the model's if they have a frame, and otherwise those of the cells."""
+    if given is True and is_model(model) and model.frame is not None:
+        given = find_programmes(adata, model, key_added=None)
+    tested = engine.tested.any()
+    if isinstance(given, Programmes) and given.frame is not None and (given.frame.programmes or tested):
+        return given
+    if engine.screen.replicates is not None and tested:
+        return find_programmes(adata, engine, key_added=None)
+    return _of_drugs(adata, engine)
 
 
-def _frame_of_drugs(adata: AnnData, engine: Engine) -> Frame:
+def _of_drugs(adata: AnnData, engine: Engine) -> Programmes:
     """With one well a dose, the upper half of a drug's doses are pooled, and stand as its replicates."""
     screen = engine.screen
     design = Design(**screen.design.keywords)
@@ -177,14 +174,14 @@ def _frame_of_drugs(adata: AnnData, engine: Engine) -> Frame:
     upper = doses["drug"][doses["dose"] >= doses.groupby("drug")["dose"].transform("median")]
     labels = pd.Series(screen.labels, adata.obs_names, object)
     labels = labels.where(labels.isin(design.control), labels.map(upper))
+    labels = labels.where(np.isin(np.arange(adata.n_obs), screen.rows))
     cells = AnnData(count_matrix(adata, design.layer), adata.obs.copy(), adata.var)
     cells.obs[design.perturbation_key] = labels
     present = [name for name in design.control if name in screen.labels.categories]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Confounded design")  # the table of drugs says so
-        return Frame.fit(
-            cells, replace(design, dose_key=None, layer=None, control=present), indices=screen.rows
-        )
+        pooled = replace(design, dose_key=None, layer=None, control=present)
+        return find_programmes(cells, pooled, key_added=None)
 
 
 def _table(
