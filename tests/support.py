@@ -1,6 +1,7 @@
 """Short ways to get a model and its latents."""
 
 import warnings
+from dataclasses import fields, is_dataclass
 from functools import partial
 from pathlib import Path
 
@@ -53,3 +54,24 @@ def poisson_screen(labels, log_fold=0.0, n_genes=40, seed=0, **obs):
     counts = np.random.default_rng(seed).poisson(5 * np.exp(np.broadcast_to(log_fold, shape)))
     obs = pd.DataFrame({"perturbation": labels, "size": 1.0, **obs}).rename(index=lambda i: f"cell{i}")
     return AnnData(counts.astype(np.float32), obs, pd.DataFrame(index=[f"gene{j}" for j in range(n_genes)]))
+
+
+def assert_same(found, expected, name="results"):
+    """Compare two results exactly, but for their cells, their model and the record of their run."""
+    if isinstance(expected, pd.Series):
+        assert found.name == expected.name, name
+        assert_same(found.to_frame(), expected.to_frame(), name)
+    elif isinstance(expected, pd.DataFrame):
+        missing = dict.fromkeys(expected.select_dtypes(object), np.nan)  # None and NaN are both missing
+        with pd.option_context("future.no_silent_downcasting", True):
+            pd.testing.assert_frame_equal(
+                *(x.fillna(missing) for x in (found, expected)), check_exact=True, obj=name
+            )
+        assert found.attrs == expected.attrs, name
+    elif is_dataclass(expected):
+        assert type(found) is type(expected), name
+        for field in fields(expected):
+            if field.name not in ("adata", "model", "record", "pseudobulk"):
+                assert_same(getattr(found, field.name), getattr(expected, field.name), f"{name}.{field.name}")
+    else:
+        assert found == expected, name

@@ -151,7 +151,18 @@ def test_without_a_model_four_features_are_enough_and_torch_is_not_imported(tmp_
     tables = {
         f"{name}.csv" for name in ("hits", "genes", "guides", "responders", "interactions", "design", "lanes")
     }
-    others = {"report.html", "summary.txt", "self_check.csv", "annotated.h5ad", "tables.xlsx", MANIFEST}
+    others = {
+        "run.json",
+        "methods.md",
+        "cells.csv",
+        "results.zip",
+        "report.html",
+        "summary.txt",
+        "self_check.csv",
+        "annotated.h5ad",
+        "tables.xlsx",
+        MANIFEST,
+    }
     programmes = {f"programme{name}.csv" for name in ("s", "_genes", "_targets", "_activities")}
     assert contents(tmp_path / "out").keys() == tables | others | programmes | {
         "programmes.gmt",
@@ -247,6 +258,12 @@ def test_a_signed_label_joins_between_the_files_and_a_formula_stays_text(scident
     assert {cell.data_type for cell in openpyxl.load_workbook("out/tables.xlsx")["hits"]["A"]} == {"s"}
     write_csv(pd.DataFrame({"label": formulas}), Path("formulas.csv"))
     assert pd.read_csv("formulas.csv")["label"].tolist() == [f"'{text}" for text in formulas]
+
+
+def test_csv_files_are_spelled_as_base_r_reads_them(tmp_path):
+    table = pd.DataFrame({"µ": [True, False], "b": pd.array([None, True], "boolean"), "c": [0.5, np.nan]})
+    write_csv(table, tmp_path / "table.csv")
+    assert (tmp_path / "table.csv").read_bytes().decode().split() == ["µ,b,c", "TRUE,,0.5", "FALSE,TRUE,"]
 
 
 def test_help_does_not_import_torch():

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from support import DESIGN, poisson_screen
+from support import DESIGN, assert_same, poisson_screen
 
 import scident
 from scident import cli
@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[1]
 REFERENCE = (ROOT / "docs/outputs.md").read_text(encoding="utf-8")
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("docs/methods/*.md")]
 # Columns that are named for the user's own programmes and samples.
-PROGRAMME = re.compile(r"(salient|sample)_\d+")
+PROGRAMME = re.compile(r"(background|salient|sample)_\d+")
 
 
 def quoted(text):
@@ -69,11 +69,12 @@ def dose_study():
 
 
 @pytest.fixture(scope="module")
-def written(tmp_path_factory):
-    """The tables of three runs that, between them, write every file."""
+def runs(tmp_path_factory):
+    """The results and the folders of three runs that, between them, write every file."""
     adata = screen_with_everything()
     places = {"symbol": adata.var["feature_name"], "chromosome": 1, "tss": 400_000 * np.arange(60)}
     scident.io.add_genome(adata, pd.DataFrame(places))
+    adata.obs["scident_excluded"] = pd.Categorical([*[None] * (adata.n_obs - 1), "no guide"])
     design = DESIGN(guide_key="guide", size_factor_key="size", cell_type_key="cell_type")
     screen = scident.analyse(
         adata,
@@ -97,16 +98,57 @@ def written(tmp_path_factory):
     design = DESIGN(replicate_key="donor", time_key="day")
     timed = scident.analyse(adata, design, pseudobulk=True, train=False, progress=False)
     timed.pseudobulk.obs = timed.pseudobulk.obs.drop(columns=["donor", "day"])
-    tables = {}
-    for results in (doses, timed, screen):
-        folder = tmp_path_factory.mktemp("results")
+    found = [(results, tmp_path_factory.mktemp("results")) for results in (doses, timed, screen)]
+    for results, folder in found:
         results.write(folder)
-        tables |= {path.name: pd.read_csv(path) for path in folder.glob("*.csv")}
-    return tables
+    return found
 
 
 @pytest.mark.slow
-def test_the_reference_has_exactly_the_columns_that_runs_write(written):
+def test_every_kind_of_result_opens_again(runs):
+    for results, folder in runs:
+        opened = scident.report.Results.read(folder)
+        assert_same(opened, results)
+        assert opened.methods() == results.methods()
+        assert opened.record == results.record
+        if results.pseudobulk is not None:
+            pd.testing.assert_frame_equal(opened.pseudobulk.to_df(), results.pseudobulk.to_df())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "used_by"),
+    [
+        ("Hill curves", "doses"),
+        ("The unit of replication was `well`", "doses"),
+        ("paired within replicates", "timed"),
+        ("linear trend over time", "timed"),
+        ("Langsrud Ø (2005)", "doses timed"),
+        ("Size factors were taken from `size`", "doses screen"),
+        ("variance between control guides", "screen"),
+        ("against the response in `B`", "screen"),
+        ("hypergeometric", "screen"),
+        ("500,000 bases", "screen"),
+        ("autoencoder", "screen"),
+        ("t-SNE", "screen"),
+        ("mixture model of carried guides", ""),
+    ],
+)
+def test_the_methods_name_only_what_a_run_did(runs, words, used_by):
+    texts = [(folder / "methods.md").read_text(encoding="utf-8") for _, folder in runs]
+    found = [name for name, text in zip(("doses", "timed", "screen"), texts, strict=True) if words in text]
+    assert found == used_by.split()
+
+
+def test_the_release_has_one_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["version"]
+    assert f"\nversion: {version}\n" in (ROOT / "CITATION.cff").read_text(encoding="utf-8")
+    assert re.findall(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.M)[0] == version
+
+
+@pytest.mark.slow
+def test_the_reference_has_exactly_the_columns_that_runs_write(runs):
+    written = {path.name: pd.read_csv(path) for _, folder in runs for path in folder.glob("*.csv")}
     found = {name: {PROGRAMME.sub(r"\1_1", column) for column in table} for name, table in written.items()}
     documented = documented_columns()
     assert documented.keys() == found.keys()

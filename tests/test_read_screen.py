@@ -256,7 +256,7 @@ def test_counts_are_found_behind_normalised_values(tmp_path, place):
 
 
 def test_a_large_file_stays_on_disk_with_its_guides_at_hand(tmp_path, monkeypatch):
-    monkeypatch.setattr("scident.io._formats._LOADED_ENTRIES", 0)
+    monkeypatch.setattr("scident.io._formats.LOADED_ENTRIES", 0)
     found = read_screen(path := mixed_h5ad(ONE, tmp_path / "a"))
     assert set(backing_files(found)) == {path}
     assert (found.obsm["guide_counts"] != ONE.obsm["guide_counts"]).nnz == 0

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import os
-import sys
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from scident import pp, tl
+from scident import _steps, pp, tl
 from scident._arguments import listing, require_whole
 from scident._counts import count_matrix
 from scident._crispr import CrisprQuestions
-from scident._effects import Engine, false_controls, require_read_rightly
+from scident._effects import Engine
 from scident._features import GUIDE, feature_types
 from scident._frame import Frame
 from scident._gene_names import listed_pairs
@@ -27,26 +27,22 @@ from scident._notes import add_notes
 from scident._questions import Questions
 from scident._rows import on_disk, stamp
 from scident._screen import BYTES_PER_TEST, CIS_DISTANCE, Contrasts, Design, Need, Screen
+from scident._stages import Stages
 from scident._stats._hypothesis import Alternative, Hypothesis
-from scident._where import with_places
-from scident._workers import with_progress_option
+from scident._where import mapped, regions
+from scident._workers import say, with_progress_option
 from scident.io._gene_sets import GeneSets, read_signatures
-from scident.report import Results
-from scident.tl._activities import activities_by_group
+from scident.report import Record, Results
+from scident.report._digest import digest
+from scident.report._record import recorded
 from scident.tl._comparison import FrameSource, read_frame, shared_genes
 from scident.tl._enrichment import over_representation
-from scident.tl._gene_table import GeneTable
-from scident.tl._genes import BYTES_PER_ROW, KEPT_FDR, chosen_pairs
-from scident.tl._groups import Groups
-from scident.tl._proteins import protein_fault
-from scident.tl._scanpy_slot import write_scanpy_slot
+from scident.tl._genes import BYTES_PER_ROW, KEPT_FDR
 
 if TYPE_CHECKING:
     from scident.model import MOCOcVAE
 
 _MIN_TRAINING_CONTROLS = 100
-# A table of genes with more rows stays on disk, and only its leading rows are in the results.
-_MAX_GENE_ROWS = 20_000_000
 # What a run leaves in the cells. An earlier run's would pass for this one's.
 _SLOTS = {
     "obs": ["scident_class", "scident_class_global", "scident_class_p_ko", "scident_genes_group", CELL_TYPE],
@@ -83,6 +79,8 @@ def analyse(
     checkpoint: str | os.PathLike[str] | None = None,
     accelerator: str = "auto",
     seed: int = 0,
+    reuse: str | os.PathLike[str] | None = None,
+    before_training: Callable[[Results], object] | None = None,
     progress: bool = True,
     **model_options: Any,
 ) -> Results:
@@ -132,6 +130,11 @@ def analyse(
         As in :meth:`~scident.model.MOCOcVAE.train`. The checkpoint is the only file that is written.
     seed
         Seeds the model and its training.
+    reuse
+        The folder of an earlier run, which is only read. Each stage whose cells, options and software are
+        unchanged is taken from it. The results are those of a run without it.
+    before_training
+        A function to call with the results of the tests, before a model is trained.
     progress
         Print the audit, each stage and, in a large screen, the time that is left of it.
     **model_options
@@ -149,11 +152,6 @@ def analyse(
     >>> analyse(adata, design, train=False, progress=False).hits.loc["P1T1", "status"]
     'hit'
     """
-
-    def say(text: object) -> None:
-        if progress:
-            print(text, file=sys.stderr, flush=True)
-
     design = Design(**Design.of(design, {}).keywords)
     design.require_counts("analyse")
     count_matrix(adata, design.layer)
@@ -176,6 +174,23 @@ def analyse(
         adata.var["feature_types"] = np.where(is_guide, GUIDE, feature_types(adata.var))
     counts = count_matrix(adata, design.layer)
     counts_stamp = stamp(counts) if on_disk(counts) else None
+    stages = Stages(adata, counts, reuse)
+    # Each stage reads some of these. Its results are reused only if those are unchanged.
+    tested = {"design": design.keywords, **vars(hypothesis), "pairs": pairs}
+    called = {"fdr": fdr, "modality": modality, "cis_distance": cis_distance}
+    grouped = {"groupby": groupby, "reference_group": reference_group}
+    asked = {"reference": reference, "contrasts": contrasts}
+    asked |= {"gene_sets": gene_sets and digest([*gene_sets.items()])}
+    fitted: dict[str, Any] = {
+        "train": train,
+        "n_top_genes": n_top_genes,
+        "max_steps": max_steps,
+        "seed": seed,
+    }
+    fitted |= {"design": design.keywords, "accelerator": accelerator, **model_options}
+    scored: dict[str, Any] = {"cluster_key": cluster_key, "label_keys": label_keys}
+    others = {"pseudobulk": pseudobulk, "compare": other}
+    record = Record(options=recorded(tested | called | grouped | asked | fitted | scored | others))
     if train and n_top_genes is not None:
         pp.select_genes(
             adata,
@@ -204,7 +219,7 @@ def analyse(
         shared_genes(screen.var.index[screen.common], (other.programmes or other).weights.index)
     groups = questions.groups
     n_rows = len(engine.columns) * int(engine.tested.sum()) if pairs is None else len(pairs)
-    n_rows = n_rows * (n_rows <= _MAX_GENE_ROWS) + n_rows * (len(groups.names) if groups else 0)
+    n_rows = n_rows * (n_rows <= _steps.MAX_GENE_ROWS) + n_rows * (len(groups.names) if groups else 0)
     Need((BYTES_PER_ROW + BYTES_PER_TEST) * n_rows).require(
         "The table of genes", "test only listed pairs, or leave out groupby"
     )
@@ -220,8 +235,6 @@ def analyse(
         audit.notes.append(
             f"Targets that name no gene of the data, and so have no own gene: {listing(unnamed)}."
         )
-    if (fault := protein_fault(adata, design)) is not None:
-        audit.notes.append(fault)
     say(audit)
     model = _untrained_model(adata, design, seed=seed, **model_options) if train else None
     if other is not None and model is not None and not model.fits_frame:
@@ -230,115 +243,59 @@ def analyse(
             "none. Use the default prior, or train=False."
         )
 
-    say("Testing targets and genes")
-    require_read_rightly(engine)
-    if design.guide_key is not None and (false := false_controls(engine)):
-        audit.concerns.append(
-            f"These control guides change the gene in their name: {listing(false)}. If they target it, give "
-            "their cells that gene as their label."
-        )
-    hits = tl.hits(adata, engine, fdr=fdr, control_guides=True, **vars(hypothesis))
-    table = GeneTable(engine, chosen_pairs(engine, pairs)(engine), hypothesis)
-    is_long = len(table) > _MAX_GENE_ROWS
-    genes = table.shortened(max(fdr, KEPT_FDR)) if is_long else table.whole()
-    write_scanpy_slot(adata, "scident_genes", genes if pairs is None else None, screen)
-    say("Checking responders and guides")
+    def stage(name: str, options: dict[str, Any], step: Callable[..., dict], *arguments: Any) -> dict:
+        return stages.run(name, options, partial(step, *arguments), audit.notes, audit.concerns)
+
+    def with_stage(name: str, options: dict[str, Any], step: Callable[..., dict], *arguments: Any) -> Results:
+        return replace(results, **stage(name, options, step, *arguments))
+
+    kept = max(fdr, KEPT_FDR)
+    found = stage(
+        "gene tests", tested | {"kept": kept}, _steps.genes, adata, engine, pairs, hypothesis, kept, audit
+    )
+    found |= stage(
+        "tests of targets", tested | called, _steps.targets, adata, engine, hypothesis, fdr, modality
+    )
     results = Results(
+        **found,
         model=None,
         audit=audit,
-        plan=engine.plan,
-        hits=hits,
-        genes=genes,
-        all_genes=table if is_long else None,
-        responders=tl.responders(adata, engine, hits=hits),
         programmes=None,
-        interactions=tl.interactions(adata, engine, fdr=fdr),
         trust=None,
         fdr=fdr,
-        min_effect=min_effect,
-        alternative=alternative,
+        **vars(hypothesis),
+        groupby=groupby,
         pseudobulk=samples,
         adata=adata,
         counts_stamp=counts_stamp,
         assignment=assignment,
         settings=design.keywords | {"moi": screen.moi, "genes tested": len(engine.columns)},
-        shifts=tl.shifts(adata, engine, fdr=fdr),
-        self_check=tl.self_check(adata, engine, fdr=fdr),
-        guides=tl.guides(adata, engine, modality=modality, fdr=fdr) if screen.has_guides else None,
-        proteins=tl.proteins(adata, engine, **vars(hypothesis))
-        if tl.has_proteins(adata) and fault is None
-        else None,
+        record=replace(record, stages=stages.done),
     )
-    results = _with_abundance(crispr.answered(questions.answered(results, say), say), adata, engine)
-    if model is None:
-        say("Finding programmes")
-        found = None if few_controls else _programmes_without_model(adata, engine, results)
-        results = _with_activities(replace(results, programmes=found), adata, engine, groups)
-        return _interpreted(results, sets, other)
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=__name__)  # the results' cautions have them
-        model.train(
-            max_steps=max_steps,
-            checkpoint=checkpoint,
-            accelerator=accelerator,
-            enable_progress_bar=progress,
-        )
-    say("Finding programmes")
-    with model._holding(adata, engine):
-        tl.embed(adata, model)
+    tested |= called
+    results = with_stage("further comparisons", tested | grouped | asked, questions.answered, results)
+    results = with_stage("tests of guides and power", tested, crispr.answered, results)
+    results = with_stage("abundance", tested | grouped, _steps.abundance, results, adata, engine)
+    if model is not None:
+        training = {"max_steps": max_steps, "checkpoint": checkpoint, "accelerator": accelerator}
+        waiting = before_training and partial(before_training, results)
+        results = with_stage("model", fitted, _steps.trained, model, waiting, progress, training)
+        assert results.model is not None
+        model = results.model
+        fitted |= {"weights": stages.done["model"]["outputs"]}
+        with model._holding(adata, engine):
+            results = with_stage("maps", fitted | scored, partial(mapped, **scored), adata, model)
+            results = with_stage("programmes", tested | fitted, _steps.programmes, results, adata, engine)
+            results = with_stage("regions", tested | fitted, regions, results, adata, model)
         results = replace(
-            results,
-            model=model,
-            programmes=tl.programmes(adata, model, hits=hits),
-            trust=tl.trust(adata, model, keys=[*as_list(label_keys), *as_list(design.replicate_key)]),
-            scores=tl.evaluate(adata, model, cluster_key=cluster_key, label_keys=label_keys),
-            settings={**results.settings, "n_top_genes": n_top_genes, "max_steps": max_steps},
+            results, settings={**results.settings, "n_top_genes": n_top_genes, "max_steps": max_steps}
         )
-        results = with_places(results, adata, model, say)
-    return _interpreted(_with_activities(results, adata, engine, groups), sets, other)
-
-
-def _with_abundance(results: Results, adata: AnnData, engine: Engine) -> Results:
-    """Test the shares of the user's groups or, if those are samples such as days, of the types found."""
-    types = engine.cell_types
-    has_types = len(types.categories) > 1
-    if has_types:
-        adata.obs[CELL_TYPE] = pd.Series(types, engine.screen.rows).reindex(range(adata.n_obs)).array
-    for groupby in as_list(results.groupby) + [None] * has_types:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", category=UserWarning, module=__name__)  # of untested groups
-            table = tl.abundance(adata, engine, groupby=groupby, fdr=results.fdr, **vars(results.hypothesis))
-        if table["pvalue"].notna().any():
-            return replace(results, abundance=table)
-    return results
-
-
-def _with_activities(results: Results, adata: AnnData, engine: Engine, groups: Groups | None) -> Results:
-    """Add what the programmes do in each group, and at each dose."""
-    found = results.programmes
-    factors = None if found is None or found.frame is None else found.frame.programmes
-    groups = groups if groups and groups.have_controls else None
-    if groups is not None and found is not None and factors is not None:
-        results = replace(results, activities_by_group=found.marked(activities_by_group(groups, factors)))
-    if engine.design.dose_key is not None:
-        doses = tl.dose_response(adata, engine, programmes=found or False, fdr=results.fdr)
-        by_group = groups and tl.dose_response(
-            adata, engine, programmes=False, groupby=groups.key, fdr=results.fdr
-        )
-        results = replace(results, doses=doses, drugs_by_group=by_group.drugs if by_group else None)
-    return results
-
-
-def _programmes_without_model(adata: AnnData, engine: Engine, results: Results) -> tl.Programmes | None:
-    """A frame asks more of the cells than the tests do. If it cannot be fitted, the tests still stand."""
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Confounded design")  # the audit has said so
-            return tl.programmes(adata, engine, hits=results.hits)
-    except ValueError as error:
-        results.audit.concerns.append(f"Programmes could not be fitted: {error}")
-        return None
+    elif not few_controls:
+        results = with_stage("programmes", tested | fitted, _steps.programmes, results, adata, engine)
+    results = with_stage(
+        "activities", tested | fitted | grouped, _steps.activities, results, adata, engine, groups
+    )
+    return _interpreted(results, sets, other)
 
 
 def _interpreted(results: Results, sets: dict[str, list[str]] | None, other: Frame | None) -> Results:

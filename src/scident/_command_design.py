@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import pandas as pd
 from anndata import AnnData
@@ -13,10 +14,12 @@ from scipy import sparse
 from scident import pp
 from scident._arguments import closest, listing
 from scident._command_samples import with_samples
+from scident._counts import count_matrix
 from scident._keys import HASHTAG_KEY
 from scident._labels import as_list, clean_labels, obs_column, usual_controls
 from scident._notes import add_notes
 from scident._screen import Design, require_within_limits
+from scident._stages import Stages
 from scident.io._calls import CALL_COLUMN
 from scident.io._lanes import LANE, has_lanes
 from scident.io._library import NON_TARGETING
@@ -25,6 +28,15 @@ from scident.io._screen_files import ScreenFiles
 from scident.pp._guide_library import CONTROL, gene_names
 
 _UNTREATED = "scident_untreated"
+
+
+class Screening(NamedTuple):
+    """The cells with their labels, the whole design, and any guide calls with the stage that made them."""
+
+    adata: AnnData
+    design: Design
+    assignment: pp.GuideAssignment | None
+    stages: dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -90,8 +102,8 @@ class Request:
                 }
                 require_within_limits(cells.n_obs, 1, len(targets))
 
-    def read(self, files: ScreenFiles) -> tuple[AnnData, Design, pp.GuideAssignment | None]:
-        """Return the cells with their labels, the whole design, and the guide calls if any were made."""
+    def read(self, files: ScreenFiles, reuse: Path | None = None) -> Screening:
+        """Read the cells, and call their guides or take the calls from the results in ``reuse``."""
         keywords = dict(self.keywords)
         needed = [
             *as_list(keywords["batch_key"]),
@@ -102,6 +114,7 @@ class Request:
         adata = files.read(keywords["layer"], find_counts=find_counts, needed_keys=needed)
         self._require_columns(adata)
         assignment = None
+        stages = {}
         if (
             keywords["perturbation_key"] is None
             and self.may_be_untreated
@@ -110,9 +123,13 @@ class Request:
             adata.obs[_UNTREATED] = CONTROL
             add_notes(adata, "All cells were taken as untreated. If some are not, name --perturbation-key.")
             keywords |= {"perturbation_key": _UNTREATED, "control": CONTROL}
-            return adata, Design(**keywords), None
+            return Screening(adata, Design(**keywords), None, {})
         if keywords["perturbation_key"] is None:
-            assignment = self._call_guides(adata, keywords["batch_key"])
+            calling = Stages(adata, count_matrix(adata, keywords["layer"]), reuse)
+            options = {**keywords, "has_calls": self.has_calls, "qc": self.qc}
+            found = calling.run("guide calls", options, lambda: {"assignment": self._call_guides(adata)})
+            assignment = found["assignment"]
+            stages = calling.done
             keywords |= {
                 "perturbation_key": "perturbation",
                 "control": CONTROL,
@@ -122,7 +139,7 @@ class Request:
         elif not keywords["control"]:
             keywords["control"] = _usual_controls(adata, Design(**keywords))
         design = with_samples(adata, Design(**keywords), [LANE, *files.sample_keys], pool=self.pool_lanes)
-        return adata, design, assignment
+        return Screening(adata, design, assignment, stages)
 
     def _named_columns(self) -> list[tuple[str, str]]:
         arguments = {**self.keywords, **self.other_keys}.items()
@@ -146,7 +163,7 @@ class Request:
             if not is_called and column not in made_later:
                 obs_column(cells, argument, column)
 
-    def _call_guides(self, adata: AnnData, batch_key: str | None) -> pp.GuideAssignment:
+    def _call_guides(self, adata: AnnData) -> pp.GuideAssignment:
         if not self.has_calls and not ("guide_counts" in adata.obsm and "guide_names" in adata.uns):
             columns = f" The cells' columns are: {closest('perturbation', adata.obs)}." * (
                 adata.obs.shape[1] > 0
@@ -161,7 +178,8 @@ class Request:
         found = pp.assign_guides(
             adata,
             calls=calls if self.has_calls else None,
-            batch_key=LANE if has_lanes(adata) else batch_key,  # capture differs by lane, pooled or not
+            # Capture differs by lane, pooled or not.
+            batch_key=LANE if has_lanes(adata) else self.keywords["batch_key"],
             control=self.keywords["control"],
             moi=self.keywords["moi"],
             qc=self.qc,

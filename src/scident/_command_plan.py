@@ -44,7 +44,7 @@ def planned(
     """Return the plan in words, and write it with its tables and figures if there is a folder."""
     with nullcontext() if out is None else claim(out, _OUTPUTS, overwrite=overwrite, inputs=inputs) as folder:
         request.check(files)
-        adata, design, _ = request.read(files)
+        adata, design, *_ = request.read(files)
         planner = Planner(adata, design, genes, Hypothesis(0, alternative), fdr)
         found = planner.planned(planner.size(depth, False, **sizes), change)
         size = vars(found.size)

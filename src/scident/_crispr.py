@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from anndata import AnnData
@@ -14,6 +12,7 @@ from scident._keys import NO_EFFECT
 from scident._notes import add_notes
 from scident._places import places_in
 from scident._screen import cis_table
+from scident._workers import say
 from scident.report import Results
 from scident.tl._fitness import fitness_table
 from scident.tl._guides import Modality
@@ -38,8 +37,8 @@ class CrisprQuestions:
         is_screen = is_pooled and screen.design.dose_key is None and screen.has_guides
         self._fitness = fitness_table(adata, screen, fdr, with_times=is_screen)
 
-    def answered(self, results: Results, say: Callable[[str], None]) -> Results:
-        """Add their tables."""
+    def answered(self, results: Results) -> dict[str, Any]:
+        """Return their tables."""
         adata, engine = cells = self._adata, self._engine
         hypothesis = results.hypothesis
         found: dict[str, Any] = {"fitness": self._fitness}
@@ -64,4 +63,4 @@ class CrisprQuestions:
             # What a target with no hit could have shown is a gene that makes it one.
             size = planner.size(alone=bool((results.hits["status"] == NO_EFFECT).any()))
             found["power"] = planner.planned(size, change)
-        return replace(results, **found)
+        return found

@@ -113,13 +113,15 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
     """Write a table's columns. A formula gets an apostrophe first, and a label such as ``-Dox`` none."""
 
     def as_text(value: object) -> object:
+        if pd.api.types.is_bool(value):
+            return str(value).upper()  # R takes True for text
         if not isinstance(value, str) or _SIGNED_LABEL.fullmatch(value):
             return value
         return f"'{value}" if value.lstrip().startswith(_FORMULA_SIGNS) else value
 
-    texts = table.select_dtypes(exclude=["number", "bool"])
+    texts = table.select_dtypes(exclude="number")
     safe = table.assign(**{name: column.map(as_text) for name, column in texts.items()})
-    safe.rename(columns=as_text).to_csv(path, index=False, encoding="utf-8-sig", float_format="%.6g")
+    safe.rename(columns=as_text).to_csv(path, index=False, encoding="utf-8", float_format="%.6g")
 
 
 def write_workbook(tables: Mapping[str, pd.DataFrame], path: Path) -> None:

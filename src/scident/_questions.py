@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Hashable
-from dataclasses import replace
+from collections.abc import Hashable
 from typing import Any
 
 import pandas as pd
@@ -12,13 +11,16 @@ from anndata import AnnData
 
 from scident import tl
 from scident._effects import Engine
+from scident._labels import as_list
 from scident._screen import Contrasts
 from scident._stats._hypothesis import Hypothesis
+from scident._workers import say
 from scident.io._gene_sets import GeneSets
 from scident.report import Results
 from scident.tl._feature_rows import feature_rows
 from scident.tl._genes import chosen_pairs
 from scident.tl._hit_rows import hit_rows
+from scident.tl._proteins import protein_fault
 from scident.tl._question import Question
 from scident.tl._replicates import by_replicate
 from scident.tl._signatures import as_signatures, matched_sets
@@ -32,7 +34,7 @@ class Questions:
     groups
         Those of ``groupby``, if it is given.
     sets, notes
-        The gene sets that can be tested, if any are given, and what was left out of them.
+        The gene sets that can be tested, if any are given, and what was left out of them or of the proteins.
     """
 
     def __init__(
@@ -63,13 +65,15 @@ class Questions:
         self.groups = Question(adata, engine, groupby=groupby, reference_group=reference_group).groups
         if self.groups is not None:
             self.groups.targets()
+        fault = protein_fault(adata, engine.design)
+        self._has_proteins = tl.has_proteins(adata) and fault is None
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             self.sets = matched_sets(engine, gene_sets)
-        self.notes = [str(warning.message) for warning in caught]
+        self.notes = [str(warning.message) for warning in caught] + as_list(fault)
 
-    def answered(self, results: Results, say: Callable[[str], None]) -> Results:
-        """Add the tables of every question that the design and the arguments ask."""
+    def answered(self, results: Results) -> dict[str, Any]:
+        """Return the tables of every question that the design and the arguments ask."""
         cells = self._adata, self._engine
         fdr = results.fdr
         if self._contrasts or self.sets is not None:
@@ -96,7 +100,7 @@ class Questions:
         if self._engine.screen.replicates is not None:
             say("Testing each replicate")
             found["replicates"] = by_replicate(*cells, self._hypothesis, fdr, found=results.genes)
-        return replace(results, groupby=self._groupby, **found)
+        return found
 
     def _tables(self, results: Results, **view: Any) -> dict[str, Any]:
         """Return each kind of table, with the targets' rows and then the contrasts', or ``None``."""
@@ -105,8 +109,8 @@ class Questions:
         tables: dict[str, list[pd.DataFrame]] = {"hits": [], "genes": [], "signatures": [], "proteins": []}
         for contrasts in [None, *[self._contrasts] * bool(self._contrasts)]:
             question = Question(*cells, contrasts=contrasts, **view)
-            # The targets' hits, genes and proteins in all cells are the run's main tables.
-            if is_new := bool(view or contrasts):
+            # The targets' hits and genes in all cells are the run's main tables.
+            if view or contrasts:
                 tables["hits"].append(hit_rows(question, hypothesis, results.fdr))
                 tables["genes"].append(
                     feature_rows(question, hypothesis, None if contrasts else self._choice)
@@ -114,9 +118,9 @@ class Questions:
             if self.sets is not None:
                 question = question.in_sets(self.sets)
                 tables["signatures"].append(as_signatures(feature_rows(question, hypothesis), question))
-            if results.proteins is not None:
+            if self._has_proteins:
                 asked = {"contrasts": contrasts, **view, **vars(hypothesis)}
-                tables["proteins"].append(tl.proteins(*cells, **asked) if is_new else results.proteins)
+                tables["proteins"].append(tl.proteins(*cells, **asked))
         return {name: _stacked(parts, self._engine.design.control[0]) for name, parts in tables.items()}
 
     def _in_each_group(self, results: Results, hits: pd.DataFrame) -> dict[str, pd.DataFrame]:

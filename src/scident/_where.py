@@ -1,15 +1,15 @@
-"""The stage of a run that reads the trained model: the maps, and where on them each target acts."""
+"""The stages of a run that read the trained model: the maps, and where on them each target acts."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from anndata import AnnData
 
 from scident import tl
 from scident._keys import CONTROL_GUIDE
+from scident._labels import as_list
+from scident._workers import say
 from scident.report import Results
 
 if TYPE_CHECKING:
@@ -19,10 +19,17 @@ if TYPE_CHECKING:
 _MAX_TARGETS = 100
 
 
-def with_places(results: Results, adata: AnnData, model: MOCOcVAE, say: Callable[[str], None]) -> Results:
-    """Map the cells, and test where the targets act. In a large screen, only the likeliest hits are."""
+def mapped(adata: AnnData, model: MOCOcVAE, **keys: Any) -> dict[str, Any]:
+    """Embed and map the cells, and return the model's scores. ``keys`` are those of ``tl.evaluate``."""
     say("Mapping the cells")
+    tl.embed(adata, model)
     tl.maps(adata)
+    leaks = [*as_list(keys["label_keys"]), *as_list(model.design.replicate_key)]
+    return {"trust": tl.trust(adata, model, keys=leaks), "scores": tl.evaluate(adata, model, **keys)}
+
+
+def regions(results: Results, adata: AnnData, model: MOCOcVAE) -> dict[str, Any]:
+    """Test where the targets act. In a large screen, only the likeliest hits are."""
     say("Finding where each target acts")
     pvalues = results.hits["pvalue"][results.hits["status"] != CONTROL_GUIDE]
     chosen = None
@@ -32,6 +39,4 @@ def with_places(results: Results, adata: AnnData, model: MOCOcVAE, say: Callable
             f"Only the {_MAX_TARGETS} targets with the most evidence of an effect were tested for acting in "
             "some cells. tl.heterogeneity tests any."
         )
-    return replace(
-        results, heterogeneity=tl.heterogeneity(adata, model, perturbations=chosen, fdr=results.fdr)
-    )
+    return {"heterogeneity": tl.heterogeneity(adata, model, perturbations=chosen, fdr=results.fdr)}

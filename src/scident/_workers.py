@@ -66,6 +66,12 @@ def cluster() -> Any:
         return None
 
 
+def say(text: object) -> None:
+    """Tell the user how far a run is, unless it has ``progress=False``."""
+    if _shown.get():
+        print(text, file=sys.stderr, flush=True)
+
+
 def with_progress_option(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Draw no progress bars within a call that has ``progress=False``."""
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import inspect
 import io
 import re
+import shlex
 import shutil
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -62,6 +64,7 @@ def demo(
     traceback
         Show where in the code a failure arose, for a bug report.
     """
+    flags = dict(locals())
     with _failures_in_one_line(traceback):
         from scident import Design
         from scident._command_design import Request
@@ -82,6 +85,7 @@ def demo(
                 Request(no_flags, {}),
                 folder,
                 title="a simulated screen",
+                flags=flags,
                 model_options={},
                 further_files={name: partial(shutil.copyfile, Path(scratch, name)) for name in LANE_FILES},
                 seed=seed,
@@ -147,6 +151,7 @@ def run(
     seed: int = 0,
     accelerator: _Accelerator = "auto",
     scheduler: str | None = None,
+    reuse: Path | None = None,
     overwrite: bool = False,
     traceback: bool = False,
 ) -> None:
@@ -276,6 +281,9 @@ def run(
         Seeds the training.
     accelerator
         Where to train. With auto, a CUDA GPU is used if there is one.
+    reuse
+        The folder of an earlier run. Its guide calls, tests and model are used again, as far as the inputs
+        and flags that they depend on are unchanged. By default it is the folder of --out.
     scheduler
         The address of a Dask scheduler, such as tcp://node1:8786, whose workers then make the tests. They
         must see the folder that the environment variable TMPDIR names.
@@ -284,6 +292,7 @@ def run(
     traceback
         Show where in the code a failure arose, for a bug report.
     """
+    flags = dict(locals())
     with _failures_in_one_line(traceback):
         from scident._arguments import require_rate
         from scident._command_design import Request
@@ -295,10 +304,13 @@ def run(
         from scident.io._screen_files import ScreenFiles
         from scident.report._folder import claim
         from scident.report._outputs import FRAME, OUTPUTS
+        from scident.report._reopening import ARCHIVE
         from scident.tl._comparison import read_frame
 
         if frame and salient_prior:
             raise ValueError("--frame and --salient-prior both set the prior. Pass one of them.")
+        if reuse and not (reuse.expanduser() / ARCHIVE).is_file():
+            raise ValueError(f"--reuse names {reuse}, which has no {ARCHIVE}. Name a finished run's folder.")
         require_rate(fdr=fdr)
         hypothesis = Hypothesis(min_effect, alternative)
         keywords = {
@@ -364,6 +376,9 @@ def run(
                 request,
                 folder,
                 title=files.title,
+                flags=flags,
+                inputs=inputs,
+                reuse=reuse or out,
                 model_options=None if no_model else model_options,
                 n_top_genes=n_top_genes,
                 fdr=fdr,
@@ -497,22 +512,38 @@ def _analyse(
     folder: ResultsFolder,
     *,
     title: str,
+    flags: Mapping[str, Any],
     model_options: Mapping[str, Any] | None,
+    inputs: Sequence[Path] = (),
+    reuse: Path | None = None,
     further_files: Mapping[str, Writer] | None = None,
     **settings: Any,
 ) -> None:
     """Read, analyse and write. If the model's options are ``None``, no model is trained."""
     from scident import analyse
-    from scident.report._outputs import PAGE, writers
+    from scident.report._outputs import PAGE, interim_page, writers
+    from scident.report._record import checksums, recorded
+
+    def show_tests(results: Results) -> None:
+        folder.write_interim(PAGE, interim_page(_advising_in_flags(results), title))
+        print(f"The tests are done. Read {folder.path / PAGE} while the model trains.", file=sys.stderr)
 
     request.check(files)
     print(f"Reading {title}", file=sys.stderr)
-    adata, design, assignment = request.read(files)
+    adata, design, assignment, stages = request.read(files, reuse)
+    read = checksums([*files.paths, *(x for x in inputs if x.expanduser().is_file())]) if inputs else {}
     options = {"train": model_options is not None, **(model_options or {}), **settings}
     checkpoint = folder.path / _CHECKPOINT
-    results = _advising_in_flags(
-        analyse(adata, design, assignment=assignment, checkpoint=checkpoint, **options)
+    options |= {"assignment": assignment, "checkpoint": checkpoint, "reuse": reuse}
+    results = analyse(adata, design, before_training=show_tests, **options)
+    record = replace(
+        results.record,
+        command=shlex.join(["scident", *sys.argv[1:]]),
+        flags=recorded(flags),
+        inputs=read,
+        stages=stages | results.record.stages,
     )
+    results = _advising_in_flags(replace(results, record=record))
     print(results.summary())
     print("Writing the results", file=sys.stderr)
     folder.write({**writers(results, title), **(further_files or {})})

@@ -306,10 +306,10 @@ prepare(adata, scident.Design(perturbation_key="target", control="0"))
 
 
 def test_a_run_with_a_long_table_writes_every_gene_and_finds_the_same_pathways(cells, scratch, monkeypatch):
-    monkeypatch.setattr("scident._analysis._programmes_without_model", lambda *_: None)
+    monkeypatch.setattr("scident._steps.programmes", lambda *_: {})
     monkeypatch.setattr("scident.tl._gene_table._LEADING_GENES", 100)
     monkeypatch.setattr("scident.tl._gene_table._LEADING_TARGETS", 0)
-    monkeypatch.setattr("scident._analysis._MAX_GENE_ROWS", 500)
+    monkeypatch.setattr("scident._steps.MAX_GENE_ROWS", 500)
     sets = {"tenths": list(cells.var_names[::10]), "others": list(cells.var_names[1::10])}
     results = analyse(cells, DESIGN(), train=False, progress=False, gene_sets=sets)
     whole = tl.genes(cells, DESIGN(), key_added=None)
@@ -336,7 +336,7 @@ def test_a_run_with_a_long_table_writes_every_gene_and_finds_the_same_pathways(c
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 def test_the_command_sends_its_tests_to_a_scheduler(cells, scident, scratch, monkeypatch):
     distributed = pytest.importorskip("distributed")
-    monkeypatch.setattr("scident._analysis._programmes_without_model", lambda *_: None)
+    monkeypatch.setattr("scident._steps.programmes", lambda *_: {})
     monkeypatch.setattr("scident.report._outputs._page.render", lambda *_, **__: "")
     cells.write_h5ad("screen.h5ad")
     line = "run screen.h5ad --perturbation-key perturbation --control control --no-model --out out"

@@ -147,7 +147,7 @@ def test_the_command_goes_on_after_a_kill_during_a_write(screen, tmp_path, monke
     from scident.cli import main
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("scident.io._formats._LOADED_ENTRIES", 0)
+    monkeypatch.setattr("scident.io._formats.LOADED_ENTRIES", 0)
     screen.write_h5ad("screen.h5ad")
     command = "run screen.h5ad --perturbation-key perturbation --control control --out out --max-steps 250"
     killed = subprocess.run([sys.executable, "-c", KILLED_IN_THE_SECOND_WRITE, *command.split()])

@@ -24,7 +24,7 @@ from ._h5ad import read_backed
 from ._sources import ACCEPTED, Format, Source
 
 # A matrix that stores more entries than this stays on disk, if it is the only one.
-_LOADED_ENTRIES = 2**27
+LOADED_ENTRIES = 2**27
 _REASON_LENGTH = 400
 
 # What CITE-seq-Count and HTSeq list beside the features.
@@ -45,7 +45,7 @@ def read_source(source: Source, notes: list[str], *, alone: bool) -> list[AnnDat
         if source.format is Format.MUDATA:
             return _mudata(source.path, notes)
         if source.format in (Format.H5AD, Format.ZARR):
-            return [read_backed(source.path, load_up_to=_LOADED_ENTRIES if alone else 2**63)]
+            return [read_backed(source.path, load_up_to=LOADED_ENTRIES if alone else 2**63)]
         if source.format is Format.MTX:
             return [_without_summaries(_any_mtx(source, notes), notes)]
         if source.format is Format.TABLE:

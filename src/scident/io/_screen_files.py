@@ -166,6 +166,11 @@ class ScreenFiles:
         names = list(self.names.values())
         return ", ".join(names) if len(names) <= 4 else f"{names[0]} and {len(names) - 1} more"
 
+    @property
+    def paths(self) -> list[Path]:
+        """After :meth:`read`, the matrices and the files that were found beside them."""
+        return [path for source in self.sources for path in (source.path, *sorted(source.companions))]
+
     def preview(self) -> pd.DataFrame | None:
         """Return columns in which to check keys and labels, if they are known before the counts are read."""
         source = self.sources[0]

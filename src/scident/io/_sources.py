@@ -6,7 +6,7 @@ import gzip
 import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
 
@@ -83,6 +83,8 @@ class Source:
         The sample, if ``cellranger multi`` has split the lane.
     is_unfiltered
         Whether it lists empty droplets too, and was found in a folder rather than named.
+    companions
+        The files that :meth:`beside` and :meth:`in_run` have found so far.
     """
 
     path: Path
@@ -91,11 +93,12 @@ class Source:
     run: Path
     sample: str | None
     is_unfiltered: bool = False
+    companions: set[Path] = field(default_factory=set, compare=False)
 
     def beside(self, *names: str) -> Path | None:
         """Return the first of the matrix's companion files that exists, zipped or not."""
-        folder = self.path.parent
-        return _first(folder / f"{self.prefix}{name}{ending}" for name in names for ending in ("", ".gz"))
+        files = [f"{self.prefix}{name}{ending}" for name in names for ending in ("", ".gz")]
+        return self._first(self.path.parent / file for file in files)
 
     def in_run(self, name: str) -> Path | None:
         """Return a file that Cell Ranger wrote in the same run, or that GEO lists beside the matrix."""
@@ -108,9 +111,14 @@ class Source:
             "multiplexing_analysis",
             "multi/multiplexing_analysis",
         )
-        found = self.beside(name) or _first(folder / place / name for folder in folders for place in places)
+        own = [folder / place / name for folder in folders for place in places]
         shared = [*self.path.parent.glob(f"*{name}"), *self.path.parent.glob(f"*{name}.gz")]
-        return found or (shared[0] if len(shared) == 1 else None)
+        return self.beside(name) or self._first(own + shared * (len(shared) == 1))
+
+    def _first(self, paths: Iterable[Path]) -> Path | None:
+        found = next((path for path in paths if path.is_file()), None)
+        self.companions.update([found] if found else [])
+        return found
 
 
 def find_sources(paths: Sequence[str | os.PathLike[str]]) -> list[Source]:
@@ -222,7 +230,3 @@ def _format(path: Path) -> Format:
             return next((kind for mark, kind in marks.items() if mark in file), Format.H5)
     except OSError as error:
         raise ValueError(f"{path} could not be read as an h5ad or h5 file: {error}. {ACCEPTED}") from error
-
-
-def _first(paths: Iterable[Path]) -> Path | None:
-    return next((path for path in paths if path.is_file()), None)

@@ -62,6 +62,8 @@ class GuideAssignment:
     umis
         How many non-zero counts are ``called`` and ``ambient``, by the lower end of a range of UMIs.
         It is empty if there are no UMIs.
+    is_fitted
+        Whether scident's mixture model made the calls, and not another program.
     """
 
     moi: Literal["low", "high"]
@@ -69,6 +71,7 @@ class GuideAssignment:
     excluded: pd.DataFrame
     constructs: pd.DataFrame
     umis: pd.DataFrame
+    is_fitted: bool = True
 
     def __repr__(self) -> str:
         left_out = self.excluded.to_numpy().sum()
@@ -222,6 +225,7 @@ def assign_guides(
         _count_by_lane(columns[EXCLUDED], lanes),
         constructs.assign(first=names[constructs["first"]], second=names[constructs["second"]]),
         _umi_histogram(called, umis),
+        is_fitted=calls is None,
     )
 
 

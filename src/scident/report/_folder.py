@@ -11,7 +11,7 @@ from pathlib import Path
 from scident._files import PARTIAL, WriteError, existing, naming_failures, staged
 from scident._locks import try_lock
 
-from ._manifest import MANIFEST, checksum, own_files, write_manifest
+from ._manifest import MANIFEST, Manifest, checksum, own_files
 
 Writer = Callable[[Path], object]
 
@@ -95,12 +95,13 @@ class ResultsFolder:
         foreign += [
             str(name) for name in parents if _stamp(self.path / name) and not (self.path / name).is_dir()
         ]
+        interim = Manifest.read(self.path).interim
         clashes = {
             "Inputs of this run, which are never replaced": read,
             "Files that scident did not write, or that changed since, which are never replaced": foreign,
             "Earlier results, which --overwrite (in Python, overwrite=True) replaces": []
             if overwrite
-            else own,
+            else [name for name in own if self._earlier[name] != interim.get(name)],
         }
         if listed := [f"{kind}: {', '.join(names)}." for kind, names in clashes.items() if names]:
             fix = "Move those that are never replaced, or choose" if read or foreign else "Or choose"
@@ -129,6 +130,17 @@ class ResultsFolder:
             with suppress(OSError):  # its folder goes too, if that is now empty
                 (self.path / name).parent.rmdir()
 
+    def write_interim(self, name: str, writer: Writer) -> None:
+        """Write one file ahead of the others. The earlier run's other files stay, and still open."""
+        with staged(self.path) as scratch:
+            writer(scratch / name)
+            if not self._unchanged(name):
+                raise FileExistsError(f"another program wrote to {self.path / name} during the run")
+            interim = {name: checksum(scratch / name)}
+            Manifest(Manifest.read(self.path).last, self._earlier, interim).write(self.path)
+        self._earlier = self._earlier | interim
+        self._stamps[name] = _stamp(self.path / name)
+
     def _stage(self, name: str, writer: Writer, scratch: Path, written: dict[str, str]) -> dict[str, str]:
         """Write one file and its line of the manifest, so that a full disk never lacks room for that."""
         with naming_failures(scratch / name):
@@ -137,7 +149,7 @@ class ResultsFolder:
         if not self._unchanged(name):
             raise FileExistsError("another program wrote to it during the run")
         written = written | {name: checksum(scratch / name)}
-        write_manifest(scratch, written, self._earlier)
+        Manifest(written, self._earlier).write(scratch)
         return written
 
     def _unchanged(self, name: str) -> bool:

@@ -9,6 +9,7 @@ import zipfile
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from scident._files import new_file
 
@@ -20,31 +21,54 @@ _WORKBOOK_SECONDS = 300
 
 
 def checksum(file: Path) -> str:
-    """Return a file's SHA-256."""
+    """Return a file's SHA-256. That of a zarr store is of the list of its files' names and checksums."""
+    if file.is_dir():
+        parts = sorted((x.relative_to(file).as_posix(), checksum(x)) for x in file.rglob("*") if x.is_file())
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def write_manifest(folder: Path, written: Mapping[str, str], earlier: Mapping[str, str]) -> None:
-    """Record the checksums of a run's files, and of the earlier ones, which a failure may leave in place."""
-    content = {"format_version": _FORMAT_VERSION, "sha256": written, "earlier_sha256": earlier}
-    with new_file(folder / MANIFEST, overwrite=True) as file:
-        file.write_text(json.dumps(content, indent=1), encoding="utf-8")
+class Manifest(NamedTuple):
+    """The checksums of files, by name.
+
+    They are those of the ``last`` run, of ``earlier`` ones, which a failure may leave in place, and of the
+    ``interim`` page of a run that has not finished.
+    """
+
+    last: Mapping[str, str] = {}
+    earlier: Mapping[str, str] = {}
+    interim: Mapping[str, str] = {}
+
+    @classmethod
+    def read(cls, folder: Path) -> Manifest:
+        """Read a folder's manifest. One that has none lists no file."""
+        file = folder / MANIFEST
+        if not file.exists():
+            return cls()
+        try:
+            content = json.loads(file.read_bytes())
+            parts = content["sha256"], content["earlier_sha256"], content.get("interim_sha256", {})
+            return cls(*(dict(part.items()) for part in parts))
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ValueError(
+                f"{file} is damaged, so scident cannot tell its own files from yours. Choose another folder."
+            ) from error
+
+    def write(self, folder: Path) -> None:
+        """Replace the folder's manifest."""
+        content = {"format_version": _FORMAT_VERSION, "sha256": self.last, "earlier_sha256": self.earlier}
+        content |= {"interim_sha256": self.interim} if self.interim else {}
+        with new_file(folder / MANIFEST, overwrite=True) as file:
+            file.write_text(json.dumps(content, indent=1), encoding="utf-8")
 
 
 def own_files(folder: Path, names: Iterable[str]) -> dict[str, str]:
     """Return the checksums of those files that are as scident left them."""
     names = [name for name in names if (folder / name).is_file() and not (folder / name).is_symlink()]
-    manifest = folder / MANIFEST
-    if not manifest.exists():
+    if not (folder / MANIFEST).exists():
         return {name: checksum(folder / name) for name in _of_first_release(folder, names)}
-    try:
-        content = json.loads(manifest.read_bytes())
-        recorded = {*content["sha256"].items(), *content["earlier_sha256"].items()}
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(
-            f"{manifest} is damaged, so scident cannot tell its own files from yours. Choose another folder."
-        ) from error
+    recorded = {item for part in Manifest.read(folder) for item in part.items()}
     return {name: found for name in names if (name, found := checksum(folder / name)) in recorded}
 
 

@@ -23,10 +23,16 @@ _MAP_CELLS = 20_000
 _MAP_COLOURS = 12
 
 
+def has_maps(results: Results) -> bool:
+    """Say whether the cells were mapped by this run's model."""
+    adata = results.adata
+    return adata is not None and results.model is not None and map_key("scident", BLOCKS[0]) in adata.obsm
+
+
 def map_data(results: Results) -> dict[str, Any] | None:
     """Return the page's sample of the cells, with the columns by which it can colour them."""
     adata = results.adata
-    if adata is None or results.model is None or map_key("scident", BLOCKS[0]) not in adata.obsm:
+    if adata is None or results.model is None or not has_maps(results):
         return None
     design = results.model.design
     labels = pd.Series(design.read_labels(adata))

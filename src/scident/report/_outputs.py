@@ -13,6 +13,7 @@ from scident._rows import on_disk, stamp
 
 from . import _page
 from ._folder import Writer
+from ._reopening import ALL_GENES, ARCHIVE, CELLS, FOLD_CHANGES, MODEL, SAMPLES, save
 from ._tables import TABLES, sheets, tables
 
 if TYPE_CHECKING:
@@ -26,27 +27,27 @@ _DIAGNOSTICS = "model_diagnostics.txt"
 _WORKBOOK = "tables.xlsx"
 _GENE_SETS = "programmes.gmt"
 _GRAPH = "network.graphml"
-_MODEL = "model/model.pt"
-_CELLS = "annotated.h5ad"
-_SAMPLES = "pseudobulk.h5ad"
-_ALL_GENES = "genes.parquet"
-_FOLD_CHANGES = "fold_changes.h5ad"
+_RECORD = "run.json"
+_METHODS = "methods.md"
 
 # Everything that a run may write.
 OUTPUTS = (
     PAGE,
     FRAME,
+    ARCHIVE,
     _PLAN,
+    _RECORD,
+    _METHODS,
     _SUMMARY,
     _DIAGNOSTICS,
     _WORKBOOK,
     _GENE_SETS,
     _GRAPH,
-    _MODEL,
-    _CELLS,
-    _SAMPLES,
-    _ALL_GENES,
-    _FOLD_CHANGES,
+    MODEL,
+    CELLS,
+    SAMPLES,
+    ALL_GENES,
+    FOLD_CHANGES,
     *(f"{name}.csv" for name in TABLES),
 )
 
@@ -58,6 +59,8 @@ def writers(results: Results, title: str) -> dict[str, Writer]:
     files[_SUMMARY] = lambda path: path.write_text(results.summary(), encoding="utf-8")
     if (plan := results.plan) is not None:
         files[_PLAN] = lambda path: path.write_text(json.dumps(plan.to_dict(), indent=1), encoding="utf-8")
+    files[_METHODS] = lambda path: path.write_text(results.methods(), encoding="utf-8")
+    files[_RECORD] = results.record.write
     # The page links to the other files, all of which are listed by the time that it is written.
     files[PAGE] = lambda path: path.write_text(_page.render(results, title, beside=files), encoding="utf-8")
     if (diagnostics := results.diagnostics()) is not None:
@@ -70,17 +73,23 @@ def writers(results: Results, title: str) -> dict[str, Writer]:
     if (frame := results.frame) is not None:
         files[FRAME] = frame.save
     if (model := results.model) is not None:
-        files[_MODEL] = lambda path: model.save(path.parent)
+        files[MODEL] = lambda path: model.save(path.parent)
+    files[ARCHIVE] = partial(save, results)
     if results.pseudobulk is not None:
-        files[_SAMPLES] = partial(io.write_h5ad, results.pseudobulk)
+        files[SAMPLES] = partial(io.write_h5ad, results.pseudobulk)
     if results.all_genes is not None:
-        files[_FOLD_CHANGES] = results.all_genes.write_matrix
-        files[_ALL_GENES] = results.all_genes.write_parquet
+        files[FOLD_CHANGES] = results.all_genes.write_matrix
+        files[ALL_GENES] = results.all_genes.write_parquet
     elif len(found["genes"]) < len(results.genes):
-        files[_ALL_GENES] = partial(results.genes.to_parquet, index=False)
+        files[ALL_GENES] = partial(results.genes.to_parquet, index=False)
     if results.adata is not None:
-        files[_CELLS] = partial(_write_cells, results)
+        files[CELLS] = partial(_write_cells, results)
     return files
+
+
+def interim_page(results: Results, title: str) -> Writer:
+    """Return the writer of a page that has the tests, and says that the run is not finished."""
+    return lambda path: path.write_text(_page.render(results, title, is_interim=True), encoding="utf-8")
 
 
 def _write_cells(results: Results, path: Path) -> None:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-import platform
 import tomllib
 from collections.abc import Collection, Mapping
-from importlib.metadata import version
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
@@ -25,8 +23,6 @@ from ._packing import pack
 
 if TYPE_CHECKING:
     from ._results import Results
-
-_PACKAGES = ("scident", "scvi-tools", "torch", "anndata", "scanpy", "numpy", "scipy", "pandas")
 
 
 def write(
@@ -55,7 +51,11 @@ def write(
 
 
 def render(
-    results: Results, title: str, settings: Mapping[str, object] | None = None, beside: Collection[str] = ()
+    results: Results,
+    title: str,
+    settings: Mapping[str, object] | None = None,
+    beside: Collection[str] = (),
+    is_interim: bool = False,
 ) -> str:
     """Return the page, with links to the files that lie ``beside`` it."""
     environment = jinja2.Environment(
@@ -76,6 +76,7 @@ def render(
         return environment.get_template("page.html").render(
             title=title,
             r=results,
+            is_interim=is_interim,
             pl=pl,
             findings=findings(results),
             targets=found["targets"].rows,
@@ -93,7 +94,7 @@ def render(
             },
             files={name: text for name, text in key["files"].items() if name in beside},
             settings=_settings(results, settings or {}),
-            versions={"Python": platform.python_version()} | {name: version(name) for name in _PACKAGES},
+            versions=results.record.versions,
         )
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pandas as pd
 from anndata import AnnData
 
 from scident._frame import Frame
-from scident._screen import Plan
+from scident._screen import Design, Plan
 from scident._stats._hypothesis import Alternative, Hypothesis
 from scident.io import backing_files
 from scident.pp import GuideAssignment
@@ -32,7 +33,10 @@ from scident.tl import (
 
 from ._findings import findings
 from ._folder import claim
+from ._methods import methods
 from ._outputs import OUTPUTS, writers
+from ._record import Record
+from ._reopening import SavedGenes, SavedRun
 from ._targets import target_table
 from ._verdict import Verdict, cautions, model_verdict, verdict
 
@@ -105,6 +109,8 @@ class Results:
         What tells whether counts that stay on disk are still those that were tested.
     settings
         What the page records beside the model's settings.
+    record
+        How the run was made: its options, its inputs and the versions of the software.
     """
 
     model: MOCOcVAE | None
@@ -157,11 +163,22 @@ class Results:
     abundance: pd.DataFrame | None = None
     doses: DoseResponse | None = None
     drugs_by_group: pd.DataFrame | None = None
-    all_genes: GeneTable | None = None
+    all_genes: GeneTable | SavedGenes | None = None
     assignment: GuideAssignment | None = None
     adata: AnnData | None = None
     counts_stamp: object = None
     settings: Mapping[str, object] = field(default_factory=dict)
+    record: Record = field(default_factory=Record)
+
+    @classmethod
+    def read(cls, folder: str | os.PathLike[str]) -> Results:
+        """Open the results in a folder that ``scident run`` or :meth:`write` made. No code in it is run.
+
+        The tables come back exactly, and not rounded as in the CSV files. Large counts stay on disk. If the
+        annotated cells, the pseudobulks or the model were removed or edited since, that part is ``None``,
+        and a warning says so.
+        """
+        return cls(**SavedRun(Path(folder).expanduser()).attributes())
 
     def write(
         self, folder: str | os.PathLike[str], *, overwrite: bool = False, title: str = "a screen"
@@ -188,6 +205,13 @@ class Results:
     def hypothesis(self) -> Hypothesis:
         """``min_effect`` and ``alternative`` together."""
         return Hypothesis(self.min_effect, self.alternative)
+
+    @property
+    def design(self) -> Design | None:
+        """The design that was analysed; ``None`` for results that were put together with no model."""
+        if "design" in self.record.options:
+            return Design(**self.record.options["design"])
+        return None if self.model is None else self.model.design
 
     @property
     def frame(self) -> Frame | None:
@@ -228,6 +252,10 @@ class Results:
         return (
             "\n".join([*self.findings(), "", " ".join([judged.text, *judged.checks]), *doubts, *plan]) + "\n"
         )
+
+    def methods(self) -> str:
+        """Return a methods section in Markdown: the tests of this run, their settings and references."""
+        return methods(self)
 
     def diagnostics(self) -> str | None:
         """Return the model's fit, identifiability and scores as text, or ``None`` if none was trained."""

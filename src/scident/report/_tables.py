@@ -9,6 +9,7 @@ import pandas as pd
 
 from scident._features import gene_symbols
 
+from ._cell_table import cell_table
 from ._targets import cluster_names
 
 if TYPE_CHECKING:
@@ -79,6 +80,7 @@ TABLES: dict[str, Callable[[Results], pd.DataFrame | None]] = {
     "targets": lambda results: None if results.guides is None else results.guides.targets.reset_index(),
     "proteins": lambda results: results.proteins,
     "responders": lambda results: results.responders.targets.reset_index(),
+    "cells": cell_table,
     "programmes": _programmes,
     "programme_genes": _programme_genes,
     "programme_targets": _programme_targets,
@@ -149,7 +151,7 @@ def sheets(tables: dict[str, pd.DataFrame], fdr: float) -> dict[str, pd.DataFram
     kept = {
         name: table
         for name, table in tables.items()
-        if name not in ("pseudobulk_counts", "heterogeneity_cells")
+        if name not in ("pseudobulk_counts", "heterogeneity_cells", "cells")
     }
     return {name: _leading(table, fdr) if is_long(name, table) else table for name, table in kept.items()}
 
