@@ -67,6 +67,7 @@ UNREPEATED = "does not repeat"
 # The verdict on a guide.
 PHENOTYPE = "has a phenotype"
 FAILED = "failed"
+UNMEASURED = "own gene not measured"
 NEIGHBOUR_FLAG = "moves a neighbouring gene"
 
 # What a gene is to a target that it lies near.

@@ -147,8 +147,9 @@ def test_a_few_responses_by_group_have_intervals_and_are_filled_if_significant(t
     made = tables()
     ax = pl.groups(made.hits_by_group, "T2")
     own = made.hits_by_group.loc["T2"].loc[read.rows(ax)]
-    assert_allclose(read.points(ax)[ENDS], own[EFFECT])
-    assert [float(note.split()[-1]) for note in read.notes(ax)] == own["strength"].round(2).tolist()
+    drawn = np.vstack([line.get_xydata() for line in ax.lines])
+    assert_allclose(drawn[np.argsort(drawn[:, 1]), 0], own["strength"])
+    assert ax.get_xlabel() == "r.m.s. log2 fold change"
     genes = made.genes_by_group.query("perturbation == 'T1' and gene in ['g2', 'g5']")
     ax = pl.groups(made.genes_by_group, "T1", genes=["g2", "g5"], fdr=0.3)
     assert_allclose(read.points(ax)[ENDS], wald(genes))
@@ -187,7 +188,7 @@ def test_a_change_of_mix_within_a_group_has_its_own_mark(tables, read):
     table.loc[("T2", "Mono"), "status"] = "change of mix"
     ax = pl.groups(table, "T2")
     (half,) = (line for line in ax.lines if line.get_fillstyle() == "left")
-    assert half.get_xdata() == table.loc[("T2", "Mono"), "effect"]
+    assert half.get_xdata() == table.loc[("T2", "Mono"), "strength"]
     assert "half: change of mix" in read.key(ax)
     ax = pl.groups(table, [f"T{k}" for k in range(5)])
     assert (ax.lines[1].get_label(), ax.lines[1].get_xydata().tolist()) == ("change of mix", [[1, 2]])

@@ -23,9 +23,12 @@ def test_the_page_opens_on_what_the_summary_says(visit, folder, results):
     assert page.inner_text("#verdict b") == results.verdict().text
     assert page.locator(".caution").all_text_contents() == [f"Caution: {line}" for line in results.cautions()]
     assert page.locator("#reasons").bounding_box()["y"] < 800
-    for href in page.locator("#findings a, nav a").evaluate_all("all => all.map(a => a.hash)"):
+    for href in page.locator("#findings dt a, nav a").evaluate_all("all => all.map(a => a.hash)"):
         assert page.locator(f"section{href}").count() == 1
     assert page.locator("#left-out").is_hidden()
+    assert page.locator("img").first.bounding_box()["y"] < 300
+    page.locator("#findings").get_by_role("link", name="B+twin").first.click()
+    assert page.inner_text("article h1") == "B+twin target"
     with pytest.raises(FileExistsError):
         report.write(results, folder / "report.html")
 
@@ -36,10 +39,10 @@ def test_a_gene_has_every_target_of_the_table_by_its_symbol_or_its_identifier(vi
     assert set(expected.index[expected["qvalue"] <= 0.05]) == {"gene1", "twin", "B+twin"}
     for text in "gene10", " GENE10 ", "ENSG00000000010.7":
         assert look_up(page, text) == ["Changed by 3 of 8 tested targets: 0 up and 3 down."]
-    found = saved(page, "genes").set_index("perturbation").loc[expected.index]
-    np.testing.assert_allclose(found["log2_fold_change"], expected["log2_fold_change"], atol=0.0051)
-    np.testing.assert_allclose(found["margin"], 1.96 * expected["standard_error"], atol=0.0051)
-    np.testing.assert_allclose(found["qvalue"], expected["qvalue"], rtol=0.05, atol=1e-99)
+    found = saved(page, "genes").set_index("target").loc[expected.index]
+    np.testing.assert_allclose(found["log2 fold change"], expected["log2_fold_change"], atol=0.0051)
+    np.testing.assert_allclose(found["± (95%)"], 1.96 * expected["standard_error"], atol=0.0051)
+    np.testing.assert_allclose(found["q-value"], expected["qvalue"], rtol=0.05)
     assert cells(table(page, "genes"))["result"].tolist() == ["down"] * 3 + ["surely small"] * 5
 
 
@@ -50,7 +53,9 @@ def test_exact_names_come_first_and_each_kind_of_nothing_is_told_apart(visit, fo
     assert "gene10 (gene)" in page.inner_text(".similar")
     assert look_up(page, "gene40")[0].endswith("The data rule out a log2 fold change of 0.5.")
     assert look_up(page, "gene59")[0].startswith("Measured, but not tested")
-    assert look_up(page, "ene10")[0].startswith("Not measured")
+    assert look_up(page, "ene10")[0].startswith("Nothing is named exactly")
+    assert "gene10 (gene)" in page.inner_text(".similar")
+    assert look_up(page, "absent")[0].startswith("Not measured")
     assert look_up(page, "rare")[0].startswith("Few cells. Not tested")
 
 
@@ -90,6 +95,8 @@ def test_a_target_has_its_guides_by_name_its_own_gene_and_all_its_genes(visit, f
     genes.get_by_role("button", name="log2 fold change").click()
     assert set(cells(genes)["gene"][:5]) == {"gene1", "gene10", "gene11", "gene12", "gene13"}
     genes.get_by_role("searchbox").fill("gene4")
+    assert cells(genes)["gene"].tolist() == ["gene4"]
+    genes.get_by_role("searchbox").fill("ene4")
     assert cells(genes)["gene"].str.startswith("gene4").sum() == len(cells(genes)) == 11
     look_up(page, "B+twin")
     assert cells(table(page, "interactions"))["status"].tolist() == ["interaction"]
@@ -140,9 +147,50 @@ def test_figures_and_tables_can_be_taken_away(visit, folder):
         .getroot()
         .tag.endswith("svg")
     )
-    assert "'=1*1" in set(saved(page, "targets")["perturbation"])
-    links = page.locator("a:not([href^='#'])").evaluate_all("all => all.map(a => a.getAttribute('href'))")
-    assert set(links) == {file.name for file in folder.iterdir()} - {"report.html", "scident-manifest.json"}
+    assert "'=1*1" in set(saved(page, "targets")["target"])
+    assert page.locator("a:not([href^='#'])").count() == 0  # such a link would die when the page is moved
+    names = set(page.locator("#file-names dt").all_text_contents())
+    assert names == {file.name for file in folder.iterdir()} - {"report.html", "scident-manifest.json"}
+
+
+def test_a_download_has_the_headers_and_the_values_that_are_shown(visit, folder):
+    page = visit(folder / "report.html")
+    shown = cells(table(page, "targets"))
+    found = saved(page, "targets")
+    assert [name for name in found if "95% " not in name] == [
+        name.removesuffix(" (95%)") + " (%)" * (name == "responded") for name in shown
+    ]
+    np.testing.assert_allclose(found["q-value"], pd.to_numeric(shown["q-value"]))
+    assert 0 < found["q-value"].min() < 1e-99
+    assert found["responded (%)"].max() == pd.to_numeric(shown["responded"].str.rstrip("%")).max()
+
+
+def test_a_pair_opens_on_its_sum_and_is_found_in_either_order(visit, folder, results):
+    page = visit(folder / "report.html")
+    for text in "B+twin", "twin + b":
+        assert look_up(page, text)[0].startswith("It differs from the sum of B and twin.")
+    found = (
+        cells(table(page, "sum")).set_index("gene").replace("\N{MINUS SIGN}", "-", regex=True).astype(float)
+    )
+    expected = results.genes.pivot(index="gene", columns="perturbation", values="log2_fold_change")
+    expected = expected.loc[found.index, ["B", "twin", "B+twin"]]
+    assert {"gene10", "gene20"} <= set(found.index)
+    np.testing.assert_allclose(found.drop(columns="sum"), expected, atol=0.0051)
+    np.testing.assert_allclose(found["sum"], expected["B"] + expected["twin"], atol=0.011)
+    assert look_up(page, "B+gene1")[0].startswith("The screen has no cells with the combination")
+
+
+def test_a_volcano_has_a_legend_and_names_that_lie_apart(visit, folder):
+    page = visit(folder / "report.html")
+    look_up(page, "twin")
+    texts = ElementTree.fromstring(drawings(page)["Genes of twin"]).findall("{*}text")
+    assert {"rose", "fell", "not significant"} <= {text.text for text in texts}
+    names = [x for x in texts if x.text.startswith("gene")]
+    places = np.array(
+        [[float(x.get("x")) - 40 * (x.get("text-anchor") == "end"), float(x.get("y"))] for x in names]
+    )
+    assert {x.text for x in names} >= {"gene10", "gene11", "gene12", "gene13"}
+    assert (np.abs(places[:, None] - places) < [40, 12]).all(axis=2).sum() == len(places)
 
 
 def test_back_restores_the_search_and_the_place(visit, folder):
@@ -196,7 +244,7 @@ def test_ten_thousand_targets_fit_with_every_significant_change(visit, tmp_path)
     changed = found.genes[found.genes["qvalue"] <= 0.05]
     assert f"all {len(changed):,} significant rows" in page.inner_text("#left-out")
     look_up(page, "GENE7")
-    assert set(saved(page, "genes")["perturbation"]) == set(changed.query("gene == 'GENE7'")["perturbation"])
+    assert set(saved(page, "genes")["target"]) == set(changed.query("gene == 'GENE7'")["perturbation"])
     assert look_up(page, "TARGET9999_g3")[0].startswith("No effect found")
     assert page.locator("tr").count() < 200
 

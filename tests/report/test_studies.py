@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from browsing import assert_fits, cells, drawings, look_up, table, written
+from browsing import assert_fits, cells, drawings, look_up, saved, table, written
 from support import DESIGN, poisson_screen
 
 from scident import analyse
@@ -23,14 +23,20 @@ def test_a_drug_has_its_curve_though_no_single_dose_can_be_tested(visit, tmp_pat
     assert found.verdict().level == "care"
 
     page = visit(written(found, tmp_path), 1000)
-    assert page.locator("#doses img").count() == 1
+    assert page.locator("#doses img").count() == 2
     assert look_up(page, "<dex>")[0].startswith("EC50 found")
     assert float(cells(table(page, "dose_drugs"))["EC50"][0]) == pytest.approx(ec50, rel=0.005)
     assert drawings(page)["<Dex> by dose"].count("<circle") == 7
     assert len(cells(table(page, "dose_points"))) == 7
     assert_fits(page)
     assert look_up(page, "gene0") == ["It follows the dose of 1 of 2 tested drugs."]
-    assert "gene0 with <Dex>" in drawings(page)
+    assert ">fold change<" in drawings(page)["gene0 with <Dex>"]
+    assert f">EC50 {cells(table(page, 'dose_genes'))['EC50'][0]}<" in drawings(page)["gene0 with <Dex>"]
+    assert look_up(page, "<Dex> @ 243 nm")[0].startswith("Few replicates")
+    page.fill("#search", "")
+    targets = table(page, "targets")
+    targets.get_by_role("button", name="target", exact=True).click()
+    assert cells(targets)["target"][:7].tolist() == [f"<Dex>@{3**k}nM" for k in range(7)]
 
 
 def test_groups_and_a_change_of_mix_are_found_and_can_be_looked_up(visit, tmp_path):
@@ -56,3 +62,18 @@ def test_groups_and_a_change_of_mix_are_found_and_can_be_looked_up(visit, tmp_pa
     by_group = cells(table(page, "genes_by_group")).set_index(["target", "group"])["result"]
     assert by_group[by_group == "up"].index.tolist() == [("only T", "<T>")]
     assert "gene57 with only T" in drawings(page)
+
+    assert look_up(page, "<t>")[0].startswith("Hits in these cells: 1 of 2 tested.")
+    look_up(page, "only T")
+    genes = table(page, "genes_by_group")
+    genes.get_by_role("searchbox").fill("B")
+    assert set(saved(page, "genes_by_group")["group"]) == {"B"}
+    genes.get_by_role("searchbox").fill("<T> up")
+    genes.get_by_role("button", name="log2 fold change").click()
+    chosen = cells(genes)
+    assert set(chosen["gene"]) == {f"gene{j}" for j in range(55, 60)}
+    genes.get_by_role("link", name="gene57").click()
+    page.go_back()
+    page.wait_for_selector("article h1:has-text('only T')")
+    assert cells(genes).equals(chosen)
+    assert genes.get_by_role("searchbox").input_value() == "<T> up"

@@ -34,6 +34,20 @@ def guide_screen(own=1.0, guides=GUIDES):
     return poisson_screen(labels, effects, 80, guide=guide.to_numpy())
 
 
+@pytest.mark.parametrize(("own_programme", "flag"), [(0, None), (1, "effect that its siblings lack")])
+def test_the_strongest_guide_is_flagged_only_if_it_does_something_else(own_programme, flag):
+    guide = np.repeat([*(f"control_{k}" for k in range(4)), "A_strong", "A_b", "A_c"], 300)
+    labels = np.array([name.partition("_")[0] for name in guide])
+    is_strong = guide == "A_strong"
+    genes = np.arange(80) // 10
+    shared = 0.3 * (labels == "A") + 0.7 * is_strong * (1 - own_programme)
+    effects = np.outer(shared, genes == 1) + own_programme * np.outer(is_strong, genes == 2)
+    adata = poisson_screen(labels, effects, 80, guide=guide)
+    design = DESIGN(guide_key="guide", size_factor_key="size")
+    table = tl.guides(adata, design, modality="knockout").guides.set_index("guide")
+    assert table["flag"].dropna().get("A_strong") == flag
+
+
 @pytest.mark.parametrize(("own", "modality"), [(1, "interference"), (-0.6, "activation")])
 def test_each_kind_of_guide_gets_its_verdict(own, modality):
     result = tl.guides(guide_screen(own), DESIGN(guide_key="guide"))

@@ -56,6 +56,12 @@ def _changes(groups: Sequence[Effects | None], name: str) -> tuple[list[int], np
     return [*tested], values
 
 
+def root_mean_square(change: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """Return that of each row of log changes, less their noise. A feature has one weight in all rows."""
+    weight = 1 / (variance.max(axis=0) + _WEIGHT_FLOOR)
+    return np.sqrt(np.maximum((np.square(change) - variance) @ weight, 0) / max(weight.sum(), 1e-30))
+
+
 def strengths(groups: Sequence[Effects | None], name: str, without: np.ndarray) -> np.ndarray:
     """Return each group's root mean square log change, in the responding features but ``without``."""
     found = np.full(len(groups), np.nan)
@@ -63,9 +69,7 @@ def strengths(groups: Sequence[Effects | None], name: str, without: np.ndarray) 
     if tested:
         responding = np.any([qvalues(row) <= _RESPONDING_LEVEL for row in pvalue], axis=0)
         responding[without] = False
-        weight = 1 / (variance[:, responding].max(axis=0) + _WEIGHT_FLOOR)
-        squares = (np.square(change) - variance)[:, responding] @ weight
-        found[tested] = np.sqrt(np.maximum(squares, 0) / max(weight.sum(), 1e-30))
+        found[tested] = root_mean_square(change[:, responding], variance[:, responding])
     return found
 
 

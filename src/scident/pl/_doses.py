@@ -14,14 +14,16 @@ from matplotlib.lines import Line2D
 from scident._arguments import listing, rounded
 from scident._keys import with_caution
 from scident._labels import Labels
+from scident._stats._hill import hill
 
-from ._marks import estimates, symbol
-from ._panel import canvas, title_and_key
-from ._style import ACTIVITY, FOLD_CHANGE, GREY, SERIES, STRENGTH, short, with_interval
+from ._marks import symbol
+from ._panel import canvas, name_rows, rows_height, title_and_key
+from ._style import ACTIVITY, BLUE, GREY, SERIES, STRENGTH, count, short, with_interval
 from ._tables import named, named_genes, require_result, rows_of
 
-_MEASURES = {"drug": STRENGTH, "gene": FOLD_CHANGE, "programme": ACTIVITY}
+_MEASURES = {"drug": "% of its own full response", "gene": "fold change from controls", "programme": ACTIVITY}
 _MAX_TICKS = 5
+_MAX_DRUGS = 25
 # The EC50s are drawn above each other in a strip over the dose axis, each with this share of the panel.
 _STRIP = 0.045
 
@@ -37,23 +39,26 @@ def dose_response(
     """Draw a drug's effect at each dose, and the fitted curve with its EC50. Both have 95% intervals.
 
     The dose axis is logarithmic, with the vehicle set apart at its left. If the doses do not bracket the EC50
-    the fit is dashed, and if there is no trend there is no curve.
+    the fit is dashed, and if there is no trend there is no curve. The other axis is linear in expression, so
+    the EC50 lies at half height.
 
     Parameters
     ----------
     result
         What :func:`scident.tl.dose_response` returned.
     drug
-        The drug. A study of one drug needs no name.
+        The drug. A study of one drug needs no name. With several and no name, their strengths are compared.
     genes, programmes
         Up to four genes, or programmes, to draw. By default the effect is that on the drug's leading genes
-        together: their root mean square (r.m.s.) log2 fold change.
+        together, as a percentage of its plateau or, if none was found, of that at the highest dose.
     ax
         Where to draw. By default, in a new figure.
     """
     require_result(result, "tl.dose_response", "points")
     result.require_one_group()
     drugs = result.drugs["perturbation"]
+    if drug is None and len(drugs) > 1 and genes is None and programmes is None:
+        return _strengths(ax, result.drugs)
     drugs = drugs.tolist() if drug is None else named("drug", drug, drugs, "the study's drugs")
     if len(drugs) != 1:
         raise ValueError(f"Pass one of these as drug: {listing(drugs)}.")
@@ -67,17 +72,20 @@ def dose_response(
     key: list[Artist] = []
     with canvas(ax, 17) as ax:
         vehicle = _dose_axis(ax, points["dose"])
-        points = points[points["kind"] == kind]
+        points = result.on_curve_scale(kind)
+        points = points[(points["perturbation"] == drug) & (points["dose"] > 0)]
+        unchanged = int(kind == "gene")
+        ax.axhline(unchanged, color="black", linewidth=0.6, zorder=0)
         for place, ((name, fit), (colour, marker)) in enumerate(zip(fits.iterrows(), SERIES, strict=False)):
             own = points if kind == "drug" else points[points["feature"] == name]
-            own = estimates(own.sort_values("dose"), "effect")
+            own = own.sort_values("dose")
             ax.vlines(own["dose"], own["low"], own["high"], color=colour, linewidth=1.1)
             ax.plot(own["dose"], own["value"], marker, color=colour, markersize=4.5)
             if pd.notna(fit["ec50"]):
                 doses = np.geomspace(own["dose"].min(), own["dose"].max(), 100)
-                ax.plot(
-                    doses, result.curve(drug, doses, **({} if kind == "drug" else {kind: name})), color=colour
-                )
+                share = hill(doses, np.log(fit["ec50"]), fit["hill"])
+                ax.plot(doses, unchanged + (own["plateau"].iloc[0] - unchanged) * share, color=colour)
+                ax.plot(fit["ec50"], own["halfway"].iloc[0], "v", color=colour, markerfacecolor="white")
                 _mark_ec50(ax, fit, colour, _STRIP * (len(fits) - place))
             elif own["fitted"].notna().any():
                 ax.plot(own["dose"], own["fitted"], "--", color=colour, linewidth=1)
@@ -87,10 +95,23 @@ def dose_response(
             key.append(Line2D([], [], color=GREY, marker="v", label="EC50 with 95% interval"))
             bottom, top = ax.get_ylim()
             ax.set_ylim(top - (top - bottom) / (1 - _STRIP * (len(fits) + 0.5)), top)
-        ax.plot(vehicle, 0, "o", color=GREY, markersize=4.5)
+        ax.plot(vehicle, unchanged, "o", color=GREY, markersize=4.5)
         ax.set_xlabel(f"dose ({short(unit)})" if unit else "dose", parse_math=False)
         ax.set_ylabel(with_interval(_MEASURES[kind]))
         title_and_key(ax, f"Dose response: {short(drug)}", key)
+    return ax
+
+
+def _strengths(ax: Axes | None, drugs: pd.DataFrame) -> Axes:
+    measured = drugs.dropna(subset="strength")
+    if not len(measured):
+        raise ValueError("No gene follows the dose of any drug, so there is nothing to compare.")
+    shown = measured.nlargest(_MAX_DRUGS, "strength")
+    with canvas(ax, rows_height(len(shown))) as ax:
+        name_rows(ax, shown["perturbation"], "drug")
+        ax.barh(np.arange(len(shown)), shown["strength"], 0.6, color=BLUE)
+        ax.set_xlabel(f"strength ({STRENGTH})")
+        title_and_key(ax, f"At the highest dose: {count(len(shown), len(measured), 'drugs')}")
     return ax
 
 
@@ -128,7 +149,6 @@ def _dose_axis(ax: Axes, doses: pd.Series) -> float:
     ax.set(xscale="log", xlim=(vehicle / gap**0.4, tested[-1] * gap**0.3))
     ax.set_xticks([vehicle, *ticks], ["vehicle", *(f"{tick:g}" for tick in ticks)])
     ax.set_xticks([], minor=True)
-    ax.axhline(0, color="black", linewidth=0.6, zorder=0)
     ax.axvline(vehicle * gap**0.5, color=GREY, linewidth=0.6, linestyle=":")
     return vehicle
 

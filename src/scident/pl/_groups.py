@@ -15,7 +15,7 @@ from scident._labels import Labels
 
 from ._marks import estimates, heat_map, intervals, symbol, zero_line
 from ._panel import ROW, canvas, name_rows, note_rows, rows_height, stripe_rows, title_and_key
-from ._style import ACTIVITY, DISTANCE, FOLD_CHANGE, SERIES, STRENGTH, count, short, with_interval
+from ._style import ACTIVITY, FOLD_CHANGE, SERIES, STRENGTH, count, short, with_interval
 from ._tables import as_genes, flat, measure, named, named_genes, named_targets, rows_of, wide
 
 _HALF: dict[str, Any] = {"fillstyle": "left", "markerfacecoloralt": "white"}
@@ -41,12 +41,11 @@ def groups(
     fdr: float = 0.05,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw a response in each group of cells: targets' effects, genes' fold changes or programme activities.
+    """Draw a response in each group of cells: targets' strengths, genes' fold changes or activities.
 
-    Up to four responses are drawn as points with 95% intervals, and more as a heat map. A star marks a
-    response that differs between the groups. A target's effect is in each group's own standard deviations,
-    so its ``strength``, the root mean square (r.m.s.) log2 fold change, is the number to compare. That is
-    what the heat map shows, and it is written beside the points of a single target.
+    Up to four responses are drawn as points, and more as a heat map. A star marks a response that differs
+    between the groups. Genes and programmes have 95% intervals. A target is drawn by its ``strength``, the
+    root mean square (r.m.s.) log2 fold change, since the unit of its ``effect`` differs between groups.
 
     Parameters
     ----------
@@ -119,12 +118,8 @@ def _leading(table: pd.DataFrame, response: pd.Series, n_rows: int) -> pd.Index:
 def _measured(table: pd.DataFrame, fdr: float) -> tuple[pd.DataFrame, _Measure]:
     """Add each row's estimate, and whether it is significant."""
     if "effect" in table:
-        table = estimates(table, "effect").assign(found=table["status"] == HIT)
-        if table["response"].nunique() <= len(SERIES) and "reference_group" not in table:
-            return table, _Measure(DISTANCE, HIT, signed=False)
-        return table.assign(value=table["strength"], low=np.nan, high=np.nan), _Measure(
-            STRENGTH, HIT, signed=False
-        )
+        table = table.assign(value=table["strength"], low=np.nan, high=np.nan, found=table["status"] == HIT)
+        return table, _Measure(STRENGTH, HIT, signed=False)
     if "activity" in table:
         table = estimates(table, "activity")
         return table.assign(found=table["low"] * table["high"] > 0), _Measure(ACTIVITY, "interval excludes 0")
@@ -208,17 +203,14 @@ def _by_group(ax: Axes | None, table: pd.DataFrame, measure: _Measure, noun: str
             key.append(symbol(f"half: {MIX}", **_HALF))
         stripe_rows(ax, len(rows))
         tested = table["group"][table["value"].notna()]
-        notes = [""] * len(rows)
-        if "strength" in table and len(names) == 1:
-            notes = [f"strength {strength:.2f}" for strength in table["strength"]]
         if len(names) == 1 and "status" in table:
-            note_rows(ax, np.where(rows.isin(tested), notes, table["status"]))
+            note_rows(ax, np.where(rows.isin(tested), "", table["status"]))
         else:
-            note_rows(ax, np.where(rows.isin(tested), notes, "not tested"))
+            note_rows(ax, np.where(rows.isin(tested), "", "not tested"))
         if measure.signed:
             zero_line(ax)
         else:
             ax.set_xlim(left=0)
-        ax.set_xlabel(with_interval(measure.label))
+        ax.set_xlabel(with_interval(measure.label) if table["low"].count() else measure.label)
         title_and_key(ax, title, key)
     return ax

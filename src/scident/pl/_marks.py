@@ -65,6 +65,7 @@ def heat_map(
     dots: Mapping[str, ArrayLike] | None = None,
     limit: float | None = None,
     signed: bool = True,
+    colours: str = "RdBu_r",
     notes: Iterable[tuple[float, str]] = (),
 ) -> Axes:
     """Draw a table as colours. The names of its index and its columns label the axes.
@@ -79,6 +80,8 @@ def heat_map(
         Where the colours end. By default, at the largest value.
     signed
         Whether values run both ways from zero.
+    colours
+        The colour map of such values. Red and blue are kept for what rose and fell.
     notes
         Heights, and what to write there to the right of the table.
     """
@@ -94,7 +97,7 @@ def heat_map(
             np.arange(n_columns + 1) - 0.5,
             np.arange(n_rows + 1) - 0.5,
             numbers,
-            cmap=plt.get_cmap("RdBu_r" if signed else "Purples").with_extremes(bad=_NOT_TESTED),
+            cmap=plt.get_cmap(colours if signed else "Purples").with_extremes(bad=_NOT_TESTED),
             vmin=-limit * signed,
             vmax=limit,
             edgecolors="face",

@@ -67,6 +67,7 @@ def programmes(
         values.rename_axis(index="target", columns="programme"),
         title=f"Programmes: {title}",
         scale=ACTIVITY,
+        colours="PRGn",
         notes=[(rows.mean(), short(names[targets[rows[0]]])) for rows in blocks if targets[rows[0]] in names],
     )
     for rows in blocks[1:]:

@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pandas as pd
 
 from scident._arguments import rounded
-from scident._keys import CONTROL_GUIDE, DEPLETED, FEW_CELLS, HIT, MIX, NO_EFFECT, PHENOTYPE
+from scident._keys import (
+    CONTROL_GUIDE,
+    DEPLETED,
+    FAILED,
+    FEW_CELLS,
+    HIT,
+    MIX,
+    NO_EFFECT,
+    PHENOTYPE,
+    UNMEASURED,
+)
 
 from . import _background, _crispr
 from ._questions import contrasts, group_interactions, replicates, signatures, times
@@ -18,7 +28,7 @@ from ._wording import arrow, counted, named, some
 if TYPE_CHECKING:
     from ._results import Results
 
-_NAMED_HITS = 15
+_NAMED_HITS = 10
 _NAMED_CLUSTERS = 10
 _NAMED_PROGRAMMES = 5
 
@@ -76,7 +86,7 @@ def _two_guides(results: Results) -> str:
     qvalue = table["qvalue_two_guides"][table["is_hit"]]
     held = qvalue.index[qvalue <= results.fdr]
     share = f"{len(held):,} of {counted(len(qvalue), 'hit')}"
-    parts = [f"{share} held with any one guide left out{named(held, _NAMED_HITS)}."]
+    parts = [f"{share} held with any one guide left out."]
     if len(alone := qvalue.index[qvalue > results.fdr]):
         parts.append(f"{len(alone):,} may rest on one guide{named(alone, _NAMED_HITS)}.")
     if len(single := qvalue.index[qvalue.isna()]):
@@ -107,6 +117,10 @@ def _other_targets(results: Results) -> str:
                 f"For these, a log2 fold change of {results.hypothesis.small:g} is typically ruled out in "
                 f"{results.hits['share_small'][labels].median():.0%} of the genes."
             )
+        if name == NO_EFFECT and results.guides is not None:
+            guides = results.guides.guides
+            lone = guides["guide"][guides["perturbation"].isin(labels) & (guides["verdict"] == PHENOTYPE)]
+            parts += [f"Guides of theirs that had a phenotype by themselves{named(lone)}."] * bool(len(lone))
     return " ".join(parts)
 
 
@@ -208,14 +222,18 @@ def _guides(results: Results) -> str:
     if results.guides is None:
         return ""
     guides = results.guides.guides[results.guides.guides["verdict"] != CONTROL_GUIDE]
-    counts = guides["verdict"].value_counts()
-    counts = counts.sort_index(key=lambda names: names != PHENOTYPE, kind="stable")
-    parts = "; ".join(f"{verdict}: {n:,}" for verdict, n in counts.items())
+    # Guides with no own gene in the data get that verdict only if they show no effect.
+    verdicts = guides["verdict"].astype(str).replace(UNMEASURED, "no effect, with no own gene to check")
+    by_verdict = guides["guide"].groupby(verdicts)
+    parts = "; ".join(
+        f"{verdict}: {len(names):,}" + f" ({some(names, 4)})" * (verdict == FAILED)
+        for verdict, names in sorted(by_verdict, key=lambda item: (item[0] != PHENOTYPE, -len(item[1])))
+    )
     if (guides["guide"].astype(str) == guides["perturbation"].astype(str)).all():
         subject = f"{counted(len(guides), 'perturbation')} with no named guides"
     else:
         subject = counted(len(guides), "guide")
-    return f"{subject}, read as {results.guides.modality}. {parts.capitalize()}."
+    return f"{subject}, read as {results.guides.modality}. {parts[:1].upper()}{parts[1:]}."
 
 
 def _proteins(results: Results) -> str:

@@ -15,7 +15,7 @@ from scident._stats._fdr import Z
 
 from ._tables import TABLES, flat
 from ._targets import changed, cluster_names, summary, tally
-from ._wording import some
+from ._wording import arrow, some
 
 if TYPE_CHECKING:
     from ._results import Results
@@ -101,7 +101,7 @@ def listings(results: Results) -> dict[str, Listing]:
         "time_genes": results.time_course and results.time_course.genes,
         "time_gene_points": results.time_course and results.time_course.gene_points,
         "replicate_genes": results.replicates and results.replicates.genes,
-        "target_pathways": _enriched(results.target_pathways, fdr),
+        "target_pathways": _target_pathways(results),
         "activities": programmes and programmes.activities,
         "activities_by_group": flat(results.activities_by_group),
     }
@@ -174,12 +174,28 @@ def _found(rows: pd.DataFrame, fdr: float) -> np.ndarray:
 def _dose_points(results: Results, kind: str) -> pd.DataFrame | None:
     if results.doses is None:
         return None
-    points = results.doses.points
-    return points[points["kind"] == kind].rename(columns={"feature": kind})
+    return results.doses.on_curve_scale(kind).rename(columns={"feature": kind})
 
 
 def _enriched(pathways: pd.DataFrame | None, fdr: float) -> pd.DataFrame | None:
     return None if pathways is None else changed(pathways, fdr)
+
+
+def _target_pathways(results: Results) -> pd.DataFrame | None:
+    """Return one row for each target and enriched set, with its genes that rose and those that fell."""
+    found = _enriched(results.target_pathways, results.fdr)
+    if found is None or not len(found):
+        return None
+    keys = ["perturbation", "gene_set"]
+    signs = np.where(found["list"] == "up", 1, -1)
+    genes = [
+        some([gene + arrow(sign) for gene in names.split()], _NAMED_MEMBERS)
+        for names, sign in zip(found["genes"], signs, strict=True)
+    ]
+    found = found.assign(genes=genes).sort_values("pvalue", kind="stable")
+    is_both = found.duplicated(keys, keep=False)
+    found["genes"] = found.groupby(keys, observed=True)["genes"].transform("; ".join)
+    return found.assign(list=found["list"].mask(is_both, "up and down")).drop_duplicates(keys)
 
 
 def _targets(results: Results) -> pd.DataFrame:

@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from scident._stats._fdr import MIN_PVALUE
+
 from ._listings import Listing, with_readings
 
 # The characters that the tables may take. With its figures, the page stays under 25 MB, and can be mailed.
@@ -23,22 +25,27 @@ ROOM = 21_000_000
 _MAX_ROWS = 5_000_000
 _DECIMALS = {"number": 2, "share": 3, "count": 0}
 _DIGITS = {"p": 2, "size": 3}
-_SMALLEST = 1e-99
 
 Packed = dict[str, Any]
 
 
 def pack(
-    listings: Mapping[str, Listing], kinds: Mapping[str, Mapping[str, str]], fdr: float
+    listings: Mapping[str, Listing],
+    kinds: Mapping[str, Mapping[str, str]],
+    fdr: float,
+    doses: pd.DataFrame | None,
 ) -> dict[str, Packed]:
     """Pack the columns that ``kinds`` names for each table.
 
     Every table's significant rows come first. If even those do not fit, each target keeps its best. The room
-    that is left goes to the other rows, for one whole table after another.
+    that is left goes to the other rows, for one whole table after another. ``doses`` are those of the labels,
+    which are sorted by them.
     """
 
+    spelled = {} if doses is None else {x.Index: f"{x.drug}@{x.dose:030.15f}" for x in doses.itertuples()}
+
     def packed(name: str, rows: np.ndarray | slice = slice(None)) -> Packed:
-        return packed_rows(with_readings(listings[name].rows.iloc[rows], fdr), kinds[name])
+        return packed_rows(with_readings(listings[name].rows.iloc[rows], fdr), kinds[name], spelled)
 
     def room() -> int:
         return ROOM - sum(map(_size, tables.values()))
@@ -76,12 +83,12 @@ def _size(table: Packed) -> int:
     return len(table["values"]) + len(table["codes"])
 
 
-def packed_rows(rows: pd.DataFrame, kinds: Mapping[str, str]) -> Packed:
-    """Pack the columns of one table that ``kinds`` names."""
+def packed_rows(rows: pd.DataFrame, kinds: Mapping[str, str], spelled: Mapping[str, str] = {}) -> Packed:
+    """Pack the columns of one table that ``kinds`` names. A text is sorted as it is ``spelled``."""
     values = {}
     planes = []
     for name in filter(rows.columns.__contains__, kinds):
-        codes, values[name] = _coded(rows[name], kinds[name])
+        codes, values[name] = _coded(rows[name], kinds[name], spelled)
         n_bytes = 1 + (len(values[name]) > 2**8) + (len(values[name]) > 2**16)
         planes += [(codes >> 8 * plane).astype(np.uint8).tobytes() for plane in range(n_bytes)]
     return {
@@ -91,7 +98,7 @@ def packed_rows(rows: pd.DataFrame, kinds: Mapping[str, str]) -> Packed:
     }
 
 
-def _coded(column: pd.Series, kind: str) -> tuple[np.ndarray, list[Any]]:
+def _coded(column: pd.Series, kind: str, spelled: Mapping[str, str]) -> tuple[np.ndarray, list[Any]]:
     """Return each row's place among the sorted values. The first value is ``None``, for what is missing."""
     if kind in _DECIMALS or kind in _DIGITS:
         numbers = column.to_numpy(float, na_value=np.nan)
@@ -101,16 +108,16 @@ def _coded(column: pd.Series, kind: str) -> tuple[np.ndarray, list[Any]]:
         return codes + 1, [None, *(float(f"{value:.12g}") for value in values)]
     codes, values = pd.factorize(column)
     texts = np.array([str(value) for value in values], object)
-    order = np.argsort([text.casefold() for text in texts], kind="stable")
+    order = np.argsort([spelled.get(text, text).casefold() for text in texts], kind="stable")
     return np.append(np.argsort(order) + 1, 0)[codes], [None, *texts[order]]
 
 
 def _rounded(numbers: np.ndarray, kind: str) -> np.ndarray:
     if kind in _DECIMALS:
         return numbers.round(_DECIMALS[kind]) + 0.0
-    magnitude = np.floor(np.log10(np.abs(numbers).clip(_SMALLEST)))
+    magnitude = np.floor(np.log10(np.abs(numbers).clip(MIN_PVALUE)))
     step = 10.0 ** (magnitude + 1 - _DIGITS[kind])
-    return np.where(np.abs(numbers) < _SMALLEST, 0, (numbers / step).round() * step)
+    return (numbers / step).round() * step
 
 
 def _deflated(content: bytes) -> str:

@@ -57,7 +57,7 @@ def render(
     beside: Collection[str] = (),
     is_interim: bool = False,
 ) -> str:
-    """Return the page, with links to the files that lie ``beside`` it."""
+    """Return the page, which names the files that lie ``beside`` it."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "page"),
         autoescape=True,
@@ -70,7 +70,9 @@ def render(
     found = listings(results)
     layouts = {name: _layout(key, name, beside) for name in found}
     kinds = {name: _kinds(layout) for name, layout in layouts.items()}
-    tables = {name: layouts[name] | table for name, table in pack(found, kinds, results.fdr).items()}
+    design = results.design
+    packed = pack(found, kinds, results.fdr, design and design.doses(results.hits.index))
+    tables = {name: layouts[name] | table for name, table in packed.items()}
     cells = map_data(results)
     with plt.style.context(["default", STYLE]), plt.ioff():
         return environment.get_template("page.html").render(
@@ -90,6 +92,7 @@ def render(
                 "colours": {"up": RED, "down": BLUE, "none": GREY},
                 "smallChange": results.hypothesis.small,
                 "timeUnit": results.time_course and results.time_course.time_unit,
+                "pairSeparator": "+" if design is None else design.pair_separator,
                 "knowsAllGenes": results.adata is not None,
             },
             files={name: text for name, text in key["files"].items() if name in beside},

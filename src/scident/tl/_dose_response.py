@@ -21,6 +21,7 @@ from scident._effects import (
     Drug,
     Engine,
     listed,
+    root_mean_square,
 )
 from scident._features import symbol_column
 from scident._keys import OK
@@ -121,11 +122,25 @@ def _fitted(engine: Engine, study: DoseStudy, weights: pd.DataFrame, fdr: float)
     if symbol_column(screen.var) is not None:
         genes.insert(2, "gene_id", genes["gene"].map(dict(zip(screen.genes, screen.var.index, strict=True))))
     return DoseResponse(
-        drugs=_drug_table(study.table, together, genes, fdr),
+        drugs=_drug_table(study.table, together.assign(strength=_strengths(results, genes, fdr)), genes, fdr),
         genes=genes.sort_values(["perturbation", "pvalue"], kind="stable", ignore_index=True),
         programmes=by_programme.rename(columns={"feature": "programme"}) if weights.shape[1] else None,
         points=_joined(points),
     )
+
+
+def _strengths(results: dict[str, Drug], genes: pd.DataFrame, fdr: float) -> np.ndarray:
+    """Return the size of each drug's response at its highest dose, in the genes that follow any drug."""
+    if not results:
+        return np.zeros(0)
+    change, error = (
+        np.log(2) * np.array([getattr(x.genes, name)[:, x.doses["dose"].argmax()] for x in results.values()])
+        for name in ("effect", "standard_error")
+    )
+    common = (genes["qvalue"] <= fdr).to_numpy().reshape(change.shape).any(axis=0)
+    common &= np.isfinite(change + error).all(axis=0)
+    found = root_mean_square(change[:, common], np.square(error[:, common])) / np.log(2)
+    return np.where(common.any(), found, np.nan)
 
 
 def _listed(pvalues: np.ndarray, of_drugs: pd.Series) -> np.ndarray:

@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from scident._labels import match_labels
+from scident._stats._fdr import Z
 from scident._stats._hill import hill
 
 
@@ -41,7 +42,9 @@ class DoseResponse:
     drugs
         A row for each drug, with ``n_doses``, ``n_wells``, ``n_cells``, and ``n_genes`` with a trend. Its
         test is for a trend in any gene. Its curve is that of its leading genes together, and its effect is
-        their root mean square log2 fold change. The ``qvalue`` is over all drugs.
+        proportional to their change in expression, and near their root mean square log2 fold change where
+        that is largest. Compare drugs by ``strength``, the root mean square log2 fold change at the highest
+        dose, in the genes that follow any drug. The ``qvalue`` is over all drugs.
     genes
         A row for each tested drug and ``gene``, the most significant first. Effects are log2 fold changes.
         ``qvalue_screen`` is over all rows, and ``qvalue`` is the larger of that and the drug's own q-value.
@@ -97,6 +100,35 @@ class DoseResponse:
         if gene is None:
             return row["max_effect"] * share
         return np.log2(1 + (2 ** row["max_effect"] - 1) * share)
+
+    def on_curve_scale(self, kind: str) -> pd.DataFrame:
+        """Return the ``points`` of one ``kind`` on the scale on which the EC50 lies at half height.
+
+        That is a gene's fold change, a programme's activity, and for a drug the percentage of its plateau or,
+        if none was found, of its effect at the highest dose. The table has the ``value`` with its 95%
+        interval from ``low`` to ``high``, the ``fitted`` value, and the curve's values at its ``plateau`` and
+        ``halfway`` to it. A drug with no trend has no such scale, and no rows.
+        """
+        self.require_one_group()
+        points = self.points[self.points["kind"] == kind]
+        fits = {"drug": self.drugs, "gene": self.genes, "programme": self.programmes}[kind]
+        assert fits is not None
+        names = pd.MultiIndex.from_arrays([fits["perturbation"], fits.get(kind, fits["perturbation"])])
+        rows = pd.MultiIndex.from_frame(points[["perturbation", "feature"]])
+        fits = (
+            fits[["max_effect", "highest_dose_effect"]].set_index(names).reindex(rows).set_index(points.index)
+        )
+        margin = Z * points["standard_error"]
+        effect = points["effect"]
+        ends = {"value": effect, "low": effect - margin, "high": effect + margin}
+        values = pd.DataFrame(ends).assign(fitted=points["fitted"], plateau=fits["max_effect"])
+        if kind == "gene":
+            values = 2**values
+        elif kind == "drug":
+            full = fits["max_effect"].fillna(fits["highest_dose_effect"])
+            values = 100 * values.div(full, axis=0)[full > 0]
+        values["halfway"] = (values["plateau"] + (kind == "gene")) / 2
+        return points.drop(columns=["effect", "standard_error", "fitted"]).join(values, how="inner")
 
     def __repr__(self) -> str:
         counts = self.drugs["status"].value_counts()

@@ -13,7 +13,7 @@ from scipy import stats
 
 from scident._arguments import require_choice, require_rate
 from scident._effects import Engine, evidence_without, guide_evidence, target_evidence
-from scident._keys import CONTROL_GUIDE, FAILED, NEIGHBOUR_FLAG, OK, PHENOTYPE
+from scident._keys import CONTROL_GUIDE, FAILED, NEIGHBOUR_FLAG, OK, PHENOTYPE, UNMEASURED
 from scident._selection import Cells
 from scident._stats._fdr import Z, qvalues
 
@@ -253,6 +253,9 @@ def _flags(table: pd.DataFrame, modality: Modality, fdr: float) -> pd.Series:
     # One guide's effect may be its own. It takes two to show what the target does.
     weaker_effect &= has_effect.groupby(table["perturbation"]).transform("sum") - has_effect >= 2
     alone = (table["reverse"] + _MARGIN * table["reverse_error"] < _WEAKER) & has_effect
+    # The two slopes' product is the share of its effect that lies along the siblings'. If that is most of it,
+    # the guide is only the stronger.
+    alone &= ~(table["agreement"].clip(0) * table["reverse"] >= _WEAKER)
     # A knock-out's RNA depends on where it cuts, and says little about how well it works.
     by_rna = modality != "knockout"
     # Siblings that hit the gene as hard would echo an effect that came from the gene.
@@ -282,7 +285,7 @@ def _verdicts(table: pd.DataFrame, modality: Modality, fdr: float) -> pd.Series:
         PHENOTYPE: table["phenotype_qvalue"] <= fdr,
         f"{word}, no other effect": (change > 0) & (table["own_qvalue"] <= fdr),
         FAILED: (ruled_out & (modality != "knockout")) | (table.get("flag", "") == _WEAKER_FLAG),
-        "own gene not measured": change.isna(),
+        UNMEASURED: change.isna(),
         "no effect seen": ruled_out,
     }
     found = np.select(list(verdicts.values()), list(verdicts), _CANNOT_TELL)

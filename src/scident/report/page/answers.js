@@ -11,16 +11,23 @@ function disagreement(status, nChanged) {
   return "";
 }
 
+// Each guide is tested by itself too, and one may show what all of a target's cells together do not.
+function loneGuides(status, rows) {
+  const guides = (rows.guides ?? []).filter((row) => tables.guides.get("verdict", row) === "has a phenotype");
+  if (status !== "no effect found" || !guides.length) return "";
+  return ` Tested by itself, ${guides.map((row) => tables.guides.get("guide", row)).join(" and ")} had a phenotype. That is a lead, and may be off target.`;
+}
+
 function targetAnswer(row, rows) {
   const targets = tables.targets;
   if (rows.contrasts) return outcome(tables.contrasts.get("status", rows.contrasts[0]));
   if (row === undefined) {
     return rows.dose_drugs ? outcome(tables.dose_drugs.get("status", rows.dose_drugs[0])) : "Controls, which the targets are compared with.";
   }
-  const opening = outcome(targets.get("status", row));
+  const opening = pairAnswer(targets.get("perturbation", row), rows) + outcome(targets.get("status", row));
   const [tested, up, down] = ["n_tested", "n_up", "n_down"].map((column) => targets.get(column, row));
   if (!tested) return opening;
-  const genes = `${opening} Of ${counted(tested, "tested gene")}, ${integer(up)} rose and ${integer(down)} fell.${disagreement(targets.get("status", row), up + down)}`;
+  const genes = `${opening} Of ${counted(tested, "tested gene")}, ${integer(up)} rose and ${integer(down)} fell.${disagreement(targets.get("status", row), up + down)}${loneGuides(targets.get("status", row), rows)}`;
   const own = targets.columns.find((column) => column.name === "own_log2_fold_change");
   if (!own) return genes;
   const change = cellText(targets, own, row);
@@ -68,6 +75,13 @@ const ANSWERS = {
   programme: (row) => {
     const caution = tables.programmes.get("caution", row);
     return `A set of genes that perturbations move together.${caution ? ` Caution, ${caution}: ${meaning(caution)}` : ""}`;
+  },
+  group: (_, rows) => {
+    const count = (name, test) => (rows[name] ?? []).filter((row) => test(tables[name], row)).length;
+    const nTested = count("hits_by_group", (table, row) => table.get("qvalue", row) !== null);
+    const nHits = count("hits_by_group", (table, row) => table.get("status", row) === "hit");
+    const within = rows.hits_by_group ? `Hits in these cells: ${integer(nHits)} of ${integer(nTested)} tested. ` : "";
+    return within + (rows.abundance ? `Their share changed with ${counted(count("abundance", isFound), "target")}.` : "");
   },
   cluster: () => "Hits that change expression in the same direction.",
 };

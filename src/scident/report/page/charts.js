@@ -72,27 +72,57 @@ function forest(title, axis, caption, estimates) {
   ]);
 }
 
+// Whether two lines, each [x1, y1, x2, y2], cross.
+function cross(a, b) {
+  const side = ([x1, y1, x2, y2], x, y) => (x2 - x1) * (y - y1) - (y2 - y1) * (x - x1);
+  const parts = (one, other) => side(one, other[0], other[1]) * side(one, other[2], other[3]) < 0;
+  return parts(a, b) && parts(b, a);
+}
+
+// Names beside their points, { name, x, y }. No name hides another, and no line crosses one. A name with no such place is left out.
+function nameTags(points, [left, top, right, bottom]) {
+  const boxes = points.map(({ x, y }) => [x - 2, y - 2, x + 2, y + 2]);
+  const lines = [];
+  const isFree = ({ box: a, leader }) =>
+    a[0] >= left && a[1] >= top && a[2] <= right && a[3] <= bottom &&
+    boxes.every((b) => a[2] < b[0] || b[2] < a[0] || a[3] < b[1] || b[3] < a[1]) &&
+    lines.every((other) => !cross(leader, other) && !cross(a, other));
+  return points.flatMap(({ name, x, y }) => {
+    const width = 7.8 * [...name].length;
+    const places = [0, -13, 13, -26, 26, 39].flatMap((down) =>
+      [1, -1].map((side) => {
+        const end = x + side * (down ? 14 : 6);
+        const from = side > 0 ? end : end - width;
+        return { side, end, box: [from, y + down - 6, from + width, y + down + 6], leader: [x, y, end, y + down] };
+      }),
+    );
+    const place = places.find(isFree);
+    if (!place) return [];
+    boxes.push(place.box);
+    lines.push(place.leader, place.box);
+    return [line(...place.leader, COLOURS.none, 0.6), label(place.end + place.side, place.box[3] - 2, name, place.side > 0 ? "start" : "end", { "font-size": 12 })];
+  });
+}
+
 // A point for each gene, the most significant first: { name, value, qvalue, found }.
 function volcano(title, caption, genes) {
   if (!genes.length) return null;
-  const [left, right, top, bottom] = [50, 290, 28, 260];
-  const evidence = ({ qvalue }) => -Math.log10(Math.max(qvalue, 1e-99));
+  const [left, right, top, bottom] = [58, WIDTH - 20, 62, 290];
+  const evidence = ({ qvalue }) => -Math.log10(qvalue ?? 1);
   const x = scale(genes.map(({ value }) => value), left, right);
   const y = scale([2, ...genes.map(evidence)], bottom, top);
-  const points = ["none", "down", "up"].map((side) => {
+  const sides = [["none", "not significant", 250], ["down", "fell", 170], ["up", "rose", 80]];
+  const points = sides.flatMap(([side, meaning, place]) => {
     const own = genes.filter(({ found, value }) => side === (found ? (value > 0 ? "up" : "down") : "none"));
-    const dots = new Set(own.map((gene) => `M${x(gene.value)} ${y(evidence(gene))}h.01`));
-    return svg("path", { d: [...dots].join(""), stroke: COLOURS[side], "stroke-width": 5, "stroke-linecap": "round" });
+    const dots = new Set([`M${place} 32h.01`, ...own.map((gene) => `M${x(gene.value)} ${y(evidence(gene))}h.01`)]);
+    return [svg("path", { d: [...dots].join(""), stroke: COLOURS[side], "stroke-width": 5, "stroke-linecap": "round" }), label(place + 8, 36, meaning, "start")];
   });
-  const names = genes.filter(({ found }) => found).slice(0, NAMED_GENES).flatMap((gene, i) => [
-    line(x(gene.value), y(evidence(gene)), right + 6, top + 8 + 20 * i, COLOURS.none, 0.4),
-    label(right + 9, top + 12 + 20 * i, short(gene.name), "start"),
-  ]);
+  const named = genes.filter(({ found }) => found).slice(0, NAMED_GENES);
   return chart(title, caption, bottom + 44, [
     ...leftAxis(y, left, top, bottom, "−log10 q-value"),
     ...bottomAxis(x, left, right, bottom, "log2 fold change"),
-    ...names,
     ...points,
+    ...nameTags(named.map((gene) => ({ name: short(gene.name), x: x(gene.value), y: y(evidence(gene)) })), [left, top - 18, WIDTH, bottom]),
   ]);
 }
 
@@ -120,7 +150,8 @@ function locus(title, caption, all) {
 }
 
 // Points from left to right, { place, value, low, high, fitted }, on a scale that starts at the first of them.
-function curve(title, caption, [across, up], all, spaced = (place) => place) {
+// A mark, { place, value, name }, is joined to the axis below it. The line of no change is at the height of unchanged.
+function curve(title, caption, [across, up], all, { spaced = (place) => place, unchanged = 0, mark = null } = {}) {
   const points = all.filter(({ value }) => value !== null).sort((a, b) => a.place - b.place);
   if (!points.length) return null;
   const [left, right, top, bottom] = [58, WIDTH - 20, 28, 220];
@@ -129,12 +160,13 @@ function curve(title, caption, [across, up], all, spaced = (place) => place) {
   const x = (place) => along(distance(place));
   x.ticks = [];
   for (const { place } of points) if (!x.ticks.length || x(place) - x(x.ticks.at(-1)) > 42) x.ticks.push(place);
-  const y = scale(points.flatMap(({ low, high, fitted }) => [low, high, fitted ?? 0]), bottom, top);
+  const y = scale(points.flatMap(({ low, high, fitted }) => [low, high, fitted ?? 0, unchanged]), bottom, top);
   const joined = points.filter(({ fitted }) => fitted !== null).map(({ place, fitted }) => `${x(place)},${y(fitted)}`);
   return chart(title, caption, bottom + 44, [
     ...leftAxis(y, left, top, bottom, up),
     ...bottomAxis(x, left, right, bottom, across),
-    line(left, y(0), right, y(0), COLOURS.none),
+    line(left, y(unchanged), right, y(unchanged), COLOURS.none),
+    ...(mark ? [line(x(mark.place), y(mark.value), x(mark.place), bottom, COLOURS.down, 1.5), label(x(mark.place) + 4, bottom - 5, mark.name, "start", { fill: COLOURS.down })] : []),
     svg("polyline", { points: joined.join(" "), fill: "none", stroke: COLOURS.up, "stroke-width": 1.5 }),
     ...points.flatMap(({ place, value, low, high }) => [
       line(x(place), y(low), x(place), y(high)),

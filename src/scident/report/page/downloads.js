@@ -17,9 +17,15 @@ function csvField(value) {
   return `"${value.replace(/^(?=\s*[=+@-])/, "'").replaceAll('"', '""')}"`;
 }
 
-function saveCsv(table, rows, name) {
-  const columns = Object.keys(table.codes);
-  const lines = [columns, ...rows.map((row) => columns.map((column) => table.get(column, row)))];
-  const text = lines.map((fields) => `${fields.map(csvField).join(",")}\n`).join("");
+// The columns have the names and the values that are shown, but an interval's ends get columns of their own.
+function saveCsv(table, columns, rows, name) {
+  const fields = columns.flatMap(({ name: own, label, kind, interval = [] }) => {
+    const title = interval.length ? label.replace(/ \(95%\)$/, "") : label;
+    const titles = [kind === "share" ? `${title} (%)` : title, `${title}, 95% low`, `${title}, 95% high`];
+    const shown = (value) => (kind === "share" && value !== null ? parseFloat(FORMATS.share(value)) : value);
+    return [own, ...interval].map((column, i) => [titles[i], (row) => shown(table.get(column, row))]);
+  });
+  const lines = [fields.map(([title]) => title), ...rows.map((row) => fields.map(([, value]) => value(row)))];
+  const text = lines.map((line) => `${line.map(csvField).join(",")}\n`).join("");
   save(URL.createObjectURL(new Blob(["\ufeff", text], { type: "text/csv" })), `${name}.csv`);
 }

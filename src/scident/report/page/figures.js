@@ -19,15 +19,18 @@ function intervals(table, rows, nameColumn, columnName) {
   });
 }
 
-function byDose(title, axis, table, rows) {
+// The fit is a row of the table of curves.
+function byDose(title, [axis, unchanged], table, rows, fits, fit) {
   const points = rows.map((row) => {
-    const [dose, value, margin, fitted] = ["dose", "effect", "margin", "fitted"].map((column) => table.get(column, row));
-    return { place: dose, value, low: value - margin, high: value + margin, fitted };
+    const [place, value, low, high, fitted] = ["dose", "value", "low", "high", "fitted"].map((column) => table.get(column, row));
+    return { place, value, low, high, fitted };
   });
   const unit = rows.length ? table.get("dose_unit", rows[0]) : null;
+  const ec50 = rows.length ? fits.get("ec50", fit) : null;
+  const mark = ec50 && { place: ec50, value: table.get("halfway", rows[0]), name: `EC50 ${ec50}` };
   const hasTrend = points.some(({ fitted }) => fitted !== null);
   const caption = `Each dose against the controls, with a 95% interval. ${hasTrend ? "The line joins the fitted values." : "No trend was found."}`;
-  return curve(title, caption, [unit ? `dose (${short(unit)})` : "dose", axis], points.filter(({ place }) => place > 0), Math.log10);
+  return curve(title, caption, [unit ? `dose (${short(unit)})` : "dose", axis], points.filter(({ place }) => place > 0), { spaced: Math.log10, unchanged, mark });
 }
 
 // The estimates are named by their times.
@@ -66,13 +69,13 @@ function byReplicate(name, rows) {
 }
 
 function genesOf(name, table, rows) {
-  const caption = table?.n_left_out ? "Only significant genes are drawn." : "Each point is a gene. Colour marks a significant change.";
+  const caption = table?.n_left_out ? "Only significant genes are drawn." : "Each point is a gene. The most significant are named, where there is room.";
   return volcano(`Genes of ${short(name)}`, caption, changes(table, rows ?? [], (row) => table.get("gene", row)).filter(({ value }) => value !== null));
 }
 
 const FIGURES = {
   target: (name, rows) => [
-    byDose(`${short(name)} by dose`, "log2 change of leading genes", tables.dose_points, rows.dose_points ?? []),
+    byDose(`${short(name)} by dose`, ["% of its own full response", 0], tables.dose_points, rows.dose_points ?? [], tables.dose_drugs, rows.dose_drugs?.[0]),
     byTime(`${short(name)} over time`, "response, without own gene (s.d.)", intervals(tables.time_points, rows.time_points ?? [], "time", "response")),
     locus(
       `Genes near ${short(name)}`,
@@ -107,7 +110,7 @@ const FIGURES = {
     const curves = (rows.dose_genes ?? []).slice(0, DRAWN_DRUGS).map((row) => {
       const drug = tables.dose_genes.get("perturbation", row);
       const own = (rows.dose_gene_points ?? []).filter((point) => tables.dose_gene_points.get("perturbation", point) === drug);
-      return byDose(`${short(name)} with ${short(drug)}`, "log2 fold change", tables.dose_gene_points, own);
+      return byDose(`${short(name)} with ${short(drug)}`, ["fold change", 1], tables.dose_gene_points, own, tables.dose_genes, row);
     });
     return [
       ...curves,
@@ -129,4 +132,5 @@ const FIGURES = {
     ];
   },
   cluster: () => [],
+  group: () => [],
 };

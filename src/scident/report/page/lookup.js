@@ -5,14 +5,16 @@ const LISTED_NAMES = 50;
 // The table with a row for each name of a kind, and the other tables in the order of their interest.
 const HOMES = { target: "targets", gene: "measured", programme: "programmes", cluster: "clusters" };
 const ORDER = [
-  "targets", "contrasts", "guides", "cis", "chromosome_loss", "working_targets",
-  "interactions", "dose_drugs", "dose_drugs_by_group", "dose_points", "time_targets", "time_points",
+  "targets", "contrasts", "interactions", "target_pathways", "guides", "cis", "chromosome_loss", "working_targets",
+  "dose_drugs", "dose_drugs_by_group", "dose_points", "time_targets", "time_points",
   "shifts", "heterogeneity", "hits_by_group", "group_interactions", "dose_genes", "genes", "working_genes", "network",
   "contrast_genes", "signatures", "time_genes", "genes_by_group", "heterogeneity_markers", "heterogeneity_genes",
-  "group_interaction_genes", "replicate_hits", "abundance", "proteins", "target_pathways", "programme_genes", "programme_pathways",
+  "group_interaction_genes", "replicate_hits", "abundance", "proteins", "programme_genes", "programme_pathways",
   "activities", "activities_by_group", "dose_programmes", "signatures_by_group", "group_interaction_signatures", "proteins_by_group",
   "group_interaction_proteins", "interactions_by_group", "guides_by_group", "replicate_genes", "time_gene_points", "dose_gene_points",
 ];
+
+const kindInWords = (kind) => ({ signature: "gene set", group: "group of cells" })[kind] ?? kind;
 
 function facts(table, row, without) {
   const columns = table.columns.filter(({ name }) => !without.includes(name) && table.codes[name][row]);
@@ -55,8 +57,9 @@ function article({ kind, name }) {
   return html(
     "article",
     { "data-kind": kind },
-    html("h1", {}, name, " ", html("small", {}, rows.contrasts ? "contrast" : kind)),
+    html("h1", {}, name, " ", html("small", {}, rows.contrasts ? "contrast" : kindInWords(kind))),
     html("p", { class: "box answer" }, ANSWERS[kind](row, rows)),
+    kind === "target" && pairSum(name),
     row !== undefined && facts(home, row, said),
     missing && html("p", { class: "note" }, missing),
     html("div", { class: "figures" }, FIGURES[kind](name, rows)),
@@ -65,7 +68,14 @@ function article({ kind, name }) {
   );
 }
 
-function nothingFound(text) {
+function nothingFound(text, hasSimilar) {
+  const parts = singles(text);
+  const known = parts.flatMap(exactly).filter(({ kind }) => kind === "target");
+  if (parts.length > 1 && known.length) {
+    const links = known.flatMap(({ kind, name }) => [" ", link(kind, name)]);
+    return html("p", { class: "box answer" }, `The screen has no cells with the combination “${text}”. By itself it has:`, links);
+  }
+  if (hasSimilar) return html("p", { class: "box answer" }, `Nothing is named exactly “${text}”. Choose one of the names below.`);
   const gene = contents.knowsAllGenes ? "Not measured: the data have no gene" : "Not tested: there is no tested gene";
   return html("p", { class: "box answer" }, `${gene} named “${text}”, and no target or guide has that name. A gene may go by another symbol.`);
 }
@@ -77,7 +87,7 @@ function listed(text) {
   if (!answers.some(([, found]) => found.length)) return null;
   const lines = answers.flatMap(([part, found]) =>
     found.length
-      ? found.map(({ kind, name }) => [link(kind, name, `${name} (${kind})`), ANSWERS[kind](...gathered(kind, name))])
+      ? found.map(({ kind, name }) => [link(kind, name, `${name} (${kindInWords(kind)})`), ANSWERS[kind](...gathered(kind, name))])
       : [[part, contents.knowsAllGenes ? "Not measured, and no target." : "Not tested, and no target."]],
   );
   return html(
@@ -93,7 +103,7 @@ function lookup(text, kind) {
   const { exact, others } = search(text);
   const similar = kind ? others.filter((entry) => kind === "target" && entry.kind === kind && entry.name !== text) : others;
   const shown = isKnown(kind, text) ? [{ kind, name: text }] : exact;
-  const links = (found) => found.map((entry) => link(entry.kind, entry.name, `${entry.spelling} (${entry.spelling === entry.name ? entry.kind : entry.name})`));
+  const links = (found) => found.map((entry) => link(entry.kind, entry.name, `${entry.spelling} (${entry.spelling === entry.name ? kindInWords(entry.kind) : entry.name})`));
   const namesakes = exact.length > 1 ? exact.filter((entry) => shown.length > 1 || identity(entry) !== identity(shown[0])) : [];
   const more = html(
     "p",
@@ -104,7 +114,7 @@ function lookup(text, kind) {
   );
   return [
     html("p", { class: "names" }, html("a", { href: "#top", class: "more" }, "← The whole report"), links(namesakes)),
-    !shown.length && (listed(text) ?? nothingFound(text.trim())),
+    !shown.length && (listed(text) ?? nothingFound(text.trim(), similar.length > 0)),
     similar.length > 0 && more,
     ...shown.map(article),
   ].filter(Boolean);

@@ -28,6 +28,11 @@ for (const place of document.querySelectorAll("[data-table]")) {
   const table = tables[place.dataset.table];
   if (table) place.append(tableView(table, table.all()));
 }
+// Each name in a finding or a caution leads to its look-up.
+for (const line of report.querySelectorAll("#findings dd, .caution")) {
+  const words = line.lastChild.textContent.split(/([\s,;:()↑↓]+|\.(?=\s|$))/);
+  line.lastChild.replaceWith(...words.map((word) => (spellings.has(word) ? html("a", { href: address({ find: word }) }, word) : word)));
+}
 report.querySelectorAll("figure").forEach(addDownload);
 document.getElementById("maps")?.append(cellMaps());
 for (const section of report.querySelectorAll("nav ~ section")) {

@@ -1,6 +1,13 @@
-// Finding names. Case, the spaces around a name and the version of a gene's identifier are free.
+// Finding names. Case, the spaces around a name and the version of a gene's identifier are free. So are the spelling of
+// micro, a space before a dose's unit, underscores for spaces, and the order in a pair.
 
-const folded = (text) => text.trim().toLowerCase().replace(/^((?:ens[a-z]*g|fbgn|wbgene)\d+)\.\d+$/, "$1");
+const singles = (name) => name.split(contents.pairSeparator).map((part) => part.trim());
+
+function folded(text) {
+  const plain = text.trim().toLowerCase().replace(/[µμ]/g, "u").replace(/\s*@\s*([\d.]*)\s*/g, "@$1").replaceAll("_", " ");
+  const parts = singles(plain.replace(/^((?:ens[a-z]*g|fbgn|wbgene)\d+)\.\d+$/, "$1"));
+  return (parts.includes("") ? parts : parts.sort()).join(contents.pairSeparator);
+}
 
 // Each entry leads from a spelling to the look-up of a kind and a name: a guide leads to its target.
 function entries(kind, table, column, spelledIn = column) {
@@ -17,6 +24,10 @@ const names = [
   entries("target", tables.contrasts, "perturbation"),
   entries("gene", tables.measured, "gene"),
   entries("signature", tables.signatures, "signature"),
+  entries("signature", tables.target_pathways, "gene_set"),
+  entries("signature", tables.programme_pathways, "gene_set"),
+  entries("group", tables.hits_by_group, "group"),
+  entries("group", tables.abundance, "group"),
   entries("protein", tables.proteins, "protein"),
   entries("programme", tables.programmes, "programme"),
   entries("cluster", tables.clusters, "cluster_name"),
@@ -24,6 +35,9 @@ const names = [
   entries("target", tables.guides, "perturbation", "guide"),
   entries("gene", tables.measured, "gene", "gene_id"),
 ].flat();
+
+// A name that is a number or a plain word cannot be told from the sentence around it.
+const spellings = new Set(names.map(({ spelling }) => spelling).filter((name) => !/^([\d.]+|[A-Z]?[a-z]*)$/.test(name)));
 
 const identity = ({ kind, name }) => `${kind} ${name}`;
 const known = new Set(names.map(identity));

@@ -2,14 +2,14 @@
 
 const PAGE_ROWS = matchMedia("(max-width: 60rem)").matches ? 10 : 25;
 const PRINTED_ROWS = 200;
-const LINKED = ["target", "gene", "protein", "signature", "programme", "cluster"];
+const LINKED = ["target", "gene", "protein", "signature", "programme", "cluster", "group"];
 const LONG_WORD = /\S{19}/;
 const FORMATS = {
   number: (value) => value.toFixed(2).replace("-", "−"),
   share: (value) => `${(100 * value).toFixed(value < 0.1 ? 1 : 0)}%`,
   count: integer,
   size: (value) => String(value),
-  p: (value) => (value === 0 ? "<1e-99" : value < 0.001 ? value.toExponential(1) : value.toPrecision(2)),
+  p: (value) => (value < 0.001 ? value.toExponential(1) : value.toPrecision(2)),
 };
 
 function cellText(table, column, row) {
@@ -49,19 +49,32 @@ function key(table, columns, rows) {
   return html("details", { class: "key" }, html("summary", {}, "Key"), html("dl", { class: "pairs" }, pairs));
 }
 
-// The rows with a name that holds the text. Those whose name is the text come first.
+// The rows with a name that is the text or, if there is none, with a name that holds it. Failing both, each word filters in turn.
 function matching(table, columns, rows, text) {
   const wanted = folded(text);
   if (!wanted) return rows;
   const words = columns.filter((column) => !(column.kind in FORMATS));
-  const having = (test) => {
+  for (const test of [(value) => value === wanted, (value) => value.includes(wanted)]) {
     const marks = words.map(({ name }) => table.values[name].map((value) => value !== null && test(folded(value))));
-    return (row) => words.some(({ name }, i) => marks[i][table.codes[name][row]]);
-  };
-  const isExact = having((value) => value === wanted);
-  const found = rows.filter(having((value) => value.includes(wanted)));
-  return [...found.filter(isExact), ...found.filter((row) => !isExact(row))];
+    const found = rows.filter((row) => words.some(({ name }, i) => marks[i][table.codes[name][row]]));
+    if (found.length) return found;
+  }
+  const parts = text.trim().split(text.includes(",") ? "," : /\s+/);
+  return parts.length > 1 ? parts.reduce((left, part) => matching(table, columns, left, part), rows) : [];
 }
+
+// A gene with few counts can have any fold change, so the significant changes come first.
+function inOrder(table, rows, column, sign) {
+  const sorted = table.sorted(rows, column, sign);
+  if (!sortsSureFirst(table, column)) return sorted;
+  const isSure = (row) => table.get("result", row) === (sign > 0 ? "down" : "up");
+  return [...sorted.filter(isSure), ...sorted.filter((row) => !isSure(row))];
+}
+
+const sortsSureFirst = (table, column) => column === "log2_fold_change" && "result" in table.codes;
+
+// Each table's filter, order and page, by its subject, so that they are still there after Back.
+const tableStates = new Map();
 
 function leftOut(table) {
   if (!table.n_left_out) return null;
@@ -76,7 +89,9 @@ function tableView(table, rows, { without = null, subject = "" } = {}) {
   const columns = table.columns.filter(
     ({ name, detail }) => name !== without && !detail && rows.some((row) => table.codes[name][row]),
   );
-  const state = { text: "", column: null, sign: 1, start: 0, size: PAGE_ROWS };
+  const place = JSON.stringify([table.name, without, subject]);
+  if (!tableStates.has(place)) tableStates.set(place, { text: "", column: null, sign: 1, start: 0, size: PAGE_ROWS });
+  const state = tableStates.get(place);
   let shown = rows;
 
   const body = html("tbody");
@@ -85,17 +100,17 @@ function tableView(table, rows, { without = null, subject = "" } = {}) {
   const previous = html("button", { onclick: () => turn(-1) }, "Previous");
   const next = html("button", { onclick: () => turn(1) }, "Next");
   const headers = columns.map((column) => {
-    const onclick = () => choose({ column, sign: state.column === column ? -state.sign : 1 });
+    const onclick = () => choose({ column, sign: state.column === column ? -state.sign : 1, start: 0 });
     return html("th", { scope: "col", title: column.key }, html("button", { onclick }, column.label));
   });
 
   function choose(change) {
     Object.assign(state, change);
     shown = matching(table, columns, rows, state.text);
-    if (state.column) shown = table.sorted(shown, state.column.name, state.sign);
+    if (state.column) shown = inOrder(table, shown, state.column.name, state.sign);
     const order = state.sign > 0 ? "ascending" : "descending";
     headers.forEach((header, i) => header.setAttribute("aria-sort", columns[i] === state.column ? order : "none"));
-    draw({ start: 0 });
+    draw({});
   }
 
   function draw(change) {
@@ -105,6 +120,7 @@ function tableView(table, rows, { without = null, subject = "" } = {}) {
     const range = `Rows ${integer(state.start + 1)} to ${integer(state.start + page.length)} of ${integer(shown.length)}`;
     const amount = page.length < shown.length ? range : counted(shown.length, "row");
     status.textContent = state.text.trim() ? `${amount} with “${state.text.trim()}”` : amount;
+    if (sortsSureFirst(table, state.column?.name)) status.append(`, significant ${state.sign > 0 ? "falls" : "rises"} first`);
     if (!shown.length && state.text.trim()) status.append(". ", html("a", { href: address({ find: state.text }) }, "Look it up"));
     previous.disabled = state.start === 0;
     next.disabled = state.start + state.size >= shown.length;
@@ -116,9 +132,10 @@ function tableView(table, rows, { without = null, subject = "" } = {}) {
     placeholder: "Filter these rows",
     "aria-label": `Filter ${table.title}`,
     autocomplete: "off",
-    oninput: (event) => choose({ text: event.target.value }),
+    value: state.text,
+    oninput: (event) => choose({ text: event.target.value, start: 0 }),
   });
-  const download = () => saveCsv(table, shown, `${subject} ${table.title}`.trim());
+  const download = () => saveCsv(table, table.columns.filter((column) => column.name === without || columns.includes(column)), shown, `${subject} ${table.title}`.trim());
   const tools = html(
     "div",
     { class: "tools" },
@@ -127,9 +144,9 @@ function tableView(table, rows, { without = null, subject = "" } = {}) {
     previous,
     next,
     html("button", { onclick: download, title: "All pages of these rows, rounded as here" }, "Download CSV"),
-    table.file && html("a", { href: table.file, title: "The file beside this report, with more columns and digits" }, table.file),
+    table.file && html("span", { title: "That file is in the folder of results, and has more columns and digits" }, `Also in ${table.file}`),
   );
-  draw({});
+  choose({});
   return html(
     "div",
     { class: "table", "data-name": table.name, onprinting: ({ detail }) => draw({ start: 0, size: detail ? PRINTED_ROWS : PAGE_ROWS }) },
