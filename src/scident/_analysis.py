@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -34,7 +35,9 @@ from scident._workers import say, with_progress_option
 from scident.io._gene_sets import GeneSets, read_signatures
 from scident.report import Record, Results
 from scident.report._digest import digest
+from scident.report._methods import described
 from scident.report._record import recorded
+from scident.report._reopening import SavedRun
 from scident.tl._comparison import FrameSource, read_frame, shared_genes
 from scident.tl._enrichment import over_representation
 from scident.tl._genes import BYTES_PER_ROW, KEPT_FDR
@@ -79,7 +82,7 @@ def analyse(
     checkpoint: str | os.PathLike[str] | None = None,
     accelerator: str = "auto",
     seed: int = 0,
-    reuse: str | os.PathLike[str] | None = None,
+    reuse: str | os.PathLike[str] | SavedRun | None = None,
     before_training: Callable[[Results], object] | None = None,
     progress: bool = True,
     **model_options: Any,
@@ -174,7 +177,10 @@ def analyse(
         adata.var["feature_types"] = np.where(is_guide, GUIDE, feature_types(adata.var))
     counts = count_matrix(adata, design.layer)
     counts_stamp = stamp(counts) if on_disk(counts) else None
-    stages = Stages(adata, counts, reuse)
+    earlier = SavedRun(Path(reuse).expanduser()) if isinstance(reuse, str | os.PathLike) else reuse
+    stages = Stages(adata, counts, earlier)
+    if stages.is_of_other_cells:
+        say("The earlier run's cells or software differ from these, so its tests and model are not reused.")
     # Each stage reads some of these. Its results are reused only if those are unchanged.
     tested = {"design": design.keywords, **vars(hypothesis), "pairs": pairs}
     called = {"fdr": fdr, "modality": modality, "cis_distance": cis_distance}
@@ -219,6 +225,7 @@ def analyse(
         shared_genes(screen.var.index[screen.common], (other.programmes or other).weights.index)
     groups = questions.groups
     n_rows = len(engine.columns) * int(engine.tested.sum()) if pairs is None else len(pairs)
+    is_long = n_rows + len(engine.table) > _steps.MAX_GENE_ROWS
     n_rows = n_rows * (n_rows <= _steps.MAX_GENE_ROWS) + n_rows * (len(groups.names) if groups else 0)
     Need((BYTES_PER_ROW + BYTES_PER_TEST) * n_rows).require(
         "The table of genes", "test only listed pairs, or leave out groupby"
@@ -249,7 +256,7 @@ def analyse(
     def with_stage(name: str, options: dict[str, Any], step: Callable[..., dict], *arguments: Any) -> Results:
         return replace(results, **stage(name, options, step, *arguments))
 
-    kept = max(fdr, KEPT_FDR)
+    kept = max(fdr * is_long, KEPT_FDR)  # a table that is kept whole does not depend on the rate
     found = stage(
         "gene tests", tested | {"kept": kept}, _steps.genes, adata, engine, pairs, hypothesis, kept, audit
     )
@@ -267,6 +274,7 @@ def analyse(
         groupby=groupby,
         pseudobulk=samples,
         adata=adata,
+        labels=pd.Series(design.read_labels(adata), adata.obs_names),
         counts_stamp=counts_stamp,
         assignment=assignment,
         settings=design.keywords | {"moi": screen.moi, "genes tested": len(engine.columns)},
@@ -288,7 +296,9 @@ def analyse(
             results = with_stage("programmes", tested | fitted, _steps.programmes, results, adata, engine)
             results = with_stage("regions", tested | fitted, regions, results, adata, model)
         results = replace(
-            results, settings={**results.settings, "n_top_genes": n_top_genes, "max_steps": max_steps}
+            results,
+            settings={**results.settings, "n_top_genes": n_top_genes, "max_steps": max_steps},
+            record=replace(results.record, model=recorded(described(model))),
         )
     elif not few_controls:
         results = with_stage("programmes", tested | fitted, _steps.programmes, results, adata, engine)

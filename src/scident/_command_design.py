@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -26,6 +25,7 @@ from scident.io._library import NON_TARGETING
 from scident.io._modalities import CALLS
 from scident.io._screen_files import ScreenFiles
 from scident.pp._guide_library import CONTROL, gene_names
+from scident.report._reopening import SavedRun
 
 _UNTREATED = "scident_untreated"
 
@@ -102,7 +102,7 @@ class Request:
                 }
                 require_within_limits(cells.n_obs, 1, len(targets))
 
-    def read(self, files: ScreenFiles, reuse: Path | None = None) -> Screening:
+    def read(self, files: ScreenFiles, reuse: SavedRun | None = None) -> Screening:
         """Read the cells, and call their guides or take the calls from the results in ``reuse``."""
         keywords = dict(self.keywords)
         needed = [

@@ -142,7 +142,8 @@ def write_workbook(tables: Mapping[str, pd.DataFrame], path: Path) -> None:
             sheet.set_column(0, table.shape[1], 16)
             for j, (header, column) in enumerate(table.items()):
                 sheet.write_string(0, j, str(header))
-                write = sheet.write if pd.api.types.is_numeric_dtype(column) else sheet.write_string
+                is_number = pd.api.types.is_numeric_dtype(column)
+                write = sheet.write if is_number else sheet.write_string
                 for i, value in column.reset_index(drop=True).dropna().items():
-                    write(i + 1, j, value)
+                    write(i + 1, j, value if is_number else str(value))
     path.write_bytes(content.getvalue())

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -32,7 +29,7 @@ class Stages:
     adata, counts
         The cells, which stages may annotate, and their counts.
     earlier
-        A folder that may hold an earlier run's results.
+        An earlier run, if there is one.
 
     Attributes
     ----------
@@ -40,25 +37,27 @@ class Stages:
         For each stage: the ``key`` of all that it read, and what it made.
     """
 
-    def __init__(self, adata: AnnData, counts: Matrix, earlier: str | os.PathLike[str] | None):
+    def __init__(self, adata: AnnData, counts: Matrix, earlier: SavedRun | None):
         self._adata = adata
         blocks = [digest(block) for _, block in row_blocks(counts)]
         annotations = [(slot, digest(values)) for slot, values in self._annotations().items()]
         names = digest(adata.obs_names), digest(adata.var_names)
-        self._cells = digest([blocks, names, annotations, [*map(str, adata.uns.get(NOTES, []))]])
-        self._earlier = None
-        if earlier is not None:
-            with suppress(OSError, ValueError):  # results that do not open are made anew
-                self._earlier = SavedRun(Path(earlier).expanduser())
+        self._source = digest([blocks, names, annotations, [*map(str, adata.uns.get(NOTES, []))], software()])
+        self._earlier = earlier
+        self._made = {} if earlier is None else earlier.record.stages
         self.done: dict[str, dict[str, Any]] = {}
+
+    @property
+    def is_of_other_cells(self) -> bool:
+        """Whether there is an earlier run, of which nothing can be reused: its cells or software differ."""
+        return bool(self._made) and all(made["source"] != self._source for made in self._made.values())
 
     def run(
         self, name: str, options: Mapping[str, Any], step: Callable[[], dict[str, Any]], *lists: list[str]
     ) -> dict[str, Any]:
         """Return the attributes of the results that ``step`` makes. It may add sentences to the ``lists``."""
-        read = json.dumps([self._cells, software(), recorded(options)])
-        key = hashlib.sha256(read.encode()).hexdigest()
-        made = {} if self._earlier is None else self._earlier.record.stages.get(name, {})
+        key = hashlib.sha256(json.dumps([self._source, recorded(options)]).encode()).hexdigest()
+        made = self._made.get(name, {})
         if made.get("key") == key and (found := self._restored(made, lists)) is not None:
             say(f"Reusing the earlier run's {name}")
         else:
@@ -68,10 +67,12 @@ class Stages:
             found = step()
             made = {
                 "key": key,
+                "source": self._source,
                 "attributes": [*found],
                 "slots": [
                     slot for slot, now in self._annotations().items() if _differ(now, before.get(slot))
                 ],
+                "removed": [*(before.keys() - self._annotations().keys())],
                 "sentences": [sentences[n:] for sentences, n in zip(lists, lengths, strict=True)],
                 "notes": [*self._adata.uns.get(NOTES, [])[n_notes:]],
             }
@@ -85,8 +86,12 @@ class Stages:
             cells = self._earlier.annotations if made["slots"] else None
             slots = {(slot, key): getattr(cells, slot)[key] for slot, key in made["slots"]}
             found = {name: self._earlier.read(name, self._adata) for name in made["attributes"]}
-        except (OSError, KeyError):  # the file has changed, or could not keep a slot's name
+            if (table := found.get("all_genes")) is not None:
+                table.require_files()
+        except (OSError, KeyError):  # a file has changed, or could not keep a slot's name
             return None
+        for slot, key in made["removed"]:
+            del getattr(self._adata, slot)[key]
         for (slot, key), values in slots.items():
             getattr(self._adata, slot)[key] = values.array if slot in ("obs", "var") else values
         for sentences, added in zip(lists, made["sentences"], strict=True):
@@ -99,7 +104,7 @@ class Stages:
             (slot, key): values
             for slot in _SLOTS
             for key, values in getattr(self._adata, slot).items()
-            if key != NOTES
+            if key != NOTES and not str(key).startswith("_scvi")  # loading a model sets those anew
         }
 
 

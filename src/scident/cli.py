@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from scident.io._screen_files import ScreenFiles
     from scident.report import Results
     from scident.report._folder import ResultsFolder, Writer
+    from scident.report._reopening import SavedRun
 
 _Accelerator = Literal["auto", "cpu", "gpu", "cuda"]
 _CHECKPOINT = "checkpoint.pt"
@@ -304,13 +305,11 @@ def run(
         from scident.io._screen_files import ScreenFiles
         from scident.report._folder import claim
         from scident.report._outputs import FRAME, OUTPUTS
-        from scident.report._reopening import ARCHIVE
+        from scident.report._reopening import SavedRun
         from scident.tl._comparison import read_frame
 
         if frame and salient_prior:
             raise ValueError("--frame and --salient-prior both set the prior. Pass one of them.")
-        if reuse and not (reuse.expanduser() / ARCHIVE).is_file():
-            raise ValueError(f"--reuse names {reuse}, which has no {ARCHIVE}. Name a finished run's folder.")
         require_rate(fdr=fdr)
         hypothesis = Hypothesis(min_effect, alternative)
         keywords = {
@@ -378,7 +377,7 @@ def run(
                 title=files.title,
                 flags=flags,
                 inputs=inputs,
-                reuse=reuse or out,
+                reuse=SavedRun(reuse.expanduser()) if reuse else _earlier_run(folder.path),
                 model_options=None if no_model else model_options,
                 n_top_genes=n_top_genes,
                 fdr=fdr,
@@ -515,18 +514,26 @@ def _analyse(
     flags: Mapping[str, Any],
     model_options: Mapping[str, Any] | None,
     inputs: Sequence[Path] = (),
-    reuse: Path | None = None,
+    reuse: SavedRun | None = None,
     further_files: Mapping[str, Writer] | None = None,
     **settings: Any,
 ) -> None:
     """Read, analyse and write. If the model's options are ``None``, no model is trained."""
     from scident import analyse
-    from scident.report._outputs import PAGE, interim_page, writers
+    from scident.report._outputs import INTERIM_PAGE, PAGE, interim_page, writers
     from scident.report._record import checksums, recorded
 
+    trains = False
+
     def show_tests(results: Results) -> None:
-        folder.write_interim(PAGE, interim_page(_advising_in_flags(results), title))
-        print(f"The tests are done. Read {folder.path / PAGE} while the model trains.", file=sys.stderr)
+        nonlocal trains
+        trains = True
+        name = INTERIM_PAGE if folder.has_finished(PAGE) else PAGE
+        try:
+            folder.write_interim(name, interim_page(_advising_in_flags(results), title))
+            print(f"The tests are done. Read {folder.path / name} while the model trains.", file=sys.stderr)
+        except Exception as error:  # it is only a preview, and the run's results must not be lost to it
+            print(f"The report will be written after training: {_describe(error)}", file=sys.stderr)
 
     request.check(files)
     print(f"Reading {title}", file=sys.stderr)
@@ -547,9 +554,19 @@ def _analyse(
     print(results.summary())
     print("Writing the results", file=sys.stderr)
     folder.write({**writers(results, title), **(further_files or {})})
-    if results.model is not None:
+    if trains:
         checkpoint.unlink(missing_ok=True)
     print(f"Open {folder.path / PAGE}. The other results are beside it.")
+
+
+def _earlier_run(folder: Path) -> SavedRun | None:
+    """Return the results that are about to be replaced, if there are any and they open."""
+    from scident.report._reopening import SavedRun
+
+    try:
+        return SavedRun(folder)
+    except (OSError, ValueError):
+        return None
 
 
 def _options(command: Callable[..., None] = run) -> list[str]:

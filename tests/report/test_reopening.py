@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import zipfile
 from dataclasses import replace
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from support import DESIGN, assert_same
+from support import DESIGN, assert_same, poisson_screen
 
 from scident import analyse, pl
 from scident._stages import Stages
@@ -16,6 +17,7 @@ from scident.datasets import demo_screen, write_demo_lanes
 from scident.model import MOCOcVAE
 from scident.report import Results
 from scident.report._archive import read_archive
+from scident.report._cell_table import cell_table
 
 SETS = {"first": [f"gene{j}" for j in range(8)], "second": [f"gene{j}" for j in range(20, 30)]}
 
@@ -78,7 +80,42 @@ def test_a_folder_that_was_handed_on_without_its_cells_still_opens(trained, tmp_
         opened = Results.read(copy)
     assert opened.adata is None
     assert opened.summary() == results.summary()
-    assert opened.methods().count("autoencoder") == 1
+    (copy / "model/model.pt").unlink()
+    with pytest.warns(UserWarning, match="is missing"):
+        assert Results.read(copy).methods() == results.methods()
+
+
+def test_a_copy_that_was_read_and_written_is_still_reused(cells, trained, tmp_path, capsys):
+    Results.read(trained[1]).write(tmp_path)
+    run(cells, reuse=tmp_path)
+    assert reused(capsys) == {"further comparisons", *TESTS, *MODEL, *BOTH}
+    (tmp_path / "annotated.h5ad").unlink()
+    run(cells, reuse=tmp_path)
+    assert "model" in reused(capsys)
+    with pytest.raises(FileNotFoundError, match="There is no folder"):
+        run(cells, reuse=tmp_path / "typo")
+
+
+def test_each_cell_keeps_its_own_row_if_the_cells_were_sorted_or_dropped_since(results):
+    whole = cell_table(results).set_index("cell")
+    assert whole["responder"].any()
+    assert whole["responder"][whole["perturbation"] == "control"].isna().all()
+    some = results.adata[::-3].copy()
+    some.obs["perturbation"] = "renamed"
+    found = cell_table(replace(results, adata=some)).set_index("cell")
+    pd.testing.assert_frame_equal(found, whole.loc[some.obs_names].rename_axis("cell"))
+
+
+def test_the_methods_claim_no_guides_pairs_or_curves_that_a_run_lacked():
+    rows = np.arange(600)
+    labels = np.repeat(["control", "gene1"], 300)
+    adata = poisson_screen(labels, donor=rows % 3, dose=(labels != "control") * 1)
+    design = DESIGN(replicate_key="donor", paired=False)
+    text = analyse(adata, design, train=False, progress=False).methods()
+    assert "without pairing" in text
+    assert not re.search("guide|CRISPR", text)
+    design = DESIGN(replicate_key="donor", dose_key="dose")
+    assert not re.search("EC50|trend", analyse(adata, design, train=False, progress=False).methods())
 
 
 def test_another_runs_file_is_not_taken_for_this_ones(folder, trained, tmp_path):
@@ -122,6 +159,10 @@ def test_a_table_of_genes_that_stayed_on_disk_opens_and_is_reused(cells, tmp_pat
     again.write(tmp_path / "first", overwrite=True)
     assert len(pd.read_parquet(tmp_path / "first/genes.parquet")) == len(first.all_genes)
     assert_same(again.target_pathways, first.target_pathways)
+    (tmp_path / "first/genes.parquet").unlink()
+    run(cells, train=False, reuse=tmp_path / "first").write(tmp_path / "first", overwrite=True)
+    assert "gene tests" not in reused(capsys)
+    assert (tmp_path / "first/genes.parquet").exists()
 
 
 TESTS = {"gene tests", "tests of targets", "tests of guides and power", "abundance"}
@@ -180,7 +221,7 @@ def test_nothing_is_reused_for_other_cells(cells, edit):
 def test_cells_with_something_that_has_no_checksum_are_analysed_anew(cells):
     adata = cells.copy()
     adata.uns["colour of"] = lambda name: name
-    assert Stages(adata, adata.X, None)._cells != Stages(adata, adata.X, None)._cells
+    assert Stages(adata, adata.X, None)._source != Stages(adata, adata.X, None)._source
 
 
 def test_results_that_were_edited_before_they_were_written_are_not_reused(cells, trained, tmp_path, capsys):
@@ -221,3 +262,9 @@ def test_the_command_shows_the_tests_before_training_and_records_how_it_ran(scid
         patch.setattr(MOCOcVAE, "train", interrupted)
         assert scident(f"{line} --overwrite --seed 1") == "scident: interrupted"
     assert Results.read("out").model.settings["seed"] == 0
+    assert "This run has not finished" not in Path("out/report.html").read_text(encoding="utf-8")
+    assert "This run has not finished" in Path("out/unfinished_report.html").read_text(encoding="utf-8")
+    Path("out/checkpoint.pt").write_text("of the run with the other seed")
+    assert not scident(f"{line} --overwrite")
+    assert Path("out/checkpoint.pt").exists()
+    assert not Path("out/unfinished_report.html").exists()

@@ -95,13 +95,12 @@ class ResultsFolder:
         foreign += [
             str(name) for name in parents if _stamp(self.path / name) and not (self.path / name).is_dir()
         ]
-        interim = Manifest.read(self.path).interim
         clashes = {
             "Inputs of this run, which are never replaced": read,
             "Files that scident did not write, or that changed since, which are never replaced": foreign,
             "Earlier results, which --overwrite (in Python, overwrite=True) replaces": []
             if overwrite
-            else [name for name in own if self._earlier[name] != interim.get(name)],
+            else [*filter(self.has_finished, own)],
         }
         if listed := [f"{kind}: {', '.join(names)}." for kind, names in clashes.items() if names]:
             fix = "Move those that are never replaced, or choose" if read or foreign else "Or choose"
@@ -129,6 +128,10 @@ class ResultsFolder:
             (self.path / name).unlink(missing_ok=True)
             with suppress(OSError):  # its folder goes too, if that is now empty
                 (self.path / name).parent.rmdir()
+
+    def has_finished(self, name: str) -> bool:
+        """Say whether the folder has this file of a run that finished."""
+        return name in self._earlier and self._earlier[name] != Manifest.read(self.path).interim.get(name)
 
     def write_interim(self, name: str, writer: Writer) -> None:
         """Write one file ahead of the others. The earlier run's other files stay, and still open."""

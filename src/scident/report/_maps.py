@@ -23,22 +23,18 @@ _MAP_CELLS = 20_000
 _MAP_COLOURS = 12
 
 
-def has_maps(results: Results) -> bool:
-    """Say whether the cells were mapped by this run's model."""
-    adata = results.adata
-    return adata is not None and results.model is not None and map_key("scident", BLOCKS[0]) in adata.obsm
-
-
 def map_data(results: Results) -> dict[str, Any] | None:
     """Return the page's sample of the cells, with the columns by which it can colour them."""
     adata = results.adata
-    if adata is None or results.model is None or not has_maps(results):
+    if adata is None or results.model is None or map_key("scident", BLOCKS[0]) not in adata.obsm:
         return None
     design = results.model.design
     labels = pd.Series(design.read_labels(adata))
     rows = _sampled(labels)
     named = _annotations(adata.obs.iloc[rows], design, results.groupby)
-    amounts, scales = _amounts(results, rows)
+    # The results' amounts go by position, so they fit only the cells as they were analysed.
+    is_unchanged = results.labels is None or results.labels.index.equals(adata.obs_names)
+    amounts, scales = _amounts(results, rows) if is_unchanged else ({}, {})
     colours = {"target": labels.iloc[rows].array} | named | amounts
 
     table = pd.DataFrame({f"colour {k}": values for k, values in enumerate(colours.values())})

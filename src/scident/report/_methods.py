@@ -5,16 +5,16 @@ from __future__ import annotations
 import re
 import tomllib
 from importlib.resources import files
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 
 from scident._keys import CONTROL_GUIDE
 from scident._screen import MIN_CONTROL_GUIDES
 
-from ._maps import has_maps
-
 if TYPE_CHECKING:
+    from scident.model import MOCOcVAE
+
     from ._results import Results
 
 
@@ -37,12 +37,24 @@ def methods(results: Results) -> str:
         options=results.record.options,
         versions=results.record.versions,
         has_control_guides=n_control_guides >= MIN_CONTROL_GUIDES,
-        has_maps=has_maps(results),
+        model=results.record.model or (results.model and described(results.model)),
+        design=results.design,
         cite=cite,
     )
     paragraphs = [" ".join(part.split()) for part in text.split("\n¶\n") if part.strip()]
     references = "\n".join(f"- {works[name]}" for name in sorted(cited, key=str.casefold))
     return "\n\n".join([*paragraphs, "## References", references]) + "\n"
+
+
+def described(model: MOCOcVAE) -> dict[str, Any]:
+    """Return what the methods say of a model. The record keeps it, for a folder that has lost the model."""
+    fit = model.report()
+    return {name: model.settings[name] for name in ("variant", "seed", "n_background_latent")} | {
+        "n_salient_latent": fit.n_salient_latent,
+        "salient_prior": model.salient_prior,
+        "n_genes": model.summary_stats.n_vars,
+        "n_steps": fit.n_steps,
+    }
 
 
 def _named(names: object) -> str:

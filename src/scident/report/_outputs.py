@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ._results import Results
 
 PAGE = "report.html"
+INTERIM_PAGE = "unfinished_report.html"
 FRAME = "frame.json"
 _PLAN = "plan.json"
 _SUMMARY = "summary.txt"
@@ -33,6 +34,7 @@ _METHODS = "methods.md"
 # Everything that a run may write.
 OUTPUTS = (
     PAGE,
+    INTERIM_PAGE,
     FRAME,
     ARCHIVE,
     _PLAN,

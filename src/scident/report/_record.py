@@ -25,6 +25,8 @@ _PACKAGES = (
     "scident",
     "scvi-tools",
     "torch",
+    "lightning",
+    "numba",
     "anndata",
     "scanpy",
     "numpy",
@@ -56,6 +58,8 @@ class Record:
         The command as it was typed, and the value of each of its flags, typed or not. Empty in Python.
     inputs
         The SHA-256 checksum of each file that the command read.
+    model
+        The sizes and the settings of the model, if one was trained.
     started
         When the analysis began, in UTC.
     versions
@@ -68,9 +72,10 @@ class Record:
     command: str = ""
     flags: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, str] = field(default_factory=dict)
+    model: dict[str, Any] = field(default_factory=dict)
     started: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     versions: dict[str, str] = field(default_factory=lambda: dict(software()))
-    stages: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+    stages: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False, compare=False)
 
     def write(self, path: Path) -> None:
         """Write the record as JSON."""

@@ -63,6 +63,10 @@ class SavedRun:
                 f"analysis again, or open each file by itself: the tables with pandas, {CELLS} with anndata, "
                 "and the model with MOCOcVAE.load."
             )
+        if not (folder / MANIFEST).exists():
+            raise FileNotFoundError(
+                f"{folder} has no {MANIFEST}, which says what belongs to the run. Copy it too."
+            )
         self._folder = folder.absolute()
         self._checksums = Manifest.read(folder).last
         self._values = read_archive(self.file(ARCHIVE))
@@ -102,6 +106,13 @@ class SavedRun:
             except OSError as error:
                 warnings.warn(f"{error} So results.{name} is None.", stacklevel=3)
                 found[name] = None
+        # A file's types may differ from those in memory. What was read is unedited all the same.
+        if all(found[name] is not None for name in _BESIDE if self._values[name]):
+            stages = {
+                name: stage | {"outputs": of_outputs(stage, found, found["adata"])}
+                for name, stage in self.record.stages.items()
+            }
+            found["record"] = replace(self.record, stages=stages)
         return found
 
     @cached_property
@@ -121,6 +132,11 @@ class SavedGenes:
 
     def __len__(self) -> int:
         return self.n_rows
+
+    def require_files(self) -> None:
+        """Refuse a folder that no longer has both files."""
+        self.run.file(ALL_GENES)
+        self.run.file(FOLD_CHANGES)
 
     def n_tested(self, by: str) -> pd.Series:
         """Count the tests of each ``perturbation``, or of each ``gene``."""

@@ -105,6 +105,8 @@ class Results:
         What :func:`scident.pp.assign_guides` found, if the guides were called.
     adata
         The cells, with the embeddings and the analyses' slots.
+    labels
+        Each cell's perturbation, as the tables spell it.
     counts_stamp
         What tells whether counts that stay on disk are still those that were tested.
     settings
@@ -166,6 +168,7 @@ class Results:
     all_genes: GeneTable | SavedGenes | None = None
     assignment: GuideAssignment | None = None
     adata: AnnData | None = None
+    labels: pd.Series | None = None
     counts_stamp: object = None
     settings: Mapping[str, object] = field(default_factory=dict)
     record: Record = field(default_factory=Record)

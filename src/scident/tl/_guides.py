@@ -266,8 +266,8 @@ def _flags(table: pd.DataFrame, modality: Modality, fdr: float) -> pd.Series:
     shared = table["agreement"] > _MARGIN * table["agreement_error"]
     flags = {
         _OFF_TARGET_FLAG: has_effect & unchanged & ~shared & by_rna,
-        _WEAKER_FLAG: weaker_effect | (weaker_rna & by_rna),
         "effect that its siblings lack": alone & as_hard,
+        _WEAKER_FLAG: weaker_effect | (weaker_rna & by_rna),
         "own gene moves the wrong way": (change < 0) & (table["own_qvalue"] <= fdr) & by_rna,
         NEIGHBOUR_FLAG: table["neighbour_qvalue"] <= fdr,
     }
