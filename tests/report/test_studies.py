@@ -63,7 +63,7 @@ def test_groups_and_a_change_of_mix_are_found_and_can_be_looked_up(visit, tmp_pa
     assert by_group[by_group == "up"].index.tolist() == [("only T", "<T>")]
     assert "gene57 with only T" in drawings(page)
 
-    assert look_up(page, "<t>")[0].startswith("Hits in these cells: 1 of 2 tested.")
+    assert look_up(page, "<t>") == ["Hits in these cells: 1 of 2 tested. Their share changed with 1 target."]
     look_up(page, "only T")
     genes = table(page, "genes_by_group")
     genes.get_by_role("searchbox").fill("B")

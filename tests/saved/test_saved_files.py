@@ -1,6 +1,8 @@
 """Files that earlier releases saved open whole."""
 
+import json
 import shutil
+from hashlib import sha256
 from pathlib import Path
 
 import anndata
@@ -10,9 +12,12 @@ import torch
 from saved_outputs import SIZES, TRAINING, outputs, setup_of
 from support import SHARED, latents, set_up, train
 
+from scident._files import write_csv
 from scident.flows import TriangularFlow
 from scident.linear import ContrastivePCA
 from scident.model import Frame, MOCOcVAE, MultiGroupVAE
+from scident.report import Results
+from scident.report._tables import tables
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
 
@@ -160,3 +165,15 @@ def test_a_second_set_of_formats_2_and_3_opens(tmp_path):
     resumed = MOCOcVAE(cells, **model.settings)
     train(resumed, max_steps=150, checkpoint=shutil.copyfile(folder / "checkpoint.pt", tmp_path / "run.pt"))
     assert_close(resumed.get_latent_representation(), expected["model_salient"], "checkpoint")
+
+
+@pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("results-*/*")), ids=lambda x: x.name)
+def test_a_folder_of_results_gives_the_tables_that_its_release_wrote(folder, tmp_path):
+    """Between them, these runs hold every kind of result. Their manifests have their tables' checksums."""
+    written = json.loads((folder / "scident-manifest.json").read_text())["sha256"]
+    found = tables(Results.read(folder))
+    assert {f"{name}.csv" for name in found} == {name for name in written if name.endswith(".csv")}
+    for name, table in found.items():
+        write_csv(table, tmp_path / "table.csv")
+        content = (tmp_path / "table.csv").read_bytes().replace(b"\r\n", b"\n")
+        assert sha256(content).hexdigest() == written[f"{name}.csv"], name

@@ -81,7 +81,7 @@ const ANSWERS = {
     const nTested = count("hits_by_group", (table, row) => table.get("qvalue", row) !== null);
     const nHits = count("hits_by_group", (table, row) => table.get("status", row) === "hit");
     const within = rows.hits_by_group ? `Hits in these cells: ${integer(nHits)} of ${integer(nTested)} tested. ` : "";
-    return within + (rows.abundance ? `Their share changed with ${counted(count("abundance", isFound), "target")}.` : "");
+    return within + (rows.abundance ? `Their share changed with ${counted(count("abundance", (table, row) => ["up", "down"].includes(table.get("status", row))), "target")}.` : "");
   },
   cluster: () => "Hits that change expression in the same direction.",
 };
