@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scanpy as sc
+import screens
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -331,3 +332,13 @@ def test_a_default_model_fits_a_small_panel_and_keeps_its_size_open():
     adata = poisson_screen(np.repeat(["control", "A"], 100), n_genes=14)
     set_up(adata)
     assert MOCOcVAE(adata).settings["n_salient_latent"] is None
+
+
+def test_a_missing_cell_type_is_seen_although_a_strong_response_moves_the_others(shared):
+    """Interferon takes many lymphocytes nearer to the controls' monocytes than to their own type."""
+    shared("kang2018_ifnb.h5ad")
+    adata = screens.kang()
+    is_hidden = (adata.obs["cell_type"] == "CD14 Mono") & (adata.obs["perturbation"] != "control")
+    roles = {"perturbation_key": "perturbation", "control": "control"}
+    assert Frame.fit(adata[~is_hidden].copy(), **roles).within_kinds
+    assert not Frame.fit(adata, **roles).within_kinds

@@ -13,8 +13,6 @@ _SAMPLE_CELLS = 4000
 _MARKERS = 3
 # Clusters are donors, and no cell types, if the replicates hold this share of their information.
 _DONORS = 0.5
-# A cell is unlike any control if its squared distance from the nearest cluster is so many times the usual.
-_UNLIKE = 1.5
 
 
 def one_type(screen: Screen) -> pd.Categorical:
@@ -41,10 +39,8 @@ def find_cell_types(screen: Screen) -> pd.Categorical:
         return everyone
     variable = screen.expression(screen.common[clusters.columns])
     scores = variable.map(lambda rows, x: clusters.project(x, batches[rows]), task="Finding cell types")
-    cluster, distance = clusters.nearest(scores)
-    usual = pd.Series(distance[reference]).groupby(cluster[reference]).median().reindex(cluster).to_numpy()
     carried = screen.assignment.T
-    unlike = carried @ (distance > _UNLIKE * usual) > carried.getnnz(axis=1) / 2
+    unlike = carried @ clusters.is_far(scores, reference) > carried.getnnz(axis=1) / 2
     codes = clusters.follow(scores, np.where(np.r_[unlike, False][screen.target], screen.target, -1))
     names = _names(sample, codes[sampled], clusters.cell_type.max() + 1, screen.genes[screen.common])
     return pd.Categorical.from_codes(codes, names)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+import pandas as pd
 from scipy import sparse, stats
 
 from scident._screen import CONVERTED_RATIO, CellTable, Clusters, Stream, one_hot
@@ -17,7 +18,7 @@ _MAX_THINNING = 3
 
 
 class CellTypes:
-    """Clusters of controls that a dip in density separates. Any other cell is of the nearest type.
+    """Clusters of controls that a dip in density separates. Other cells get types as in the tests.
 
     Parameters
     ----------
@@ -39,8 +40,9 @@ class CellTypes:
             return
         sample = Stream(cells, controls).take(np.ones(len(controls), bool))
         self._clusters = Clusters(sample, _one_batch(len(controls)))
+        self._controls = self._scores(controls)
 
-        groups = self._nearest(controls), self._nearest(perturbed)
+        groups = self._types(controls), self._types(perturbed)
         counts = np.array(
             [np.bincount(group, minlength=self._clusters.cell_type.max() + 1) for group in groups]
         )
@@ -54,18 +56,26 @@ class CellTypes:
         )
         self._kept = ratio / min(ratio[shares[1] > _TOLERATED_GAP].max(), _MAX_THINNING)
 
-    def _nearest(self, rows: np.ndarray) -> np.ndarray:
+    def _scores(self, rows: np.ndarray) -> np.ndarray:
         clusters = self._clusters
-        scores = Stream(self._cells, rows).map(
+        return Stream(self._cells, rows).map(
             lambda part, block: clusters.project(block[:, clusters.columns], _one_batch(len(part)))
         )
-        return clusters.cell_type[clusters.nearest(scores)[0]]
+
+    def _types(self, rows: np.ndarray) -> np.ndarray:
+        """A strong response takes most of a label's cells far from all clusters, which then follow them."""
+        scores = self._scores(rows)
+        both = np.vstack([scores, self._controls])
+        far = self._clusters.is_far(both, np.arange(len(both)) >= len(rows))[: len(rows)]
+        labels = self._cells.labels[rows]
+        is_moved = pd.Series(far).groupby(labels).transform("mean").to_numpy() > 0.5
+        return self._clusters.follow(scores, np.where(is_moved & ~self._cells.control[rows], labels, -1))
 
     def codes(self, rows: np.ndarray) -> np.ndarray:
         """Return a number for every cell of the table. It tells these rows' types, if the shares differ."""
         codes = np.zeros(len(self._cells.size), int)
         if self.differ:
-            codes[rows] = self._nearest(rows)
+            codes[rows] = self._types(rows)
         return codes
 
     def surplus(self, rows: np.ndarray) -> np.ndarray:
@@ -73,7 +83,7 @@ class CellTypes:
         if not self.differ:
             return rows[:0]
         controls = self._cells.groups(rows)[0]
-        return controls[np.arange(len(controls)) / len(controls) >= self._kept[self._nearest(controls)]]
+        return controls[np.arange(len(controls)) / len(controls) >= self._kept[self._types(controls)]]
 
 
 def _one_batch(n_cells: int) -> sparse.csr_matrix:

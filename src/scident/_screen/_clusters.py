@@ -36,6 +36,8 @@ _RIDGE_CELLS = 150
 # The mean of a few cells is drawn toward that of all, which counts as this many.
 _PRIOR_CELLS = 10
 _FOLLOWING_STEPS = 12
+# A cell is far at this many times the reference's median squared distance.
+_FAR = 1.5
 
 
 class Clusters:
@@ -90,6 +92,12 @@ class Clusters:
         """Return each cell's nearest cluster, and its squared distance from that cluster's centre."""
         cluster, distance = pairwise_distances_argmin_min(scores, self._centres)
         return cluster, distance**2
+
+    def is_far(self, scores: np.ndarray, reference: np.ndarray) -> np.ndarray:
+        """Mark the cells that lie clearly further from their cluster than the marked reference cells do."""
+        cluster, distance = self.nearest(scores)
+        usual = pd.Series(distance[reference]).groupby(cluster[reference]).median()
+        return distance > _FAR * usual.reindex(cluster).to_numpy()
 
     def follow(self, scores: np.ndarray, group: np.ndarray) -> np.ndarray:
         """Return each cell's type. In each group but -1, a response may have moved every type its own way."""
