@@ -96,6 +96,7 @@ def test_names_stay_text_in_every_file(scident, screen, tmp_path):
     line = RUN.replace("h5ad", "zarr") + " --labels labels.tsv.gz --replicate-key lane --fdr 0.999"
     assert scident(line) == 0
     files = {*OUTPUTS, MANIFEST} - {"targets.csv", "left_out.csv", "proteins.csv"}  # no guides or antibodies
+    files -= {"unfinished_report.html"}
     files -= {"programme_pathways.csv", "target_pathways.csv", "comparison.csv", "abundance.csv"}
     files -= {name for name in files if "_by_group" in name or name.startswith("dose_")}
     files -= {

@@ -319,7 +319,7 @@ def test_a_run_with_a_long_table_writes_every_gene_and_finds_the_same_pathways(c
     for name, key in ("targets", "perturbation"), ("measured", "gene"):
         counts = shown[name].rows.set_index(key)["n_tested"]
         assert counts[counts > 0].to_dict() == whole[key].value_counts().to_dict()
-    page = pack({"genes": shown["genes"]}, {"genes": {"qvalue": "p"}}, 0.05)["genes"]
+    page = pack({"genes": shown["genes"]}, {"genes": {"qvalue": "p"}}, 0.05, None)["genes"]
     assert page["n_left_out"] == (whole["qvalue"] > 0.05).sum()
     files = writers(results, "a screen")
     for name in "genes.parquet", "fold_changes.h5ad":

@@ -152,7 +152,11 @@ def test_the_command_goes_on_after_a_kill_during_a_write(screen, tmp_path, monke
     command = "run screen.h5ad --perturbation-key perturbation --control control --out out --max-steps 250"
     killed = subprocess.run([sys.executable, "-c", KILLED_IN_THE_SECOND_WRITE, *command.split()])
     assert killed.returncode == -signal.SIGKILL
-    assert [path.name for path in Path("out").glob("[!.]*")] == ["checkpoint.pt"]
+    assert {path.name for path in Path("out").glob("[!.]*")} == {
+        "checkpoint.pt",
+        "report.html",
+        "scident-manifest.json",
+    }
 
     monkeypatch.setattr(sys, "argv", ["scident", *command.split()])
     with pytest.raises(SystemExit, match=r"^0$"):
