@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -56,7 +55,7 @@ class Stages:
         self, name: str, options: Mapping[str, Any], step: Callable[[], dict[str, Any]], *lists: list[str]
     ) -> dict[str, Any]:
         """Return the attributes of the results that ``step`` makes. It may add sentences to the ``lists``."""
-        key = hashlib.sha256(json.dumps([self._source, recorded(options)]).encode()).hexdigest()
+        key = digest(json.dumps([self._source, recorded(options)]))  # as text, the order of contrasts counts
         made = self._made.get(name, {})
         if made.get("key") == key and (found := self._restored(made, lists)) is not None:
             say(f"Reusing the earlier run's {name}")

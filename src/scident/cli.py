@@ -528,7 +528,7 @@ def _analyse(
     def show_tests(results: Results) -> None:
         nonlocal trains
         trains = True
-        name = INTERIM_PAGE if folder.has_finished(PAGE) else PAGE
+        name = INTERIM_PAGE if PAGE in folder.finished else PAGE
         try:
             folder.write_interim(name, interim_page(_advising_in_flags(results), title))
             print(f"The tests are done. Read {folder.path / name} while the model trains.", file=sys.stderr)

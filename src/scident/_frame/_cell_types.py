@@ -42,7 +42,7 @@ class CellTypes:
         self._clusters = Clusters(sample, _one_batch(len(controls)))
         self._controls = self._scores(controls)
 
-        groups = self._types(controls), self._types(perturbed)
+        groups = self._nearest(self._controls), self._types(perturbed)
         counts = np.array(
             [np.bincount(group, minlength=self._clusters.cell_type.max() + 1) for group in groups]
         )
@@ -61,6 +61,9 @@ class CellTypes:
         return Stream(self._cells, rows).map(
             lambda part, block: clusters.project(block[:, clusters.columns], _one_batch(len(part)))
         )
+
+    def _nearest(self, scores: np.ndarray) -> np.ndarray:
+        return self._clusters.cell_type[self._clusters.nearest(scores)[0]]
 
     def _types(self, rows: np.ndarray) -> np.ndarray:
         """A strong response takes most of a label's cells far from all clusters, which then follow them."""
@@ -83,7 +86,8 @@ class CellTypes:
         if not self.differ:
             return rows[:0]
         controls = self._cells.groups(rows)[0]
-        return controls[np.arange(len(controls)) / len(controls) >= self._kept[self._types(controls)]]
+        kept = self._kept[self._nearest(self._scores(controls))]
+        return controls[np.arange(len(controls)) / len(controls) >= kept]
 
 
 def _one_batch(n_cells: int) -> sparse.csr_matrix:

@@ -77,13 +77,15 @@ def _locked(folder: Path) -> Iterator[bool]:
 
 
 class ResultsFolder:
-    """A folder that :func:`claim` holds."""
+    """A folder that :func:`claim` holds. ``finished`` names the files that a finished run had left in it."""
 
     def __init__(self, path: Path, names: Collection[str], kept: Collection[str]):
         self.path = path
         self._names = [name for name in names if name not in kept]
         self._stamps = {name: _stamp(path / name) for name in self._names}
         self._earlier = own_files(path, names)
+        interim = Manifest.read(path).interim
+        self.finished = {name for name, found in self._earlier.items() if found != interim.get(name)}
 
     def require_free(self, overwrite: bool, inputs: Collection[Path]) -> None:
         """List every file that is in the way."""
@@ -100,7 +102,7 @@ class ResultsFolder:
             "Files that scident did not write, or that changed since, which are never replaced": foreign,
             "Earlier results, which --overwrite (in Python, overwrite=True) replaces": []
             if overwrite
-            else [*filter(self.has_finished, own)],
+            else [name for name in own if name in self.finished],
         }
         if listed := [f"{kind}: {', '.join(names)}." for kind, names in clashes.items() if names]:
             fix = "Move those that are never replaced, or choose" if read or foreign else "Or choose"
@@ -128,10 +130,6 @@ class ResultsFolder:
             (self.path / name).unlink(missing_ok=True)
             with suppress(OSError):  # its folder goes too, if that is now empty
                 (self.path / name).parent.rmdir()
-
-    def has_finished(self, name: str) -> bool:
-        """Say whether the folder has this file of a run that finished."""
-        return name in self._earlier and self._earlier[name] != Manifest.read(self.path).interim.get(name)
 
     def write_interim(self, name: str, writer: Writer) -> None:
         """Write one file ahead of the others. The earlier run's other files stay, and still open."""

@@ -63,7 +63,7 @@ def writers(results: Results, title: str) -> dict[str, Writer]:
         files[_PLAN] = lambda path: path.write_text(json.dumps(plan.to_dict(), indent=1), encoding="utf-8")
     files[_METHODS] = lambda path: path.write_text(results.methods(), encoding="utf-8")
     files[_RECORD] = results.record.write
-    # The page links to the other files, all of which are listed by the time that it is written.
+    # The page names the other files, all of which are listed by the time that it is written.
     files[PAGE] = lambda path: path.write_text(_page.render(results, title, beside=files), encoding="utf-8")
     if (diagnostics := results.diagnostics()) is not None:
         files[_DIAGNOSTICS] = lambda path: path.write_text(diagnostics, encoding="utf-8")
