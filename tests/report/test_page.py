@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from browsing import assert_fits, cells, download, drawings, look_up, saved, table, written
 from large_report import made_up
+from scipy import sparse
 from support import DESIGN, poisson_screen, quick_model
 
 from scident import analyse, report, tl
@@ -19,10 +20,13 @@ pytestmark = pytest.mark.slow
 
 def test_the_page_opens_on_what_the_summary_says(visit, folder, results):
     page = visit(folder / "report.html")
-    assert page.locator("#findings dd").all_text_contents() == results.findings()
+    assert len(page.inner_text("#findings")) < 0.8 * len(" ".join(results.findings()))
+    assert page.locator("#reasons").bounding_box()["y"] < 800
+    while (more := page.locator("#findings").get_by_role("button", name="more")).count():
+        more.first.click()
+    assert page.locator("#findings dd").all_inner_texts() == results.findings()
     assert page.inner_text("#verdict b") == results.verdict().text
     assert page.locator(".caution").all_text_contents() == [f"Caution: {line}" for line in results.cautions()]
-    assert page.locator("#reasons").bounding_box()["y"] < 800
     for href in page.locator("#findings dt a, nav a").evaluate_all("all => all.map(a => a.hash)"):
         assert page.locator(f"section{href}").count() == 1
     assert page.locator("#left-out").is_hidden()
@@ -178,6 +182,33 @@ def test_a_pair_opens_on_its_sum_and_is_found_in_either_order(visit, folder, res
     np.testing.assert_allclose(found.drop(columns="sum"), expected, atol=0.0051)
     np.testing.assert_allclose(found["sum"], expected["B"] + expected["twin"], atol=0.011)
     assert look_up(page, "B+gene1")[0].startswith("The screen has no cells with the combination")
+
+
+def test_a_missing_single_is_named_and_sure_changes_sort_first_and_a_pathway_has_one_row(visit, tmp_path):
+    labels = np.repeat(["A", "A+B", "control"], [150, 150, 300])
+    genes = np.arange(60)
+    effect = np.outer(labels != "control", 1.0 * (genes < 6) - 1.0 * ((genes >= 6) & (genes < 12)))
+    adata = poisson_screen(labels, effect, 60)
+    counts = np.asarray(sparse.csr_matrix(adata.X).todense())
+    counts[:, 59] = np.isin(np.arange(len(labels)), [0, 1, *range(150, 160)])  # no count in any control
+    adata.X = counts
+    sets = {"both ways": [f"gene{j}" for j in range(12)]}
+    found = analyse(adata, DESIGN(size_factor_key="size"), gene_sets=sets, train=False, progress=False)
+    own = found.genes.query("perturbation == 'A'").set_index("gene")
+    assert own["log2_fold_change"].idxmax() == "gene59"
+    assert own["qvalue"]["gene59"] > 0.05
+
+    page = visit(written(found, tmp_path))
+    assert "no cells have B alone" in look_up(page, "A+B")[0]
+    look_up(page, "A")
+    [row] = cells(table(page, "target_pathways")).to_numpy()
+    assert "up and down" in row
+    assert all(name in row[-1] for name in ("gene0↑", "gene6↓"))
+    listed = table(page, "genes")
+    assert table(page, "target_pathways").bounding_box()["y"] < listed.bounding_box()["y"]
+    for first in range(6, 12), range(6):
+        listed.get_by_role("button", name="log2 fold change").click()
+        assert set(cells(listed)["gene"][:6]) == {f"gene{j}" for j in first}
 
 
 def test_a_volcano_has_a_legend_and_names_that_lie_apart(visit, folder):

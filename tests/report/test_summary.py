@@ -18,7 +18,7 @@ def test_the_summary_has_every_finding_and_caution_in_a_few_lines(results, folde
 
 def test_every_cluster_is_named(results):
     clusters = results.programmes.clusters
-    [line] = [line for line in results.findings() if line.startswith("Hits that act alike")]
+    [line] = [line for line in results.findings() if "of hits that act alike" in line]
     assert clusters.nunique() == 3
     assert all(target in line for target in clusters.index)
     for name, members in results.hits["effect"].groupby(results.programmes.cluster_names):
@@ -78,8 +78,8 @@ def test_a_hit_in_no_cluster_is_named_too(results):
 def test_labels_are_not_called_guides(results):
     guides = results.guides.guides.drop_duplicates("perturbation")
     labels = replace(results.guides, guides=guides.assign(guide=guides["perturbation"]))
-    assert results.findings()[-2].startswith("18 guides")
-    assert replace(results, guides=labels).findings()[-2].startswith("9 perturbations with no named guides")
+    assert " of 18 guides had a phenotype" in results.findings()[-2]
+    assert " of 9 perturbations had a phenotype" in replace(results, guides=labels).findings()[-2]
 
 
 @pytest.mark.parametrize(("n_false", "level"), [(2, "sound"), (3, "unsound")])

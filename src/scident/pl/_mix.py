@@ -17,7 +17,7 @@ from ._tables import flat, in_turns, named_targets, rows_of
 def mix(
     table: pd.DataFrame, perturbations: Labels | None = None, *, max_rows: int = 30, ax: Axes | None = None
 ) -> Axes:
-    """Split each hit's shift into a change in the mix of cells, and a change within cell types.
+    """Split each hit's response into a change in the mix of cells, and a change within cell types.
 
     The bars are estimates. The verdict beside each says which part is significant. Where the data cannot tell
     the two apart, there is no bar.
@@ -51,6 +51,6 @@ def mix(
             ax.barh(rows, share[rows], color=BLUE, label="change of mix")
             ax.barh(rows, 100 - share[rows], left=share[rows], color=RED, label="within cell types")
         note_rows(ax, verdicts)
-        ax.set(xlim=(0, 100), xlabel="part of the whole shift (%)")
+        ax.set(xlim=(0, 100), xlabel="part of the whole response (%)")
         title_and_key(ax, f"Mix: {count(shown['change'].count(), len(changed), 'targets with a change')}")
     return ax

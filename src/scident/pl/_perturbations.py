@@ -31,7 +31,7 @@ def perturbation_axes(
     max_perturbations: int = 50,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw each target's mean shift along the model's salient axes, from the controls of its own lanes.
+    """Draw each target's mean response along the model's salient axes, from the controls of its own lanes.
 
     Parameters
     ----------
@@ -41,7 +41,7 @@ def perturbation_axes(
         The targets to draw, in this order. By default similar targets are side by side, and those that are
         not estimable are left out.
     max_perturbations
-        The most targets, if none is named. Those with the most evidence of a shift are shown.
+        The most targets, if none is named. Those with the most evidence of a response are shown.
     ax
         Where to draw. By default, in a new figure.
     """
@@ -50,10 +50,10 @@ def perturbation_axes(
     salient = np.asarray(model.get_latent_representation(adata, layout.rows))
     shifts = pd.DataFrame(layout.shifts(salient), layout.targets, axis_names(salient.shape[1])).dropna()
     if not len(shifts):
-        raise ValueError("No perturbation has controls in its lanes, so there is no shift to show.")
+        raise ValueError("No perturbation has controls in its lanes, so there is no response to show.")
     # Programmes are shown as activities. A spare axis takes the scale of the weakest.
     frame = model.frame
-    scale = "shift from controls (s.d.)"
+    scale = "distance from controls (s.d.)"
     if frame is not None and frame.units is not None:
         shifts /= frame.units.reindex(shifts.columns, fill_value=frame.units.min())
         scale = "activity, as the model reads it"

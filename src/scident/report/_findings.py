@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 _NAMED_HITS = 10
 _NAMED_CLUSTERS = 10
 _NAMED_PROGRAMMES = 5
+# About two lines of the page.
+_OPENING_LENGTH = 130
 
 
 class Finding(NamedTuple):
@@ -39,6 +42,19 @@ class Finding(NamedTuple):
     topic: str
     section: str
     text: str
+
+    @property
+    def opening(self) -> str:
+        """What the page shows at first: the sentences that fit or, of a long one, the count before its names.
+
+        >>> Finding("", "", "3 hits: A, B, C. " + "More is known. " * 9).opening.count(".")
+        8
+        >>> Finding("", "", "99 hits: " + "A, " * 98 + "B.").opening
+        '99 hits'
+        """
+        ends = [found.end() for found in re.finditer(r"\.(?= [^a-z])|$", self.text)]
+        fitting = [end for end in ends if end <= _OPENING_LENGTH]
+        return self.text[: fitting[-1]] if fitting else self.text[: ends[0]].partition(": ")[0]
 
 
 def findings(results: Results) -> list[Finding]:
@@ -135,7 +151,7 @@ def _mix(results: Results) -> str:
             f"found within them{named(only)}."
         )
     if len(both):
-        sizes = [f"{target} ({table['mix_share'][target]:.0%} of its shift)" for target in both]
+        sizes = [f"{target} ({table['mix_share'][target]:.0%} of its response)" for target in both]
         parts.append(
             f"{counted(len(both), 'hit')} also changed the mix of cell types or states{named(sizes, 3)}."
         )
@@ -165,7 +181,7 @@ def _genes(results: Results) -> str:
     if len(moved) == len(by_gene):
         text = f"{share}. Most strongly{leading}."
     else:
-        text = f"{share}, in {len(moved):,} pairs of a perturbation and a gene. Most often{leading}."
+        text = f"{share}, with {len(moved):,} changes over all targets. Most often{leading}."
     return text
 
 
@@ -179,9 +195,11 @@ def _clusters(results: Results) -> str:
     is_placed = hits.isin(results.programmes.clusters.index)
     alone = hits[is_placed & ~hits.isin(names.index)]
     unplaced = f" Too weak to place{named(hits[~is_placed], 8)}." * (not is_placed.all())
-    together = (
-        f"Hits that act alike{named(groups, _NAMED_CLUSTERS, '; ')}." if groups else "No two hits act alike."
-    )
+    together = "No two hits act alike."
+    if groups:
+        together = (
+            f"{counted(len(groups), 'cluster')} of hits that act alike{named(groups, _NAMED_CLUSTERS, '; ')}."
+        )
     return together + f" Like no other{named(alone)}." * bool(groups and len(alone)) + unplaced
 
 
@@ -222,18 +240,19 @@ def _guides(results: Results) -> str:
     if results.guides is None:
         return ""
     guides = results.guides.guides[results.guides.guides["verdict"] != CONTROL_GUIDE]
+    is_named = (guides["guide"].astype(str) != guides["perturbation"].astype(str)).any()
+    subject = counted(len(guides), "guide" if is_named else "perturbation")
     # Guides with no own gene in the data get that verdict only if they show no effect.
     verdicts = guides["verdict"].astype(str).replace(UNMEASURED, "no effect, with no own gene to check")
-    by_verdict = guides["guide"].groupby(verdicts)
-    parts = "; ".join(
-        f"{verdict}: {len(names):,}" + f" ({some(names, 4)})" * (verdict == FAILED)
-        for verdict, names in sorted(by_verdict, key=lambda item: (item[0] != PHENOTYPE, -len(item[1])))
+    failed = guides["guide"][verdicts == FAILED]
+    others = verdicts[~verdicts.isin([PHENOTYPE, FAILED])].value_counts()
+    counts = [f"{verdict} ({n:,})" for verdict, n in others.items()]
+    return (
+        f"{(verdicts == PHENOTYPE).sum():,} of {subject} had a phenotype"
+        + f", and {len(failed):,} failed{named(failed, 4)}" * bool(len(failed))
+        + f". The others{named(counts, len(counts), '; ')}" * bool(counts)
+        + f". The screen was read as {results.guides.modality}."
     )
-    if (guides["guide"].astype(str) == guides["perturbation"].astype(str)).all():
-        subject = f"{counted(len(guides), 'perturbation')} with no named guides"
-    else:
-        subject = counted(len(guides), "guide")
-    return f"{subject}, read as {results.guides.modality}. {parts[:1].upper()}{parts[1:]}."
 
 
 def _proteins(results: Results) -> str:

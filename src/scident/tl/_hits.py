@@ -38,7 +38,7 @@ def hits(
 ) -> pd.DataFrame:
     """Find the perturbations that changed expression, in any of the expressed genes.
 
-    Two tests are joined: of the best single genes, and of a shift in all genes together, which finds a broad,
+    Two tests are joined: of the best single genes, and of all genes together, which finds a broad,
     weak response. A target has to exceed the differences between replicates, if there are any, and those
     between control guides. The test reads the counts, and never a model's weights, which saw the labels.
 
@@ -77,7 +77,7 @@ def hits(
     One row per perturbation, indexed by label, the most significant first.
 
     ``effect``, ``effect_low``, ``effect_high``
-        The length of the shift, in standard deviations of the controls along it, and its 95% interval.
+        The length of the response, in standard deviations of the controls along it, and its 95% interval.
         The interval reaches 0 exactly if the p-value is over 0.05, without ``min_effect`` or
         ``alternative``. An interaction, or a contrast of more than two labels, has no such length.
     ``pvalue``, ``qvalue``
@@ -92,7 +92,7 @@ def hits(
         What changed: cells ``within kinds`` (that is, within cell types), their ``mix``, or ``both``. It is
         ``cannot tell`` where too few of the target's cells have a control of their type.
     ``mix_share``, ``mix_qvalue``, ``qvalue_within``
-        The part of the whole shift that the mix explains, from 0 to 1; the test of the mix; and the hit test
+        The part of the response that the mix explains, from 0 to 1; the test of the mix; and the hit test
         between cells of one type. The q-values are NaN if the cells are of one type. The last is also NaN
         if no target changed the mix, unless the design has a ``cell_type_key``. :func:`abundance` says
         which types grew.

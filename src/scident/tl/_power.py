@@ -153,10 +153,9 @@ class Power:
         tenth = least[len(least) // 10] if len(least) >= 20 else np.nan
         typical = "" if np.isnan(tenth) else f", and {_in_words(sign * tenth)} in a tenth of the genes"
         return (
-            f"{opening}, the smallest change with an {ENOUGH:.0%} chance to be found is "
-            f"{_in_words(sign * least[0])} in the best-measured gene{typical}. "
-            f"{_in_words(self.log2_fold_change).capitalize()} has that chance in "
-            f"{(self.genes['power'] >= ENOUGH).sum():,} of {len(self.genes):,} genes."
+            f"{opening}, {_in_words(self.log2_fold_change)} has an {ENOUGH:.0%} chance to be found in "
+            f"{(self.genes['power'] >= ENOUGH).sum():,} of {len(self.genes):,} genes. The smallest change "
+            f"with that chance is {_in_words(sign * least[0])} in the best-measured gene{typical}."
         )
 
     def advice(self) -> str:

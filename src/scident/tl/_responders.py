@@ -54,7 +54,7 @@ def responders(
 ) -> Responders:
     """Tell the cells that responded from those that escaped their perturbation.
 
-    Each cell is scored along its target's shift as fitted to other cells, so its own label cannot flatter it.
+    Each cell is scored along its target's response as fitted to other cells, so its label cannot flatter it.
 
     Parameters
     ----------
