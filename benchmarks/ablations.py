@@ -284,7 +284,7 @@ ABLATIONS = {
     "shared axes": Ablation(
         one_weak_programme, hits, 2, replaced("_effects._shifts.shared_axes", lambda sums, _: sums[:0])
     ),
-    "the shift in all genes": Ablation(
+    "all genes together": Ablation(
         broad_and_weak, hits, 8, replaced("_effects._procedure._joined", lambda any_gene, _: any_gene), 1.5
     ),
     "a gene's target must show": Ablation(

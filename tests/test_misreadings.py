@@ -338,6 +338,7 @@ def test_unclear_doses_are_refused(typed):
 
 def test_units_in_a_column_of_their_own():
     assert doses(["10", "10", "doublet"], dose_unit=["nM", "nM", "µM", "nM"])[1:] == ["10nM", "10uM", "nan"]
+    assert doses(["10", "0.5"], dose_unit=["µM"] * 3)[1:] == ["10uM", "500nM"]
 
 
 def test_wells_with_no_drug_at_dose_0_are_controls_only_if_there_are_no_others():

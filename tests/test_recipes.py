@@ -78,6 +78,19 @@ def blood():
     return study(obs, 1.0 * ((obs["treatment"] == "IFNB") & (obs["cell_type"] == "monocyte")))
 
 
+def patients():
+    obs = crossed(40, treatment=["untreated", "IFNB"], donor="abcdef")
+    obs["disease"] = np.where(obs["donor"] < "d", "lupus", "healthy")
+    return study(obs, (obs["treatment"] == "IFNB") * np.where(obs["disease"] == "lupus", 1.5, 0.5))
+
+
+def two_samples():
+    obs = crossed(300, treatment=["untreated", "IFNB"])
+    return study(
+        obs.assign(lane=obs["treatment"]), obs["treatment"] == "IFNB", (GENES < 8) + 0.15 * (GENES > 50)
+    )
+
+
 def mice():
     obs = crossed(60, lane=[f"lane{k}" for k in range(6)])
     sheet = pd.DataFrame(
@@ -125,6 +138,13 @@ CASES = {
         "qvalue < 0.01 and group == 'monocyte' and log2_fold_change > 1",
         8,
     ),
+    "Patients and healthy donors, with a treatment": (
+        patients,
+        "group_interaction_genes.csv",
+        "qvalue < 0.01 and group == 'lupus' and log2_fold_change > 1",
+        8,
+    ),
+    "One treated and one untreated sample": (two_samples, "genes.csv", "qvalue < 0.05", 8),
     "Treated and untreated animals": (mice, "genes.csv", "qvalue < 0.01 and unit == 'replicate'", 8),
     "Drugs at several doses": (drugs, "dose_drugs.csv", "20 < ec50 < 45", 1),
     "A time course": (days, "time_targets.csv", "status == 'grows'", 1),

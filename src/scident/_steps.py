@@ -89,18 +89,23 @@ def trained(
 
 
 def abundance(results: Results, adata: AnnData, engine: Engine) -> dict[str, Any]:
-    """Test the shares of the user's groups or, if those are samples such as days, of the types found."""
+    """Test the shares of the user's groups, and of the cell types if those leave a change of mix unshown."""
     types = engine.cell_types
     has_types = len(types.categories) > 1
     if has_types:
         adata.obs[CELL_TYPE] = pd.Series(types, engine.screen.rows).reindex(range(adata.n_obs)).array
+    unshown = {*results.hits.index[results.hits["mix_qvalue"] <= results.fdr]}
+    tables: list[pd.DataFrame] = []
     for groupby in as_list(results.groupby) + [None] * has_types:
+        if tables and (not unshown or tables[0]["group"].isin(types.categories).any()):
+            break
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", category=UserWarning, module=__name__)  # of untested groups
             table = tl.abundance(adata, engine, groupby=groupby, fdr=results.fdr, **vars(results.hypothesis))
         if table["pvalue"].notna().any():
-            return {"abundance": table}
-    return {}
+            tables.append(table)
+            unshown -= {*table["perturbation"][table["qvalue"] <= results.fdr]}
+    return {"abundance": pd.concat(tables[::-1], ignore_index=True)} if tables else {}
 
 
 def activities(results: Results, adata: AnnData, engine: Engine, groups: Groups | None) -> dict[str, Any]:
@@ -116,7 +121,10 @@ def activities(results: Results, adata: AnnData, engine: Engine, groups: Groups 
         by_group = groups and tl.dose_response(
             adata, engine, programmes=False, groupby=groups.key, fdr=results.fdr
         )
-        tables |= {"doses": doses, "drugs_by_group": by_group.drugs if by_group else None}
+        tables["doses"] = doses
+        if by_group:
+            tables["drugs_by_group"] = by_group.drugs
+            tables["drug_points_by_group"] = by_group.points.query("kind == 'drug'").reset_index(drop=True)
     return tables
 
 

@@ -311,6 +311,18 @@ def test_pairs_add_on_the_log_scale(magnitude, replicate_key):
     assert pair["departure"] == pytest.approx(4 * abs(magnitude - 1), abs=0.15)
 
 
+@pytest.mark.parametrize(("single", "magnitude"), [(0.5, 0.5), (0, np.nan)])
+def test_genes_that_only_a_pair_moves_make_no_synergy(single, magnitude):
+    labels = np.repeat(["control", "A", "B", "A+B"], 400)
+    genes = np.arange(100)
+    effect = np.outer(labels != "control", single * (genes < 8)) + np.outer(
+        labels == "A+B", 1.5 * (genes > 90)
+    )
+    pair = tl.interactions(poisson_screen(labels, effect, 100), DESIGN()).loc["A+B"]
+    assert pair["status"] == "interaction"
+    assert pair["magnitude"] == pytest.approx(magnitude, abs=0.05, nan_ok=True)
+
+
 def test_a_class_follows_the_probability_and_an_untested_cell_has_none():
     labels = np.repeat(["control", "weak", "few", "null"], [36, 300, 9, 100])
     adata = poisson_screen(labels, 0.5 * np.outer(np.isin(labels, ["weak", "few"]), np.arange(40) < 8))

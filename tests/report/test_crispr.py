@@ -48,7 +48,7 @@ def test_every_answer_reaches_the_files_and_the_page(scident, visit, tmp_path):
         "2 of 6 targets were depleted: gene260 (0 cells, for 300 expected); gene250 (3 cells",
         "1 effect of a target on another target's gene",
         "1 target had a guide with under half the effect of the others: gene10.",
-        "The smallest change with that chance is a fall of 1",
+        "genes, and a fall of 1",
     ]:
         assert finding in summary
     assert [*networkx.read_graphml("out/network.graphml").edges] == [("gene10", "gene210")]

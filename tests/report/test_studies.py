@@ -39,6 +39,49 @@ def test_a_drug_has_its_curve_though_no_single_dose_can_be_tested(visit, tmp_pat
     assert cells(targets)["target"][:7].tolist() == [f"<Dex>@{3**k}nM" for k in range(7)]
 
 
+def test_with_groups_the_finding_its_curves_and_the_look_up_are_of_each_group(visit, tmp_path):
+    wells = [("DMSO", 0)] * 6 + [("Dex", 3**k) for k in range(7)] * 2
+    well = np.repeat(np.arange(len(wells)), 60)
+    drug, dose = (np.array(values)[well] for values in zip(*wells, strict=True))
+    line = np.resize(["T cell", "T cell activated"], len(well))
+    effect = np.log1p(np.outer(2 * dose / (dose + np.where(line == "T cell", 10, 100)), np.arange(40) < 5))
+    adata = poisson_screen(drug, effect, dose=dose, dose_unit="nM", well=well, line=line)
+    design = DESIGN(control="DMSO", dose_key="dose", replicate_key="well", size_factor_key="size")
+    found = analyse(adata, design, groupby="line", train=False, progress=False)
+    ec50 = found.drugs_by_group.set_index("group")["ec50"]
+    assert ec50.tolist() == pytest.approx([10, 100], rel=0.3)
+    assert f"1 of 1 tested drug: Dex in T cell (EC50 {ec50['T cell']:.2g} nM" in found.findings()[0]
+
+    page = visit(written(found, tmp_path))
+    assert page.locator("#doses figcaption b").all_inner_texts() == [*ec50.index]
+    [answer] = look_up(page, "dex")
+    for group, value in ec50.items():
+        assert f"In {group}: EC50 {float(f'{value:.3g}'):g} nM." in answer
+        assert f">EC50 {float(f'{value:.3g}'):g}<" in drawings(page)[f"Dex in {group}"]
+    assert look_up(page, "dmso")[0].startswith("Controls")
+    assert look_up(page, "activation")[0].startswith("Not measured")
+    assert look_up(page, "cells")[0].startswith("Nothing is named exactly")
+    look_up(page, "Dex@243 nM")
+    genes = table(page, "genes_by_group")
+    for group in ec50.index:
+        genes.get_by_role("searchbox").fill(f"{group} up")
+        assert cells(genes)[["group", "result"]].to_numpy().tolist() == [[group, "up"]] * 5
+
+
+@pytest.mark.parametrize("is_declared", [True, False])
+def test_a_knock_out_that_blocks_a_stimulus_has_a_finding_that_its_table_bears_out(is_declared):
+    labels = np.repeat(["control", "receptor"], 600)
+    stimulus = np.resize(["none", "IFN"], len(labels))
+    effect = np.outer((stimulus == "IFN") & (labels == "control"), 1.5 * (np.arange(60) < 15))
+    adata = poisson_screen(labels, effect, 60, stimulus=stimulus)
+    design = DESIGN(size_factor_key="size", categorical_covariate_keys=["stimulus"] * is_declared)
+    found = analyse(adata, design, groupby="stimulus", reference_group="none", train=False, progress=False)
+    assert found.group_interactions["status"].tolist() == ["hit"]
+    # Unless the stimulus is declared, stimulated cells are a state, which the knock-out lacks.
+    assert found.hits.loc["receptor", "change"] == ("within kinds" if is_declared else "mix")
+    assert found.abundance["status"].isin(["up", "down"]).any() != is_declared
+
+
 def test_groups_and_a_change_of_mix_are_found_and_can_be_looked_up(visit, tmp_path):
     labels = np.repeat(["control", "only T", "more T"], [600, 300, 300])
     is_t = np.arange(len(labels)) % 10 < np.where(labels == "more T", 9, 5)

@@ -11,8 +11,8 @@ from scident._screen import Clusters, Screen, combinations, dense, membership, o
 
 _SAMPLE_CELLS = 4000
 _MARKERS = 3
-# Clusters are donors, and no cell types, if the replicates hold this share of their information.
-_DONORS = 0.5
+# Clusters are donors or conditions, and no cell types, if the design holds this share of their information.
+_DESIGNED = 0.5
 
 
 def one_type(screen: Screen) -> pd.Categorical:
@@ -31,9 +31,9 @@ def find_cell_types(screen: Screen) -> pd.Categorical:
     sample = screen.expression(screen.common).take(sampled)
     batches = one_hot(screen.batch, screen.batch.max() + 1)
     clusters = Clusters(sample, batches[sampled])
-    if _information(clusters.cell_type[clusters.sampled], screen.replicate[sampled]) > _DONORS:
-        codes = combinations(len(screen.rows), screen.batch, screen.replicate)
-        batches = one_hot(codes, codes.max() + 1)
+    designed = combinations(len(screen.rows), screen.stratum, screen.replicate)
+    if _information(clusters.cell_type[clusters.sampled], designed[sampled]) > _DESIGNED:
+        batches = one_hot(designed, designed.max() + 1)
         clusters = Clusters(sample, batches[sampled])
     if not clusters.cell_type.any():
         return everyone

@@ -24,6 +24,8 @@ _RESPONDING_LEVEL = 0.05
 _MIN_GENES = 5
 _MAX_GENES = 100
 _SAMPLE_CELLS = 500
+# The singles' squared response must be this many standard errors to measure the pair's against.
+_CLEAR = 10
 
 
 def pair_tests(engine: Engine) -> pd.DataFrame:
@@ -57,6 +59,23 @@ def _correlation(engine: Engine, cells: np.ndarray, genes: np.ndarray) -> np.nda
     correlation = scaled.T @ scaled
     np.fill_diagonal(correlation, 1)
     return correlation
+
+
+def _magnitude(
+    change: np.ndarray, variances: np.ndarray, of_reference: np.ndarray, weigh_by: np.ndarray
+) -> float:
+    """Return the slope of the first row on the sum of the others, without what their noise adds to it.
+
+    A gene that only the first row changes has no say. The slope is NaN unless the sum is clear of its noise.
+    """
+    n_singles = len(change) - 1
+    predicted = change[1:].sum(axis=0)
+    shared = n_singles * of_reference.mean(axis=0)
+    noise = (variances[1:].sum(axis=0) + n_singles * shared) / weigh_by
+    square = np.sum(predicted**2 / weigh_by - noise)
+    if square < _CLEAR * np.sqrt(2 * np.sum(noise**2)):
+        return np.nan
+    return float(np.sum((predicted * change[0] - shared) / weigh_by) / square)
 
 
 def _departure(engine: Engine, rows: np.ndarray) -> list[float]:
@@ -117,8 +136,7 @@ def _departure(engine: Engine, rows: np.ndarray) -> list[float]:
     crossed = 4 * excess * (root * score) @ correlation @ (root * score) / (square + 1e-30)
     margin = Z * np.sqrt(noise**2 + crossed)
     ends = np.sqrt(np.maximum([excess, excess - margin, excess + margin], 0) / np.sum((root / error) ** 2))
-    expected = direction @ (change[1:, top].sum(axis=0) / error)
-    magnitude = 1 + direction @ score / expected if n_responding and expected > 0 else np.nan
+    magnitude = _magnitude(change[:, top], variances[:, top], own.reference_variance[:, top], variance[top])
     # How replicates make genes vary together is not known, so with them only the genes' own tests count.
     pvalue = simes(pvalues) if engine.unit == "replicate" else joined
     # With nothing changed in any of them, there is nothing to depart from.

@@ -130,16 +130,13 @@ def respelled(piece: str) -> str:
 
 
 def with_units(doses: pd.Series, obs: pd.DataFrame) -> pd.Series:
-    """Return the doses with the units of a column such as ``dose_unit``, if it has several."""
+    """Return the doses with the units of a column such as ``dose_unit``."""
     stem = re.sub(r"(?i)[ _.]?(value|amount)$", "", str(doses.name))
     stems = [doses.name, stem, *["dose", ""] * bool(re.search("(?i)dose|conc", stem))]
     keys = named_columns(obs.columns, [f"{name}{word}" for name in stems for word in ("unit", "units")])
     if not keys:
         return doses
     numbers, units = clean_labels(doses), clean_labels(obs[keys[0]])
-    is_dosed = numbers.notna() & ~numbers.isin([*filter(_is_zero, numbers.categories)])
-    if len(np.unique(units.codes[is_dosed])) < 2:
-        return doses
     pairs, cell = np.unique(np.c_[numbers.codes, units.codes], axis=0, return_inverse=True)
     texts = []
     for number, unit in zip(np.r_[numbers.categories, None][pairs[:, 0]], pairs[:, 1], strict=True):

@@ -28,7 +28,7 @@ def heterogeneity(results: Results) -> str:
     parts = [f"{row.Index}{_region(row)}" for row in targets[targets["status"] == IN_SOME_CELLS].itertuples()]
     return (
         f"With no annotation, the response depends on the cell for {len(parts):,} of "
-        f"{counted(n_tested, 'tested perturbation')}{named(parts, 3, '; ')}."
+        f"{counted(n_tested, 'tested perturbation')}{named(parts, 1, '; ')}."
     )
 
 
@@ -51,7 +51,7 @@ def shifts(results: Results) -> str:
         way = _high_in("toward cells high in ", row.toward) or _high_in("from cells high in ", row.away_from)
         parts.append(f"{row.Index} ({way}: {row.share:.0%} of its change)")
     opening = f"{counted(len(parts), 'perturbation')} moved cells along a gradient of the controls"
-    return f"{opening}{named(parts, 3, '; ')}."
+    return f"{opening}{named(parts, 1, '; ')}."
 
 
 def _high_in(opening: str, markers: Any) -> str:

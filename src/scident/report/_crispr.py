@@ -103,7 +103,7 @@ def network(results: Results) -> str:
         return ""
     hubs = [f"{name} ({n:,})" for name, n in results.network["regulator"].value_counts().items()]
     text = f"{counted(len(results.network), 'effect')} of a target on another target's gene, direct or not."
-    return f"{text} From{named(hubs, 4)}."
+    return f"{text} From{named(hubs)}."
 
 
 def power(results: Results) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -29,11 +28,7 @@ from ._wording import arrow, counted, named, some
 if TYPE_CHECKING:
     from ._results import Results
 
-_NAMED_HITS = 10
-_NAMED_CLUSTERS = 10
-_NAMED_PROGRAMMES = 5
-# About two lines of the page.
-_OPENING_LENGTH = 130
+_NAMED_HITS = 5
 
 
 class Finding(NamedTuple):
@@ -42,19 +37,6 @@ class Finding(NamedTuple):
     topic: str
     section: str
     text: str
-
-    @property
-    def opening(self) -> str:
-        """What the page shows at first: the sentences that fit or, of a long one, the count before its names.
-
-        >>> Finding("", "", "3 hits: A, B, C. " + "More is known. " * 9).opening.count(".")
-        8
-        >>> Finding("", "", "99 hits: " + "A, " * 98 + "B.").opening
-        '99 hits'
-        """
-        ends = [found.end() for found in re.finditer(r"\.(?= [^a-z])|$", self.text)]
-        fitting = [end for end in ends if end <= _OPENING_LENGTH]
-        return self.text[: fitting[-1]] if fitting else self.text[: ends[0]].partition(": ")[0]
 
 
 def findings(results: Results) -> list[Finding]:
@@ -104,9 +86,9 @@ def _two_guides(results: Results) -> str:
     share = f"{len(held):,} of {counted(len(qvalue), 'hit')}"
     parts = [f"{share} held with any one guide left out."]
     if len(alone := qvalue.index[qvalue > results.fdr]):
-        parts.append(f"{len(alone):,} may rest on one guide{named(alone, _NAMED_HITS)}.")
+        parts.append(f"{len(alone):,} may rest on one guide{named(alone)}.")
     if len(single := qvalue.index[qvalue.isna()]):
-        parts.append(f"{len(single):,} had no second guide to check with{named(single, 5)}.")
+        parts.append(f"{len(single):,} had no second guide to check with{named(single)}.")
     if results.guides is not None:
         controls = results.guides.guides.query("verdict == @CONTROL_GUIDE and phenotype_qvalue.notna()")
         if len(controls):
@@ -120,9 +102,9 @@ def _other_targets(results: Results) -> str:
     others = status[~status.isin([HIT, MIX])]
     parts = []
     for name in sorted(others.unique(), key=lambda name: name != NO_EFFECT):
-        labels = others.index[others == name].sort_values()
+        labels = others.index[others == name]
         opening = "No effect was found for" if name == NO_EFFECT else f"No test ({name}) for"
-        parts.append(f"{opening} {len(labels):,}{named(labels, 8)}.")
+        parts.append(f"{opening} {len(labels):,}{named(labels)}.")
         if name == FEW_CELLS and results.fitness is not None:
             lost = labels.intersection(results.fitness["perturbation"][results.fitness["status"] == DEPLETED])
             parts += [f"The cells are few because they were depleted for {len(lost):,}{named(lost)}."] * bool(
@@ -176,7 +158,7 @@ def _genes(results: Results) -> str:
         return f"No change was found in any of the {counted(n_tested, 'tested gene')}."
     size = moved["log2_fold_change_shrunk"].abs()
     by_gene = size.groupby(moved["gene"], observed=True).agg(["size", "max"])
-    leading = named(by_gene.sort_values(["size", "max"], ascending=False).index[:6])
+    leading = named(by_gene.sort_values(["size", "max"], ascending=False).index[:4])
     share = f"{len(by_gene):,} of {counted(n_tested, 'tested gene')} changed"
     if len(moved) == len(by_gene):
         text = f"{share}. Most strongly{leading}."
@@ -189,17 +171,15 @@ def _clusters(results: Results) -> str:
     names = cluster_names(results)
     if results.programmes is None or len(results.programmes.clusters) < 2:
         return ""
-    groups = [f"{name} ({some(part.index, 5)})" for name, part in names.groupby(names, sort=False)]
+    groups = [f"{name} ({some(part.index)})" for name, part in names.groupby(names, sort=False)]
     table = ranked(results)
     hits = table.index[table["is_hit"]]
     is_placed = hits.isin(results.programmes.clusters.index)
     alone = hits[is_placed & ~hits.isin(names.index)]
-    unplaced = f" Too weak to place{named(hits[~is_placed], 8)}." * (not is_placed.all())
+    unplaced = f" Too weak to place{named(hits[~is_placed])}." * (not is_placed.all())
     together = "No two hits act alike."
     if groups:
-        together = (
-            f"{counted(len(groups), 'cluster')} of hits that act alike{named(groups, _NAMED_CLUSTERS, '; ')}."
-        )
+        together = f"{counted(len(groups), 'cluster')} of hits that act alike{named(groups, 2, '; ')}."
     return together + f" Like no other{named(alone)}." * bool(groups and len(alone)) + unplaced
 
 
@@ -210,8 +190,9 @@ def _programmes(results: Results) -> str:
     parts = [
         f"{results.programmes.label(programme)} is {name}" for programme, name in overview["name"].items()
     ]
-    names = named(parts, _NAMED_PROGRAMMES, "; ")
-    return f"{counted(len(parts), 'programme')} of genes that move together{names}."
+    n_doubtful = overview["caution"].count()
+    doubt = f", of which {n_doubtful:,} in doubt" * bool(n_doubtful)
+    return f"{counted(len(parts), 'programme')} of genes that move together{doubt}{named(parts, 2, '; ')}."
 
 
 def _pathways(results: Results) -> str:
@@ -243,7 +224,7 @@ def _guides(results: Results) -> str:
     is_named = (guides["guide"].astype(str) != guides["perturbation"].astype(str)).any()
     subject = counted(len(guides), "guide" if is_named else "perturbation")
     # Guides with no own gene in the data get that verdict only if they show no effect.
-    verdicts = guides["verdict"].astype(str).replace(UNMEASURED, "no effect, with no own gene to check")
+    verdicts = guides["verdict"].astype(str).replace(UNMEASURED, f"no effect, and {UNMEASURED}")
     failed = guides["guide"][verdicts == FAILED]
     others = verdicts[~verdicts.isin([PHENOTYPE, FAILED])].value_counts()
     counts = [f"{verdict} ({n:,})" for verdict, n in others.items()]
@@ -251,7 +232,7 @@ def _guides(results: Results) -> str:
         f"{(verdicts == PHENOTYPE).sum():,} of {subject} had a phenotype"
         + f", and {len(failed):,} failed{named(failed, 4)}" * bool(len(failed))
         + f". The others{named(counts, len(counts), '; ')}" * bool(counts)
-        + f". The screen was read as {results.guides.modality}."
+        + f". Read as {results.guides.modality}."
     )
 
 
@@ -305,15 +286,24 @@ def _doses(results: Results) -> str:
     if results.doses is None:
         return ""
     drugs = results.doses.drugs
-    parts = [f"{row.perturbation} ({_potency(row)})" for row in changed(drugs, results.fdr).itertuples()]
-    untested = drugs[drugs["pvalue"].isna()].groupby("status", observed=True)["perturbation"]
-    share = f"{len(parts):,} of {counted(drugs['pvalue'].count(), 'tested drug')}"
+    trends = changed(drugs, results.fdr)
+    parts = [f"{row.perturbation} ({_potency(row)})" for row in trends.itertuples()]
     # The curve of pooled groups may fit none of them.
     if results.drugs_by_group is not None:
-        rows = changed(results.drugs_by_group, results.fdr).itertuples()
-        parts = [f"{row.perturbation} in {row.group} ({_potency(row)})" for row in rows] or parts
-    reasons = "".join(f" No test ({status}) for {some(names, 4)}." for status, names in untested)
-    return f"Expression followed the dose for {share}{named(parts, 5, '; ')}.{reasons}"
+        own = changed(results.drugs_by_group, results.fdr)
+        only_pooled = [
+            x
+            for x, drug in zip(parts, trends["perturbation"], strict=True)
+            if drug not in {*own["perturbation"]}
+        ]
+        parts = [
+            f"{row.perturbation} in {row.group} ({_potency(row)})" for row in own.itertuples()
+        ] + only_pooled
+        trends = pd.concat([trends[["perturbation"]], own[["perturbation"]]])
+    untested = drugs[drugs["pvalue"].isna()].groupby("status", observed=True)["perturbation"]
+    share = f"{trends['perturbation'].nunique():,} of {counted(drugs['pvalue'].count(), 'tested drug')}"
+    reasons = "".join(f" No test ({status}) for {some(names)}." for status, names in untested)
+    return f"Expression followed the dose for {share}{named(parts, 4, '; ')}.{reasons}"
 
 
 def _potency(drug: Any) -> str:
@@ -342,12 +332,12 @@ _TOPICS: list[tuple[str, str, Callable[[Results], str]]] = [
     ("Over time", "time", times),
     ("In which cells", "groups", _groups),
     ("Where it acts", "where", _background.heterogeneity),
-    ("Interactions", "group-interactions", group_interactions),
+    ("Between groups", "group-interactions", group_interactions),
     ("Pairs", "pairs", _pairs),
     ("Network", "network", _crispr.network),
     ("Clusters", "alike", _clusters),
     ("Programmes", "programmes", _programmes),
-    ("Pathways", "genes", _pathways),
+    ("Enrichment", "genes", _pathways),
     ("Other screen", "comparison", _comparison),
     ("Proteins", "proteins", _proteins),
     ("Guides", "guides", _guides),

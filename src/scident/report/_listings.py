@@ -76,6 +76,7 @@ def listings(results: Results) -> dict[str, Listing]:
         "programme_genes": _programme_genes(results),
         "programme_pathways": _enriched(results.programme_pathways, fdr),
         "dose_points": _dose_points(results, "drug"),
+        "dose_points_by_group": _dose_points_by_group(results),
         "hits_by_group": _hits_by_group(results),
         "working_targets": _working_targets(results),
         "contrasts": summary(results.contrasts, results.contrast_genes, fdr),
@@ -175,6 +176,14 @@ def _dose_points(results: Results, kind: str) -> pd.DataFrame | None:
     if results.doses is None:
         return None
     return results.doses.on_curve_scale(kind).rename(columns={"feature": kind})
+
+
+def _dose_points_by_group(results: Results) -> pd.DataFrame | None:
+    if results.drug_points_by_group is None:
+        return None
+    groups = results.drug_points_by_group["group"].unique()
+    parts = [results.doses_in(group).on_curve_scale("drug").assign(group=group) for group in groups]
+    return pd.concat(parts, ignore_index=True) if parts else None
 
 
 def _enriched(pathways: pd.DataFrame | None, fdr: float) -> pd.DataFrame | None:

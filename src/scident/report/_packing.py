@@ -23,7 +23,7 @@ from ._listings import Listing, with_readings
 ROOM = 21_000_000
 # No table with more rows fits, so it is not tried.
 _MAX_ROWS = 5_000_000
-_DECIMALS = {"number": 2, "share": 3, "count": 0}
+_DECIMALS = {"number": 2, "share": 5, "count": 0}
 _DIGITS = {"p": 2, "size": 3}
 
 Packed = dict[str, Any]

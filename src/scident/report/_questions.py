@@ -8,7 +8,6 @@ import pandas as pd
 
 from scident._keys import HIT
 from scident._labels import readable
-from scident.pl._tables import prominence
 
 from ._targets import changed, of_targets, prominent, summary
 from ._wording import arrow, counted, named, some
@@ -30,7 +29,7 @@ def group_interactions(results: Results) -> str:
     if table is None:
         return ""
     table["perturbation"] += " in " + table["group"].astype(str)
-    return _differing(table, "response", f"differed from that in {table['reference_group'].iloc[0]}")
+    return _differing(table, "response", f"differed from that in “{table['reference_group'].iloc[0]}”")
 
 
 def _differing(table: pd.DataFrame | None, noun: str, verb: str) -> str:
@@ -51,14 +50,14 @@ def signatures(results: Results) -> str:
     if results.signatures is None or not (table := of_targets(results, results.signatures))["pvalue"].count():
         return ""
     moved = changed(table, results.fdr)
-    best = moved.loc[prominence(moved).sort_values(ascending=False).index].drop_duplicates("perturbation")
+    best = moved.sort_values("pvalue", kind="stable").drop_duplicates("perturbation")
     parts = [
         f"{row.perturbation} ({readable(row.signature)}{arrow(row.log2_fold_change)}, "
         f"of {counted(row.n_genes, 'gene')})"
         for row in best.itertuples()
     ]
     share = f"{moved['signature'].nunique():,} of {counted(table['signature'].nunique(), 'tested gene set')}"
-    return f"{counted(len(parts), 'perturbation')} moved {share}{named(parts, 4, '; ')}."
+    return f"{counted(len(parts), 'perturbation')} moved {share}{named(parts, 2, '; ')}."
 
 
 def replicates(results: Results) -> str:
@@ -67,11 +66,12 @@ def replicates(results: Results) -> str:
         return ""
     hits = results.replicates.hits.drop_duplicates("perturbation")
     genes = results.replicates.genes.drop_duplicates(["perturbation", "gene"])
+    counts = " with enough cells in two replicates" * bool((hits["n_replicates"] < 2).any())
     hits, genes = (x[x["n_replicates"] > 1] for x in (hits, genes))
     if not len(hits):
         return ""
     split = hits[hits["n_agree"] < hits["n_replicates"]]
-    text = f"Every replicate agrees on {len(hits) - len(split):,} of {counted(len(hits), 'hit')}"
+    text = f"Every replicate agrees on {len(hits) - len(split):,} of {counted(len(hits), 'hit')}{counts}"
     if len(genes):
         n_whole = (genes["n_agree"] == genes["n_replicates"]).sum()
         text += f", and on {n_whole:,} of {counted(len(genes), 'change')} in a gene"

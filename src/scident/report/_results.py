@@ -96,8 +96,8 @@ class Results:
         What ``tl.abundance`` returns: whether a perturbation changes the share of each cell type.
     doses
         What ``tl.dose_response`` returns, if the design has doses.
-    drugs_by_group
-        Its table of drugs for each ``group``, if there are groups too.
+    drugs_by_group, drug_points_by_group
+        Its drugs and their points for each ``group``, if there are groups too.
     all_genes
         With over 20 million pairs of a target and a gene, ``genes`` has only the rows that ``tl.genes``
         returns with ``out``. This then stands for all rows, which :meth:`write` puts in ``genes.parquet``.
@@ -165,6 +165,7 @@ class Results:
     abundance: pd.DataFrame | None = None
     doses: DoseResponse | None = None
     drugs_by_group: pd.DataFrame | None = None
+    drug_points_by_group: pd.DataFrame | None = None
     all_genes: GeneTable | SavedGenes | None = None
     assignment: GuideAssignment | None = None
     adata: AnnData | None = None
@@ -230,6 +231,13 @@ class Results:
     def targets(self) -> pd.DataFrame:
         """Return one row per target, largest hit first, with its genes, pathway, responders and cluster."""
         return target_table(self)
+
+    def doses_in(self, group: object) -> DoseResponse:
+        """Return the drugs' curves in one group of cells, for :func:`scident.pl.dose_response`."""
+        if self.drugs_by_group is None or self.drug_points_by_group is None:
+            raise ValueError("These results have no curves by group. Run with dose_key and groupby.")
+        no_genes = pd.DataFrame(columns=["group"])
+        return DoseResponse(self.drugs_by_group, no_genes, None, self.drug_points_by_group).of_group(group)
 
     def findings(self) -> list[str]:
         """Return what happened, in a line for each topic."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 
-def some(names: Iterable[object], limit: int = 6, separator: str = ", ") -> str:
+def some(names: Iterable[object], limit: int = 3, separator: str = ", ") -> str:
     """List the first few names.
 
     >>> some(["a", "b", "c", "d"], 2), some(["a", "b", "c"], 2)
@@ -14,10 +14,10 @@ def some(names: Iterable[object], limit: int = 6, separator: str = ", ") -> str:
     words = [str(name) for name in names]
     if len(words) <= limit + 1:
         return separator.join(words)
-    return f"{separator.join(words[:limit])} and {len(words) - limit:,} more"
+    return f"{separator.join(words[:limit])}{separator.strip(', ')} and {len(words) - limit:,} more"
 
 
-def named(names: Iterable[object], limit: int = 6, separator: str = ", ") -> str:
+def named(names: Iterable[object], limit: int = 3, separator: str = ", ") -> str:
     """List the first few names after a colon, or say nothing if there are none.
 
     >>> named(["a", "b"]), named([])

@@ -43,8 +43,8 @@ def interactions(
         The typical difference from the sum, in log2, among the genes that respond, and its 95% interval. For
         continuous values it is in standard deviations.
     ``magnitude``
-        The combination's response as a multiple of the predicted one: above 1 is synergy, and below 1 is
-        buffering. NaN if no gene responds.
+        The combination's response as a multiple of the predicted one, in the genes that its singles move:
+        above 1 is synergy, and below 1 is buffering. NaN if they have no clear response.
     ``pvalue``, ``qvalue``, ``n_cells``, ``status``
         The status is ``interaction``, ``no departure found``, ``single missing``, or a reason of :func:`hits`
         for not testing the combination or one of its singles.

@@ -150,12 +150,10 @@ class Power:
         if np.isnan(least[0]):
             way = "rise" if sign > 0 else "fall"
             return f"{opening}, no {way} of any size has an {ENOUGH:.0%} chance to be found."
-        tenth = least[len(least) // 10] if len(least) >= 20 else np.nan
-        typical = "" if np.isnan(tenth) else f", and {_in_words(sign * tenth)} in a tenth of the genes"
         return (
             f"{opening}, {_in_words(self.log2_fold_change)} has an {ENOUGH:.0%} chance to be found in "
-            f"{(self.genes['power'] >= ENOUGH).sum():,} of {len(self.genes):,} genes. The smallest change "
-            f"with that chance is {_in_words(sign * least[0])} in the best-measured gene{typical}."
+            f"{(self.genes['power'] >= ENOUGH).sum():,} of {len(self.genes):,} genes, and "
+            f"{_in_words(sign * least[0])} in the best-measured one."
         )
 
     def advice(self) -> str:

@@ -18,13 +18,32 @@ function loneGuides(status, rows) {
   return ` Tested by itself, ${guides.map((row) => tables.guides.get("guide", row)).join(" and ")} had a phenotype. That is a lead, and may be off target.`;
 }
 
+// What the other tables say that changes how a target's own test is read.
+function besides(row, rows) {
+  const hitIn = (name) => (rows[name] ?? []).filter((own) => tables[name].get("status", own) === "hit").map((own) => tables[name].get("group", own));
+  const differing = hitIn("group_interactions");
+  const qvalue = "qvalue_two_guides" in tables.targets.codes ? tables.targets.get("qvalue_two_guides", row) : null;
+  const isAlone = tables.targets.get("status", row) === "hit" && qvalue > contents.fdr;
+  return (isAlone ? " It may rest on one guide." : "") + (differing.length ? ` Its response in ${differing.join(" and ")} differs from that in the reference group.` : "");
+}
+
+function drugAnswer(rows) {
+  if (!rows.dose_drugs_by_group) return outcome(tables.dose_drugs.get("status", rows.dose_drugs[0]));
+  const get = (column, row) => tables.dose_drugs_by_group.get(column, row);
+  const potency = (row) => (get("ec50", row) ? `EC50 ${get("ec50", row)} ${get("dose_unit", row) ?? ""}`.trim() : get("status", row));
+  return rows.dose_drugs_by_group.map((row) => `In ${get("group", row)}: ${potency(row)}.`).join(" ");
+}
+
+function controlAnswer() {
+  const excluded = contents.excludedGuides.length ? ` These guides have an effect of their own, and do not count: ${contents.excludedGuides.join(", ")}.` : "";
+  return `Controls, which the targets are compared with.${excluded}`;
+}
+
 function targetAnswer(row, rows) {
   const targets = tables.targets;
   if (rows.contrasts) return outcome(tables.contrasts.get("status", rows.contrasts[0]));
-  if (row === undefined) {
-    return rows.dose_drugs ? outcome(tables.dose_drugs.get("status", rows.dose_drugs[0])) : "Controls, which the targets are compared with.";
-  }
-  const opening = pairAnswer(targets.get("perturbation", row), rows) + outcome(targets.get("status", row));
+  if (row === undefined) return rows.dose_drugs ? drugAnswer(rows) : controlAnswer();
+  const opening = pairAnswer(targets.get("perturbation", row), rows) + outcome(targets.get("status", row)) + besides(row, rows);
   const [tested, up, down] = ["n_tested", "n_up", "n_down"].map((column) => targets.get(column, row));
   if (!tested) return opening;
   const genes = `${opening} Of ${counted(tested, "tested gene")}, ${integer(up)} rose and ${integer(down)} fell.${disagreement(targets.get("status", row), up + down)}${loneGuides(targets.get("status", row), rows)}`;

@@ -80,7 +80,8 @@ function cross(a, b) {
 }
 
 // Names beside their points, { name, x, y }. No name hides another, and no line crosses one. A name with no such place is left out.
-function nameTags(points, [left, top, right, bottom]) {
+// Where it can, a name also keeps clear of the other dots.
+function nameTags(points, dots, [left, top, right, bottom]) {
   const boxes = points.map(({ x, y }) => [x - 2, y - 2, x + 2, y + 2]);
   const lines = [];
   const isFree = ({ box: a, leader }) =>
@@ -96,7 +97,8 @@ function nameTags(points, [left, top, right, bottom]) {
         return { side, end, box: [from, y + down - 6, from + width, y + down + 6], leader: [x, y, end, y + down] };
       }),
     );
-    const place = places.find(isFree);
+    const isClear = ({ box: a }) => dots.every((dot) => dot.x < a[0] - 2 || dot.x > a[2] + 2 || dot.y < a[1] - 2 || dot.y > a[3] + 2);
+    const place = places.filter(isFree).find(isClear) ?? places.find(isFree);
     if (!place) return [];
     boxes.push(place.box);
     lines.push(place.leader, place.box);
@@ -117,12 +119,12 @@ function volcano(title, caption, genes) {
     const dots = new Set([`M${place} 32h.01`, ...own.map((gene) => `M${x(gene.value)} ${y(evidence(gene))}h.01`)]);
     return [svg("path", { d: [...dots].join(""), stroke: COLOURS[side], "stroke-width": 5, "stroke-linecap": "round" }), label(place + 8, 36, meaning, "start")];
   });
-  const named = genes.filter(({ found }) => found).slice(0, NAMED_GENES);
+  const changed = genes.filter(({ found }) => found).map((gene) => ({ name: short(gene.name), x: x(gene.value), y: y(evidence(gene)) }));
   return chart(title, caption, bottom + 44, [
     ...leftAxis(y, left, top, bottom, "−log10 q-value"),
     ...bottomAxis(x, left, right, bottom, "log2 fold change"),
     ...points,
-    ...nameTags(named.map((gene) => ({ name: short(gene.name), x: x(gene.value), y: y(evidence(gene)) })), [left, top - 18, WIDTH, bottom]),
+    ...nameTags(changed.slice(0, NAMED_GENES), changed, [left, top - 18, WIDTH, bottom]),
   ]);
 }
 
@@ -166,7 +168,7 @@ function curve(title, caption, [across, up], all, { spaced = (place) => place, u
     ...leftAxis(y, left, top, bottom, up),
     ...bottomAxis(x, left, right, bottom, across),
     line(left, y(unchanged), right, y(unchanged), COLOURS.none),
-    ...(mark ? [line(x(mark.place), y(mark.value), x(mark.place), bottom, COLOURS.down, 1.5), label(x(mark.place) + 4, bottom - 5, mark.name, "start", { fill: COLOURS.down })] : []),
+    ...(mark ? [line(x(mark.place), y(mark.value), x(mark.place), bottom, COLOURS.down, 1.5), label(x(mark.place) + 4, y(mark.value) + 18, mark.name, "start", { fill: COLOURS.down })] : []),
     svg("polyline", { points: joined.join(" "), fill: "none", stroke: COLOURS.up, "stroke-width": 1.5 }),
     ...points.flatMap(({ place, value, low, high }) => [
       line(x(place), y(low), x(place), y(high)),

@@ -33,6 +33,17 @@ function byDose(title, [axis, unchanged], table, rows, fits, fit) {
   return curve(title, caption, [unit ? `dose (${short(unit)})` : "dose", axis], points.filter(({ place }) => place > 0), { spaced: Math.log10, unchanged, mark });
 }
 
+// A curve for each group of cells, if there are groups: that of all cells together may fit none of them.
+function drugCurves(name, rows) {
+  const axis = ["% of its own full response", 0];
+  if (!rows.dose_points_by_group) return [byDose(`${short(name)} by dose`, axis, tables.dose_points, rows.dose_points ?? [], tables.dose_drugs, rows.dose_drugs?.[0])];
+  const [points, fits] = [tables.dose_points_by_group, tables.dose_drugs_by_group];
+  return rows.dose_drugs_by_group.map((fit) => {
+    const group = fits.get("group", fit);
+    return byDose(`${short(name)} in ${short(group)}`, axis, points, rows.dose_points_by_group.filter((row) => points.get("group", row) === group), fits, fit);
+  });
+}
+
 // The estimates are named by their times.
 function byTime(title, axis, estimates) {
   const points = estimates.map((estimate) => ({ ...estimate, place: estimate.name, fitted: estimate.value }));
@@ -75,7 +86,7 @@ function genesOf(name, table, rows) {
 
 const FIGURES = {
   target: (name, rows) => [
-    byDose(`${short(name)} by dose`, ["% of its own full response", 0], tables.dose_points, rows.dose_points ?? [], tables.dose_drugs, rows.dose_drugs?.[0]),
+    ...drugCurves(name, rows),
     byTime(`${short(name)} over time`, "response, without own gene (s.d.)", intervals(tables.time_points, rows.time_points ?? [], "time", "response")),
     locus(
       `Genes near ${short(name)}`,

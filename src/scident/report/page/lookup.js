@@ -6,7 +6,7 @@ const LISTED_NAMES = 50;
 const HOMES = { target: "targets", gene: "measured", programme: "programmes", cluster: "clusters" };
 const ORDER = [
   "targets", "contrasts", "interactions", "target_pathways", "guides", "cis", "chromosome_loss", "working_targets",
-  "dose_drugs", "dose_drugs_by_group", "dose_points", "time_targets", "time_points",
+  "dose_drugs_by_group", "dose_drugs", "dose_points_by_group", "dose_points", "time_targets", "time_points",
   "shifts", "heterogeneity", "hits_by_group", "group_interactions", "dose_genes", "genes", "working_genes", "network",
   "contrast_genes", "signatures", "time_genes", "genes_by_group", "heterogeneity_markers", "heterogeneity_genes",
   "group_interaction_genes", "replicate_hits", "abundance", "proteins", "programme_genes", "programme_pathways",
@@ -76,8 +76,8 @@ function nothingFound(text, hasSimilar) {
     return html("p", { class: "box answer" }, `The screen has no cells with the combination “${text}”. By itself it has:`, links);
   }
   if (hasSimilar) return html("p", { class: "box answer" }, `Nothing is named exactly “${text}”. Choose one of the names below.`);
-  const gene = contents.knowsAllGenes ? "Not measured: the data have no gene" : "Not tested: there is no tested gene";
-  return html("p", { class: "box answer" }, `${gene} named “${text}”, and no target or guide has that name. A gene may go by another symbol.`);
+  const lack = contents.knowsAllGenes ? "Not measured" : "Not tested";
+  return html("p", { class: "box answer" }, `${lack}, if “${text}” is a gene, though it may go by another symbol. No target, guide, group or tested gene set has that name either.`);
 }
 
 // A list that was pasted gets a line for each name. A text in which nothing is known is taken for one name.
@@ -108,7 +108,7 @@ function lookup(text, kind) {
   const more = html(
     "p",
     { class: "names note similar" },
-    `Other names with “${text.trim()}”:`,
+    `Names like “${text.trim()}”:`,
     links(similar.slice(0, SIMILAR_NAMES)),
     similar.length > SIMILAR_NAMES && html("span", {}, `and ${integer(similar.length - SIMILAR_NAMES)} more`),
   );

@@ -29,11 +29,10 @@ for (const place of document.querySelectorAll("[data-table]")) {
   if (table) place.append(tableView(table, table.all()));
 }
 // Each name in a finding or a caution leads to its look-up.
-for (const line of report.querySelectorAll(".said")) {
-  const words = line.textContent.split(/([\s,;:()↑↓]+|\.(?=\s|$))/);
-  line.replaceChildren(...words.map((word) => (spellings.has(word) ? html("a", { href: address({ find: word }) }, word) : word)));
+for (const line of report.querySelectorAll("#findings dd, .caution")) {
+  const words = line.lastChild.textContent.split(/([\s,;:()↑↓]+|\.(?=\s|$))/);
+  line.lastChild.replaceWith(...words.map((word) => (spellings.has(word) ? html("a", { href: address({ find: word }) }, word) : word)));
 }
-for (const button of report.querySelectorAll("#findings .more")) button.onclick = () => button.remove();
 report.querySelectorAll("figure").forEach(addDownload);
 document.getElementById("maps")?.append(cellMaps());
 for (const section of report.querySelectorAll("nav ~ section")) {

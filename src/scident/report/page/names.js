@@ -34,6 +34,7 @@ const names = [
   entries("target", tables.guides, "perturbation"),
   entries("target", tables.guides, "perturbation", "guide"),
   entries("gene", tables.measured, "gene", "gene_id"),
+  contents.controls.map((spelling) => ({ kind: "target", name: contents.controls[0], spelling, key: folded(spelling) })),
 ].flat();
 
 // A name that is a number or a plain word cannot be told from the sentence around it.
@@ -53,12 +54,14 @@ function exactly(text) {
   return distinct(names.filter(({ key }) => key === wanted));
 }
 
-// The names that are the text, and the others that hold it: first those that start with it.
+// The names that are the text, and the others that hold it: first those that start with it. Last come those with a word that
+// the text starts with, as “CD14 Mono” for “monocytes”.
 function search(text) {
   const wanted = folded(text);
   const holding = names.filter(({ key }) => key.includes(wanted));
   const exact = exactly(text);
   const starting = holding.filter(({ key }) => key.startsWith(wanted));
-  const others = distinct([...exact, ...starting, ...holding]).slice(exact.length);
+  const shorter = names.filter(({ kind, key }) => kind !== "gene" && key.split(" ").some((word) => word.length > 3 && wanted.startsWith(word)));
+  const others = distinct([...exact, ...starting, ...holding, ...(holding.length ? [] : shorter)]).slice(exact.length);
   return { exact, others };
 }

@@ -9,7 +9,7 @@ function pairAnswer(name, rows) {
   const parts = singles(name);
   const sum = `the sum of ${parts.join(" and ")}`;
   const missing = parts.filter((part) => !tables.targets.where("perturbation", part).length);
-  const size = get("magnitude") === null ? "" : ` Its response is ${FORMATS.number(get("magnitude"))} times the sum’s.`;
+  const size = get("magnitude") === null ? "" : ` In the genes that those move, its response is ${FORMATS.number(get("magnitude"))} times the sum’s.`;
   const verdicts = {
     interaction: `It differs from ${sum}.${size}`,
     "no departure found": `No difference from ${sum} was found.${size}`,

@@ -49,18 +49,26 @@ function key(table, columns, rows) {
   return html("details", { class: "key" }, html("summary", {}, "Key"), html("dl", { class: "pairs" }, pairs));
 }
 
-// The rows with a name that is the text or, if there is none, with a name that holds it. Failing both, each word filters in turn.
+// The rows with a name that is the text or, if there is none, that starts with it or holds it. Failing those, the text is several
+// names, which filter in turn. The first is the longest run of words that is one, as in “CD14 Mono up”.
 function matching(table, columns, rows, text) {
+  const words = columns.filter((column) => !(column.kind in FORMATS));
+  const having = (test) => {
+    const marks = words.map(({ name }) => table.values[name].map((value) => value !== null && test(folded(value))));
+    return rows.filter((row) => words.some(({ name }, i) => marks[i][table.codes[name][row]]));
+  };
   const wanted = folded(text);
   if (!wanted) return rows;
-  const words = columns.filter((column) => !(column.kind in FORMATS));
-  for (const test of [(value) => value === wanted, (value) => value.includes(wanted)]) {
-    const marks = words.map(({ name }) => table.values[name].map((value) => value !== null && test(folded(value))));
-    const found = rows.filter((row) => words.some(({ name }, i) => marks[i][table.codes[name][row]]));
+  for (const test of [(value) => value === wanted, (value) => value.startsWith(wanted), (value) => wanted.length > 2 && value.includes(wanted)]) {
+    const found = having(test);
     if (found.length) return found;
   }
   const parts = text.trim().split(text.includes(",") ? "," : /\s+/);
-  return parts.length > 1 ? parts.reduce((left, part) => matching(table, columns, left, part), rows) : [];
+  if (parts.length < 2) return [];
+  let n = parts.length - 1;
+  const first = () => parts.slice(0, n).join(" ");
+  while (n > 1 && !having((value) => value === folded(first())).length) n--;
+  return matching(table, columns, matching(table, columns, rows, first()), parts.slice(n).join(text.includes(",") ? "," : " "));
 }
 
 // A gene with few counts can have any fold change, so the significant changes come first.
