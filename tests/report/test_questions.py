@@ -40,7 +40,7 @@ def test_every_question_reaches_the_files_and_the_page(scident, visit, tmp_path)
         "Every replicate agrees on 2 of 2 hits",
         "<A> (from day 1)",
         "The response grows for 1: <A>",
-        "2 of 3 tested responses differed from that in none",
+        "2 of 3 tested responses differed from that in “none”",
         "B in IFN (5 genes",
     ]:
         assert finding in summary
