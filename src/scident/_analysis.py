@@ -25,6 +25,7 @@ from scident._gene_names import listed_pairs
 from scident._keys import BLOCKS, CELL_TYPE, MAPS, map_key, obsm_key
 from scident._labels import Labels, as_list, obs_column
 from scident._notes import add_notes
+from scident._passes import unchanging
 from scident._questions import Questions
 from scident._rows import on_disk, stamp
 from scident._screen import BYTES_PER_TEST, CIS_DISTANCE, Contrasts, Design, Need, Screen
@@ -56,6 +57,7 @@ _SLOTS = {
 
 
 @with_progress_option
+@unchanging()
 def analyse(
     adata: AnnData,
     design: Design,

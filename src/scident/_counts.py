@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import closing
+
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
 from scident._arguments import closest, listing
+from scident._passes import of_blocks, shared
 from scident._rows import Matrix, read_rows, row_blocks, sliceable
 
 # Whole numbers that went through float32 arithmetic, such as expm1(log1p(x)), are still counts.
@@ -129,17 +132,20 @@ def _not_counts(values: np.ndarray, allow_fractional: bool) -> np.ndarray:
     return bad if bad.any() or allow_fractional else np.abs(values - np.rint(values)) > _ROUNDING
 
 
+@shared
 def _first_fault(matrix: Matrix, allow_fractional: bool) -> tuple[int, int, float] | None:
     """Locate an entry that is not a count, as ``(row, column, value)``."""
     by_column = sparse.issparse(matrix) and matrix.format == "csc"
-    for start, block in row_blocks(matrix.T if by_column else matrix):
-        values = block.data
-        bad = _not_counts(values, allow_fractional)
-        if bad.any():
-            at = int(bad.argmax())
-            major, minor = start + int(np.searchsorted(block.indptr, at, "right")) - 1, int(block.indices[at])
-            return (minor, major, float(values[at])) if by_column else (major, minor, float(values[at]))
-    return None
+
+    def fault(start: int, block: sparse.csr_matrix) -> tuple[int, int, float] | None:
+        if not (bad := _not_counts(block.data, allow_fractional)).any():
+            return None
+        at = int(bad.argmax())
+        major, minor = start + int(np.searchsorted(block.indptr, at, "right")) - 1, int(block.indices[at])
+        return (minor, major, float(block.data[at])) if by_column else (major, minor, float(block.data[at]))
+
+    with closing(of_blocks(fault, matrix.T if by_column else matrix, "Checking the counts")) as faults:
+        return next(filter(None, faults), None)
 
 
 def _where_counts_are(adata: AnnData, tried: str | None) -> str:

@@ -63,7 +63,7 @@ def stamp(matrix: Matrix) -> object:
         return id(matrix) if root is None else file_stamp(Path(root, element.path))
     # Whole weights keep the sums exact, so that sorting the entries of a row does not change them.
     weights = np.random.default_rng(0).integers(1, 32, matrix.shape[1]).astype(matrix.dtype)
-    return zlib.crc32(np.asarray(matrix @ weights, np.float32).tobytes())
+    return zlib.crc32(np.asarray(_one_index_type(matrix) @ weights, np.float32).tobytes())
 
 
 def file_stamp(path: Path) -> list[tuple[int, int]]:
@@ -79,7 +79,7 @@ def row_slices(shape: tuple[int, int]) -> Iterator[slice]:
 
 def row_blocks(matrix: Matrix, within: slice = slice(None)) -> Iterator[tuple[int, sparse.csr_matrix]]:
     """Yield ``(first row, rows as CSR)`` in blocks of bounded size."""
-    read = _slicer(sliceable(matrix))
+    read = slicer(sliceable(matrix))
     first, last, _ = within.indices(matrix.shape[0])
     for rows in row_slices((last - first, matrix.shape[1])):
         yield first + rows.start, _as_csr(read(first + rows.start, first + rows.stop))
@@ -100,13 +100,18 @@ def sliceable(matrix: Matrix) -> Matrix:
         return _by_row[matrix]
     if getattr(matrix, "format", None) == "csc":
         return matrix.tocsr()
-    if (
-        isinstance(matrix, sparse.csr_matrix | sparse.csr_array)
-        and matrix.indices.dtype != matrix.indptr.dtype
-    ):
-        # anndata leaves the index types as a file has them, and SciPy then casts all indices for each read.
+    return _one_index_type(matrix)
+
+
+def _one_index_type(matrix: Matrix) -> Matrix:
+    """anndata leaves the index types as a file has them, and SciPy then casts all indices for each use."""
+    if _is_csr(matrix) and matrix.indices.dtype != matrix.indptr.dtype:
         return sparse.csr_matrix((matrix.data, matrix.indices, matrix.indptr), matrix.shape)
     return matrix
+
+
+def _is_csr(matrix: Matrix) -> bool:
+    return isinstance(matrix, sparse.csr_matrix | sparse.csr_array)
 
 
 def _transposed(matrix: CSCDataset) -> CSRDataset:
@@ -117,7 +122,7 @@ def _transposed(matrix: CSCDataset) -> CSRDataset:
     with advising(), tempfile.TemporaryFile() as passing, h5py.File(passing, "w") as panels:
         for start, stop in pairwise(cuts):
             write_elem(panels, str(start), matrix[:, start:stop].tocsr(), dataset_kwargs=options)
-        readers = [_slicer(sparse_dataset(panels[str(start)])) for start in cuts[:-1]]
+        readers = [slicer(sparse_dataset(panels[str(start)])) for start in cuts[:-1]]
         blocks = (
             sparse.hstack([read(rows.start, rows.stop) for read in readers], "csr")
             for rows in row_slices((matrix.shape[0], max(ends[-1] // matrix.shape[0], 1)))
@@ -139,7 +144,7 @@ def read_rows(matrix: Matrix, rows: np.ndarray, columns: np.ndarray | None = Non
     if on_disk(matrix):
         unique, inverse = np.unique(rows, return_inverse=True)
         pages = np.split(unique, np.flatnonzero(np.diff((unique - unique[0]) // _PAGE)) + 1)
-        read = _slicer(matrix)
+        read = slicer(matrix)
         parts = [_pick(read(int(run[0]), int(run[-1]) + 1), run - run[0], columns) for run in pages]
         block = parts[0] if len(parts) == 1 else sparse.vstack(parts, "csr")
         block = block if np.array_equal(unique, rows) else block[inverse]
@@ -151,21 +156,20 @@ def read_rows(matrix: Matrix, rows: np.ndarray, columns: np.ndarray | None = Non
     return block
 
 
-def _slicer(matrix: Matrix) -> Callable[[int, int], Matrix]:
-    """Return a reader of runs of rows. anndata's own takes milliseconds a call, and a buffer has hundreds."""
+def slicer(matrix: Matrix) -> Callable[[int, int], Matrix]:
+    """Return what copies a run of rows. anndata's reader and SciPy's own take several times as long."""
     if is_dask(matrix):
         return lambda start, stop: as_found(matrix[start:stop].compute())
-    if not isinstance(matrix, CSRDataset):
+    if not (_is_csr(matrix) or isinstance(matrix, CSRDataset)):
         return lambda start, stop: matrix[start:stop]
-    (values, genes, offsets), n_genes = (
-        (matrix.group[key] for key in ("data", "indices", "indptr")),
-        matrix.shape[1],
-    )
+    parts = vars(matrix) if _is_csr(matrix) else matrix.group
+    values, genes, offsets = (parts[key] for key in ("data", "indices", "indptr"))
 
     def read(start: int, stop: int) -> sparse.csr_matrix:
         ends = offsets[start : stop + 1]
         entries = slice(int(ends[0]), int(ends[-1]))
-        return sparse.csr_matrix((values[entries], genes[entries], ends - ends[0]), (stop - start, n_genes))
+        own = [np.require(x[entries], requirements="O") for x in (values, genes)]
+        return sparse.csr_matrix((*own, ends - ends[0]), (stop - start, matrix.shape[1]))
 
     return read
 

@@ -11,7 +11,8 @@ from anndata import AnnData
 
 from scident._keys import NOTES
 from scident._notes import add_notes
-from scident._rows import Matrix, row_blocks
+from scident._passes import of_blocks
+from scident._rows import Matrix
 from scident._workers import say
 from scident.report._digest import digest, of_outputs
 from scident.report._record import recorded, software
@@ -38,7 +39,7 @@ class Stages:
 
     def __init__(self, adata: AnnData, counts: Matrix, earlier: SavedRun | None):
         self._adata = adata
-        blocks = [digest(block) for _, block in row_blocks(counts)]
+        blocks = [*of_blocks(lambda _, block: digest(block), counts, "Taking the checksum")]
         annotations = [(slot, digest(values)) for slot, values in self._annotations().items()]
         names = digest(adata.obs_names), digest(adata.var_names)
         self._source = digest([blocks, names, annotations, [*map(str, adata.uns.get(NOTES, []))], software()])

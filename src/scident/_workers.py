@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import cache, lru_cache, partial, wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -176,7 +176,7 @@ def _within_quota() -> AbstractContextManager:
 
 def _in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
     with _libraries().limit(limits=1, user_api="blas"), ThreadPoolExecutor(n_threads()) as pool:
-        futures = (pool.submit(_as_task, function, item) for item in items)
+        futures = (pool.submit(copy_context().run, _as_task, function, item) for item in items)
         yield from _in_order(futures, n_threads() + 1, Future.result)
 
 

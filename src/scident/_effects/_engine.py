@@ -13,7 +13,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from scident._keys import OK
-from scident._screen import DEPTH, Design, Plan, Screen, Unit, column_hash
+from scident._screen import DEPTH, Design, Plan, Screen, Unit, column_hash, one_hot
 from scident._stats._fdr import qvalues
 from scident._stats._normalisation import RESOLUTION
 
@@ -227,13 +227,18 @@ class Engine(Fitted):
     ) -> Engine:
         """Return the test of these targets in a few numbers, under 30, that describe each of some cells."""
         screen = self.settled
-        matrix = np.full((adata.n_obs, values.shape[1]), np.nan, np.float32)
-        matrix[screen.rows[cells]] = values
+        matrix = (
+            (one_hot(screen.rows[cells], adata.n_obs).T @ sparse.csr_matrix(values))
+            .tocsr()
+            .astype(np.float32)
+        )
         uncounted: dict[str, Any] = {"layer": None, "size_factor_key": None, "allow_fractional_counts": False}
         design = replace(Design(**self.design.keywords), continuous=True, **uncounted)
         panel = AnnData(matrix, var=pd.DataFrame(index=[f"value {k}" for k in range(matrix.shape[1])]))
         panel.obs = adata.obs
-        return self._plain(Screen(panel, design, screen.rows[cells], screen.further, screen.plan), targets)
+        return self._plain(
+            Screen(panel, design, screen.rows[cells], screen.further, screen.plan, like=screen), targets
+        )
 
     @staticmethod
     def _plain(screen: Screen, targets: Iterable[str]) -> Engine:

@@ -79,7 +79,8 @@ class ShiftSpace:
         sums /= np.sqrt(member.getnnz(axis=1), dtype=np.float32)[:, None]
         strongest = np.argsort(-np.einsum("tg,tg->t", sums, sums), kind="stable")[:AXIS_GROUPS]
         n_folds = min(_AXIS_FOLDS, len(sums))
-        return [shared_axes(sums[strongest[strongest % n_folds != k]], self.spectrum) for k in range(n_folds)]
+        folds = [strongest[strongest % n_folds != k] for k in range(n_folds)]
+        return [*each(lambda rows: shared_axes(sums[rows], self.spectrum), folds, "Finding axes", here=True)]
 
     def spread(self, shift: np.ndarray) -> float:
         """Return the standard deviation of the reference cells along a whitened shift."""

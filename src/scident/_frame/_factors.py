@@ -11,6 +11,7 @@ import pandas as pd
 from scident._effects import Engine
 from scident._keys import axis_names
 from scident._screen import CellTable, Whitening
+from scident._workers import each
 
 from ._changes import ChangeTable
 from ._search import factorise
@@ -130,7 +131,7 @@ def _most_evident(table: ChangeTable, places: np.ndarray) -> np.ndarray:
 
 def _estimates(fit: Factorisation, table: ChangeTable) -> Estimates:
     blocks = CellTable.blocks(np.arange(len(table.n_cells)), _LABELS_AT_ONCE)
-    parts = [fit.estimate(table.rows(block)) for block in blocks]
+    parts = each(lambda block: fit.estimate(table.rows(block)), [*blocks], "Finding activities", here=True)
     return Estimates(*map(np.vstack, zip(*parts, strict=True)))
 
 

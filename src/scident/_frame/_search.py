@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from itertools import permutations
+from itertools import chain, permutations
 
 import numpy as np
 from scipy import linalg
+
+from scident._workers import each
 
 from ._changes import Changes
 from ._sparse import FIRST_ROUNDS, Factorisation, noise, weighted_median
@@ -26,12 +28,13 @@ def factorise(table: Changes, axes: np.ndarray) -> Factorisation:
     patterns = linalg.orth(root * axes)
     scores = (table.change / np.sqrt(noise(table, table.change)))[:-1].T @ patterns
     rotations = varimax(np.arcsinh(scores / 3) * 3), varimax(patterns)
-    fits = [Factorisation(table, patterns @ rotation / root).run(FIRST_ROUNDS) for rotation in rotations]
-    fits += [
-        Factorisation(table, start).run(FIRST_ROUNDS)
-        for fit in fits
-        if (start := _sheared(table, fit)) is not None
-    ]
+
+    def begun(rotation: np.ndarray) -> list[Factorisation]:
+        fit = Factorisation(table, patterns @ rotation / root).run(FIRST_ROUNDS)
+        start = _sheared(table, fit)
+        return [fit] if start is None else [fit, Factorisation(table, start).run(FIRST_ROUNDS)]
+
+    fits = chain.from_iterable(each(begun, rotations, "Finding programmes", here=True))
     fit = max(fits, key=lambda fit: fit.evidence).run(2 * FIRST_ROUNDS)
     while (smaller := _simplified(table, fit)) is not None:
         if not smaller.activities.mean.size:

@@ -16,7 +16,7 @@ from scident._counts import count_matrix
 from scident._features import gene_mask
 from scident._gene_names import gene_positions, require_unique_genes, selected_genes
 from scident._labels import clean_labels, obs_column
-from scident._rows import Matrix, by_row
+from scident._rows import Matrix, by_row, sliceable
 
 from ._cells import CellTable
 from ._design import Design
@@ -102,7 +102,7 @@ class FittedDesign(Design):
                 for key, values in factors.items()
             },
             scales={key: (float(x.mean()), float(x.std()) or 1.0) for key, x in numbers.items()},
-            moments=feature_moments(matrix, columns) if design.continuous else None,
+            moments=feature_moments(sliceable(matrix), columns, everyone) if design.continuous else None,
         )
         return fitted.with_sizes(adata, weights if design.size_factor_key is None else None)
 
@@ -172,7 +172,7 @@ class FittedDesign(Design):
         """
         matrix = by_row(checked_matrix(adata, self))
         columns = self.columns(adata)
-        sizes = self._sizes(adata, matrix) / self.median_size
+        sizes = self._sizes(adata, count_matrix(adata, self.layer)) / self.median_size
         if columns is not None and sparse.issparse(matrix):
             matrix = matrix[:, columns]
             columns = None

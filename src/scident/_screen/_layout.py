@@ -125,6 +125,8 @@ def warn_if_confounded(design: Design, labels: pd.Index) -> None:
 class Layout:
     """The labelled cells of a screen, by target, guide, replicate and stratum.
 
+    The labels are not read again if another layout of this AnnData, ``like`` it, has them.
+
     Attributes
     ----------
     labels
@@ -164,20 +166,22 @@ class Layout:
         indices: Cells = None,
         further: np.ndarray | None = None,
         plan: Plan | None = None,
+        like: Layout | None = None,
     ):
         if not isinstance(adata, AnnData):
             raise TypeError(f"adata is a {type(adata).__name__}; pass an AnnData.")
         load_annotations(adata)
         self.design = design
         self.cell_names = adata.obs_names
-        self.labels = design.read_labels(adata)
+        self.labels: pd.Categorical = like.labels if like else design.read_labels(adata)
+        self._typed: pd.Categorical = like._typed if like else design.typed_labels(adata)
         rows = labelled_rows(adata, self.labels, indices)
         self.moi = (plan or design).moi or choose_moi(self.labels[rows].remove_unused_categories(), design)
         self._controls = design.control if plan is None or plan.reference is None else [plan.reference]
         n_controls = self.labels[rows].isin(self._controls).sum()
         if n_controls == len(rows) or (n_controls == 0 and self.moi == "low"):
             fix = "Check the labels named in control." if n_controls else "Add the controls to the selection."
-            if len(uncalled := design.typed_labels(adata)[self.labels.isna()].dropna().unique()):
+            if len(uncalled := self._typed[self.labels.isna()].dropna().unique()):
                 fix += f" {listing(uncalled)} is read as no call; rename it if it is a perturbation."
             raise ValueError(
                 f"adata.obs[{design.perturbation_key!r}] gives {n_controls} control and "
@@ -219,7 +223,7 @@ class Layout:
     def _assign(self, adata: AnnData) -> None:
         labels = self.labels[self.rows].remove_unused_categories()
         # Without a column of guides, each spelling of a label is one.
-        guides = self.design.typed_labels(adata)[self.rows].remove_unused_categories()
+        guides = self._typed[self.rows].remove_unused_categories()
         if self.design.guide_key is not None:
             guides = clean_labels(obs_column(adata, "guide_key", self.design.guide_key).iloc[self.rows])
             words = uncalled_levels(guides.categories, of_samples=True)

@@ -42,7 +42,8 @@ class Screen(Layout):
     """A layout with its counts. It holds a copy of both, which later changes to the AnnData do not reach.
 
     The cells are in an order that their counts set, so that no result depends on the order of the file.
-    If they are a part of a ``whole`` screen, their counts are not checked again.
+    If they are a part of a ``whole`` screen, their counts are not checked again. ``like`` is as in
+    :class:`Layout`, for other values of the same cells.
 
     Attributes
     ----------
@@ -68,11 +69,12 @@ class Screen(Layout):
         further: np.ndarray | None = None,
         plan: Plan | None = None,
         whole: Screen | None = None,
+        like: Layout | None = None,
     ):
         self._whole = whole
         self._is_gene: np.ndarray
-        super().__init__(adata, design, indices, further, plan)
-        self._source = _source(adata, design) if whole is None else {}
+        super().__init__(adata, design, indices, further, plan, whole or like)
+        self._source = {} if whole or like else _source(adata, design)
         self.var = adata.var[self._is_gene]
         self.genes = gene_symbols(self.var)
         self.aims: Aims = Aims(adata, self, self.var) if whole is None else whole.aims
@@ -153,7 +155,7 @@ class Screen(Layout):
         if design.allow_fractional_counts:
             require_no_logarithms(adata, design.layer)
         _require_each_cell_once(adata, store, label)
-        moments = np.array(feature_moments(matrix, columns), np.float32) if design.continuous else None
+        moments = np.array(feature_moments(store, None, rows), np.float32) if design.continuous else None
         return CellTable.of_counts(store, None, moments)
 
     @cached_property

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 from anndata import AnnData
+from scipy import sparse
 
 from scident._counts import checked_counts, checked_values
 from scident._features import are_proteins, gene_mask
 from scident._labels import numeric_column
-from scident._rows import Matrix, row_blocks
+from scident._passes import of_blocks, shared
+from scident._rows import Matrix, read_rows, row_slices
 
 from ._design import Design
 from ._sizes import response_free_weights
@@ -21,11 +23,11 @@ def checked_matrix(adata: AnnData, design: Design) -> Matrix:
     return checked_counts(adata, design.layer, allow_fractional=design.allow_fractional_counts)
 
 
-def feature_moments(matrix: Matrix, columns: np.ndarray | None) -> list[list[float]]:
+def feature_moments(matrix: Matrix, columns: np.ndarray | None, rows: np.ndarray) -> list[list[float]]:
     """Return the means and standard deviations of the values that are not NaN; 1 for a constant feature."""
     sums = np.zeros((3, matrix.shape[1]))
-    for _, block in row_blocks(matrix):
-        values = block.toarray().astype(float)
+    for run in row_slices((len(rows), matrix.shape[1])):
+        values = read_rows(matrix, rows[run]).toarray().astype(float)
         sums += (~np.isnan(values)).sum(axis=0), np.nansum(values, axis=0), np.nansum(values**2, axis=0)
     mean, square = (sums[1:] / np.maximum(sums[0], 1))[:, slice(None) if columns is None else columns]
     variance = square - mean**2
@@ -40,9 +42,7 @@ def size_weights(
     ``roles`` marks the controls and the perturbed cells, in two columns. On average, a size is the total over
     the modelled ``columns``.
     """
-    totals = np.zeros((2, matrix.shape[1]))
-    for start, block in row_blocks(matrix):
-        totals += roles[start : start + block.shape[0]].T.astype(float) @ block
+    totals = _totals(matrix, roles)
     modelled = totals.sum() if columns is None else totals[:, columns].sum()
     genes = gene_mask(adata)
     weights = response_free_weights(*totals[:, genes], are_proteins=are_proteins(adata))
@@ -53,9 +53,18 @@ def size_weights(
     return dict(zip(adata.var_names[genes].astype(str), table.tolist(), strict=True))
 
 
+@shared
+def _totals(matrix: Matrix, roles: np.ndarray) -> np.ndarray:
+    def totals(start: int, block: sparse.csr_matrix) -> np.ndarray:
+        return roles[start : start + block.shape[0]].T.astype(float) @ block
+
+    return sum(of_blocks(totals, matrix, "Counting the genes"), np.zeros((2, matrix.shape[1])))
+
+
+@shared
 def weighted_totals(matrix: Matrix, weights: np.ndarray) -> np.ndarray:
     """Return each cell's counts, summed with a weight for each gene."""
-    return np.concatenate([block @ weights for _, block in row_blocks(matrix)])
+    return np.concatenate([*of_blocks(lambda _, block: block @ weights, matrix, "Measuring depth")])
 
 
 def given_sizes(adata: AnnData, key: str, rows: np.ndarray, has_counts: np.ndarray) -> np.ndarray:

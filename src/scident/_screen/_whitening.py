@@ -7,6 +7,7 @@ from copy import copy
 import numpy as np
 from scipy import sparse
 
+from scident._rows import slicer
 from scident._workers import each, runs
 
 from ._indicators import dense, one_hot
@@ -60,6 +61,7 @@ class Whitening:
         self.scale = (variance + _VARIANCE_FLOOR * variance.mean() + 1e-12) ** -0.5
 
         parts = runs(n_cells, _BLOCK_ENTRIES * n_cells // max(sample.size, 1))
+        read = slicer(sample)
 
         def covariance_times(block: np.ndarray) -> np.ndarray:
             scaled = self.scale[:, None] * block
@@ -67,7 +69,7 @@ class Whitening:
             scaled = np.ascontiguousarray(scaled, sample.dtype)
 
             def of_cells(part: slice) -> np.ndarray:
-                rows = _run_of(sample, part) if sparse.issparse(sample) else sample[part]
+                rows = read(part.start, part.stop)
                 return rows.T @ (rows @ scaled - member[part] @ origins).astype(sample.dtype)
 
             total = sum(each(of_cells, parts, "Whitening", here=True), np.zeros(scaled.shape))
@@ -125,11 +127,3 @@ class Whitening:
             return plain - along**2 @ removed
 
         return values.map(compute, task="Measuring the cells")
-
-
-def _run_of(matrix: sparse.csr_matrix, rows: slice) -> sparse.csr_matrix:
-    """Return ``matrix[rows]``, which SciPy takes ten times as long for."""
-    ends = matrix.indptr[rows.start : rows.stop + 1]
-    entries = slice(ends[0], ends[-1])
-    shape = len(ends) - 1, matrix.shape[1]
-    return sparse.csr_matrix((matrix.data[entries], matrix.indices[entries], ends - ends[0]), shape)

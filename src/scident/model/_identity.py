@@ -16,6 +16,7 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._screen import CellTable, FittedDesign
+from scident._workers import each
 
 logger = logging.getLogger(__name__)
 
@@ -59,14 +60,17 @@ class Identities:
         genes = _hash(design.genes)
         weights = (genes >> np.uint64(34)).astype(float) + 1  # 30 bits, so that sums of counts are exact
         signs = 2.0 * ((genes[:, None] >> np.arange(_SKETCH_BITS, dtype=np.uint64)) & np.uint64(1)) - 1
-        sums = []
-        sketch = []
-        for block in cells.blocks(rows):
+
+        def described(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             values, expression = unscaled.read(block)
             values.data = np.nan_to_num(values.data)
-            sums.append(values @ weights)
+            sums = values @ weights
             values.data = expression
-            sketch.append(values @ signs)
+            return sums, values @ signs
+
+        sums, sketch = zip(
+            *each(described, [*cells.blocks(rows)], "Describing the cells", here=True), strict=True
+        )
         counts = pd.util.hash_array(np.concatenate(sums))
         barcodes = map(_barcode, adata.obs_names)
         return cls(_hash(adata.obs_names), _hash(barcodes), counts, _hash(labels), np.vstack(sketch))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
+from scipy import sparse
 from skmisc.loess import loess
 
-from scident._rows import Matrix, row_blocks
+from scident._passes import of_blocks
+from scident._rows import Matrix
 
 _SPAN = 0.3
 
@@ -28,11 +30,14 @@ def standardised_variances(counts: Matrix, batch: np.ndarray, genes: np.ndarray)
 
 def _sums(counts: Matrix, batch: np.ndarray, ceiling: np.ndarray) -> np.ndarray:
     """Return the sums of the counts under a ceiling, and of their squares, as batches by genes."""
-    sums = np.zeros((2, ceiling.size))
-    for start, block in row_blocks(counts):
+
+    def sums(start: int, block: sparse.csr_matrix) -> np.ndarray:
         block.sum_duplicates()
         owner = np.repeat(batch[start : start + block.shape[0]], np.diff(block.indptr))
         place = owner * ceiling.shape[1] + block.indices
         values = np.minimum(block.data, ceiling.take(place))
-        sums += [np.bincount(place, terms, ceiling.size) for terms in (values, values**2)]
-    return sums.reshape(2, *ceiling.shape)
+        return np.array([np.bincount(place, terms, ceiling.size) for terms in (values, values**2)])
+
+    return sum(of_blocks(sums, counts, "Selecting genes"), np.zeros((2, ceiling.size))).reshape(
+        2, *ceiling.shape
+    )

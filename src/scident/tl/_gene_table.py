@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import h5py
 import numpy as np
@@ -19,6 +20,8 @@ from scident._stats._hypothesis import Hypothesis
 from scident._stats._moderation import shrunken
 from scident._workers import each, runs
 from scident.io import write_h5ad
+
+Result = TypeVar("Result")
 
 # Marks, in ``attrs``, a table that lacks the rows of unchanged genes.
 SHORTENED = "scident_shortened"
@@ -116,8 +119,8 @@ class GeneTable:
             columns.append(np.maximum(found, qvalue))
         return columns
 
-    def _all_rows(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        for rows in each(self._rows, self._runs, "Ranking genes", here=True):
+    def _each(self, of_run: Callable[[slice], Result]) -> Iterator[Result]:
+        for rows in each(of_run, self._runs, "Ranking genes", here=True):
             for effects in self._effects, self._within:
                 if effects is not None and effects.tested.any():
                     unload(*effects.genes)
@@ -140,16 +143,19 @@ class GeneTable:
 
     def blocks(self) -> Iterator[pd.DataFrame]:
         """Yield the table in runs of whole targets."""
-        return (self._frame(*rows) for rows in self._all_rows() if len(rows[0]))
+        return (self._frame(*rows) for rows in self._each(self._rows) if len(rows[0]))
 
     def whole(self) -> pd.DataFrame:
         """Return every row."""
         columns = (*np.empty((2, len(self)), np.int32), np.empty((len(self._names), len(self))))
-        start = 0
-        for rows in self._all_rows():
-            for column, part in zip(columns, rows, strict=True):
-                column[..., start : start + len(rows[0])] = part
-            start += len(rows[0])
+        starts = np.r_[0, np.cumsum(self._sizes)]
+
+        def fill(run: slice) -> None:
+            for column, part in zip(columns, self._rows(run), strict=True):
+                column[..., starts[run.start] : starts[run.stop]] = part
+
+        for _ in self._each(fill):
+            pass
         return self._frame(*columns)
 
     def shortened(self, fdr: float, path: Path | None = None) -> pd.DataFrame:
@@ -166,7 +172,7 @@ class GeneTable:
         room = np.full(len(strength), _LEADING_GENES)
         room[np.argsort(-strength, kind="stable")[:_LEADING_TARGETS]] = self._wanted.shape[1]
         parts = []
-        for target, gene, values in self._all_rows() if path is None else self._written(path):
+        for target, gene, values in self._each(self._rows) if path is None else self._written(path):
             starts = np.searchsorted(target, np.arange(len(room), dtype=np.int32))
             rank = np.arange(len(target)) - starts[target]
             kept = (values[_VALUES.index("qvalue")] <= fdr) | (rank < room[target])
@@ -201,7 +207,7 @@ class GeneTable:
         schema = schema.set(0, pyarrow.field("perturbation", pyarrow.string()))
         options = {"use_dictionary": labels, "write_statistics": ["perturbation"], "compression": "none"}
         with parquet.ParquetWriter(path, schema, **options) as writer:
-            for rows in self._all_rows():
+            for rows in self._each(self._rows):
                 if len(rows[0]):
                     writer.write_table(converted(*rows).cast(schema))
                 yield rows
