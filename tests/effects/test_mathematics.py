@@ -1,6 +1,6 @@
 """The parts of the tests, against independent references."""
 
-from itertools import combinations
+from itertools import combinations, permutations
 
 import numpy as np
 import pytest
@@ -196,3 +196,14 @@ def test_the_mixture_finds_the_true_posterior_and_never_calls_the_far_left():
     np.testing.assert_allclose(efficiency, share, atol=0.03)
     np.testing.assert_allclose(probability[1:], truth[1:], atol=0.06)
     assert probability[0] < 0.01
+
+
+@pytest.mark.parametrize("n_axes", [3, 12, 40])
+def test_a_spectrum_has_the_mean_products_of_different_cells(n_axes):
+    cells = np.random.default_rng(0).normal(size=(12, n_axes)).astype(np.float32)
+    gram = cells.astype(float) @ cells.T
+    pairs = [gram[i, j] ** 2 for i, j in permutations(range(12), 2)]
+    triples = [gram[i, j] * gram[j, k] * gram[k, i] for i, j, k in permutations(range(12), 3)]
+    assert Spectrum.of(cells) == pytest.approx(
+        [gram.trace() / 12, np.mean(pairs), np.mean(triples)], rel=1e-4
+    )

@@ -171,7 +171,8 @@ def _table_sums(
 ) -> np.ndarray:
     """Sum over strata the terms of each table: group or reference, by this type or the unchanged others.
 
-    The last row is the score, with the tail of its permutation distribution.
+    The last row is the score, with the tail of its permutation distribution. Only single numbers are
+    assigned, since numba takes a second to compile an assignment to a slice.
     """
     sums = np.zeros((9, len(groups), own.shape[1]))
     for row, group in enumerate(groups):
@@ -203,11 +204,15 @@ def _table_sums(
                 )
                 for place in range(8):
                     total[place] += terms[place]
-                points[:, 2 * k] = 1 - share, a + c, (a + b) / n
-                points[:, 2 * k + 1] = -share, b + d, (a + b) / n
+                for side in range(2):
+                    points[0, 2 * k + side] = 1 - side - share
+                    points[1, 2 * k + side] = b + d if side else a + c
+                    points[2, 2 * k + side] = (a + b) / n
             if total[2] >= 1e-9:
                 z = (total[0] - total[1]) / np.sqrt(total[2] * inflation[row])
                 if abs(z) > NORMAL_LIMIT:
-                    z = normal_score(z, points[0] / np.sqrt(total[2]), points[1], points[2])
+                    for k in range(points.shape[1]):
+                        points[0, k] /= np.sqrt(total[2])
+                    z = normal_score(z, points[0], points[1], points[2])
                 total[8] = z
     return sums

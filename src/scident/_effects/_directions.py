@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
+from scident._screen import one_hot
 from scident._stats._distance import Spectrum
 
 # Shared axes are sought among so many groups at most.
@@ -39,6 +40,9 @@ class LabelSums(NamedTuple):
 def leading(contrasts: LabelSums, k: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the top eigenpairs of the labels' Gram matrix, counting only products of two different cells."""
     sums, own = contrasts
+    if k <= len(present := np.flatnonzero(own)) < len(own):  # a label with no cells is in no direction
+        values, vectors = leading(LabelSums(sums[present], own[present]), k)
+        return values, one_hot(present, len(own)).T @ vectors
     if len(sums) <= max(_DENSE_LABELS, 2 * _STEPS[0] * (k + _SPARE)):
         values, vectors = np.linalg.eigh(sums @ sums.T - np.diag(own))
         return values[::-1][:k], vectors[:, ::-1][:, :k]

@@ -58,8 +58,9 @@ class Summary:
         totals = sparse.vstack([batches, sparse.csr_matrix(terms.slopes)]) @ self.values
         centres = totals[: self.n_batches] / np.bincount(self.batch)[:, None]
         self._slopes = totals[self.n_batches :]
-        self._runs = runs(self.n_groups, _RUN_ENTRIES // cells.n_genes)
-        precision = np.float64 if len(self._runs) == 1 else np.float32
+        present = np.flatnonzero(self.sizes)
+        self._runs = [present[run] for run in runs(len(present), _RUN_ENTRIES // cells.n_genes)]
+        precision = np.float64 if self.n_groups * cells.n_genes <= _RUN_ENTRIES else np.float32
 
         # Large labels are capped, and small ones, whose sums are furthest from Gaussian, keep their size.
         rank = pd.Series(self.group).groupby(self.group).cumcount().to_numpy()
@@ -76,14 +77,14 @@ class Summary:
         groups = one_hot(self.group, self.n_groups).T.tocsr()
         imbalance = groups @ self._covariates
 
-        def adjusted(run: slice) -> np.ndarray:
+        def adjusted(run: np.ndarray) -> np.ndarray:
             return groups[run] @ self.values - imbalance[run] @ self._slopes
 
         self.contrasts = self._contrasts(adjusted, centres, self.group, self.batch, norms)
 
     def _contrasts(
         self,
-        sums_of: Callable[[slice], np.ndarray],
+        sums_of: Callable[[np.ndarray], np.ndarray],
         centres: np.ndarray,
         group: np.ndarray,
         batch: np.ndarray,
@@ -91,7 +92,7 @@ class Summary:
     ) -> LabelSums:
         table = (one_hot(group, self.n_groups).T @ one_hot(batch, self.n_batches)).tocsr()
         sizes = np.maximum(np.bincount(group, minlength=self.n_groups), 1)
-        whitened = np.empty((self.n_groups, centres.shape[1]), self._sample.dtype)
+        whitened = np.zeros((self.n_groups, centres.shape[1]), self._sample.dtype)
         for run in self._runs:
             whitened[run] = self.whiten(sums_of(run) - table[run] @ centres) / np.sqrt(sizes[run, None])
         return LabelSums(whitened, np.bincount(group, norms, self.n_groups) / sizes)
@@ -103,7 +104,7 @@ class Summary:
         group[np.lexsort([rng.random(len(batch)), batch])] = group[np.argsort(batch, kind="stable")]
         groups = one_hot(group, self.n_groups).T.tocsr()
 
-        def sums(run: slice) -> np.ndarray:
+        def sums(run: np.ndarray) -> np.ndarray:
             # A label's cells are joined into one row, whose repeated entries add up as it is made dense.
             own = groups[run]
             cells = self._sample[own.indices]

@@ -42,11 +42,20 @@ class Spectrum(NamedTuple):
     @classmethod
     def of(cls, cells: np.ndarray) -> Spectrum:
         """Estimate them from the inner products of different cells."""
-        gram = (cells @ cells.T).astype(float)
-        n = max(len(gram), 3)
-        first = gram.trace() / n
-        np.fill_diagonal(gram, 0)
-        return cls(first, np.square(gram).sum() / (n * (n - 1)), _cubed(gram) / (n * (n - 1) * (n - 2)))
+        n = max(len(cells), 3)
+        # The cells' Gram matrix has the traces of their covariance, so the smaller of the two serves.
+        if cells.shape[1] < len(cells):
+            cells = cells.astype(float)
+            matrix = cells.T @ cells
+            own = np.square(cells).sum(axis=1)
+            with_all = (cells @ matrix * cells).sum(axis=1)
+        else:
+            matrix = (cells @ cells.T).astype(float)
+            own = matrix.diagonal()
+            with_all = np.square(matrix).sum(axis=1)
+        second = max(with_all.sum() - own @ own, 0)
+        third = _cubed(matrix) - own @ (3 * with_all - 2 * own**2)
+        return cls(own.sum() / n, second / (n * (n - 1)), third / (n * (n - 1) * (n - 2)))
 
 
 def _cubed(matrix: np.ndarray) -> float:
