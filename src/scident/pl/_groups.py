@@ -86,7 +86,7 @@ def groups(
     n_responses = len(order)
     if not features_named or (perturbations is None and table["perturbation"].nunique() > 1):
         order = _leading(table, response, max_rows)
-    shown = rows_of(table.assign(response=response), "response", order)
+    shown = rows_of(table[response.isin(order)].assign(response=response), "response", order)
     shown, drawn = _measured(shown, fdr)
     drawn = replace(drawn, label=measure(shown, drawn.label))
     varying = [key for key in keys if shown[key].nunique() > 1] or keys[-1:]

@@ -70,7 +70,8 @@ def feature_rows(question: Question, hypothesis: Hypothesis, choice: Choice | No
         for start, stop, compared in zip(ends[:-1], ends[1:], question.differences, strict=True):
             differs[start:stop] = np.r_[compared.by_gene, np.nan][feature[start:stop]]
         once = ~table.duplicated(["perturbation", "gene"]).to_numpy() & ~np.isnan(differs)
-        table = table.assign(pvalue_differs=differs, qvalue_differs=adjustment(differs[once])(differs))
+        table["pvalue_differs"] = differs
+        table["qvalue_differs"] = adjustment(differs[once])(differs)
     return with_agreement(table, question) if question.groups.are_replicates else table
 
 
@@ -78,18 +79,40 @@ def rows_by_group(question: Question, hypothesis: Hypothesis, choice: Choice) ->
     """Return each group's rows, with q-values over them all."""
     parts = {name: (effects, choice(effects)) for name, effects in question.by_group.items()}
     listing = Listing(parts.values(), hypothesis)
-    tables = {name: GeneTable(*part, hypothesis, listing).whole() for name, part in parts.items()}
     status = question.layout["status"]
     asked = status.index.isin(question.index[choice(question.whole).any(axis=1)], level="perturbation")
-    as_text = {k: x.astype(dict.fromkeys(x.select_dtypes("category"), object)) for k, x in tables.items()}
-    tested = pd.concat(as_text, names=["group"]).reset_index("group").dropna(subset="gene")
     untested = status[asked & (status != OK)].reset_index().assign(surely_small=False)
-    table = pd.concat([tested, untested], ignore_index=True)
-    table.insert(0, "perturbation", pd.Categorical(table.pop("perturbation"), question.index.rename(None)))
-    table["group"] = pd.Categorical(table["group"], status.index.unique("group").rename(None))
-    table = table.sort_values(["perturbation", "group"], kind="stable", ignore_index=True)
-    table = table.astype(dict.fromkeys(table.select_dtypes(object), "category"))
+    tables = []
+    for name, part in parts.items():
+        table = GeneTable(*part, hypothesis, listing).whole()
+        table.insert(0, "group", pd.Categorical.from_codes(np.zeros(len(table), np.int8), [name]))
+        tables.append(table.dropna(subset="gene") if table["gene"].hasnans else table)
+    tables.append(untested)
+    orders = {"perturbation": question.index, "group": status.index.unique("group")}
+    table = _in_order(tables, {key: names.rename(None) for key, names in orders.items()})
     return question.described(table, table["perturbation"])
+
+
+def _in_order(tables: list[pd.DataFrame], orders: dict[str, pd.Index]) -> pd.DataFrame:
+    """Join tables, sorted by the columns that have an order. They are emptied, to hold no column twice."""
+    lengths = [len(table) for table in tables]
+    labels = {key for table in tables for key in table.select_dtypes(["category", object])}
+
+    def joined(key: str) -> pd.Series:
+        parts = [
+            x.pop(key) if key in x else pd.Series(np.nan, range(n))
+            for x, n in zip(tables, lengths, strict=True)
+        ]
+        if key in labels:
+            used = {name for part in parts for name in part.dropna().unique()}
+            parts = [x.astype("category").cat.set_categories(orders.get(key, sorted(used))) for x in parts]
+        return pd.concat([part for part in parts if len(part)] or parts[:1], ignore_index=True)
+
+    others = dict.fromkeys(key for table in tables for key in table if key not in orders)
+    columns = {key: joined(key) for key in orders}
+    order = np.lexsort([column.cat.codes for column in columns.values()][::-1])
+    rows = {key: (columns[key] if key in orders else joined(key)).array[order] for key in [*orders, *others]}
+    return pd.DataFrame(rows, copy=False)
 
 
 def with_agreement(table: pd.DataFrame, question: Question) -> pd.DataFrame:
