@@ -24,11 +24,12 @@ from scident._frame import Frame
 from scident._gene_names import listed_pairs
 from scident._keys import BLOCKS, CELL_TYPE, MAPS, map_key, obsm_key
 from scident._labels import Labels, as_list, obs_column
+from scident._memory import require_memory
 from scident._notes import add_notes
 from scident._passes import unchanging
 from scident._questions import Questions
 from scident._rows import on_disk, stamp
-from scident._screen import BYTES_PER_TEST, CIS_DISTANCE, Contrasts, Design, Need, Screen
+from scident._screen import CIS_DISTANCE, Contrasts, Design, Screen
 from scident._stages import Stages
 from scident._stats._hypothesis import Alternative, Hypothesis
 from scident._where import mapped, regions
@@ -41,7 +42,7 @@ from scident.report._record import recorded
 from scident.report._reopening import SavedRun
 from scident.tl._comparison import FrameSource, read_frame, shared_genes
 from scident.tl._enrichment import over_representation
-from scident.tl._genes import BYTES_PER_ROW, KEPT_FDR
+from scident.tl._genes import KEPT_FDR
 
 if TYPE_CHECKING:
     from scident.model import MOCOcVAE
@@ -228,10 +229,8 @@ def analyse(
     groups = questions.groups
     n_rows = len(engine.columns) * int(engine.tested.sum()) if pairs is None else len(pairs)
     is_long = n_rows + len(engine.table) > _steps.MAX_GENE_ROWS
-    n_rows = n_rows * (n_rows <= _steps.MAX_GENE_ROWS) + n_rows * (len(groups.names) if groups else 0)
-    Need((BYTES_PER_ROW + BYTES_PER_TEST) * n_rows).require(
-        "The table of genes", "test only listed pairs, or leave out groupby"
-    )
+    n_held = n_rows * (n_rows <= _steps.MAX_GENE_ROWS)
+    require_memory(engine, n_rows, n_held, len(groups.names) if groups else 0, train)
     audit = tl.audit(adata, engine)
     audit.notes.extend(questions.notes)
     few_controls = screen.moi == "high" and screen.labels.isin(design.control).sum() < _MIN_TRAINING_CONTROLS

@@ -305,6 +305,23 @@ prepare(adata, scident.Design(perturbation_key="target", control="0"))
     assert "the limit on address space (ulimit -v) leaves" in run.stderr
 
 
+@pytest.mark.parametrize(
+    ("options", "fix"), [({"train": True}, "train no model"), ({"groupby": "group"}, "leave out groupby")]
+)
+def test_a_run_is_refused_if_only_its_model_or_its_groups_would_not_fit(cells, monkeypatch, options, fix):
+    cells = cells.copy()
+    cells.obs["group"] = np.arange(cells.n_obs) % 2
+    needs = []
+    with monkeypatch.context() as patch:
+        patch.setattr(_limits.Need, "require", lambda need, *_: needs.append(need.memory))
+        patch.setattr("scident.tl.audit", None)
+        with pytest.raises(TypeError, match="NoneType"):
+            analyse(cells, DESIGN(), train=False, progress=False)
+    monkeypatch.setattr(_limits, "_free_memory", lambda: max(needs))
+    with pytest.raises(ValueError, match=f"The run needs about .* {fix}"):
+        analyse(cells, DESIGN(), progress=False, **{"train": False, **options})
+
+
 def test_a_run_with_a_long_table_writes_every_gene_and_finds_the_same_pathways(cells, scratch, monkeypatch):
     monkeypatch.setattr("scident._steps.programmes", lambda *_: {})
     monkeypatch.setattr("scident.tl._gene_table._LEADING_GENES", 100)

@@ -13,7 +13,7 @@ from ._engine import Engine
 from ._fitness import fitness
 from ._gradients import Gradients
 from ._guides import evidence_without, guide_evidence, target_evidence
-from ._heterogeneity import MIN_CELLS, MIN_REPLICATES, Region, find_region
+from ._heterogeneity import MIN_CELLS, MIN_REPLICATES, Region, find_region, region_entries
 from ._listing import Listing, listed
 from ._misreadings import false_controls, require_read_rightly
 from ._pairs import pair_tests

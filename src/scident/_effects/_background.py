@@ -10,9 +10,10 @@ from scipy import special
 from scipy.spatial.distance import cdist
 from sklearn.cluster import KMeans
 
-from scident._screen import Screen, combinations, membership, variable_genes
+from scident._screen import VARIABLE_GENES, Screen, combinations, membership, variable_genes
 
 _DETECTED_GENES = 1500
+MAX_GENES = _DETECTED_GENES + VARIABLE_GENES
 SAMPLE_CELLS = 4000
 # The deeper side is thinned if the other has under this share of its depth.
 _EVEN_DEPTH = 0.9

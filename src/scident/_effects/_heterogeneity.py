@@ -14,7 +14,7 @@ from scident._screen import Screen, combinations
 from scident._stats._fdr import MIN_PVALUE
 from scident._stats._regions import Proposal, RegionSearch
 
-from ._background import Encoder, centred, slopes
+from ._background import MAX_GENES, Encoder, centred, slopes
 from ._engine import Engine
 from ._steady_places import Compared
 
@@ -94,9 +94,20 @@ def _compared(screen: Screen, own: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     rest = screen.reference & ~treated & (screen.size > 0)
     rest &= np.isin(screen.stratum, screen.stratum[treated])
     treated &= np.isin(screen.stratum, screen.stratum[rest])
-    n_rest = np.clip(_CONTROLS_PER_CELL * treated.sum(), _MIN_CONTROLS, _MAX_CELLS)
+    n_rest = _n_controls(treated.sum())
     cells = np.union1d(np.flatnonzero(treated)[:_MAX_CELLS], np.flatnonzero(rest)[:n_rest])
     return cells, treated[cells]
+
+
+def _n_controls(n_cells: np.ndarray) -> np.ndarray:
+    return np.clip(_CONTROLS_PER_CELL * n_cells, _MIN_CONTROLS, _MAX_CELLS)
+
+
+def region_entries(engine: Engine) -> np.ndarray:
+    """Return, for each target, the most counts that :func:`find_region` would hold."""
+    n_cells = engine.table["n_matched"].to_numpy()
+    n_controls = np.minimum(_n_controls(n_cells), engine.screen.reference.sum())
+    return (np.minimum(n_cells, _MAX_CELLS) + n_controls) * min(len(engine.screen.common), MAX_GENES)
 
 
 def _folds(screen: Screen, cells: np.ndarray, treated: np.ndarray) -> tuple[np.ndarray, float]:

@@ -2,7 +2,7 @@
 
 from ._aims import CIS_DISTANCE, Aims, cis_table, library_of
 from ._cells import CellTable
-from ._clusters import CONVERTED_RATIO, Clusters, principal_axes, variable_genes
+from ._clusters import CONVERTED_RATIO, VARIABLE_GENES, Clusters, principal_axes, variable_genes
 from ._contrasts import Contrasts, Reader, Weights
 from ._design import Design, control_labels
 from ._fitted import FittedDesign
@@ -17,7 +17,7 @@ from ._layout import (
     labelled_rows,
     warn_if_confounded,
 )
-from ._limits import BYTES_PER_TEST, Need, require_within_limits, room_for_genes
+from ._limits import Need, require_within_limits, room_for_genes
 from ._matching import Matching, Reference
 from ._plan import Plan, Unit
 from ._replicates import Replicates, label_columns

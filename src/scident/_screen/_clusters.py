@@ -19,7 +19,7 @@ from ._indicators import dense, membership
 CONVERTED_RATIO = 4
 _MIN_CELLS = 200
 _MIN_GENES = 20
-_GENES = 1000
+VARIABLE_GENES = 1000
 _GENES_PER_BIN = 200
 _VARIANCE_FLOOR = 0.1
 _AXES = 15
@@ -137,7 +137,7 @@ def variable_genes(sample: sparse.csr_matrix) -> np.ndarray:
     excess = np.zeros(len(mean))
     for genes in np.array_split(np.argsort(mean, kind="stable"), max(len(mean) // _GENES_PER_BIN, 1)):
         excess[genes] = (ratio[genes] - np.median(ratio[genes])) * np.sqrt(mean[genes])
-    return np.sort(np.argsort(-excess, kind="stable")[:_GENES])
+    return np.sort(np.argsort(-excess, kind="stable")[:VARIABLE_GENES])
 
 
 def _bridge(first: np.ndarray, second: np.ndarray) -> float:

@@ -36,7 +36,7 @@ _PER_TARGET = 12
 _PER_STRATUM = 250
 _PER_COUNT_READ = 12
 # The gene test's tables, for a target in one gene. Large ones are on disk, as is the copy of the counts.
-BYTES_PER_TEST = 44
+_BYTES_PER_TEST = 44
 _PER_COUNT = 4
 _PROBED_CELLS = 500
 _PROBES = 10
@@ -81,7 +81,7 @@ class Need(NamedTuple):
         n_genes = int(np.count_nonzero(probe.getnnz(axis=0)))
         per_cell = probe.nnz / probe.shape[0]
         n_counts = per_cell * n_cells
-        tests = BYTES_PER_TEST * n_targets * n_genes
+        tests = _BYTES_PER_TEST * n_targets * n_genes
         mapped = tests * (tests > _scratch.TABLE_BYTES)
         stored = _PER_COUNT * n_counts * (n_counts > _cells.BUFFER_ENTRIES)
         reading = _PER_COUNT_READ * min(n_entries(matrix), n_threads() * _cells.BUFFER_ENTRIES / 2)

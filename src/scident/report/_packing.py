@@ -22,7 +22,7 @@ from ._listings import Listing, with_readings
 # The characters that the tables may take. With its figures, the page stays under 25 MB, and can be mailed.
 ROOM = 21_000_000
 # No table with more rows fits, so it is not tried.
-_MAX_ROWS = 5_000_000
+MAX_ROWS = 5_000_000
 _DECIMALS = {"number": 2, "share": 5, "count": 0}
 _DIGITS = {"p": 2, "size": 3}
 
@@ -57,13 +57,13 @@ def pack(
         share = max(room(), 0) / (len(found) - position)
         rows = found[name]
         best_first = _best_first(listings[name].rows["perturbation"].iloc[rows])
-        n_rows = min(len(rows), _MAX_ROWS)
+        n_rows = min(len(rows), MAX_ROWS)
         while (size := _size(table := packed(name, rows[np.sort(best_first[:n_rows])]))) > share and n_rows:
             n_rows = int(0.97 * n_rows * share / size)
         tables[name] = table | {"n_found_left_out": len(rows) - n_rows}
     for name in found:
         n_all = len(listings[name].rows)
-        if n_all <= _MAX_ROWS and not tables[name]["n_found_left_out"] and not listings[name].n_absent:
+        if n_all <= MAX_ROWS and not tables[name]["n_found_left_out"] and not listings[name].n_absent:
             whole = packed(name)
             if _size(whole) <= room() + _size(tables[name]):
                 tables[name] = whole

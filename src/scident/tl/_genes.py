@@ -24,7 +24,7 @@ from ._question import Question
 from ._scanpy_slot import write_scanpy_slot
 
 KEPT_FDR = 0.1
-BYTES_PER_ROW = 135
+_BYTES_PER_ROW = 135
 
 
 def genes(
@@ -146,7 +146,7 @@ def genes(
         return feature_rows(question, hypothesis, choice)
     if out is None:
         n_rows = int(np.count_nonzero(choice(question.whole)))
-        Need(BYTES_PER_ROW * n_rows).require(f"A table of {n_rows:,} rows", "write it to a file, with out")
+        Need(_BYTES_PER_ROW * n_rows).require(f"A table of {n_rows:,} rows", "write it to a file, with out")
         table = feature_rows(question, hypothesis, choice)
     else:
         with new_file(out, False) as scratch:

@@ -1,0 +1,44 @@
+"""The memory that a run needs once its counts are read, so that it is refused before it would be killed."""
+
+from __future__ import annotations
+
+from scident._effects import Engine, region_entries
+from scident._screen import Need
+from scident._workers import n_threads
+from scident.report._packing import MAX_ROWS
+
+# Bytes at the peak, as measured on Linux by benchmarks/memory.py. They include what the allocator keeps.
+_PER_THREAD = 55e6
+_PER_CELL = 1250
+# The null model, the whitenings and the frame hold samples of the cells, dense or as stored counts.
+_PER_GENE = 50e3
+_PER_SAMPLED_COUNT = 25
+_SAMPLED_CELLS = 30_000
+# A row of the table of genes, also as it is packed for the page. Each group has a null model too.
+_PER_ROW = 220
+_PER_PACKED_ROW = 330
+_PER_ROW_BY_GROUP = 265
+_PER_GENE_BY_GROUP = 8e3
+# torch and the model, and each count that the search for a region holds.
+_MODEL = 500e6
+_PER_REGION_ENTRY = 17
+
+
+def require_memory(engine: Engine, n_rows: int, n_held: int, n_groups: int, train: bool) -> None:
+    """Refuse a run that would not fit. Of the ``n_rows`` of its table of genes, ``n_held`` are in memory."""
+    screen = engine.screen
+    n_cells = len(screen.rows)
+    n_genes = len(engine.columns)
+    parts = [
+        _PER_THREAD * n_threads(),
+        _PER_CELL * n_cells,
+        _PER_GENE * n_genes,
+        _PER_SAMPLED_COUNT * screen.detected.sum() * min(n_cells, _SAMPLED_CELLS),
+        _PER_ROW * n_held,
+        (_PER_ROW_BY_GROUP * n_rows + _PER_GENE_BY_GROUP * n_genes) * n_groups,
+        _PER_PACKED_ROW * max(n * (n <= MAX_ROWS) for n in (n_held, n_rows * n_groups)),
+    ]
+    fixes = ["test only listed pairs", *["leave out groupby"] * bool(n_groups), *["train no model"] * train]
+    if train:
+        parts.append(_MODEL + _PER_REGION_ENTRY * sum(sorted(region_entries(engine))[-n_threads() :]))
+    Need(sum(parts)).require("The run", ", or ".join(fixes))
