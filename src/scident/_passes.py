@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,7 +18,7 @@ from scident._workers import each
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_made: ContextVar[dict[tuple, tuple[Matrix, Any]] | None] = ContextVar("made", default=None)
+_made: ContextVar[dict[tuple, tuple[weakref.ref, Any]] | None] = ContextVar("made", default=None)
 
 
 def of_blocks(
@@ -49,8 +50,8 @@ def shared(
         if (made := _made.get()) is None:
             return function(matrix, *arguments, **keywords)
         key = function, id(matrix), joblib.hash((arguments, keywords))
-        if key not in made:
-            made[key] = matrix, function(matrix, *arguments, **keywords)  # so that no other gets its id
+        if key not in made or made[key][0]() is not matrix:  # a matrix may get the id of one that is gone
+            made[key] = weakref.ref(matrix), function(matrix, *arguments, **keywords)
         return made[key][1]
 
     return call

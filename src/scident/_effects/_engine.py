@@ -218,9 +218,9 @@ class Engine(Fitted):
         screen = self.settled
         if not screen.can_compare(cells):
             return None
-        return self._plain(
-            Screen(adata, self.design, screen.rows[cells], screen.further, screen.plan, whole=screen), targets
-        )
+        rows = screen.rows[cells]
+        part = Screen(adata, self.design, rows, screen.further, screen.plan, whole=screen, like=screen)
+        return self._plain(part, targets)
 
     def of_values(
         self, adata: AnnData, cells: np.ndarray, values: np.ndarray, targets: Iterable[str]

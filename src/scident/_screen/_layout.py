@@ -125,7 +125,7 @@ def warn_if_confounded(design: Design, labels: pd.Index) -> None:
 class Layout:
     """The labelled cells of a screen, by target, guide, replicate and stratum.
 
-    The labels are not read again if another layout of this AnnData, ``like`` it, has them.
+    ``like`` is another layout whose cells have these same labels, which are then not read again.
 
     Attributes
     ----------

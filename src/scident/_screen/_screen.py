@@ -43,7 +43,7 @@ class Screen(Layout):
 
     The cells are in an order that their counts set, so that no result depends on the order of the file.
     If they are a part of a ``whole`` screen, their counts are not checked again. ``like`` is as in
-    :class:`Layout`, for other values of the same cells.
+    :class:`Layout`.
 
     Attributes
     ----------
@@ -73,7 +73,7 @@ class Screen(Layout):
     ):
         self._whole = whole
         self._is_gene: np.ndarray
-        super().__init__(adata, design, indices, further, plan, whole or like)
+        super().__init__(adata, design, indices, further, plan, like)
         self._source = {} if whole or like else _source(adata, design)
         self.var = adata.var[self._is_gene]
         self.genes = gene_symbols(self.var)
@@ -183,7 +183,7 @@ class Screen(Layout):
         for name in groups.categories:
             cells = np.asarray(groups == name)
             if self.can_compare(cells):
-                screens[name] = Screen(adata, self.design, self.rows[cells], plan=plan, whole=self)
+                screens[name] = Screen(adata, self.design, self.rows[cells], plan=plan, whole=self, like=self)
         return screens
 
     def can_compare(self, cells: np.ndarray) -> bool:
@@ -195,7 +195,7 @@ class Screen(Layout):
         """Return the screen of these targets' cells, with those of another target as its reference."""
         rows = self.rows[self.labels[self.rows].isin([reference, *targets])]
         plan = replace(self.plan, reference=reference, excluded_guides=[])
-        return Screen(adata, self.design, rows, plan=plan, whole=self)
+        return Screen(adata, self.design, rows, plan=plan, whole=self, like=self)
 
     def values(self, columns: np.ndarray) -> Stream:
         """Return these genes' counts, or standardised values if they are continuous."""

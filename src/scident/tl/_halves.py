@@ -10,7 +10,6 @@ from anndata import AnnData
 
 from scident._frame import Frame, fit_frame
 from scident._screen import Design, Screen
-from scident._workers import each
 
 from ._comparison import compare_programmes
 
@@ -31,20 +30,19 @@ def repeating(adata: AnnData, screen: Screen, frame: Frame, *, use_labels: bool)
     kept |= is_control & (turn < 2 * _MAX_CONTROLS)
     design = Design(**screen.design.keywords)
     found = pd.Series(False, frame.means.columns)
-
-    def half(k: int) -> Frame:
-        return fit_frame(
-            adata, design, labels.index[kept & (turn % 2 == k)].to_numpy(), use_labels=use_labels
-        )
-
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Confounded design")
-            first, second = each(half, range(2), "Fitting the halves", here=True)
+            first, second = (
+                fit_frame(
+                    adata, design, labels.index[kept & (turn % 2 == k)].to_numpy(), use_labels=use_labels
+                )
+                for k in range(2)
+            )
         if first.n_axes and second.n_axes:
             shared = compare_programmes(first, second).matches.query("status == 'shared'")
             closest = (
-                compare_programmes(frame, own).correlations.abs().idxmax(axis=1) for own in (first, second)
+                compare_programmes(frame, half).correlations.abs().idxmax(axis=1) for half in (first, second)
             )
             pairs = {*zip(shared["programme_a"], shared["programme_b"], strict=True)}
             found[:] = [pair in pairs for pair in zip(*closest, strict=True)]
