@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from scident._effects import Engine, region_entries
-from scident._screen import Need
+from scident._screen import SAMPLED_CELLS, Need
 from scident._workers import n_threads
 from scident.report._packing import MAX_ROWS
 
@@ -13,7 +13,6 @@ _PER_CELL = 1250
 # The null model, the whitenings and the frame hold samples of the cells, dense or as stored counts.
 _PER_GENE = 50e3
 _PER_SAMPLED_COUNT = 25
-_SAMPLED_CELLS = 30_000
 # A row of the table of genes, also as it is packed for the page. Each group has a null model too.
 _PER_ROW = 220
 _PER_PACKED_ROW = 330
@@ -33,7 +32,7 @@ def require_memory(engine: Engine, n_rows: int, n_held: int, n_groups: int, trai
         _PER_THREAD * n_threads(),
         _PER_CELL * n_cells,
         _PER_GENE * n_genes,
-        _PER_SAMPLED_COUNT * screen.detected.sum() * min(n_cells, _SAMPLED_CELLS),
+        _PER_SAMPLED_COUNT * screen.detected.sum() * min(n_cells, SAMPLED_CELLS),
         _PER_ROW * n_held,
         (_PER_ROW_BY_GROUP * n_rows + _PER_GENE_BY_GROUP * n_genes) * n_groups,
         _PER_PACKED_ROW * max(n * (n <= MAX_ROWS) for n in (n_held, n_rows * n_groups)),

@@ -17,7 +17,7 @@ from ._layout import (
     labelled_rows,
     warn_if_confounded,
 )
-from ._limits import Need, require_within_limits, room_for_genes
+from ._limits import SAMPLED_CELLS, Need, require_within_limits, room_for_genes
 from ._matching import Matching, Reference
 from ._plan import Plan, Unit
 from ._replicates import Replicates, label_columns

@@ -30,7 +30,7 @@ _MAX_TABLE = 250_000_000
 # What the tests allocate, in bytes: for a cell, for a stored count of the cells that are sampled, for a
 # target or a stratum in one gene, and on each core for a count of the run of cells that it reads.
 _PER_CELL = 900
-_SAMPLED_CELLS = 30_000
+SAMPLED_CELLS = 30_000
 _PER_SAMPLED_COUNT = 12
 _PER_TARGET = 12
 _PER_STRATUM = 250
@@ -85,7 +85,7 @@ class Need(NamedTuple):
         mapped = tests * (tests > _scratch.TABLE_BYTES)
         stored = _PER_COUNT * n_counts * (n_counts > _cells.BUFFER_ENTRIES)
         reading = _PER_COUNT_READ * min(n_entries(matrix), n_threads() * _cells.BUFFER_ENTRIES / 2)
-        testing = _PER_SAMPLED_COUNT * per_cell * min(n_cells, _SAMPLED_CELLS) + tests - mapped
+        testing = _PER_SAMPLED_COUNT * per_cell * min(n_cells, SAMPLED_CELLS) + tests - mapped
         testing += (_PER_TARGET * n_targets + _PER_STRATUM * n_strata) * n_genes
         held = _PER_CELL * n_cells + _PER_COUNT * n_counts - stored
         sorting = stored * (n_counts > MAX_SCATTERED * _cells.BUFFER_ENTRIES / 2)

@@ -38,6 +38,5 @@ def _sums(counts: Matrix, batch: np.ndarray, ceiling: np.ndarray) -> np.ndarray:
         values = np.minimum(block.data, ceiling.take(place))
         return np.array([np.bincount(place, terms, ceiling.size) for terms in (values, values**2)])
 
-    return sum(of_blocks(sums, counts, "Selecting genes"), np.zeros((2, ceiling.size))).reshape(
-        2, *ceiling.shape
-    )
+    total = sum(of_blocks(sums, counts, "Selecting genes"), np.zeros((2, ceiling.size)))
+    return total.reshape(2, *ceiling.shape)

@@ -287,21 +287,14 @@ def _doses(results: Results) -> str:
         return ""
     drugs = results.doses.drugs
     trends = changed(drugs, results.fdr)
-    parts = [f"{row.perturbation} ({_potency(row)})" for row in trends.itertuples()]
     # The curve of pooled groups may fit none of them.
-    if results.drugs_by_group is not None:
-        own = changed(results.drugs_by_group, results.fdr)
-        only_pooled = [
-            x
-            for x, drug in zip(parts, trends["perturbation"], strict=True)
-            if drug not in {*own["perturbation"]}
-        ]
-        parts = [
-            f"{row.perturbation} in {row.group} ({_potency(row)})" for row in own.itertuples()
-        ] + only_pooled
-        trends = pd.concat([trends[["perturbation"]], own[["perturbation"]]])
+    own = trends[:0] if results.drugs_by_group is None else changed(results.drugs_by_group, results.fdr)
+    pooled = trends[~trends["perturbation"].isin(own["perturbation"])]
+    parts = [f"{row.perturbation} in {row.group} ({_potency(row)})" for row in own.itertuples()]
+    parts += [f"{row.perturbation} ({_potency(row)})" for row in pooled.itertuples()]
+    n_drugs = len({*own["perturbation"], *pooled["perturbation"]})
     untested = drugs[drugs["pvalue"].isna()].groupby("status", observed=True)["perturbation"]
-    share = f"{trends['perturbation'].nunique():,} of {counted(drugs['pvalue'].count(), 'tested drug')}"
+    share = f"{n_drugs:,} of {counted(drugs['pvalue'].count(), 'tested drug')}"
     reasons = "".join(f" No test ({status}) for {some(names)}." for status, names in untested)
     return f"Expression followed the dose for {share}{named(parts, 4, '; ')}.{reasons}"
 
