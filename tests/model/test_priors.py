@@ -185,3 +185,19 @@ def test_random_weights_find_the_true_axes_too():
     )
     found = model.get_latent_representation()[1500:]
     assert np.diag(metrics.correlations(found, adata.obsm["true_salient"][1500:])).min() > 0.85
+
+
+@pytest.mark.parametrize(
+    ("options", "known"),
+    [
+        ({}, True),
+        ({"salient_prior": MEANS}, True),
+        ({"salient_prior": MEANS[:6]}, False),
+        ({"salient_prior": MEANS, "setup": {"continuous": True}}, False),
+        ({"linear_start": False}, False),
+        ({"salient_prior": "learned"}, False),
+        ({"salient_prior": "standard"}, False),
+    ],
+)
+def test_only_a_model_with_no_axis_left_to_find_trains_at_the_quick_pace(screen, options, known):
+    assert quick_model(screen, max_steps=1, **options).module.is_quick_to_train == known

@@ -18,6 +18,13 @@ def test_it_stops_after_a_stall_with_the_learning_rate_cooled():
     assert schedule.lr_factor(end - 1) < 0.01
 
 
+def test_known_axes_end_a_run_sooner_and_cool_it_for_longer():
+    quick, usual = Schedule(20_000, quick=True), Schedule(20_000)
+    run(quick), run(usual)
+    assert 500 < quick.stalled_at < usual.stalled_at
+    assert quick.lr_factor(int(0.6 * quick.end)) < usual.lr_factor(int(0.6 * usual.end)) == 1
+
+
 def test_it_waits_for_the_constraints_but_not_for_ever():
     usual, late = run(Schedule(20_000)), run(Schedule(20_000), lambda step: step >= 1200)
     assert usual < 1200 < late < run(Schedule(20_000), lambda step: False) < 5000

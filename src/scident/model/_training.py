@@ -126,6 +126,7 @@ def train(
         needed,
         bool(early_stopping),
         warm=done > 0 or model._needs_prior_at_once(),
+        quick=model.module.is_quick_to_train,
     )
     plan = TrainingPlan(
         model.module,

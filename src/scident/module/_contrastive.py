@@ -110,6 +110,17 @@ class ContrastiveModule(BaseModuleClass):
         self.decoder.n_direct = len(weights)
         self.reader = reader.to(self.multipliers.device)
 
+    @property
+    def is_quick_to_train(self) -> bool:
+        """Whether each salient mean is fixed, and the cells are on those axes before training.
+
+        Continuous values are too precise for high learning rates, so this holds for counts only.
+        """
+        if isinstance(self.head, GaussianHead) or self.prior.is_learned.any():
+            return False
+        placed = self.reader is not None or bool(self.salient_encoder.anchor.any())
+        return placed and self.salient_encoder.gene_weight.requires_grad
+
     def load_state_dict(self, state_dict: Mapping[str, Any], *arguments: Any, **options: Any) -> Any:
         """Make room for programmes, if the state has any, and load it."""
         reader = {

@@ -96,7 +96,7 @@ def fit(plan: TrainingPlan, hardware: Hardware, progress: bool, callbacks: Seque
 @contextmanager
 def _quiet_lightning() -> Iterator[None]:
     """Hide Lightning's banners and tips, which say nothing about the fit."""
-    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    logger = logging.getLogger("lightning.pytorch")
     level = logger.level
     logger.setLevel(logging.WARNING)
     try:

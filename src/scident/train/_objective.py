@@ -155,11 +155,11 @@ class Objective:
         return loss, record
 
     @torch.no_grad()
-    def ascend(self, module: ContrastiveModule, values: Mapping[str, Tensor]) -> None:
+    def ascend(self, module: ContrastiveModule, values: Mapping[str, Tensor], factor: float = 1.0) -> None:
         """Take one step of projected gradient ascent on each multiplier, from its constraint's value."""
         for name, bound in self.bounds.items():
             slot, rate = _MULTIPLIERS[name]
-            module.multipliers[slot].add_(values[name] - bound, alpha=rate).clamp_(min=0)
+            module.multipliers[slot].add_(values[name] - bound, alpha=factor * rate).clamp_(min=0)
 
 
 def mgda_weight(gram: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from scident.module import ContrastiveModule
@@ -16,6 +17,21 @@ _OPTIONS = {
     "head.weight": {"weight_decay": 0.3},
     "background_encoder.gene_weight": {"weight_decay": 0.5},
 }
+
+# Where the salient axes are known from the start, what is left to learn bears far higher rates. The first
+# layer of the background encoder sums over all genes, so it takes small steps, and soon forgets their noise.
+_QUICK_OPTIONS = {
+    "head.log_shape": {"factor": 15.0},
+    "head.weight": {"factor": 4.0},
+    "background_encoder.gene_weight": {"factor": 0.5, "weight_decay": 8.0},
+}
+_QUICK_FACTOR = 3.0
+# At those rates the decoder would soon memorise a small screen. Its decay stands for a fixed prior on its
+# weights, so it is this over the number of perturbed cells, within the range.
+_HEAD_PRIOR = 1000
+_HEAD_DECAY_RANGE = (0.2, 2.0)
+# Adam's usual memory of a thousand steps would let the large first gradients damp a whole short run.
+_QUICK_BETA = 0.95
 
 # Fixed means reward the salient encoder for memorising labels. Decay leaves it only what many cells agree on,
 # and a low rate keeps the noise of the batches out. Both of its ends must decay, or one would grow to make up
@@ -71,7 +87,13 @@ class Optimiser:
     """Holds ``adam``, and does what it needs between steps. ``labels`` are those of the perturbed cells."""
 
     def __init__(self, module: ContrastiveModule, labels: torch.Tensor):
-        options = {id(value): _OPTIONS[name] for name, value in module.named_parameters() if name in _OPTIONS}
+        quick = module.is_quick_to_train
+        usual = _QUICK_FACTOR if quick else 1.0
+        named = _OPTIONS | (_QUICK_OPTIONS if quick else {})
+        options = {id(value): named[name] for name, value in module.named_parameters() if name in named}
+        if quick:
+            decay = float(np.clip(_HEAD_PRIOR / len(labels), *_HEAD_DECAY_RANGE))
+            options[id(module.head.weight)] = named["head.weight"] | {"weight_decay": decay}
         means, n_cells = module.prior_means(labels.to(module.device))
         strengths = n_cells.to(means) @ means.square() / len(labels)
         self._encoder = module.salient_encoder
@@ -82,20 +104,22 @@ class Optimiser:
                 len(self._encoder.gene_weight) / len(labels) / min(1.0, strengths[axes].min().item()),
                 _MAX_ROOM,
             )
-            self._decay = _ANCHORED_FACTOR * _ANCHORED_DECAY * room, axes
-            options[id(self._encoder.gene_weight)] = {"factor": _ANCHORED_FACTOR}
-            options[id(self._encoder.network[-1].weight)] = {"weight_decay": _OUTPUT_DECAY * room}
+            self._decay = _ANCHORED_DECAY * room, axes
+            options[id(self._encoder.gene_weight)] = {"factor": _ANCHORED_FACTOR * usual}
+            last = self._encoder.network[-1].weight
+            options[id(last)] = {"factor": usual, "weight_decay": _OUTPUT_DECAY * room}
         trained = [value for value in module.parameters() if value.requires_grad]
         groups = [{"params": [value], **options[id(value)]} for value in trained if id(value) in options]
-        groups.append({"params": [value for value in trained if id(value) not in options]})
-        self.adam = _AdamW(groups, weight_decay=0.0, fused=True)
+        others = [value for value in trained if id(value) not in options]
+        groups.append({"params": others, "factor": usual})
+        self.adam = _AdamW(groups, betas=(0.9, _QUICK_BETA if quick else 0.999), weight_decay=0.0, fused=True)
 
     def prepare(self, lr: float) -> None:
         """Set the rates of the next step, and apply the decay that is not toward zero."""
         for group in self.adam.param_groups:
             group["lr"] = lr * group.get("factor", 1.0)
-        if self._decay is not None:
-            self._encoder.decay(min(1.0, lr * self._decay[0]), self._decay[1])
+            if self._decay is not None and group["params"][0] is self._encoder.gene_weight:
+                self._encoder.decay(min(1.0, group["lr"] * self._decay[0]), self._decay[1])
 
     @torch.no_grad()
     def flush(self) -> None:

@@ -67,7 +67,7 @@ class TrainingPlan(LightningModule):
         self._saved = state = checkpoint.saved["state"] if checkpoint and checkpoint.saved else None
         if state:
             module.load_state_dict(state["module"])
-            vars(schedule).update(state["schedule"])
+            schedule.__dict__ = dict(state["schedule"])
             self.rounds = state["rounds"]
             self.held_out = pd.DataFrame(state["held_out"])
             self.step = max(self.rounds, default=0)
@@ -122,7 +122,8 @@ class TrainingPlan(LightningModule):
         terms = self.module(*batch)
         terms = terms._replace(gram=self._mean(terms.gram))
         loss, record = self.objective.loss(self.module, terms, batch[1], self.schedule.kl_weight(self.step))
-        self.objective.ascend(self.module, {name: self._mean(record[name]) for name in self.objective.bounds})
+        measured = {name: self._mean(record[name]) for name in self.objective.bounds}
+        self.objective.ascend(self.module, measured, self.schedule.pace.ascent)
         self.step += 1
         self._records.append({name: value.detach() for name, value in record.items()})
         return loss
@@ -152,7 +153,7 @@ class TrainingPlan(LightningModule):
             "learning_rate": self.lr * self.schedule.lr_factor(self.step - 1),
         }
         self.rounds[self.step] = {name: float(value) for name, value in row.items()}
-        met = self.constraints(training)["met"].all()
+        met = self.constraints(training, self.schedule.pace.slack)["met"].all()
         self.schedule.observe(self.step, float(held_out["loss"].mean()), met)
         if self.step >= self.schedule.end:
             self.trainer.should_stop = True
@@ -182,9 +183,9 @@ class TrainingPlan(LightningModule):
             self._checkpoint.write(self._unsaved)
         self._unsaved = None
 
-    def constraints(self, values: pd.DataFrame) -> pd.DataFrame:
+    def constraints(self, values: pd.DataFrame, slack: float = 1.0) -> pd.DataFrame:
         """Judge each constraint on several batches: it is met unless two standard errors above its bound."""
-        bounds = pd.Series(self.objective.bounds, dtype=float)
+        bounds = slack * pd.Series(self.objective.bounds, dtype=float)
         table = values[bounds.index]
         result = pd.DataFrame({"bound": bounds, "value": table.mean(), "standard_error": table.sem()})
         return result.assign(met=~(result["value"] - 2 * result["standard_error"].fillna(0) > bounds))
