@@ -23,6 +23,7 @@ RUNS = [
     ((25_000, 9000, 10), {"max_steps": 100, "groupby": "lane"}),
     ((300_000, 500, 1500), {"train": False}),
     ((40_000, 4000, 200), {"train": False, "groupby": "lane"}),
+    ((80_000, 6000, 900), {"train": False, "groupby": "lane"}),
 ]
 
 

@@ -229,8 +229,7 @@ def analyse(
     groups = questions.groups
     n_rows = len(engine.columns) * int(engine.tested.sum()) if pairs is None else len(pairs)
     is_long = n_rows + len(engine.table) > _steps.MAX_GENE_ROWS
-    n_held = n_rows * (n_rows <= _steps.MAX_GENE_ROWS)
-    require_memory(engine, n_rows, n_held, len(groups.names) if groups else 0, train)
+    require_memory(engine, n_rows, len(groups.names) if groups else 0, train)
     audit = tl.audit(adata, engine)
     audit.notes.extend(questions.notes)
     few_controls = screen.moi == "high" and screen.labels.isin(design.control).sum() < _MIN_TRAINING_CONTROLS

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 from anndata import AnnData
 
-from scident import tl
+from scident import _steps, tl
 from scident._effects import Engine
 from scident._labels import as_list
 from scident._screen import Contrasts
@@ -17,8 +17,8 @@ from scident._stats._hypothesis import Hypothesis
 from scident._workers import say
 from scident.io._gene_sets import GeneSets
 from scident.report import Results
-from scident.tl._feature_rows import feature_rows
-from scident.tl._genes import chosen_pairs
+from scident.tl._genes import KEPT_FDR, chosen_pairs
+from scident.tl._grouped_table import GroupedTable, feature_rows
 from scident.tl._hit_rows import hit_rows
 from scident.tl._proteins import protein_fault
 from scident.tl._question import Question
@@ -60,6 +60,7 @@ class Questions:
         # A contrast may share a table with the targets, so it cannot have the name of one.
         if clashes := self._contrasts.keys() & engine.table.index:
             raise ValueError(f"The contrast {min(clashes)!r} has the name of a target. Write it as 'A vs B'.")
+        self._long: dict[str, GroupedTable] = {}
         self._groupby = groupby
         self._reference_group = reference_group
         self.groups = Question(adata, engine, groupby=groupby, reference_group=reference_group).groups
@@ -100,7 +101,7 @@ class Questions:
         if self._engine.screen.replicates is not None:
             say("Testing each replicate")
             found["replicates"] = by_replicate(*cells, self._hypothesis, fdr, found=results.genes)
-        return found
+        return found | {"all_by_group": self._long}
 
     def _tables(self, results: Results, **view: Any) -> dict[str, Any]:
         """Return each kind of table, with the targets' rows and then the contrasts', or ``None``."""
@@ -112,9 +113,7 @@ class Questions:
             # The targets' hits and genes in all cells are the run's main tables.
             if view or contrasts:
                 tables["hits"].append(hit_rows(question, hypothesis, results.fdr))
-                tables["genes"].append(
-                    feature_rows(question, hypothesis, None if contrasts else self._choice)
-                )
+                tables["genes"].append(self._genes(question, results.fdr))
             if self.sets is not None:
                 question = question.in_sets(self.sets)
                 tables["signatures"].append(as_signatures(feature_rows(question, hypothesis), question))
@@ -122,6 +121,18 @@ class Questions:
                 asked = {"contrasts": contrasts, **view, **vars(hypothesis)}
                 tables["proteins"].append(tl.proteins(*cells, **asked))
         return {name: _stacked(parts, self._engine.design.control[0]) for name, parts in tables.items()}
+
+    def _genes(self, question: Question, fdr: float) -> pd.DataFrame:
+        """Return the table of genes. The targets' by group is shortened if it is long, and kept to write."""
+        if not question.is_plain:
+            return feature_rows(question, self._hypothesis)
+        table = GroupedTable(question, self._hypothesis, self._choice)
+        if len(table) <= _steps.MAX_GENE_ROWS:
+            return table.whole()
+        self._long["genes_by_group" if question.reference_group is None else "group_interaction_genes"] = (
+            table
+        )
+        return table.shortened(max(fdr, KEPT_FDR))
 
     def _in_each_group(self, results: Results, hits: pd.DataFrame) -> dict[str, pd.DataFrame]:
         """Return the tables by group that need each group's own controls."""

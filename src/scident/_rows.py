@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, finalize
 
 import h5py
@@ -70,6 +71,42 @@ def file_stamp(path: Path) -> list[tuple[int, int]]:
     """Return the size and the date of a file, or of each file in a folder."""
     files = sorted(path.rglob("*")) if path.is_dir() else [path]
     return [(file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()]
+
+
+class Address(NamedTuple):
+    """Where another process finds a matrix of an HDF5 file, and that file's size and date."""
+
+    path: Path
+    name: str
+    version: tuple[int, int]
+
+    @classmethod
+    def of(cls, matrix: Matrix) -> Address | None:
+        """Return ``None`` unless the matrix is in such a file, which is open for reading only."""
+        element = getattr(matrix, "group", matrix)
+        if not isinstance(element, h5py.HLObject) or (element.file.mode, element.file.driver) != (
+            "r",
+            "sec2",
+        ):
+            return None
+        return cls(Path(element.file.filename).absolute(), element.name, _version(element.file))
+
+    @contextmanager
+    def opened(self) -> Iterator[Matrix | None]:
+        """Yield the matrix, or ``None`` if this process does not see that very file."""
+        try:
+            file = h5py.File(self.path, "r")
+        except OSError:
+            yield None
+            return
+        with file:
+            element = file[self.name] if _version(file) == self.version else None
+            yield sparse_dataset(element) if isinstance(element, h5py.Group) else element
+
+
+def _version(file: h5py.File) -> tuple[int, int]:
+    status = os.fstat(file.id.get_vfd_handle())
+    return status.st_size, status.st_mtime_ns
 
 
 def row_slices(shape: tuple[int, int]) -> Iterator[slice]:

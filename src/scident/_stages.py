@@ -87,7 +87,7 @@ class Stages:
             slots = {(slot, key): getattr(cells, slot)[key] for slot, key in made["slots"]}
             found = {name: self._earlier.read(name, self._adata) for name in made["attributes"]}
             if (table := found.get("all_genes")) is not None:
-                table.require_files()
+                table.checked()
         except (OSError, KeyError):  # a file has changed, or could not keep a slot's name
             return None
         for slot, key in made["removed"]:

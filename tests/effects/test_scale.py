@@ -18,10 +18,11 @@ from support import DESIGN, poisson_screen
 
 from scident import _scratch, _workers, analyse, io, tl
 from scident._effects import LabelSums, leading
-from scident._screen import _limits
+from scident._screen import _limits, _store
 from scident._screen._store import Store
 from scident._stats._fdr import adjustment
 from scident._stats._moderation import averaged_pvalues
+from scident.report import Results
 from scident.report._listings import listings
 from scident.report._outputs import writers
 from scident.report._packing import pack
@@ -138,6 +139,31 @@ def test_a_cluster_that_loses_a_worker_gives_the_results_of_one_process(cells, s
         assert victim not in client.run(os.getpid).values()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seen", ["the file", "another file", "no file"])
+def test_workers_read_a_file_themselves_only_if_they_see_that_very_one(cells, scratch, monkeypatch, seen):
+    distributed = pytest.importorskip("distributed")
+    monkeypatch.setattr("scident._screen._cells.BUFFER_ENTRIES", 40_000)
+    cells.write_h5ad(path := scratch.parent / "screen.h5ad")
+    backed = anndata.read_h5ad(path, backed="r")
+    if seen != "the file":
+        path.unlink()
+    if seen == "another file":
+        cells[::-1].copy().write_h5ad(path)
+    label = np.zeros(cells.n_obs, int)
+    tasks = []
+    monkeypatch.setattr(
+        _store, "each", lambda *a, **k: tasks.append((len(a[1]), k)) or _workers.each(*a, **k)
+    )
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp", "processes": False}
+    with distributed.LocalCluster(n_workers=1, **options) as cluster, distributed.Client(cluster):
+        store = Store(backed.X, None, label, FULL, np.arange(cells.n_vars))
+    assert (store.read_rows(np.arange(cells.n_obs), None) != cells.X).nnz == 0
+    (n_sent, _), (n_here, _) = tasks
+    assert n_sent > 1
+    assert n_here == (0 if seen == "the file" else n_sent)
+
+
 def test_a_worker_that_cannot_see_the_scratch_folder_says_what_to_set(tmp_path):
     with pytest.raises(FileNotFoundError, match="TMPDIR"):
         _workers._from_file(tmp_path / "elsewhere" / "function", [0])
@@ -171,7 +197,7 @@ def test_a_store_gives_back_any_rows_and_columns(seed, unit, n_genes):
 
 
 def test_a_table_in_a_file_is_whole_and_is_read_by_target(cells, scratch, monkeypatch):
-    monkeypatch.setattr("scident.tl._gene_table._LEADING_GENES", 5)
+    monkeypatch.setattr("scident.tl._gene_table.LEADING_GENES", 5)
     monkeypatch.setattr("scident.tl._gene_table._LEADING_TARGETS", 1)
     adata = cells.copy()
     adata.obs["perturbation"] = np.where(np.arange(1200) < 3, "=rare", adata.obs["perturbation"])
@@ -195,6 +221,52 @@ def test_a_table_in_a_file_is_whole_and_is_read_by_target(cells, scratch, monkey
         tl.enrichment(short, {"set": list(adata.var_names[:20])})
     with pytest.raises(FileExistsError):
         tl.genes(adata, screen, out=path)
+
+
+@pytest.mark.parametrize(
+    "question", [{}, {"reference_group": 0}, {"reference": "A"}, {"gene_list": ["gene140", "gene145"]}]
+)
+def test_a_table_by_group_in_a_file_is_the_whole_one(cells, tmp_path, monkeypatch, question):
+    monkeypatch.setattr("scident.tl._grouped_table._BLOCK_ROWS", 1)
+    monkeypatch.setattr("scident.tl._grouped_table.LEADING_GENES", 3)
+    adata = cells.copy()
+    adata.obs["perturbation"] = np.where(np.arange(1200) < 3, "=rare", adata.obs["perturbation"])
+    adata = adata[(adata.obs["perturbation"] != "C") | (adata.obs["lane"] != 1)].copy()
+    screen = tl.prepare(adata, FULL)
+    whole = tl.genes(adata, screen, groupby="lane", **question)
+    short = tl.genes(adata, screen, groupby="lane", out=tmp_path / "genes.parquet", **question)
+    loose = {"check_dtype": False, "check_categorical": False, "rtol": 1e-6}
+    pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "genes.parquet"), whole, **loose)
+    if "qvalue_differs" in whole:
+        once = whole.dropna(subset="pvalue_differs").drop_duplicates(["perturbation", "gene"])
+        np.testing.assert_allclose(
+            once["qvalue_differs"], stats.false_discovery_control(once["pvalue_differs"])
+        )
+    is_first = ~whole.duplicated(["perturbation", "group"])
+    is_found = (whole["qvalue"] <= 0.1) | (whole.get("qvalue_differs", 1) <= 0.1)
+    pairs = pd.MultiIndex.from_frame(whole[["perturbation", "gene"]].astype(str))
+    kept = whole[pairs.isin(pairs[is_first | is_found])]
+    pd.testing.assert_frame_equal(short, kept.reset_index(drop=True), check_categorical=False)
+
+
+@pytest.mark.slow
+def test_a_run_writes_reopens_and_reuses_a_long_table_by_group(cells, tmp_path, monkeypatch):
+    monkeypatch.setattr("scident._steps.MAX_GENE_ROWS", 1500)
+    monkeypatch.setattr("scident.tl._grouped_table.LEADING_GENES", 3)
+    options = {"train": False, "progress": False, "groupby": "lane", "reference_group": 0}
+    first = analyse(cells, DESIGN(), **options)
+    first.write(tmp_path / "first")
+    again = analyse(cells, DESIGN(), reuse=tmp_path / "first", **options)
+    assert again.all_by_group["genes_by_group"].run
+    again.write(tmp_path / "again")
+    for name, group in ("genes_by_group", None), ("group_interaction_genes", 0):
+        whole = tl.genes(cells, DESIGN(), groupby="lane", reference_group=group)
+        short = getattr(Results.read(tmp_path / "again"), name)
+        assert (short["qvalue"] <= 0.1).sum() == (whole["qvalue"] <= 0.1).sum()
+        assert listings(first)[name].n_absent == len(whole) - len(short) > 0
+        np.testing.assert_array_equal(
+            pd.read_parquet(tmp_path / f"again/{name}.parquet")["pvalue"], whole["pvalue"]
+        )
 
 
 @given(st.lists(st.sampled_from([1e-300, 1e-9, 0.01, 0.02, 0.5, 1.0]) | st.floats(1e-5, 1), min_size=1))
@@ -253,7 +325,7 @@ def test_a_prepared_screen_keeps_its_cells(cells):
 
 
 def test_scanpys_slot_is_whole_when_listed_genes_go_to_a_file(cells, tmp_path, monkeypatch):
-    monkeypatch.setattr("scident.tl._gene_table._LEADING_GENES", 20)
+    monkeypatch.setattr("scident.tl._gene_table.LEADING_GENES", 20)
     monkeypatch.setattr("scident.tl._gene_table._LEADING_TARGETS", 1)
     monkeypatch.setattr("scident.tl._scanpy_slot._SLOT_TARGETS", 1)
     adata = cells.copy()
@@ -324,7 +396,7 @@ def test_a_run_is_refused_if_only_its_model_or_its_groups_would_not_fit(cells, m
 
 def test_a_run_with_a_long_table_writes_every_gene_and_finds_the_same_pathways(cells, scratch, monkeypatch):
     monkeypatch.setattr("scident._steps.programmes", lambda *_: {})
-    monkeypatch.setattr("scident.tl._gene_table._LEADING_GENES", 100)
+    monkeypatch.setattr("scident.tl._gene_table.LEADING_GENES", 100)
     monkeypatch.setattr("scident.tl._gene_table._LEADING_TARGETS", 0)
     monkeypatch.setattr("scident._steps.MAX_GENE_ROWS", 500)
     sets = {"tenths": list(cells.var_names[::10]), "others": list(cells.var_names[1::10])}

@@ -147,7 +147,7 @@ def test_an_archive_can_name_only_known_formats_and_classes(tmp_path, contents, 
 
 def test_a_table_of_genes_that_stayed_on_disk_opens_and_is_reused(cells, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("scident._steps.MAX_GENE_ROWS", 100)
-    monkeypatch.setattr("scident.tl._gene_table._LEADING_GENES", 5)
+    monkeypatch.setattr("scident.tl._gene_table.LEADING_GENES", 5)
     monkeypatch.setattr("scident.tl._gene_table._LEADING_TARGETS", 2)
     first = run(cells, train=False, gene_sets=SETS)
     first.write(tmp_path / "first")

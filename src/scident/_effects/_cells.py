@@ -132,7 +132,7 @@ class CellTest:
             part = sample._replace(values=sample.values[:, run])
             return CountModel.fit(rate[:, run], level[run], mean[run], part, slopes[:, run])
 
-        parts = each(fitted, self._gene_runs(sample), "Fitting the genes", here=True)
+        parts = each(fitted, self._gene_runs(sample), "Fitting the genes")
         return CountModel(*map(np.hstack, zip(*parts, strict=True))), gram
 
     def _slopes(self, cells: np.ndarray, n_cells: int) -> tuple[np.ndarray, np.ndarray]:
@@ -151,7 +151,7 @@ class CellTest:
         def fitted(run: slice) -> np.ndarray:
             return fit(sample._replace(values=sample.values[:, run], covariates=centred))
 
-        slopes = np.hstack([*each(fitted, self._gene_runs(sample), "Fitting the covariates", here=True)])
+        slopes = np.hstack([*each(fitted, self._gene_runs(sample), "Fitting the covariates")])
         return slopes, centred.T @ centred + np.eye(centred.shape[1])
 
     def _gene_runs(self, sample: Cells) -> list[slice]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from secrets import token_hex
@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from scident._counts import is_faulty
-from scident._rows import Matrix, as_found, is_dask, n_entries, row_blocks, sliceable
+from scident._rows import Address, Matrix, as_found, is_dask, n_entries, row_blocks, sliceable
 from scident._scratch import Folder, advising
 from scident._workers import cluster, each, runs
 
@@ -38,6 +38,10 @@ class _Piece(NamedTuple):
     wide: bool
     starts: np.ndarray
     lengths: np.ndarray
+
+
+# A piece, and its rows' fingerprints.
+_Packed = tuple[_Piece, np.ndarray]
 
 
 class Store:
@@ -77,19 +81,13 @@ class Store:
         fits = per_row * kept.sum() <= _cells.BUFFER_ENTRIES and cluster() is None
         self._folder = None if fits else Folder()
         parts = runs(self.shape[0], int(_cells.BUFFER_ENTRIES / 2 / per_row))
-        # Only a Dask array can be sent to another process, and it is sent in parts.
-        sources = [
-            (matrix[part], slice(0, None), label[part]) if is_dask(matrix) else (matrix, part, label[part])
-            for part in parts
-        ]
         keys = _cells.fingerprint_keys(len(gene_rank))[gene_rank]
-        pack = partial(_pack_run, columns, keys, design, self._folder, is_dask(matrix))
+        pack = partial(_pack_run, columns, keys, design, self._folder)
 
         self.lengths = np.zeros(len(label), np.int32)
         self.fingerprints = np.zeros(len(label), np.uint64)
         pieces = []
-        packed = each(pack, sources, "Reading the counts", here=not is_dask(matrix))
-        for (piece, found), part in zip(packed, parts, strict=True):
+        for (piece, found), part in zip(_each_run(pack, matrix, parts, label), parts, strict=True):
             pieces.append(piece)
             self.lengths[part] = piece.lengths
             self.fingerprints[part] = found
@@ -166,17 +164,42 @@ def _copy_spans(source: np.ndarray | Path, spans: list[list[int]], words: np.nda
                 raise OSError(f"The scratch file {source} was cut short while it was in use.")
 
 
+def _each_run(
+    pack: Callable[[Matrix, slice, np.ndarray], _Packed],
+    matrix: Matrix,
+    parts: list[slice],
+    label: np.ndarray,
+) -> Iterator[_Packed]:
+    """Pack each run. A cluster's workers read their own, and this process those that they cannot see."""
+    task = "Reading the counts"
+
+    def computed(source: tuple[Matrix, np.ndarray]) -> _Packed:
+        rows, own = source  # Dask computes an array that is a task's argument
+        return pack(rows if is_dask(rows) else as_found(rows), slice(0, None), own)
+
+    def from_file(part: slice) -> _Packed | None:
+        assert address is not None
+        with address.opened() as opened:
+            return None if opened is None else pack(opened, part, label[part])
+
+    if is_dask(matrix):
+        return each(computed, [(matrix[part], label[part]) for part in parts], task)
+    address = None if cluster() is None else Address.of(matrix)
+    found = [None] * len(parts) if address is None else [*each(from_file, parts, task)]
+    unread = [part for part, packed in zip(parts, found, strict=True) if packed is None]
+    rest = iter([*each(lambda part: pack(matrix, part, label[part]), unread, task, here=True)])
+    return (packed or next(rest) for packed in found)
+
+
 def _pack_run(
     columns: np.ndarray | None,
     keys: np.ndarray,
     design: Design,
     folder: Folder | None,
-    from_dask: bool,
-    source: tuple[Matrix, slice, np.ndarray],
-) -> tuple[_Piece, np.ndarray]:
-    matrix, within, label = source
-    if from_dask and not is_dask(matrix):  # Dask computes an array that is a task's argument
-        matrix = as_found(matrix)
+    matrix: Matrix,
+    within: slice,
+    label: np.ndarray,
+) -> _Packed:
     sums = []
     blocks = []
     wide = len(keys) > _HALF_WORD

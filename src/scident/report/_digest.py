@@ -43,6 +43,7 @@ def of_outputs(stage: Mapping[str, Any], attributes: Mapping[str, Any], adata: A
     values = {name: attributes[name] for name in stage["attributes"]}
     if (model := values.get("model")) is not None:
         values["model"] = [weights.cpu().numpy() for weights in model.module.state_dict().values()]
-    values.pop("all_genes", None)  # it cannot be edited
+    for name in "all_genes", "all_by_group":  # these cannot be edited
+        values.pop(name, None)
     slots = [getattr(adata, slot, {}).get(key) for slot, key in stage["slots"]]
     return digest([digest(value) for value in (*values.values(), *slots)])

@@ -107,9 +107,9 @@ def listings(results: Results) -> dict[str, Listing]:
         "activities_by_group": flat(results.activities_by_group),
     }
     whole = {name: Listing(rows) for name, rows in frames.items() if rows is not None and len(rows)}
-    n_absent = {} if results.all_genes is None else {"genes": len(results.all_genes) - len(results.genes)}
+    long = {"genes": results.all_genes, **(results.all_by_group or {})}
     return whole | {
-        name: Listing(rows, _found(rows, fdr), n_absent.get(name, 0))
+        name: Listing(rows, _found(rows, fdr), max(len(long.get(name) or ()) - len(rows), 0))
         for name, rows in tests.items()
         if rows is not None and len(rows)
     }

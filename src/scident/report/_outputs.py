@@ -50,6 +50,8 @@ OUTPUTS = (
     SAMPLES,
     ALL_GENES,
     FOLD_CHANGES,
+    "genes_by_group.parquet",
+    "group_interaction_genes.parquet",
     *(f"{name}.csv" for name in TABLES),
 )
 
@@ -84,6 +86,8 @@ def writers(results: Results, title: str) -> dict[str, Writer]:
         files[ALL_GENES] = results.all_genes.write_parquet
     elif len(found["genes"]) < len(results.genes):
         files[ALL_GENES] = partial(results.genes.to_parquet, index=False)
+    for name, rows in (results.all_by_group or {}).items():
+        files[f"{name}.parquet"] = rows.write_parquet
     if results.adata is not None:
         files[CELLS] = partial(_write_cells, results)
     return files

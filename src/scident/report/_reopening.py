@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
 from anndata import AnnData
@@ -48,6 +48,7 @@ def save(results: Results, path: Path) -> None:
     if (table := results.all_genes) is not None:
         counts = {by: table.n_tested(by) for by in ("perturbation", "gene")}
         values["all_genes"] = {"n_rows": len(table), "counts": counts}
+    values["all_by_group"] = {name: len(rows) for name, rows in (results.all_by_group or {}).items()}
     write_archive(values, path)
 
 
@@ -85,7 +86,9 @@ class SavedRun:
         """Return an attribute of the results. A model is bound to ``adata``."""
         value = self._values[name]
         if name == "all_genes":
-            return value and SavedGenes(self, **value)
+            return value and SavedGenes(self, ALL_GENES, **value)
+        if name == "all_by_group":
+            return {key: SavedTable(self, f"{key}.parquet", n).checked() for key, n in value.items()}
         if name not in _BESIDE:
             return value
         if not value:
@@ -123,20 +126,36 @@ class SavedRun:
 
 
 @dataclass(frozen=True)
-class SavedGenes:
-    """All rows of a large screen's table of genes, which stay in its folder. It stands for a GeneTable."""
+class SavedTable:
+    """All rows of a long table, which stay in a file of the run's folder."""
 
     run: SavedRun
+    name: str
     n_rows: int
-    counts: dict[str, pd.Series]
 
     def __len__(self) -> int:
         return self.n_rows
 
-    def require_files(self) -> None:
+    def checked(self) -> Self:
+        """Refuse a folder that no longer has the file."""
+        self.run.file(self.name)
+        return self
+
+    def write_parquet(self, path: Path) -> None:
+        """Copy the table."""
+        shutil.copyfile(self.run.file(self.name), path)
+
+
+@dataclass(frozen=True)
+class SavedGenes(SavedTable):
+    """A large screen's table of genes, with its matrix of fold changes. It stands for a GeneTable."""
+
+    counts: dict[str, pd.Series]
+
+    def checked(self) -> Self:
         """Refuse a folder that no longer has both files."""
-        self.run.file(ALL_GENES)
         self.run.file(FOLD_CHANGES)
+        return super().checked()
 
     def n_tested(self, by: str) -> pd.Series:
         """Count the tests of each ``perturbation``, or of each ``gene``."""
@@ -147,10 +166,6 @@ class SavedGenes:
         with parquet.ParquetFile(self.run.file(ALL_GENES)) as file:
             for group in range(file.num_row_groups):
                 yield file.read_row_group(group).to_pandas()
-
-    def write_parquet(self, path: Path) -> None:
-        """Copy the table."""
-        shutil.copyfile(self.run.file(ALL_GENES), path)
 
     def write_matrix(self, path: Path) -> None:
         """Copy the matrix of fold changes."""

@@ -36,13 +36,14 @@ from ._folder import claim
 from ._methods import methods
 from ._outputs import OUTPUTS, writers
 from ._record import Record
-from ._reopening import SavedGenes, SavedRun
+from ._reopening import SavedGenes, SavedRun, SavedTable
 from ._targets import target_table
 from ._verdict import Verdict, cautions, model_verdict, verdict
 
 if TYPE_CHECKING:
     from scident.model import MOCOcVAE
     from scident.tl._gene_table import GeneTable
+    from scident.tl._grouped_table import GroupedTable
 
 
 @dataclass(frozen=True, repr=False)
@@ -101,6 +102,8 @@ class Results:
     all_genes
         With over 20 million pairs of a target and a gene, ``genes`` has only the rows that ``tl.genes``
         returns with ``out``. This then stands for all rows, which :meth:`write` puts in ``genes.parquet``.
+    all_by_group
+        The same for ``genes_by_group`` and ``group_interaction_genes``, by name, if they are as long.
     assignment
         What :func:`scident.pp.assign_guides` found, if the guides were called.
     adata
@@ -167,6 +170,7 @@ class Results:
     drugs_by_group: pd.DataFrame | None = None
     drug_points_by_group: pd.DataFrame | None = None
     all_genes: GeneTable | SavedGenes | None = None
+    all_by_group: Mapping[str, GroupedTable | SavedTable] | None = None
     assignment: GuideAssignment | None = None
     adata: AnnData | None = None
     labels: pd.Series | None = None

@@ -21,6 +21,8 @@ from scident._stats._moderation import shrunken
 from scident._workers import each, runs
 from scident.io import write_h5ad
 
+from ._parquet import row_groups
+
 Result = TypeVar("Result")
 
 # Marks, in ``attrs``, a table that lacks the rows of unchanged genes.
@@ -32,7 +34,7 @@ _WITHIN = ["log2_fold_change_within", "qvalue_within", "log2_fold_change_mix"]
 _TWO_GUIDES = "qvalue_two_guides"
 _BLOCK_PAIRS = 2**18
 # A shortened table keeps so many genes of each target, and all genes of so many targets.
-_LEADING_GENES = 100
+LEADING_GENES = 100
 _LEADING_TARGETS = 200
 
 
@@ -49,7 +51,7 @@ class GeneTable:
         self._wanted = wanted
         self._sizes = np.where(effects.tested, wanted.sum(axis=1), wanted.any(axis=1))
         self._row = np.cumsum(effects.tested) - 1
-        self._runs = runs(len(wanted), _BLOCK_PAIRS // wanted.shape[1])
+        self._all = np.arange(len(wanted), dtype=np.int32)
         self._shown = wanted.any(axis=0, where=effects.tested[:, None])
         self._listing = listing or Listing([(effects, wanted)], hypothesis)
         self._within = effects.beside()
@@ -71,20 +73,21 @@ class GeneTable:
         counts = self._wanted.sum(axis=0, where=effects.tested[:, None])
         return pd.Series(counts, effects.names[effects.columns])
 
-    def _rows(self, run: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _rows(self, run: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the target, the gene and the values of these targets' rows."""
         effects = self._effects
-        target = np.repeat(np.arange(run.start, run.stop, dtype=np.int32), self._sizes[run])
+        target = np.repeat(run, self._sizes[run])
         gene = np.full(len(target), -1, np.int32)
         values = np.full((len(self._names), len(target)), np.nan)
         starts = np.cumsum(self._sizes[run]) - self._sizes[run]
-        for position in run.start + np.flatnonzero(effects.tested[run] & (self._sizes[run] > 0)):
+        has_rows = effects.tested[run] & (self._sizes[run] > 0)
+        for position, start in zip(run[has_rows], starts[has_rows], strict=True):
             tests = self._listing.tests(effects, self._row[position])
             some = np.flatnonzero(self._wanted[position])
             some = some[_best_first(tests.pvalue[some], tests.change[some] ** 2 / tests.variance[some])]
             error = np.sqrt(tests.variance)
             pvalue = tests.pvalue[some]
-            place = slice(starts[position - run.start], starts[position - run.start] + len(some))
+            place = slice(start, start + len(some))
             gene[place] = some
             columns = [
                 tests.change[some] / np.log(2),
@@ -119,8 +122,9 @@ class GeneTable:
             columns.append(np.maximum(found, qvalue))
         return columns
 
-    def _each(self, of_run: Callable[[slice], Result]) -> Iterator[Result]:
-        for rows in each(of_run, self._runs, "Ranking genes", here=True):
+    def _each(self, of_run: Callable[[np.ndarray], Result], targets: np.ndarray) -> Iterator[Result]:
+        parts = [targets[run] for run in runs(len(targets), _BLOCK_PAIRS // self._wanted.shape[1])]
+        for rows in each(of_run, parts, "Ranking genes", here=True):
             for effects in self._effects, self._within:
                 if effects is not None and effects.tested.any():
                     unload(*effects.genes)
@@ -143,18 +147,21 @@ class GeneTable:
 
     def blocks(self) -> Iterator[pd.DataFrame]:
         """Yield the table in runs of whole targets."""
-        return (self._frame(*rows) for rows in self._each(self._rows) if len(rows[0]))
+        return (self._frame(*rows) for rows in self._each(self._rows, self._all) if len(rows[0]))
 
-    def whole(self) -> pd.DataFrame:
-        """Return every row."""
-        columns = (*np.empty((2, len(self)), np.int32), np.empty((len(self._names), len(self))))
-        starts = np.r_[0, np.cumsum(self._sizes)]
+    def whole(self, targets: np.ndarray | slice = slice(None)) -> pd.DataFrame:
+        """Return every row of these targets, which are given by their positions, in order."""
+        chosen = self._all[targets]
+        ends = np.zeros(len(self._all), int)
+        ends[chosen] = np.cumsum(self._sizes[chosen])
+        n_rows = self._sizes[chosen].sum()
+        columns = (*np.empty((2, n_rows), np.int32), np.empty((len(self._names), n_rows)))
 
-        def fill(run: slice) -> None:
+        def fill(run: np.ndarray) -> None:
             for column, part in zip(columns, self._rows(run), strict=True):
-                column[..., starts[run.start] : starts[run.stop]] = part
+                column[..., ends[run[-1]] - part.shape[-1] : ends[run[-1]]] = part
 
-        for _ in self._each(fill):
+        for _ in self._each(fill, chosen):
             pass
         return self._frame(*columns)
 
@@ -169,10 +176,12 @@ class GeneTable:
         # scanpy's slot ranks the targets in the same way, and needs all rows of those that it takes.
         for run, tests in effects.genes.in_runs() if len(tested) else ():
             strength[tested[run]] = np.square(tests.score).sum(axis=1, where=self._wanted[tested[run]])
-        room = np.full(len(strength), _LEADING_GENES)
+        room = np.full(len(strength), LEADING_GENES)
         room[np.argsort(-strength, kind="stable")[:_LEADING_TARGETS]] = self._wanted.shape[1]
         parts = []
-        for target, gene, values in self._each(self._rows) if path is None else self._written(path):
+        for target, gene, values in (
+            self._each(self._rows, self._all) if path is None else self._written(path)
+        ):
             starts = np.searchsorted(target, np.arange(len(room), dtype=np.int32))
             rank = np.arange(len(target)) - starts[target]
             kept = (values[_VALUES.index("qvalue")] <= fdr) | (rank < room[target])
@@ -188,28 +197,9 @@ class GeneTable:
             pass
 
     def _written(self, path: Path) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        import pyarrow
-        from pyarrow import parquet
-
-        def converted(*rows: np.ndarray) -> pyarrow.Table:
-            table = self._frame(*rows)
-            # Only p-values need the range of double precision.
-            single = [name for name in table.select_dtypes(float) if "value" not in name]
-            table = table.astype(dict.fromkeys(single, np.float32), copy=False)
-            return pyarrow.Table.from_pandas(table, preserve_index=False, nthreads=1)
-
-        none = np.zeros(0, np.int32)
-        fields = converted(none, none, np.zeros((len(self._names), 0))).schema
-        labels = [field.name for field in fields if pyarrow.types.is_dictionary(field.type)]
-        text = pyarrow.dictionary(pyarrow.int32(), pyarrow.string())
-        schema = pyarrow.schema([(x.name, text if x.name in labels else x.type) for x in fields])
-        # Readers skip the row groups of other targets only if this column is plain text.
-        schema = schema.set(0, pyarrow.field("perturbation", pyarrow.string()))
-        options = {"use_dictionary": labels, "write_statistics": ["perturbation"], "compression": "none"}
-        with parquet.ParquetWriter(path, schema, **options) as writer:
-            for rows in self._each(self._rows):
-                if len(rows[0]):
-                    writer.write_table(converted(*rows).cast(schema))
+        with row_groups(path) as add:
+            for rows in self._each(self._rows, self._all):
+                add(self._frame(*rows))
                 yield rows
 
     def write_matrix(self, path: Path) -> None:

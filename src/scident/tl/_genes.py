@@ -17,8 +17,9 @@ from scident._screen import Contrasts, Need
 from scident._selection import Cells
 from scident._stats._hypothesis import Alternative, Hypothesis
 
-from ._feature_rows import Choice, chosen, feature_rows
+from ._feature_rows import Choice, chosen
 from ._gene_table import GeneTable
+from ._grouped_table import GroupedTable, feature_rows
 from ._inputs import DesignOrModel, engine_of, given_design
 from ._question import Question
 from ._scanpy_slot import write_scanpy_slot
@@ -79,6 +80,8 @@ def genes(
         For a screen whose table is too large for memory: a new Parquet file, to write all rows to. Returned
         are then only those with a ``qvalue`` up to 0.1, each target's first 100, and all rows of the 200
         strongest targets. ``pd.read_parquet(out, filters=[("perturbation", "==", "STAT1")])`` reads a target.
+        With ``groupby``, a gene that is within that rate in any group, or in its difference between them, is
+        returned for all groups. So are each group's first few.
 
     Returns
     -------
@@ -120,8 +123,6 @@ def genes(
     design.require_counts("tl.genes")
     if gene_list is not None and pairs is not None:
         raise ValueError("gene_list and pairs both restrict the tests. Pass one of them.")
-    if out is not None and groupby is not None:
-        raise ValueError("out writes the table of all cells together. Leave out either it or groupby.")
     if out is not None and Path(out).expanduser().exists():
         raise FileExistsError(f"{out} exists. Name a new file.")
     hypothesis = Hypothesis(min_effect, alternative)
@@ -142,17 +143,19 @@ def genes(
         groupby=groupby,
         reference_group=reference_group,
     )
-    if groupby is not None:
-        return feature_rows(question, hypothesis, choice)
     if out is None:
-        n_rows = int(np.count_nonzero(choice(question.whole)))
+        parts = [question.whole] if groupby is None else question.by_group.values()
+        n_rows = sum(int(np.count_nonzero(choice(effects))) for effects in parts)
         Need(_BYTES_PER_ROW * n_rows).require(f"A table of {n_rows:,} rows", "write it to a file, with out")
         table = feature_rows(question, hypothesis, choice)
+    elif groupby is not None:
+        with new_file(out, False) as scratch:
+            table = GroupedTable(question, hypothesis, choice).shortened(KEPT_FDR, scratch)
     else:
         with new_file(out, False) as scratch:
             table = GeneTable(question.whole, choice(question.whole), hypothesis).shortened(KEPT_FDR, scratch)
         table = question.described(table, table["perturbation"])
-    if key_added is not None:
+    if key_added is not None and groupby is None:
         shown = table if pairs is None and contrasts is None else None
         write_scanpy_slot(adata, key_added, shown, screen, question.reference)
     return table

@@ -17,7 +17,8 @@ from scident._selection import Cells
 from scident._stats._hypothesis import Hypothesis
 from scident.io._gene_sets import GeneSets
 
-from ._feature_rows import chosen, feature_rows, rows_by_group, with_agreement
+from ._feature_rows import chosen
+from ._grouped_table import GroupedTable, feature_rows, with_agreement
 from ._groups import Groups
 from ._hit_rows import hit_rows, hits_by_group
 from ._inputs import DesignOrModel, engine_of, given_design
@@ -126,7 +127,7 @@ def by_replicate(
     of_hits = hits["qvalue"].reset_index().merge(of_hits)
     question = question.in_sets(sets)
     pairs = pd.Index(found["perturbation"]), question.whole.names.get_indexer(found["gene"])
-    rows = with_agreement(rows_by_group(question, Hypothesis(), chosen(pairs=pairs)), question)
+    rows = with_agreement(GroupedTable(question, Hypothesis(), chosen(pairs=pairs)).plain(), question)
     rows = rows.filter(["perturbation", "group", *_OF_GENES, *_OVERALL, *_AGREEMENT])
     of_genes = found[["perturbation", "gene", "qvalue"]].merge(
         rows.astype({"perturbation": object, "gene": object})

@@ -18,7 +18,7 @@ from scident._selection import Cells
 from scident._stats._hypothesis import Alternative, Hypothesis
 from scident.io._gene_sets import GeneSets, read_signatures
 
-from ._feature_rows import feature_rows
+from ._grouped_table import feature_rows
 from ._inputs import DesignOrModel, engine_of, given_design
 from ._question import Question
 

@@ -16,8 +16,9 @@ from scident._stats._fdr import qvalues, simes
 from scident._stats._hypothesis import Alternative, Hypothesis
 from scident.io._gene_sets import GeneSets
 
-from ._feature_rows import chosen, rows_by_group
+from ._feature_rows import chosen
 from ._gene_table import GeneTable
+from ._grouped_table import GroupedTable
 from ._groups import Groups
 from ._hit_rows import with_status
 from ._inputs import DesignOrModel, engine_of, given_design
@@ -121,7 +122,7 @@ def _followed(
     question = Question(adata, engine, groupby=engine.design.time_key).in_sets(sets)
     tests = {name: _without_own_genes(effects, hypothesis) for name, effects in question.by_group.items()}
     points = with_status(question.stack(tests).join(question.layout), fdr, HIT, NO_EFFECT)
-    rows = rows_by_group(question, hypothesis, chosen()).dropna(subset="gene")
+    rows = GroupedTable(question, hypothesis, chosen()).plain().dropna(subset="gene")
     changed = rows[rows["qvalue"] <= fdr].astype(dict.fromkeys([*_KEYS, "group"], object))
     points["n_genes"] = changed.value_counts(["perturbation", "group"]).reindex(points.index, fill_value=0)
     points = _by_time(points.reset_index(), value, _OF_TARGETS)
