@@ -8,7 +8,7 @@ from scipy import sparse
 from scident.linear import ContrastivePCA
 
 
-def contrastive_vi(adata, *, n_latent, seed, steps, callbacks=()):
+def contrastive_vi(adata, *, n_latent, seed, steps, callbacks=(), accelerator="cpu"):
     """Train ContrastiveVI for a number of steps of 128 + 128 cells; return both blocks."""
     scvi.settings.seed = seed
     adata = adata.copy()
@@ -22,7 +22,7 @@ def contrastive_vi(adata, *, n_latent, seed, steps, callbacks=()):
         target_indices=np.flatnonzero(~control),
         max_epochs=steps,
         max_steps=steps,
-        accelerator="cpu",
+        accelerator=accelerator,
         enable_progress_bar=False,
         callbacks=list(callbacks),
     )

@@ -2,8 +2,11 @@
 
 Both models take steps of 128 controls and 128 perturbed cells, with hidden layers 128 wide. The clock runs
 from the first step to the end of training, so it includes scident's validation. All take turns.
+
+Usage: python benchmarks/speed.py [SECTION ...]. The section ``gpu`` needs one, and runs only if it is named.
 """
 
+import sys
 import time
 from functools import partial
 
@@ -23,18 +26,19 @@ CELLS_PER_STEP = 256
 BUDGETS = (200, 300, 400, 600, 800, 1200, 1600)
 
 
-def time_scident(adata, seed, steps):
+def time_scident(adata, seed, steps, accelerator="cpu", **options):
     timer = Timer()
     model = SCREENS["kang"].model(adata, seed=seed)
-    model.train(
-        max_steps=steps, early_stopping=False, accelerator="cpu", enable_progress_bar=False, callbacks=[timer]
-    )
+    options |= {"accelerator": accelerator, "enable_progress_bar": False, "callbacks": [timer]}
+    model.train(max_steps=steps, early_stopping=False, **options)
     return timer.time_elapsed()
 
 
-def time_peer(adata, seed, steps):
+def time_peer(adata, seed, steps, accelerator="cpu"):
     timer = Timer()
-    peer.contrastive_vi(adata, n_latent=10, seed=seed, steps=steps, callbacks=[timer])
+    peer.contrastive_vi(
+        adata, n_latent=10, seed=seed, steps=steps, callbacks=[timer], accelerator=accelerator
+    )
     return timer.time_elapsed()
 
 
@@ -70,14 +74,30 @@ def time_floor(adata, seed, steps, sparse):
 
 
 def steps():
-    """Seconds a step on Kang, five times over."""
-    adata = SCREENS["kang"].load()
     runs = {
         "ContrastiveVI": (time_peer, 200),
         "scident": (time_scident, 800),
         "its products and Adam alone": (partial(time_floor, sparse=True), 400),
         "the same, with dense first layers": (partial(time_floor, sparse=False), 400),
     }
+    report_steps("speed", runs)
+
+
+def gpu():
+    runs = {
+        "ContrastiveVI on the GPU": (partial(time_peer, accelerator="cuda"), 150),
+        "scident on the GPU": (partial(time_scident, accelerator="cuda"), 300),
+        "the same in mixed precision": (partial(time_scident, accelerator="cuda", mixed_precision=True), 300),
+        "ContrastiveVI": (time_peer, 150),
+        "scident": (time_scident, 300),
+    }
+    print(torch.cuda.get_device_name(), "with torch", torch.__version__)
+    report_steps("speed-gpu", runs)
+
+
+def report_steps(title, runs):
+    """Seconds a step on Kang, five times over."""
+    adata = SCREENS["kang"].load()
     for clock, _ in runs.values():
         clock(adata, 0, 5)  # compiles the loops and warms the caches
     seconds = pd.DataFrame(
@@ -89,7 +109,7 @@ def steps():
         "time over scident's": seconds.div(seconds["scident"], axis=0),
     }
     table = pd.DataFrame({name: x.apply(store.mean_and_spread, digits=2) for name, x in columns.items()})
-    store.report("speed", table.rename_axis(f"{torch.get_num_threads()} threads"))
+    store.report(title, table.rename_axis(f"{torch.get_num_threads()} threads"))
 
 
 def time_to_quality():
@@ -124,6 +144,8 @@ def time_to_quality():
     store.report("time-to-quality", pd.DataFrame.from_dict(rows, "index"))
 
 
+SECTIONS = {section.__name__: section for section in (steps, time_to_quality, gpu)}
+
 if __name__ == "__main__":
-    steps()
-    time_to_quality()
+    for section in sys.argv[1:] or ["steps", "time_to_quality"]:
+        SECTIONS[section]()

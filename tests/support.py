@@ -23,10 +23,10 @@ def set_up(adata, **arguments):
 
 
 def train(model, **arguments):
-    """Train on the CPU, without the warnings that a short run earns."""
+    """Train, by default on the CPU, without the warnings that a short run earns."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", SHORT_RUN)
-        model.train(enable_progress_bar=False, accelerator="cpu", **arguments)
+        model.train(enable_progress_bar=False, **{"accelerator": "cpu", **arguments})
     return model
 
 

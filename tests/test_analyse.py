@@ -43,7 +43,7 @@ def test_training_writes_nothing_and_the_results_write_everything(screen, tmp_pa
     assert not list(tmp_path.iterdir())
     results.write("out")
     cells = anndata.read_h5ad("out/annotated.h5ad")
-    latent = MOCOcVAE.load("out/model").get_latent_representation(cells)
+    latent = MOCOcVAE.load("out/model", accelerator="cpu").get_latent_representation(cells)
     np.testing.assert_array_equal(latent, results.adata.obsm["X_scident_salient"])
     assert (tmp_path / "out/summary.txt").read_text(encoding="utf-8") == results.summary()
 

@@ -43,7 +43,7 @@ def unchanging() -> Iterator[None]:
 def shared(
     function: Callable[Concatenate[Matrix, Arguments], Result],
 ) -> Callable[Concatenate[Matrix, Arguments], Result]:
-    """Mark a pass whose result depends only on its arguments, and is never edited."""
+    """Mark a pass whose result depends only on its arguments. All its callers get that one object."""
 
     @wraps(function)
     def call(matrix: Matrix, /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
@@ -55,3 +55,9 @@ def shared(
         return made[key][1]
 
     return call
+
+
+@shared
+def copies(matrix: Matrix) -> weakref.WeakSet:
+    """Return the set in which a run notes its copies of a matrix, while something else holds them."""
+    return weakref.WeakSet()

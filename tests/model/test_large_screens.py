@@ -11,6 +11,7 @@ from scident._effects._shuffles import _N_SHUFFLES
 from scident._frame import CellTypes, Frame
 from scident._frame._changes import _whole_groups
 from scident._screen import FittedDesign
+from scident._screen._store import Store
 from scident.model import _training
 from scident.tl._programmes import _clusters
 
@@ -91,7 +92,9 @@ def test_a_run_repeats_no_test_and_no_reading(demo, monkeypatch, options, n_engi
     engines = counted(monkeypatch, Engine, "__init__")
     types = counted(monkeypatch, CellTypes, "__init__")
     readings = counted(monkeypatch, FittedDesign, "read")
+    stores = counted(monkeypatch, Store, "__init__")
     results = analyse(demo[0], DESIGN, progress=False, **options)
+    assert sum(matrix.shape == demo[0].shape for _, matrix, *_ in stores) == 1
     # Each half of the cells is fitted once more. Shifts and regions test a few numbers, and no genes.
     sizes = (
         [len(screen.rows) for _, screen, *_ in engines if len(screen.genes) == demo[0].n_vars],

@@ -113,16 +113,6 @@ def test_weights_in_fixed_steps_are_as_good_as_the_exact_ones(seed, n_groups, co
     torch.testing.assert_close(_active_set_weights(gram), mgda_weights(gram), atol=1e-3, rtol=0)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("mixed_precision", [False, True])
-def test_a_gpu_finds_the_axes_of_a_cpu(fitted, mixed_precision):
-    adata, on_cpu = fitted
-    model = MOCOcVAE(adata, **on_cpu.settings)
-    model.train(accelerator="cuda", mixed_precision=mixed_precision, max_steps=1200)
-    axes = [m.get_latent_representation()[:, :4].T for m in (model, on_cpu)]
-    assert np.diag(np.corrcoef(*axes), 4).min() > 0.98
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [({"devices": 0}, "devices"), ({"num_nodes": 0}, "num_nodes"), ({"devices": 64}, "Use fewer devices")],

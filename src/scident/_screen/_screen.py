@@ -15,6 +15,7 @@ from scident._counts import count_matrix, matrix_name, require_no_logarithms
 from scident._features import are_proteins, gene_mask, gene_symbols
 from scident._keys import GENOME, LIBRARY, MIN_TARGET_CELLS
 from scident._labels import as_list
+from scident._passes import copies
 from scident._rows import sliceable, stamp
 from scident._selection import Cells
 
@@ -130,6 +131,17 @@ class Screen(Layout):
         return rows[np.lexsort([pd.util.hash_array(adata.obs_names.to_numpy(object)[rows]), fingerprints])]
 
     def _read(self, adata: AnnData, rows: np.ndarray) -> CellTable:
+        """Within a run, a screen of some of the cells shares the whole one's copy of the counts."""
+        columns = None if self._is_gene.all() else np.flatnonzero(self._is_gene)
+        stores = copies(count_matrix(adata, self.design.layer))
+        store = next((x for x in stores if x.holds(rows, columns)), None) or self._stored(
+            adata, rows, columns
+        )
+        stores.add(store)
+        moments = np.array(feature_moments(store, None, rows), np.float32) if self.design.continuous else None
+        return CellTable.of_counts(store, None, moments)
+
+    def _stored(self, adata: AnnData, rows: np.ndarray, columns: np.ndarray | None) -> Store:
         design = self.design
         labels = self.labels[rows].remove_unused_categories().categories.difference(design.control)
         n_targets = len(labels if self.moi == "low" else set().union(*map(design.parts, labels)))
@@ -141,12 +153,10 @@ class Screen(Layout):
             f"Testing {len(rows):,} cells",
             "use fewer cores (NUMBA_NUM_THREADS), or take the targets in parts, each with the controls",
         )
-        genes = self._is_gene
-        columns = None if genes.all() else np.flatnonzero(genes)
         label = np.full(adata.n_obs, -1)
         label[rows] = self.labels.codes[rows]
         try:
-            store = Store(matrix, columns, label, design, _name_ranks(adata.var[genes]))
+            store = Store(matrix, columns, label, design, _name_ranks(adata.var[self._is_gene]))
         except FaultyValueError:
             store = None
         if store is None:
@@ -155,8 +165,7 @@ class Screen(Layout):
         if design.allow_fractional_counts:
             require_no_logarithms(adata, design.layer)
         _require_each_cell_once(adata, store, label)
-        moments = np.array(feature_moments(store, None, rows), np.float32) if design.continuous else None
-        return CellTable.of_counts(store, None, moments)
+        return store
 
     @cached_property
     def own_genes(self) -> sparse.csr_matrix:

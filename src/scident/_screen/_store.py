@@ -77,7 +77,8 @@ class Store:
         self.shape = matrix.shape[0], matrix.shape[1] if columns is None else len(columns)
         matrix = sliceable(matrix)
         per_row = max(n_entries(matrix) / self.shape[0], 1)
-        kept = label >= 0
+        self._columns = columns
+        self._kept = kept = label >= 0
         fits = per_row * kept.sum() <= _cells.BUFFER_ENTRIES and cluster() is None
         self._folder = None if fits else Folder()
         parts = runs(self.shape[0], int(_cells.BUFFER_ENTRIES / 2 / per_row))
@@ -103,6 +104,10 @@ class Store:
             folder = Folder()
             self._index([*each(partial(self._repacked, folder), regrouped, "Sorting the cells")], regrouped)
             self._folder = folder
+
+    def holds(self, rows: np.ndarray, columns: np.ndarray | None) -> bool:
+        """Say whether it has these rows, and exactly these columns."""
+        return bool(self._kept[rows].all()) and np.array_equal(columns, self._columns)  # type: ignore[arg-type]
 
     def _index(self, pieces: list[_Piece], rows: Sequence[slice | np.ndarray]) -> None:
         self._sources = [piece.words for piece in pieces]
