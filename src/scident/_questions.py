@@ -17,6 +17,7 @@ from scident._stats._hypothesis import Hypothesis
 from scident._workers import say
 from scident.io._gene_sets import GeneSets
 from scident.report import Results
+from scident.tl._feature_rows import chosen
 from scident.tl._genes import KEPT_FDR, chosen_pairs
 from scident.tl._grouped_table import GroupedTable, feature_rows
 from scident.tl._hit_rows import hit_rows
@@ -24,6 +25,7 @@ from scident.tl._proteins import protein_fault
 from scident.tl._question import Question
 from scident.tl._replicates import by_replicate
 from scident.tl._signatures import as_signatures, matched_sets
+from scident.tl._stacked_tables import StackedTables, stacked
 
 
 class Questions:
@@ -60,7 +62,6 @@ class Questions:
         # A contrast may share a table with the targets, so it cannot have the name of one.
         if clashes := self._contrasts.keys() & engine.table.index:
             raise ValueError(f"The contrast {min(clashes)!r} has the name of a target. Write it as 'A vs B'.")
-        self._long: dict[str, GroupedTable] = {}
         self._groupby = groupby
         self._reference_group = reference_group
         self.groups = Question(adata, engine, groupby=groupby, reference_group=reference_group).groups
@@ -79,60 +80,73 @@ class Questions:
         fdr = results.fdr
         if self._contrasts or self.sets is not None:
             say("Testing contrasts and gene sets")
-        tables = self._tables(results)
+        questions = self._questions()
+        tables = self._tables(results, questions)
         found: dict[str, Any] = {
             "contrasts": tables["hits"],
-            "contrast_genes": tables["genes"],
+            "contrast_genes": feature_rows(questions[1], self._hypothesis) if self._contrasts else None,
             "signatures": tables["signatures"],
             "proteins": tables["proteins"],
         }
+        long = {}
         if self.groups is not None:
             say("Testing each group")
-            tables = self._tables(results, groupby=self._groupby)
+            tables = self._in_groups(results)
+            long["genes_by_group"] = tables.pop("all_genes")
             found |= {f"{name}_by_group": table for name, table in tables.items()}
             found |= self._in_each_group(results, tables["hits"]) if self.groups.have_controls else {}
         if self._reference_group is not None:
-            tables = self._tables(results, groupby=self._groupby, reference_group=self._reference_group)
+            tables = self._in_groups(results, self._reference_group)
+            long["group_interaction_genes"] = tables.pop("all_genes")
             found["group_interactions"] = tables.pop("hits")
             found |= {f"group_interaction_{name}": table for name, table in tables.items()}
+        found["all_by_group"] = {name: rows for name, rows in long.items() if rows is not None}
         if self._engine.design.time_key is not None:
             say("Following each response over time")
             found["time_course"] = tl.time_course(*cells, fdr=fdr, **vars(self._hypothesis))
         if self._engine.screen.replicates is not None:
             say("Testing each replicate")
             found["replicates"] = by_replicate(*cells, self._hypothesis, fdr, found=results.genes)
-        return found | {"all_by_group": self._long}
+        return found
 
-    def _tables(self, results: Results, **view: Any) -> dict[str, Any]:
-        """Return each kind of table, with the targets' rows and then the contrasts', or ``None``."""
-        cells = self._adata, self._engine
+    def _questions(self, **view: Any) -> list[Question]:
+        """Return the question of the targets and, if there are any, that of the contrasts."""
+        asked = [None, *[self._contrasts] * bool(self._contrasts)]
+        return [Question(self._adata, self._engine, contrasts=contrasts, **view) for contrasts in asked]
+
+    def _tables(self, results: Results, questions: list[Question]) -> dict[str, Any]:
+        """Return the hits, gene sets and proteins, with the targets' rows and then the contrasts'."""
         hypothesis = self._hypothesis
-        tables: dict[str, list[pd.DataFrame]] = {"hits": [], "genes": [], "signatures": [], "proteins": []}
-        for contrasts in [None, *[self._contrasts] * bool(self._contrasts)]:
-            question = Question(*cells, contrasts=contrasts, **view)
-            # The targets' hits and genes in all cells are the run's main tables.
-            if view or contrasts:
+        tables: dict[str, list[pd.DataFrame]] = {"hits": [], "signatures": [], "proteins": []}
+        for question in questions:
+            # The targets' hits in all cells are the run's main table.
+            if question.groups is not None or not question.is_plain:
                 tables["hits"].append(hit_rows(question, hypothesis, results.fdr))
-                tables["genes"].append(self._genes(question, results.fdr))
             if self.sets is not None:
-                question = question.in_sets(self.sets)
-                tables["signatures"].append(as_signatures(feature_rows(question, hypothesis), question))
+                of_sets = question.in_sets(self.sets)
+                tables["signatures"].append(as_signatures(feature_rows(of_sets, hypothesis), of_sets))
             if self._has_proteins:
-                asked = {"contrasts": contrasts, **view, **vars(hypothesis)}
-                tables["proteins"].append(tl.proteins(*cells, **asked))
-        return {name: _stacked(parts, self._engine.design.control[0]) for name, parts in tables.items()}
+                asked: dict[str, Any] = {
+                    "contrasts": None if question.is_plain else self._contrasts,
+                    "groupby": question.groups and question.groups.key,
+                    "reference_group": question.reference_group,
+                }
+                tables["proteins"].append(tl.proteins(self._adata, self._engine, **asked, **vars(hypothesis)))
+        return {name: stacked(parts, self._engine.design.control[0]) for name, parts in tables.items()}
 
-    def _genes(self, question: Question, fdr: float) -> pd.DataFrame:
-        """Return the table of genes. The targets' by group is shortened if it is long, and kept to write."""
-        if not question.is_plain:
-            return feature_rows(question, self._hypothesis)
-        table = GroupedTable(question, self._hypothesis, self._choice)
-        if len(table) <= _steps.MAX_GENE_ROWS:
-            return table.whole()
-        self._long["genes_by_group" if question.reference_group is None else "group_interaction_genes"] = (
-            table
-        )
-        return table.shortened(max(fdr, KEPT_FDR))
+    def _in_groups(self, results: Results, reference_group: Hashable | None = None) -> dict[str, Any]:
+        """Return the tables by group. If the ``genes`` are shortened, ``all_genes`` stands for every row."""
+        view: dict[str, Any] = {"groupby": self._groupby, "reference_group": reference_group}
+        parts = [
+            GroupedTable(question, self._hypothesis, self._choice if question.is_plain else chosen())
+            for question in self._questions(**view)
+        ]
+        genes = StackedTables(parts, self._engine.design.control[0])
+        is_long = len(genes) > _steps.MAX_GENE_ROWS
+        return self._tables(results, [x.question for x in parts]) | {
+            "genes": genes.shortened(max(results.fdr, KEPT_FDR)) if is_long else genes.whole(),
+            "all_genes": genes if is_long else None,
+        }
 
     def _in_each_group(self, results: Results, hits: pd.DataFrame) -> dict[str, pd.DataFrame]:
         """Return the tables by group that need each group's own controls."""
@@ -146,13 +160,3 @@ class Questions:
         if results.guides is not None:
             found["guides_by_group"] = tl.guides(*cells, modality=results.guides.modality, **options).guides
         return found
-
-
-def _stacked(tables: list[pd.DataFrame], control: str) -> pd.DataFrame | None:
-    if len(tables) < 2:
-        return next(iter(tables), None)
-    tables = [tables[0].assign(reference=control), tables[1]]
-    table = pd.concat(
-        [x.dropna(axis=1, how="all") for x in tables], ignore_index=not any(tables[0].index.names)
-    )
-    return table.reindex(columns=tables[0].columns.union(tables[1].columns, sort=False))

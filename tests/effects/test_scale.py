@@ -250,23 +250,27 @@ def test_a_table_by_group_in_a_file_is_the_whole_one(cells, tmp_path, monkeypatc
 
 
 @pytest.mark.slow
-def test_a_run_writes_reopens_and_reuses_a_long_table_by_group(cells, tmp_path, monkeypatch):
-    monkeypatch.setattr("scident._steps.MAX_GENE_ROWS", 1500)
+@pytest.mark.parametrize("contrasts", [None, ["A vs B"]])
+def test_a_run_writes_reopens_and_reuses_a_long_table_by_group(cells, tmp_path, monkeypatch, contrasts):
     monkeypatch.setattr("scident.tl._grouped_table.LEADING_GENES", 3)
     options = {"train": False, "progress": False, "groupby": "lane", "reference_group": 0}
+    options["contrasts"] = contrasts
+    unshortened = analyse(cells, DESIGN(), **options)
+    monkeypatch.setattr("scident._steps.MAX_GENE_ROWS", 1500)
     first = analyse(cells, DESIGN(), **options)
     first.write(tmp_path / "first")
     again = analyse(cells, DESIGN(), reuse=tmp_path / "first", **options)
     assert again.all_by_group["genes_by_group"].run
     again.write(tmp_path / "again")
-    for name, group in ("genes_by_group", None), ("group_interaction_genes", 0):
-        whole = tl.genes(cells, DESIGN(), groupby="lane", reference_group=group)
+    for name in "genes_by_group", "group_interaction_genes":
+        whole = getattr(unshortened, name)
         short = getattr(Results.read(tmp_path / "again"), name)
         assert (short["qvalue"] <= 0.1).sum() == (whole["qvalue"] <= 0.1).sum()
         assert listings(first)[name].n_absent == len(whole) - len(short) > 0
-        np.testing.assert_array_equal(
-            pd.read_parquet(tmp_path / f"again/{name}.parquet")["pvalue"], whole["pvalue"]
-        )
+        loose = {"check_dtype": False, "check_categorical": False, "rtol": 1e-6}
+        pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / f"again/{name}.parquet"), whole, **loose)
+        with pytest.raises(ValueError, match="only the leading genes"):
+            tl.enrichment(short, {"set": list(cells.var_names[:20])})
 
 
 @given(st.lists(st.sampled_from([1e-300, 1e-9, 0.01, 0.02, 0.5, 1.0]) | st.floats(1e-5, 1), min_size=1))

@@ -201,3 +201,8 @@ def test_random_weights_find_the_true_axes_too():
 )
 def test_only_a_model_with_no_axis_left_to_find_trains_at_the_quick_pace(screen, options, known):
     assert quick_model(screen, max_steps=1, **options).module.is_quick_to_train == known
+
+
+def test_deep_counts_keep_the_slower_pace(screen):
+    screen.X *= 30
+    assert not quick_model(screen, max_steps=1, salient_prior=MEANS).module.is_quick_to_train

@@ -134,7 +134,7 @@ class ScreenModel(BaseModelClass):
         batch_size
             Cells of each group in a step, on each device.
         lr
-            Peak learning rate.
+            The base of the peak learning rates, of which each kind of weight takes a multiple.
         checkpoint, checkpoint_interval
             A file for the state of the run, which is written this many seconds apart, and at the end. If it
             exists, the run that it holds is finished, with the result that it would have had.

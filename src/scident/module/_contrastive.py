@@ -28,6 +28,8 @@ from ._batch import Batch
 # genes buries them.
 _BACKGROUND_SCALING = 0.7
 _SALIENT_SCALING = 0.5
+# Counts are deep if the mean of log(1 + count), over the cells and the modelled genes, is above this.
+_DEEP_EXPRESSION = 2.0
 
 
 class Terms(NamedTuple):
@@ -114,12 +116,14 @@ class ContrastiveModule(BaseModuleClass):
     def is_quick_to_train(self) -> bool:
         """Whether each salient mean is fixed, and the cells are on those axes before training.
 
-        Continuous values are too precise for high learning rates, so this holds for counts only.
+        Continuous values and deep counts are too precise for high learning rates, so neither is quick.
         """
-        if isinstance(self.head, GaussianHead) or self.prior.is_learned.any():
+        encoder = self.salient_encoder
+        is_deep = (encoder.gene_centre / encoder.gene_scale).mean() > _DEEP_EXPRESSION
+        if isinstance(self.head, GaussianHead) or is_deep or self.prior.is_learned.any():
             return False
-        placed = self.reader is not None or bool(self.salient_encoder.anchor.any())
-        return placed and self.salient_encoder.gene_weight.requires_grad
+        placed = self.reader is not None or bool(encoder.anchor.any())
+        return placed and encoder.gene_weight.requires_grad
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *arguments: Any, **options: Any) -> Any:
         """Make room for programmes, if the state has any, and load it."""

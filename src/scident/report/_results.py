@@ -43,7 +43,7 @@ from ._verdict import Verdict, cautions, model_verdict, verdict
 if TYPE_CHECKING:
     from scident.model import MOCOcVAE
     from scident.tl._gene_table import GeneTable
-    from scident.tl._grouped_table import GroupedTable
+    from scident.tl._stacked_tables import StackedTables
 
 
 @dataclass(frozen=True, repr=False)
@@ -170,7 +170,7 @@ class Results:
     drugs_by_group: pd.DataFrame | None = None
     drug_points_by_group: pd.DataFrame | None = None
     all_genes: GeneTable | SavedGenes | None = None
-    all_by_group: Mapping[str, GroupedTable | SavedTable] | None = None
+    all_by_group: Mapping[str, StackedTables | SavedTable] | None = None
     assignment: GuideAssignment | None = None
     adata: AnnData | None = None
     labels: pd.Series | None = None

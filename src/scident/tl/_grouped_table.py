@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 
@@ -37,7 +36,7 @@ class GroupedTable:
     """Each group's rows that a ``choice`` marks, with q-values over them all."""
 
     def __init__(self, question: Question, hypothesis: Hypothesis, choice: Choice):
-        self._question = question
+        self.question = question
         self._parts = {name: (effects, choice(effects)) for name, effects in question.by_group.items()}
         listing = Listing(self._parts.values(), hypothesis)
         self._tables = {name: GeneTable(*part, hypothesis, listing) for name, part in self._parts.items()}
@@ -52,7 +51,7 @@ class GroupedTable:
 
     def plain(self, run: slice = slice(None)) -> pd.DataFrame:
         """Return the rows of a run of the comparisons, with nothing that compares the groups."""
-        names = self._question.index[run]
+        names = self.question.index[run]
         tables = []
         for group, (effects, _) in self._parts.items():
             table = self._tables[group].whole(np.flatnonzero(effects.table.index.isin(names)))
@@ -60,11 +59,11 @@ class GroupedTable:
             tables.append(table.dropna(subset="gene") if table["gene"].hasnans else table)
         tables.append(self._untested[self._untested["perturbation"].isin(names)].copy())
         table = _in_order(tables, self._orders)
-        return self._question.described(table, table["perturbation"])
+        return self.question.described(table, table["perturbation"])
 
     def whole(self, run: slice = slice(None)) -> pd.DataFrame:
         """Return those rows, with how the groups differ or, if they are replicates, agree."""
-        question = self._question
+        question = self.question
         assert question.groups is not None
         table = self.plain(run)
         if question.reference_group is None:
@@ -82,7 +81,7 @@ class GroupedTable:
     @cached_property
     def _of_differences(self) -> Callable[[np.ndarray], np.ndarray]:
         """Adjusts over the pairs of a comparison and a feature that have a row in any group."""
-        question = self._question
+        question = self.question
         has_row = np.zeros((len(question.index), len(question.whole.names)), bool)
         for effects, wanted in self._parts.values():
             rows = question.index.get_indexer(effects.table.index[effects.tested])
@@ -92,7 +91,7 @@ class GroupedTable:
 
     def blocks(self) -> Iterator[pd.DataFrame]:
         """Yield the table in runs of whole comparisons."""
-        n_comparisons = len(self._question.index)
+        n_comparisons = len(self.question.index)
         return map(self.whole, runs(n_comparisons, _BLOCK_ROWS * n_comparisons // max(len(self), 1)))
 
     def shortened(self, fdr: float, path: Path | None = None) -> pd.DataFrame:
@@ -102,23 +101,21 @@ class GroupedTable:
         """
         room = max(LEADING_GENES // len(self._orders["group"]), 1)
         parts = []
-        with nullcontext(len) if path is None else row_groups(path) as add:
-            for block in self.blocks():
-                add(block)
-                rank = block.groupby(["perturbation", "group"], observed=True).cumcount()
-                is_found = (block.filter(["qvalue", "qvalue_differs"]) <= fdr).any(axis=1)
-                pairs = [block[key].cat.codes for key in ("perturbation", "gene")]
-                parts.append(block[(is_found | (rank < room)).groupby(pairs).transform("any")].copy())
+        for block in self.blocks() if path is None else self._written(path):
+            rank = block.groupby(["perturbation", "group"], observed=True).cumcount()
+            is_found = (block.filter(["qvalue", "qvalue_differs"]) <= fdr).any(axis=1)
+            pairs = [block[key].cat.codes for key in ("perturbation", "gene")]
+            parts.append(block[(is_found | (rank < room)).groupby(pairs).transform("any")].copy())
         table = _in_order(parts, self._orders)
         if len(table) < len(self):
             table.attrs[SHORTENED] = True
         return table
 
-    def write_parquet(self, path: Path) -> None:
-        """Write every row, with a row group for each run of comparisons."""
+    def _written(self, path: Path) -> Iterator[pd.DataFrame]:
         with row_groups(path) as add:
             for block in self.blocks():
                 add(block)
+                yield block
 
 
 def _in_order(tables: list[pd.DataFrame], orders: dict[str, pd.Index]) -> pd.DataFrame:

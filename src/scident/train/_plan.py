@@ -67,6 +67,7 @@ class TrainingPlan(LightningModule):
         self._saved = state = checkpoint.saved["state"] if checkpoint and checkpoint.saved else None
         if state:
             module.load_state_dict(state["module"])
+            # A field that an earlier release did not save takes its default, at which that run began.
             schedule.__dict__ = dict(state["schedule"])
             self.rounds = state["rounds"]
             self.held_out = pd.DataFrame(state["held_out"])
