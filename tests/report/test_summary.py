@@ -91,6 +91,13 @@ def test_the_self_check_says_how_many_false_calls_pass(clean, n_false, level):
     assert verdict.level == level
 
 
+def test_the_self_check_says_that_one_clear_hit_in_a_shuffle_failed_it(clean):
+    verdict = replace(clean, self_check=clean.self_check.assign(pvalue=[1e-9] + [0.5] * 9)).verdict()
+    assert verdict.level == "unsound"
+    assert "far stronger than chance" in verdict.checks[0]
+    assert "far stronger" not in clean.verdict().checks[0]
+
+
 def test_a_large_change_leads_a_slight_one_that_is_a_little_surer(results):
     genes = results.genes.query("perturbation == 'twin'").head(2)
     genes = genes.assign(gene=["steady", "induced"], pvalue=[1e-7, 1e-5])

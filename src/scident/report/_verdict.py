@@ -109,6 +109,8 @@ def _self_check(results: Results) -> str:
             f"{_most_by_chance(len(rows), _LEVEL):,}), and {n_with_genes:,} had a changed gene (chance "
             f"gives 0 to {_most_by_chance(len(rows), results.fdr):,})."
         )
+    if _has_clear_hit(check):
+        sentences.append("One shuffle gave a hit far stronger than chance would.")
     return f"Self-check: {' '.join(sentences)}"
 
 
@@ -135,11 +137,15 @@ def _too_many_false_calls(results: Results) -> bool:
     return any(_fails(check, results.fdr) for check in checks if check is not None)
 
 
+def _has_clear_hit(check: pd.DataFrame) -> bool:
+    """A shuffle leaves no real difference, so one clear hit is too many. A control guide may have one."""
+    shuffles = check["pvalue"][check["kind"] == SHUFFLED]
+    return bool(len(shuffles) * shuffles.min() < _ALARM / 2)
+
+
 def _fails(check: pd.DataFrame, fdr: float) -> bool:
     kept = check[~check["excluded"].astype(bool)]
-    # A shuffle leaves no real difference, so one clear hit is too many. A control guide may have an effect.
-    shuffles = kept["pvalue"][kept["kind"] == SHUFFLED]
-    return bool(len(shuffles) * shuffles.min() < _ALARM / 2) or any(
+    return _has_clear_hit(kept) or any(
         n > _most_by_chance(len(rows), rate)
         for _, rows in kept.groupby("kind")
         for n, rate in zip(_false_calls(rows), (_LEVEL, fdr), strict=True)
