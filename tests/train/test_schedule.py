@@ -32,6 +32,7 @@ def test_it_waits_for_the_constraints_but_not_for_ever():
 
 def test_it_finishes_a_pass_over_the_cells_first():
     assert run(Schedule(20_000, min_steps=4000)) > 4000
+    assert run(Schedule(20_000, min_steps=4000, quick=True)) == 4000
 
 
 def test_without_early_stopping_it_takes_every_step():

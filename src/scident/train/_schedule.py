@@ -53,7 +53,7 @@ class Schedule:
     max_steps
         Training ends here at the latest, cooled down.
     min_steps
-        The cool-down does not begin early before this step.
+        The cool-down does not begin early before this step. A quick run's counts toward it.
     early_stopping
         If false, all ``max_steps`` are taken.
     warm
@@ -95,7 +95,8 @@ class Schedule:
             return
         if validation_loss + self.pace.min_gain * abs(validation_loss) < self._best[0]:
             self._best = validation_loss, step
-        if step - self._best[1] < self.pace.patience or step < self.min_steps:
+        earliest = self.min_steps * (1 - self.quick * self.pace.cool_down)
+        if step - self._best[1] < self.pace.patience or step < earliest:
             return
         self.stalled_at = self.stalled_at or step
         if self.early_stopping and (constraints_met or step >= 2 * self.stalled_at):
