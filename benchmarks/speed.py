@@ -80,7 +80,7 @@ def steps():
         "its products and Adam alone": (partial(time_floor, sparse=True), 400),
         "the same, with dense first layers": (partial(time_floor, sparse=False), 400),
     }
-    report_steps("speed", runs)
+    report_steps("speed", runs, 5)
 
 
 def gpu():
@@ -92,16 +92,16 @@ def gpu():
         "scident": (time_scident, 300),
     }
     print(torch.cuda.get_device_name(), "with torch", torch.__version__)
-    report_steps("speed-gpu", runs)
+    report_steps("speed-gpu", runs, 3)
 
 
-def report_steps(title, runs):
-    """Seconds a step on Kang, five times over."""
+def report_steps(title, runs, n_turns):
+    """Seconds a step on Kang."""
     adata = SCREENS["kang"].load()
     for clock, _ in runs.values():
         clock(adata, 0, 5)  # compiles the loops and warms the caches
     seconds = pd.DataFrame(
-        [{name: clock(adata, seed, n) / n for name, (clock, n) in runs.items()} for seed in range(5)]
+        [{name: clock(adata, seed, n) / n for name, (clock, n) in runs.items()} for seed in range(n_turns)]
     )
     columns = {
         "ms a step": 1000 * seconds,

@@ -12,6 +12,9 @@ from scident.datasets import demo_screen
 # The workers start after this. Each takes one thread, since busy processes slow each other's threads badly.
 # Numba's first parallel loop would otherwise reset the OpenMP threads that torch uses.
 os.environ |= {f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS", "NUMBA")}
+# A model that is loaded takes the GPU, and would then differ by rounding from the one that a CPU trained.
+if "SCIDENT_TEST_GPU" not in os.environ:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 settings.register_profile("quick", max_examples=25, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

@@ -193,7 +193,7 @@ def test_an_interaction_has_a_sign_and_is_the_difference_of_the_groups(stimulate
     assert called(table, perturbation="blocks") == {0, 1, 2, 3}
     assert not called(table, perturbation="steady")
     assert change(table, "blocks", 0) == pytest.approx(-2, abs=0.25)
-    groups = tl.genes(*stimulated, groupby="stimulus")
+    groups = tl.genes(*stimulated, groupby="stimulus").astype({"group": str})
     by_group = groups.pivot(index=["perturbation", "gene"], columns="group", values="log2_fold_change")
     both = table.join(by_group, on=["perturbation", "gene"])
     np.testing.assert_allclose(both["log2_fold_change"], both["IFN"] - both["none"], atol=1e-5)

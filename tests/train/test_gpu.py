@@ -10,7 +10,7 @@ from scident import analyse
 from scident.model import MOCOcVAE
 from scident.report import Results
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and SCIDENT_TEST_GPU=1")
 
 ON_GPU = {"accelerator": "cuda"}
 
