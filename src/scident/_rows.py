@@ -83,13 +83,11 @@ class Address(NamedTuple):
     @classmethod
     def of(cls, matrix: Matrix) -> Address | None:
         """Return ``None`` unless the matrix is in such a file, which is open for reading only."""
-        element = getattr(matrix, "group", matrix)
-        if not isinstance(element, h5py.HLObject) or (element.file.mode, element.file.driver) != (
-            "r",
-            "sec2",
-        ):
+        element: Any = getattr(matrix, "group", matrix)
+        file = element.file if isinstance(element, h5py.HLObject) else None
+        if file is None or file.mode != "r" or file.driver != "sec2":
             return None
-        return cls(Path(element.file.filename).absolute(), element.name, _version(element.file))
+        return cls(Path(file.filename).absolute(), element.name, _version(file))
 
     @contextmanager
     def opened(self) -> Iterator[Matrix | None]:

@@ -134,10 +134,10 @@ class Screen(Layout):
         """Within a run, a screen of some of the cells shares the whole one's copy of the counts."""
         columns = None if self._is_gene.all() else np.flatnonzero(self._is_gene)
         stores = copies(count_matrix(adata, self.design.layer))
-        store = next((x for x in stores if x.holds(rows, columns)), None) or self._stored(
-            adata, rows, columns
-        )
-        stores.add(store)
+        store = next((x for x in stores if x.holds(rows, columns)), None)
+        if store is None:
+            store = self._stored(adata, rows, columns)
+            stores.add(store)
         moments = np.array(feature_moments(store, None, rows), np.float32) if self.design.continuous else None
         return CellTable.of_counts(store, None, moments)
 

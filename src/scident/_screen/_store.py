@@ -182,15 +182,14 @@ def _each_run(
         rows, own = source  # Dask computes an array that is a task's argument
         return pack(rows if is_dask(rows) else as_found(rows), slice(0, None), own)
 
-    def from_file(part: slice) -> _Packed | None:
-        assert address is not None
+    def from_file(address: Address, part: slice) -> _Packed | None:
         with address.opened() as opened:
             return None if opened is None else pack(opened, part, label[part])
 
     if is_dask(matrix):
         return each(computed, [(matrix[part], label[part]) for part in parts], task)
     address = None if cluster() is None else Address.of(matrix)
-    found = [None] * len(parts) if address is None else [*each(from_file, parts, task)]
+    found = [None] * len(parts) if address is None else [*each(partial(from_file, address), parts, task)]
     unread = [part for part, packed in zip(parts, found, strict=True) if packed is None]
     rest = iter([*each(lambda part: pack(matrix, part, label[part]), unread, task, here=True)])
     return (packed or next(rest) for packed in found)
