@@ -126,7 +126,9 @@ class TypeCounts:
         The score is Cochran, Mantel and Haenszel's, and the odds ratio is Mantel and Haenszel's.
         """
         inflation = self._inflation[groups]
-        sums = _table_sums(self._starts, groups, unchanged, self._own, self._rest, inflation[:, 0])
+        sums = np.zeros((9, len(groups), self._own.shape[1]))
+        points = np.empty((3, 2 * np.diff(self._starts).max()))
+        _add_tables(self._starts, groups, unchanged, self._own, self._rest, inflation[:, 0], *points, sums)
         rise, fall, information, precision, own, rest, of_own, of_rest, score = sums
         silent = information < 1e-9
         information = np.where(silent, 1, information)
@@ -161,26 +163,28 @@ def _leverage(matching: Matching) -> np.ndarray:
 
 
 @numba.njit(cache=True, nogil=True)
-def _table_sums(
+def _add_tables(
     starts: np.ndarray,
     groups: np.ndarray,
     unchanged: np.ndarray,
     own: np.ndarray,
     rest: np.ndarray,
     inflation: np.ndarray,
-) -> np.ndarray:
+    value: np.ndarray,
+    count: np.ndarray,
+    chance: np.ndarray,
+    sums: np.ndarray,
+) -> None:
     """Sum over strata the terms of each table: group or reference, by this type or the unchanged others.
 
-    The last row is the score, with the tail of its permutation distribution. Only single numbers are
-    assigned, since numba takes a second to compile an assignment to a slice.
+    The last row is the score, with the tail of its permutation distribution, whose points are kept in
+    ``value``, ``count`` and ``chance``.
     """
-    sums = np.zeros((9, len(groups), own.shape[1]))
-    for row, group in enumerate(groups):
-        slots = range(starts[group], starts[group + 1])
+    for row in range(len(groups)):
         for cell_type in range(own.shape[1]):
-            points = np.zeros((3, 2 * len(slots)))
             total = sums[:, row, cell_type]
-            for k, slot in enumerate(slots):
+            k = 0
+            for slot in range(starts[groups[row]], starts[groups[row] + 1]):
                 a = own[slot, cell_type]
                 c = rest[slot, cell_type]
                 b = d = 0.0
@@ -205,14 +209,14 @@ def _table_sums(
                 for place in range(8):
                     total[place] += terms[place]
                 for side in range(2):
-                    points[0, 2 * k + side] = 1 - side - share
-                    points[1, 2 * k + side] = b + d if side else a + c
-                    points[2, 2 * k + side] = (a + b) / n
+                    value[k] = 1 - side - share
+                    count[k] = b + d if side else a + c
+                    chance[k] = (a + b) / n
+                    k += 1
             if total[2] >= 1e-9:
                 z = (total[0] - total[1]) / np.sqrt(total[2] * inflation[row])
                 if abs(z) > NORMAL_LIMIT:
-                    for k in range(points.shape[1]):
-                        points[0, k] /= np.sqrt(total[2])
-                    z = normal_score(z, points[0], points[1], points[2])
+                    for point in range(k):
+                        value[point] /= np.sqrt(total[2])
+                    z = normal_score(z, value[:k], count[:k], chance[:k])
                 total[8] = z
-    return sums

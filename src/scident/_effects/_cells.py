@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -164,6 +165,12 @@ class CellTest:
             values = sparse.diags(self._scaling[cells], dtype=np.float32) @ values
         return Cells(values, *terms)
 
+    def holding(self, cells: np.ndarray) -> CellTest:
+        """Return this test with the counts of these cells in memory."""
+        other = copy(self)
+        other._values = self._values.holding(cells)
+        return other
+
     def blocks(self, cells: np.ndarray) -> Iterator[tuple[slice, Weighted]]:
         """Yield runs of these cells, with what they observed and expect."""
         for run in runs(len(cells), self._block_cells):
@@ -322,7 +329,9 @@ class Sides:
     def folds(self, shift: Offset = 0) -> np.ndarray:
         """Return the score against the reference's same fold, and its precision, as folds by broad genes."""
         own = self.test.resized(self.own.totals, shift, self.test.broad)
-        return _score.fold_scores(own, self.rest_totals, self.own.pieces % N_FOLDS, N_FOLDS)
+        found = np.zeros((2, N_FOLDS, own.shape[2]), np.float32)
+        _score.add_fold_scores(own, self.rest_totals, self.own.pieces % N_FOLDS, found)
+        return found
 
     def by_slot(self, shift: Offset) -> tuple[tuple[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
         """Return the slots and moments of the group, and of all the reference that is not in it."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from scident._keys import OK
-from scident._screen import DEPTH, Design, Plan, Screen, Unit, column_hash, one_hot
+from scident._screen import DEPTH, Plan, Screen, Unit, column_hash
 from scident._stats._fdr import qvalues
 from scident._stats._normalisation import RESOLUTION
 
@@ -218,27 +218,13 @@ class Engine(Fitted):
         screen = self.settled
         if not screen.can_compare(cells):
             return None
-        rows = screen.rows[cells]
-        part = Screen(adata, self.design, rows, screen.further, screen.plan, whole=screen, like=screen)
-        return self._plain(part, targets)
+        return self._plain(screen.part(adata, cells, screen.plan, screen.further), targets)
 
     def of_values(
         self, adata: AnnData, cells: np.ndarray, values: np.ndarray, targets: Iterable[str]
     ) -> Engine:
         """Return the test of these targets in a few numbers, under 30, that describe each of some cells."""
-        screen = self.settled
-        matrix = (
-            (one_hot(screen.rows[cells], adata.n_obs).T @ sparse.csr_matrix(values))
-            .tocsr()
-            .astype(np.float32)
-        )
-        uncounted: dict[str, Any] = {"layer": None, "size_factor_key": None, "allow_fractional_counts": False}
-        design = replace(Design(**self.design.keywords), continuous=True, **uncounted)
-        panel = AnnData(matrix, var=pd.DataFrame(index=[f"value {k}" for k in range(matrix.shape[1])]))
-        panel.obs = adata.obs
-        return self._plain(
-            Screen(panel, design, screen.rows[cells], screen.further, screen.plan, like=screen), targets
-        )
+        return self._plain(self.settled.of_values(adata, cells, values), targets)
 
     @staticmethod
     def _plain(screen: Screen, targets: Iterable[str]) -> Engine:

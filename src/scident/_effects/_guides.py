@@ -10,7 +10,7 @@ from scipy import sparse, special
 
 from scident._keys import MIN_TARGET_CELLS, OK
 from scident._screen import Screen, combinations, membership
-from scident._stats._distance import Spectrum, cross_product
+from scident._stats._distance import Spectrum, cross_products
 from scident._stats._fdr import Z
 
 from ._engine import Engine
@@ -119,8 +119,7 @@ def _part_evidence(
     for _, family in groupby(zip(target[tested], outcomes, strict=True), lambda pair: pair[0]):
         rows, shifts = zip(*(outcome for _, outcome in family), strict=True)
         found += rows
-        cells = engine.test.space.spectrum
-        agreement += [_agreement(x, shifts[:k] + shifts[k + 1 :], cells) for k, x in enumerate(shifts)]
+        agreement += _agreements(shifts, engine.test.space.spectrum)
     evidence = _evidence(engine, found).join(pd.DataFrame(agreement, columns=_AGREEMENT))
     return table.join(evidence.set_axis(tested))
 
@@ -165,18 +164,20 @@ def _evidence(engine: Engine, rows: list[list[float]]) -> pd.DataFrame:
     return table.assign(**genes)
 
 
-def _agreement(own: Shift, siblings: tuple[Shift, ...], cells: Spectrum) -> list[float]:
-    """Regress a guide's shift on its siblings' mean, and theirs on its own, each with a standard error."""
-    if not siblings:
-        return [np.nan] * 4
-    sizes = [sibling.size for sibling in siblings]
-    folds, share = (np.average([x[k] for x in siblings], 0, sizes) for k in range(2))
-    others = Shift(folds, share, sum(sizes))
-    product = cross_product(own.folds, others.folds, (own.share, others.share))
+def _agreements(shifts: tuple[Shift, ...], cells: Spectrum) -> list[list[float]]:
+    """Regress each guide's shift on its siblings' mean, and theirs on its own, each with a standard error."""
+    if len(shifts) < 2:
+        return [[np.nan] * len(_AGREEMENT)]
+    folds, shares, sizes = map(np.array, zip(*shifts, strict=True))
+    siblings = sizes * (1 - np.eye(len(sizes)))
+    means = siblings / siblings.sum(axis=1, keepdims=True)
+    own = np.eye(len(sizes)), sizes
+    others = means, siblings.sum(axis=1)
+    product = cross_products(folds, shares)
     found = []
-    for x, y in (others, own), (own, others):
-        signal = cross_product(x.folds, x.folds, (x.share, x.share))
-        signal = signal if signal > _CLEAR_SHIFT * np.sqrt(2 * cells.second) / x.size else np.nan
-        slope = product / signal
-        found += [slope, np.sqrt((signal + cells.first / x.size) * (1 / y.size + slope**2 / x.size)) / signal]
-    return found
+    for (x, x_size), (y, y_size) in (others, own), (own, others):
+        signal = product(x, x)
+        signal[signal <= _CLEAR_SHIFT * np.sqrt(2 * cells.second) / x_size] = np.nan
+        slope = product(x, y) / signal
+        found += [slope, np.sqrt((signal + cells.first / x_size) * (1 / y_size + slope**2 / x_size)) / signal]
+    return np.transpose(found).tolist()

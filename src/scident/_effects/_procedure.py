@@ -347,9 +347,14 @@ class Procedure:
         """Test each group, and keep only what ``summarise`` makes of the outcome."""
         n_entries = len(self.cells.columns) * sum(len(group.cells) for group in groups)
         parts = runs(len(groups), _TASK_ENTRIES * len(groups) // max(n_entries, 1))
-        for found in each(
-            lambda run: [summarise(x, self.run(x)) for x in groups[run]], parts, "Testing genes"
-        ):
+
+        def tested(run: slice) -> list[Summary]:
+            cells = np.concatenate([group.cells for group in groups[run]])
+            fits = len(cells) * len(self.cells.columns) <= 2 * _TASK_ENTRIES
+            test = replace(self, cells=self.cells.holding(cells)) if fits else self
+            return [summarise(group, test.run(group)) for group in groups[run]]
+
+        for found in each(tested, parts, "Testing genes"):
             yield from found
 
     def whole(self, groups: Sequence[Group]) -> GeneTests:

@@ -18,6 +18,7 @@ from ._layout import (
     warn_if_confounded,
 )
 from ._limits import SAMPLED_CELLS, Need, require_within_limits, room_for_genes
+from ._loops import arrays, loop
 from ._matching import Matching, Reference
 from ._plan import Plan, Unit
 from ._replicates import Replicates, label_columns

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
 from scident._rows import Matrix, read_rows
+from scident._workers import each
 
-from ._loops import arrays, row_sums
+from ._loops import row_sums
+
+if TYPE_CHECKING:
+    from ._store import Store
 
 BLOCK_CELLS = 1024
 # A buffer holds about this many stored entries, of eight bytes each.
@@ -52,6 +57,8 @@ class CellTable:
         For continuous values, each feature's mean and standard deviation; ``None`` for counts.
     by_label
         Whether each label is a group of its own in training. Otherwise there are controls, and the rest.
+    copy
+        A run's copy of a matrix that is on disk. It is read in place of the file, for what it has.
     """
 
     matrix: Matrix
@@ -63,6 +70,7 @@ class CellTable:
     control: np.ndarray
     moments: np.ndarray | None = None
     by_label: bool = False
+    copy: Store | None = None
 
     @classmethod
     def of_counts(cls, matrix: Matrix, columns: np.ndarray | None, moments: np.ndarray | None) -> CellTable:
@@ -86,6 +94,9 @@ class CellTable:
 
     def counts(self, rows: np.ndarray) -> sparse.csr_matrix:
         """Copy these cells' values of the model's genes."""
+        columns = np.arange(self.n_genes) if self.columns is None else self.columns
+        if self.copy is not None and (own := self.copy.places(rows, columns)) is not None:
+            return self.copy.read_rows(rows, own)
         return read_rows(self.matrix, rows, self.columns)
 
     def groups(self, rows: np.ndarray) -> list[np.ndarray]:
@@ -109,9 +120,12 @@ class CellTable:
             return counts, np.where(np.isnan(counts.data), mean / spread, counts.data)
         return counts, np.log(1 + counts.data / np.repeat(self.size[rows], np.diff(counts.indptr)))
 
-    def in_file_order(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        """Cut the positions of ``rows`` into blocks, such that reading them is one pass over the file."""
-        return self.blocks(np.argsort(rows))
+    def map(self, compute: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, task: str) -> np.ndarray:
+        """Return what ``compute`` gives for each row. All cores take blocks of rows, in the quickest order."""
+        is_copied = self.copy is not None and self.copy.kept[rows].all()
+        order = np.argsort(self.copy.rank[rows] if self.copy and is_copied else rows)
+        found = np.concatenate([*each(compute, [*self.blocks(rows[order])], task, here=True)])
+        return found[np.argsort(order)]
 
     @staticmethod
     def blocks(rows: np.ndarray, size: int = BLOCK_CELLS) -> Iterator[np.ndarray]:
@@ -121,9 +135,7 @@ class CellTable:
     def fingerprints(self, rows: np.ndarray) -> np.ndarray:
         """Hash each cell's counts and size. Saved models hold these, so the formula must not change."""
         keys = fingerprint_keys(self.n_genes)
-        sums = np.zeros(len(rows))
-        for part in self.in_file_order(rows):
-            sums[part] = row_sums(*arrays(self.counts(rows[part])), keys)
+        sums = self.map(lambda block: row_sums(self.counts(block), keys), rows, "Hashing the cells")
         return hashed(sums, self.size[rows])
 
     def shuffled(self, rows: np.ndarray) -> np.ndarray:

@@ -16,7 +16,8 @@ from scident._counts import count_matrix
 from scident._features import gene_mask
 from scident._gene_names import gene_positions, require_unique_genes, selected_genes
 from scident._labels import clean_labels, obs_column
-from scident._rows import Matrix, by_row, sliceable
+from scident._passes import copies
+from scident._rows import Matrix, by_row, on_disk, sliceable
 
 from ._cells import CellTable
 from ._design import Design
@@ -172,7 +173,8 @@ class FittedDesign(Design):
         """
         matrix = by_row(checked_matrix(adata, self))
         columns = self.columns(adata)
-        sizes = self._sizes(adata, count_matrix(adata, self.layer)) / self.median_size
+        counts = count_matrix(adata, self.layer)
+        sizes = self._sizes(adata, counts) / self.median_size
         if columns is not None and sparse.issparse(matrix):
             matrix = matrix[:, columns]
             columns = None
@@ -191,6 +193,7 @@ class FittedDesign(Design):
             control=np.asarray(labels.isin(self.control)),
             moments=np.array(self.moments, np.float32) if self.continuous else None,
             by_label=not self.control,
+            copy=next(iter(copies(counts)), None) if on_disk(matrix) else None,
         )
 
     def _level_codes(self, adata: AnnData, key: str, rows: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ import warnings
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -122,15 +122,42 @@ def warn_if_confounded(design: Design, labels: pd.Index) -> None:
         )
 
 
+class CellLabels(NamedTuple):
+    """The columns whose meaning depends on all their values, as they are read for every cell of an AnnData.
+
+    ``typed`` has the perturbations as they were spelled.
+    """
+
+    perturbation: pd.Categorical
+    typed: pd.Categorical
+    cell_types: pd.Categorical | None
+    times: Times | None
+
+    @classmethod
+    def read(cls, adata: AnnData, design: Design) -> CellLabels:
+        """Read the columns that the design names."""
+        labels = design.read_labels(adata)
+        cell_types = times = None
+        if (key := design.cell_type_key) is not None:
+            cell_types = group_labels(adata, design, key, "cell_type_key")
+        if (key := design.time_key) is not None:
+            times = read_times(obs_column(adata, "time_key", key).where(labels.notna()), design.control)
+        return cls(labels, design.typed_labels(adata), cell_types, times)
+
+    def take(self, rows: np.ndarray) -> CellLabels:
+        """Select cells."""
+        cell_types = None if self.cell_types is None else self.cell_types[rows]
+        times = None if self.times is None else self.times._replace(labels=self.times.labels[rows])
+        return CellLabels(self.perturbation[rows], self.typed[rows], cell_types, times)
+
+
 class Layout:
     """The labelled cells of a screen, by target, guide, replicate and stratum.
 
-    ``like`` is another layout whose cells have these same labels, which are then not read again.
-
     Attributes
     ----------
-    labels
-        The perturbation of every cell of the AnnData.
+    all_labels, labels
+        Those of every cell of the AnnData, which are read unless they are given; and its perturbation.
     rows
         Where the screen's cells are in the AnnData. The arrays below follow their order.
     plan, moi
@@ -166,22 +193,22 @@ class Layout:
         indices: Cells = None,
         further: np.ndarray | None = None,
         plan: Plan | None = None,
-        like: Layout | None = None,
+        all_labels: CellLabels | None = None,
     ):
         if not isinstance(adata, AnnData):
             raise TypeError(f"adata is a {type(adata).__name__}; pass an AnnData.")
         load_annotations(adata)
         self.design = design
         self.cell_names = adata.obs_names
-        self.labels: pd.Categorical = like.labels if like else design.read_labels(adata)
-        self._typed: pd.Categorical = like._typed if like else design.typed_labels(adata)
+        self.all_labels = all_labels or CellLabels.read(adata, design)
+        self.labels = self.all_labels.perturbation
         rows = labelled_rows(adata, self.labels, indices)
         self.moi = (plan or design).moi or choose_moi(self.labels[rows].remove_unused_categories(), design)
         self._controls = design.control if plan is None or plan.reference is None else [plan.reference]
         n_controls = self.labels[rows].isin(self._controls).sum()
         if n_controls == len(rows) or (n_controls == 0 and self.moi == "low"):
             fix = "Check the labels named in control." if n_controls else "Add the controls to the selection."
-            if len(uncalled := self._typed[self.labels.isna()].dropna().unique()):
+            if len(uncalled := self.all_labels.typed[self.labels.isna()].dropna().unique()):
                 fix += f" {listing(uncalled)} is read as no call; rename it if it is a perturbation."
             raise ValueError(
                 f"adata.obs[{design.perturbation_key!r}] gives {n_controls} control and "
@@ -197,9 +224,8 @@ class Layout:
             for key in design.factor_keys
         }
         self._further = [] if further is None else [further[self.rows]]
-        key = design.cell_type_key
-        self.cell_types = group_labels(adata, design, key, "cell_type_key")[self.rows] if key else None
-        self.times = self._read_times(adata)
+        _, _, self.cell_types, self.times = self.all_labels.take(self.rows)
+        self._require_times(adata)
         if self.times is not None and (
             self._has_own_controls() if plan is None else design.time_key in plan.strata
         ):
@@ -223,7 +249,7 @@ class Layout:
     def _assign(self, adata: AnnData) -> None:
         labels = self.labels[self.rows].remove_unused_categories()
         # Without a column of guides, each spelling of a label is one.
-        guides = self._typed[self.rows].remove_unused_categories()
+        guides = self.all_labels.typed[self.rows].remove_unused_categories()
         if self.design.guide_key is not None:
             guides = clean_labels(obs_column(adata, "guide_key", self.design.guide_key).iloc[self.rows])
             words = uncalled_levels(guides.categories, of_samples=True)
@@ -236,18 +262,14 @@ class Layout:
         self.guides = table.assign(is_control=~table["perturbation"].isin(self.targets))
         self.control = self.assignment.getnnz(axis=1) == 0
 
-    def _read_times(self, adata: AnnData) -> Times | None:
-        if (key := self.design.time_key) is None:
-            return None
-        column = obs_column(adata, "time_key", key)
-        times = read_times(column.where(self.labels.notna()), self.design.control)
-        if (missing := times.labels.isna()[self.rows] & ~self.control).any():
+    def _require_times(self, adata: AnnData) -> None:
+        if self.times is not None and (missing := self.times.labels.isna() & ~self.control).any():
+            key = self.design.time_key
             cell = self.rows[missing].min()
             raise ValueError(
-                f"time_key={key!r} has {column.iloc[cell]!s} for the perturbed cell "
+                f"time_key={key!r} has {adata.obs[key].iloc[cell]!s} for the perturbed cell "
                 f"{adata.obs_names[cell]!r}, and needs a time. Fill in the value or drop the cell."
             )
-        return times._replace(labels=times.labels[self.rows])
 
     def _has_own_controls(self) -> bool:
         """Say whether times have their own controls, and not one baseline from before the treatment."""

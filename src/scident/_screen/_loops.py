@@ -22,14 +22,15 @@ def arrays(block: sparse.csr_matrix) -> tuple[np.ndarray, np.ndarray, np.ndarray
 def column_moments(block: sparse.csr_matrix, weight: np.ndarray | None = None) -> np.ndarray:
     """Return three rows: each column's entries, and its sums of ``weight * x`` and of the square of that."""
     weight = np.ones(block.shape[0]) if weight is None else weight
-    return _column_moments(*arrays(block), weight, block.shape[1]).T
+    sums = np.zeros((block.shape[1], 3))
+    _add_moments(*arrays(block), weight, sums)
+    return sums.T
 
 
 @loop
-def _column_moments(
-    offsets: np.ndarray, genes: np.ndarray, values: np.ndarray, weight: np.ndarray, n_genes: int
-) -> np.ndarray:
-    sums = np.zeros((n_genes, 3))
+def _add_moments(
+    offsets: np.ndarray, genes: np.ndarray, values: np.ndarray, weight: np.ndarray, sums: np.ndarray
+) -> None:
     for row in range(len(weight)):
         w = weight[row]
         for entry in range(offsets[row], offsets[row + 1]):
@@ -38,21 +39,26 @@ def _column_moments(
             sums[gene, 0] += 1
             sums[gene, 1] += x
             sums[gene, 2] += x * x
+
+
+def row_sums(block: sparse.csr_matrix, weights: np.ndarray) -> np.ndarray:
+    """Return each row's sum with a weight for each column, leaving out NaN."""
+    sums = np.empty(block.shape[0])
+    _row_sums(*arrays(block), weights, sums)
     return sums
 
 
 # Fingerprints are made of these sums, so every machine must round them alike.
 @numba.njit(cache=True, nogil=True)
-def row_sums(offsets: np.ndarray, genes: np.ndarray, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Return each row's sum with a weight for each column, leaving out NaN."""
-    sums = np.zeros(len(offsets) - 1)
+def _row_sums(
+    offsets: np.ndarray, genes: np.ndarray, values: np.ndarray, weights: np.ndarray, sums: np.ndarray
+) -> None:
     for row in range(len(sums)):
         total = 0.0
         for entry in range(offsets[row], offsets[row + 1]):
             if not np.isnan(values[entry]):
                 total += values[entry] * weights[genes[entry]]
         sums[row] = total
-    return sums
 
 
 @loop
@@ -75,20 +81,19 @@ def add_rows(
 
 
 @loop
-def quadratic(
+def add_quadratic(
     offsets: np.ndarray,
     genes: np.ndarray,
     values: np.ndarray,
     squared: np.ndarray,
     linear: np.ndarray,
     batch: np.ndarray,
-) -> np.ndarray:
-    """Return each row's sum of ``squared * x**2 + linear[batch] * x``."""
-    sums = np.zeros(len(batch))
+    sums: np.ndarray,
+) -> None:
+    """Add each row's sum of ``squared * x**2 + linear[batch] * x``."""
     for row in range(len(batch)):
         own = linear[batch[row]]
         total = 0.0
         for entry in range(offsets[row], offsets[row + 1]):
             total += values[entry] * (values[entry] * squared[genes[entry]] + own[genes[entry]])
-        sums[row] = total
-    return sums
+        sums[row] += total

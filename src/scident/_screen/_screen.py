@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,9 +24,9 @@ from ._aims import Aims
 from ._cells import CellTable
 from ._design import Design
 from ._indicators import combinations
-from ._layout import DEPTH, Layout, factor
+from ._layout import DEPTH, CellLabels, Layout, factor
 from ._limits import Need, require_within_limits, room_for_genes
-from ._loops import arrays, column_moments, row_sums
+from ._loops import column_moments, row_sums
 from ._plan import Plan
 from ._sizes import gene_weights
 from ._store import FaultyValueError, Store
@@ -43,8 +44,7 @@ class Screen(Layout):
     """A layout with its counts. It holds a copy of both, which later changes to the AnnData do not reach.
 
     The cells are in an order that their counts set, so that no result depends on the order of the file.
-    If they are a part of a ``whole`` screen, their counts are not checked again. ``like`` is as in
-    :class:`Layout`.
+    If they are a part of a ``whole`` screen, their counts are not checked again.
 
     Attributes
     ----------
@@ -70,12 +70,12 @@ class Screen(Layout):
         further: np.ndarray | None = None,
         plan: Plan | None = None,
         whole: Screen | None = None,
-        like: Layout | None = None,
+        all_labels: CellLabels | None = None,
     ):
         self._whole = whole
         self._is_gene: np.ndarray
-        super().__init__(adata, design, indices, further, plan, like)
-        self._source = {} if whole or like else _source(adata, design)
+        super().__init__(adata, design, indices, further, plan, all_labels)
+        self._source = {} if whole or all_labels else _source(adata, design)
         self.var = adata.var[self._is_gene]
         self.genes = gene_symbols(self.var)
         self.aims: Aims = Aims(adata, self, self.var) if whole is None else whole.aims
@@ -88,7 +88,7 @@ class Screen(Layout):
                 lambda _, x: column_moments(x), task="Counting the genes"
             )
             weights = gene_weights(totals, are_proteins=are_proteins(adata))
-            size = self._counts.map(lambda _, x: row_sums(*arrays(x), weights), task="Measuring depth")
+            size = self._counts.map(lambda _, x: row_sums(x, weights), task="Measuring depth")
         if design.size_factor_key is not None:
             size = given_sizes(adata, design.size_factor_key, self.rows, size > 0)
         self._has_counts = size > 0
@@ -192,7 +192,7 @@ class Screen(Layout):
         for name in groups.categories:
             cells = np.asarray(groups == name)
             if self.can_compare(cells):
-                screens[name] = Screen(adata, self.design, self.rows[cells], plan=plan, whole=self, like=self)
+                screens[name] = self.part(adata, cells, plan)
         return screens
 
     def can_compare(self, cells: np.ndarray) -> bool:
@@ -202,9 +202,25 @@ class Screen(Layout):
 
     def against(self, adata: AnnData, reference: str, targets: Iterable[str]) -> Screen:
         """Return the screen of these targets' cells, with those of another target as its reference."""
-        rows = self.rows[self.labels[self.rows].isin([reference, *targets])]
+        cells = self.labels[self.rows].isin([reference, *targets])
         plan = replace(self.plan, reference=reference, excluded_guides=[])
-        return Screen(adata, self.design, rows, plan=plan, whole=self, like=self)
+        return self.part(adata, cells, plan)
+
+    def part(
+        self, adata: AnnData, cells: np.ndarray, plan: Plan, further: np.ndarray | None = None
+    ) -> Screen:
+        """Return the screen of some of these cells."""
+        return Screen(adata, self.design, self.rows[cells], further, plan, self, self.all_labels)
+
+    def of_values(self, adata: AnnData, cells: np.ndarray, values: np.ndarray) -> Screen:
+        """Return a screen of some of these cells, which has these continuous values in place of genes."""
+        rows = self.rows[cells]
+        uncounted: dict[str, Any] = {"layer": None, "size_factor_key": None, "allow_fractional_counts": False}
+        design = replace(Design(**self.design.keywords), continuous=True, **uncounted)
+        var = pd.DataFrame(index=[f"value {k}" for k in range(values.shape[1])])
+        panel = AnnData(sparse.csr_matrix(values, dtype=np.float32), var=var)
+        panel.obs = adata.obs.iloc[rows]
+        return Screen(panel, design, None, self.further[rows], self.plan, None, self.all_labels.take(rows))
 
     def values(self, columns: np.ndarray) -> Stream:
         """Return these genes' counts, or standardised values if they are continuous."""

@@ -60,8 +60,8 @@ class Store:
 
     Attributes
     ----------
-    fingerprints, lengths
-        For each row, a hash of its counts, and how many are stored.
+    kept, fingerprints, lengths
+        For each row: whether it is here, a hash of its counts, and how many are stored.
     rank
         Each row's place in the order that is quickest to read, which is by label and fingerprint.
     """
@@ -78,7 +78,7 @@ class Store:
         matrix = sliceable(matrix)
         per_row = max(n_entries(matrix) / self.shape[0], 1)
         self._columns = columns
-        self._kept = kept = label >= 0
+        self.kept = kept = label >= 0
         fits = per_row * kept.sum() <= _cells.BUFFER_ENTRIES and cluster() is None
         self._folder = None if fits else Folder()
         parts = runs(self.shape[0], int(_cells.BUFFER_ENTRIES / 2 / per_row))
@@ -107,7 +107,13 @@ class Store:
 
     def holds(self, rows: np.ndarray, columns: np.ndarray | None) -> bool:
         """Say whether it has these rows, and exactly these columns."""
-        return bool(self._kept[rows].all()) and np.array_equal(columns, self._columns)  # type: ignore[arg-type]
+        return bool(self.kept[rows].all()) and np.array_equal(columns, self._columns)  # type: ignore[arg-type]
+
+    def places(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray | None:
+        """Return where some of the matrix's columns are here, or ``None`` if one of them or a row is not."""
+        if not (self.kept[rows].all() and (self._columns is None or np.isin(columns, self._columns).all())):
+            return None
+        return columns if self._columns is None else self._columns.searchsorted(columns)
 
     def _index(self, pieces: list[_Piece], rows: Sequence[slice | np.ndarray]) -> None:
         self._sources = [piece.words for piece in pieces]
@@ -149,7 +155,8 @@ class Store:
         values = np.empty(lengths.sum() + 1, np.float32)
         genes = np.empty(len(values), np.int32)
         as_stored = n_columns == self.shape[1] and (np.diff(place) > 0).all()
-        bounds = _unpack(words, offsets, lengths, wide, place, as_stored, values, genes)
+        bounds = np.zeros(len(rows) + 1, np.int64)
+        _unpack(words, offsets, lengths, wide, place, as_stored, values, genes, bounds)
         block = sparse.csr_matrix((values[: bounds[-1]], genes[: bounds[-1]], bounds), (len(rows), n_columns))
         if columns is not None and (np.diff(columns) < 0).any():
             block.sort_indices()
@@ -217,7 +224,7 @@ def _pack_run(
             block.sum_duplicates()
             block.eliminate_zeros()
             wide |= not _are_small_counts(block.data)
-        sums.append(row_sums(*arrays(block), keys))
+        sums.append(row_sums(block, keys))
         blocks.append(block)
     fingerprints = _cells.hashed(np.concatenate(sums), np.ones(len(label), np.float32))
     order = np.lexsort([fingerprints, label])
@@ -292,9 +299,9 @@ def _unpack(
     as_stored: bool,
     values: np.ndarray,
     genes: np.ndarray,
-) -> np.ndarray:
-    """Fill two of the arrays of CSR, and return the third. A gene whose ``place`` is -1 is left out."""
-    bounds = np.zeros(len(starts) + 1, np.int64)
+    bounds: np.ndarray,
+) -> None:
+    """Fill the three arrays of CSR. A gene whose ``place`` is -1 is left out."""
     for row in range(len(starts)):
         n = lengths[row]
         own = words[starts[row] :]
@@ -317,4 +324,3 @@ def _unpack(
                 own_values[np.uint64(n)] = own_values[k]
                 n += gene >= 0
         bounds[row + 1] = bounds[row] + n
-    return bounds

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from copy import copy
 from typing import Any, TypeVar
 
 import numpy as np
@@ -48,7 +49,8 @@ class Stream:
         self._read = read
         self.shape = len(rows), cells.n_genes
         self._stored = isinstance(cells.matrix, Store)
-        self._kept = None
+        self._kept: sparse.csr_matrix | None = None
+        self._held = np.zeros(0, int)
         if self._stored:
             fitting = _BLOCK_SHARE * _cells.BUFFER_ENTRIES / cells.matrix.entries_per_row
             self.block_cells = int(np.clip(fitting, *_BLOCK_CELLS))
@@ -56,10 +58,22 @@ class Stream:
         self.block_cells = _cells.BLOCK_CELLS
         if len(rows) <= cells.capacity:
             self._kept = self.take_as_read(np.ones(len(rows), bool))
+            self._held = np.arange(len(rows))
 
     def read(self, positions: np.ndarray) -> sparse.csr_matrix:
         """Return these rows."""
-        return self._read(self._cells, self._rows[positions]) if self._kept is None else self._kept[positions]
+        if self._kept is not None:
+            places = np.minimum(self._held.searchsorted(positions), len(self._held) - 1)
+            if (self._held[places] == positions).all():
+                return self._kept[places]
+        return self._read(self._cells, self._rows[positions])
+
+    def holding(self, positions: np.ndarray) -> Stream:
+        """Return this stream with some rows in memory, which are then not read in many small parts."""
+        other = copy(self)
+        other._held = np.unique(positions)
+        other._kept = self.read(other._held)
+        return other
 
     def _parts(self, wanted: np.ndarray | None) -> list[np.ndarray]:
         """Cut into blocks all cells or those of a mask, in the quickest order, or positions as given."""

@@ -11,7 +11,7 @@ from scident._rows import slicer
 from scident._workers import each, runs
 
 from ._indicators import dense, one_hot
-from ._loops import arrays, column_moments, quadratic
+from ._loops import add_quadratic, arrays, column_moments
 from ._stream import Stream
 
 _RANK = 50
@@ -123,7 +123,8 @@ class Whitening:
 
         def compute(part: np.ndarray, block: sparse.csr_matrix) -> np.ndarray:
             along = block @ factor - origins[batch[part]]
-            plain = quadratic(*arrays(block), precision, pulls, batch[part]) + offsets[batch[part]]
+            plain = offsets[batch[part]]
+            add_quadratic(*arrays(block), precision, pulls, batch[part], plain)
             return plain - along**2 @ removed
 
         return values.map(compute, task="Measuring the cells")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -68,10 +69,21 @@ def gamma_tail(z: float, skew: float) -> float:
     return max(float(special.gammaincc(shape, max(shape + z * np.sqrt(shape), 0))), MIN_PVALUE)
 
 
-def cross_product(first: np.ndarray, second: np.ndarray, shares: tuple[np.ndarray, np.ndarray]) -> float:
-    """Return the inner product of two shifts that are given in folds, without the noise of any fold."""
-    pairs = 1 - np.eye(len(first))
-    return float((first @ second.T * pairs).sum() / max(shares[0] @ pairs @ shares[1], _TINY))
+def cross_products(folds: np.ndarray, shares: np.ndarray) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """Return the inner product of weighted sums of shifts, without the noise of any fold.
+
+    The shifts are given as groups by folds by genes, with each fold's share. The function takes two tables of
+    weights on the groups, and multiplies them row by row.
+    """
+
+    def between_different_folds(values: np.ndarray) -> np.ndarray:
+        total = values.sum(axis=1, dtype=float)
+        flat = values.reshape(len(values), -1).astype(float)
+        return total @ total.T - flat @ flat.T
+
+    products = between_different_folds(folds)
+    weights = between_different_folds(shares[:, :, None])
+    return lambda x, y: (x @ products * y).sum(axis=1) / np.maximum((x @ weights * y).sum(axis=1), _TINY)
 
 
 def between_folds(

@@ -36,15 +36,17 @@ def likelihoods(log_likelihoods: np.ndarray) -> np.ndarray:
 
 def fit_prior(likelihood: np.ndarray, n_steps: int = 200) -> np.ndarray:
     """Return the mixing weights of greatest likelihood, by EM, given genes by points of a grid."""
-    return _fit_prior(np.ascontiguousarray(likelihood.T), n_steps)
+    likelihood = np.ascontiguousarray(likelihood.T)
+    prior = np.ones(len(likelihood), likelihood.dtype)
+    _fit_prior(likelihood, n_steps, prior, np.zeros_like(prior), np.zeros_like(likelihood[0]))
+    return prior
 
 
 @kernel
-def _fit_prior(likelihood: np.ndarray, n_steps: int) -> np.ndarray:
+def _fit_prior(
+    likelihood: np.ndarray, n_steps: int, prior: np.ndarray, counts: np.ndarray, inverse: np.ndarray
+) -> None:
     n_points, n_genes = likelihood.shape
-    prior = np.ones(n_points, likelihood.dtype)
-    counts = np.zeros(n_points, likelihood.dtype)
-    inverse = np.zeros(n_genes, likelihood.dtype)
     one = prior[0]
     zero = counts[0]
     for _ in range(n_steps):
@@ -65,7 +67,6 @@ def _fit_prior(likelihood: np.ndarray, n_steps: int) -> np.ndarray:
             everything += counts[k]
         for k in range(n_points):
             prior[k] = counts[k] / everything
-    return prior
 
 
 def fit_priors(likelihood: np.ndarray, abundance: np.ndarray, flat: float = 0) -> np.ndarray:
@@ -132,13 +133,15 @@ def averaged_pvalues(
     and :math:`w` the posterior of that variance on the ``grid`` :math:`\alpha`. With an inverse chi-squared
     prior this would be limma's moderated t test (Smyth 2004).
     """
-    pvalues = _averaged_tails(score, load, np.ascontiguousarray(weights.T), grid)
+    pvalues = np.zeros(len(score))
+    _add_tails(score, load, np.ascontiguousarray(weights.T), grid, pvalues)
     return np.clip(pvalues, MIN_PVALUE, 1, out=pvalues)
 
 
 @kernel
-def _averaged_tails(score: np.ndarray, load: np.ndarray, weights: np.ndarray, grid: np.ndarray) -> np.ndarray:
-    pvalues = np.zeros(len(score))
+def _add_tails(
+    score: np.ndarray, load: np.ndarray, weights: np.ndarray, grid: np.ndarray, pvalues: np.ndarray
+) -> None:
     for k in range(len(grid)):
         variance = grid[k]
         for gene in range(len(score)):
@@ -148,7 +151,6 @@ def _averaged_tails(score: np.ndarray, load: np.ndarray, weights: np.ndarray, gr
             for coefficient in _ERFC:
                 series = series * t + coefficient
             pvalues[gene] += weights[k, gene] * t * _exp(series - x * x)
-    return pvalues
 
 
 @numba.njit(inline="always")
@@ -174,5 +176,5 @@ def shrunken(change: np.ndarray, error: np.ndarray) -> np.ndarray:
     logs -= np.square(change).astype(np.float32) * precision
     logs -= logs.max(axis=0)
     likelihood = np.exp(np.maximum(logs / 2, -40, out=logs), out=logs)
-    prior = _fit_prior(likelihood, 40)
+    prior = fit_prior(likelihood.T, 40)
     return change * ((prior * variances) @ (likelihood * precision)) / (prior @ likelihood)

@@ -106,9 +106,8 @@ def add_bins(
 
 
 @_loop
-def fold_scores(own: np.ndarray, rest: np.ndarray, fold: np.ndarray, n_folds: int) -> np.ndarray:
-    """Return the score and its precision, as folds by genes, given both sides' totals in rows of one fold."""
-    found = np.zeros((2, n_folds, own.shape[2]), np.float32)
+def add_fold_scores(own: np.ndarray, rest: np.ndarray, fold: np.ndarray, found: np.ndarray) -> None:
+    """Add the score and its precision, as folds by genes, given both sides' totals in rows of one fold."""
     for k in range(len(fold)):
         scores = found[0, fold[k]]
         precision = found[1, fold[k]]
@@ -116,7 +115,6 @@ def fold_scores(own: np.ndarray, rest: np.ndarray, fold: np.ndarray, n_folds: in
             f = own[k, E, j] / (own[k, E, j] + rest[k, E, j] + np.float32(1e-30))
             scores[j] += own[k, A, j] - f * (own[k, A, j] + rest[k, A, j])
             precision[j] += f * rest[k, E, j]
-    return found
 
 
 class Side(NamedTuple):
@@ -145,7 +143,8 @@ class Score(NamedTuple):
 
 def score(own: np.ndarray, rest: np.ndarray, dispersion: np.ndarray, counts: bool = True) -> Score:
     """Compare two sides, each given as strata by moments by genes."""
-    terms = _terms(own, rest, dispersion)
+    terms = np.zeros((9, own.shape[2]))
+    _add_terms(own, rest, dispersion, terms)
     precision = np.maximum(terms[0], 1e-150)
     sides = []
     for moments, (total, counting, squares) in (own, terms[3:6]), (rest, terms[6:]):
@@ -155,8 +154,7 @@ def score(own: np.ndarray, rest: np.ndarray, dispersion: np.ndarray, counts: boo
 
 
 @_loop
-def _terms(own: np.ndarray, rest: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
-    terms = np.zeros((9, own.shape[2]))
+def _add_terms(own: np.ndarray, rest: np.ndarray, dispersion: np.ndarray, terms: np.ndarray) -> None:
     for k in range(len(own)):
         g = own[k]
         r = rest[k]
@@ -180,7 +178,6 @@ def _terms(own: np.ndarray, rest: np.ndarray, dispersion: np.ndarray) -> np.ndar
             terms[6, j] += f * r[A, j]
             terms[7, j] += f**2 * r[WE, j]
             terms[8, j] += f**2 * r[EE, j]
-    return terms
 
 
 def side_dispersion(moments: np.ndarray, prior: np.ndarray, counts: bool) -> np.ndarray:
@@ -192,7 +189,9 @@ def side_dispersion(moments: np.ndarray, prior: np.ndarray, counts: bool) -> np.
     if not counts:
         squares = moments[:, AA] - moments[:, A] ** 2 / np.maximum(moments[:, E], 1)
         return (squares.sum(axis=0) + prior) / (np.maximum(moments[:, E] - 1, 0).sum(axis=0) + 1)
-    squares, products, n_cells, observed, expected, counting = _scatter(moments)
+    sums = np.zeros((6, moments.shape[2]))
+    _add_scatter(moments, sums)
+    squares, products, n_cells, observed, expected, counting = sums
     own = np.clip(squares / np.maximum(products, 1e-150) - 1, 0, _MAX_DISPERSION)
     step = counting / (expected**2 + 1e-150)
     mean = observed / (expected + 1e-150)
@@ -202,10 +201,10 @@ def side_dispersion(moments: np.ndarray, prior: np.ndarray, counts: bool) -> np.
 
 
 @_loop
-def _scatter(moments: np.ndarray) -> np.ndarray:
+def _add_scatter(moments: np.ndarray, sums: np.ndarray) -> None:
     """The ratio of the first two sums, which are unbiased, is one plus the dispersion."""
-    sums = np.zeros((6, moments.shape[2]))
-    for m in moments:
+    for k in range(len(moments)):
+        m = moments[k]
         for j in range(moments.shape[2]):
             inverse = 1 / (m[E, j] + 1e-150)
             repeated = min(m[EE, j] * inverse**2, 1.0)
@@ -216,14 +215,26 @@ def _scatter(moments: np.ndarray) -> np.ndarray:
             sums[3, j] += m[A, j]
             sums[4, j] += m[E, j]
             sums[5, j] += m[WE, j]
-    return sums
 
 
-@_loop
 def tails(z: np.ndarray, error: np.ndarray, own: np.ndarray, rest: np.ndarray) -> np.ndarray:
     """Return the normal deviates of scores with these standard errors, given both sides' histograms."""
     found = np.empty(len(z))
-    points = np.empty((3, 2 * len(own) * N_BINS))
+    _tails(z, error, own, rest, *np.empty((3, 2 * len(own) * N_BINS)), found)
+    return found
+
+
+@_loop
+def _tails(
+    z: np.ndarray,
+    error: np.ndarray,
+    own: np.ndarray,
+    rest: np.ndarray,
+    value: np.ndarray,
+    count: np.ndarray,
+    chance: np.ndarray,
+    found: np.ndarray,
+) -> None:
     for j in range(len(z)):
         n = 0
         for k in range(len(own)):
@@ -234,14 +245,13 @@ def tails(z: np.ndarray, error: np.ndarray, own: np.ndarray, rest: np.ndarray) -
                 observed += own[k, j, b, 1] + rest[k, j, b, 1]
                 of_own += own[k, j, b, 2]
                 of_rest += rest[k, j, b, 2]
-            if min(of_own, of_rest, abs(observed)) <= 0:
+            if of_own <= 0 or of_rest <= 0 or observed == 0:
                 continue
             for b in range(2 * N_BINS):
                 sums = own[k, j, b] if b < N_BINS else rest[k, j, b - N_BINS]
                 if sums[0] > 0.5:
-                    points[0, n] = (sums[1] - observed / (of_own + of_rest) * sums[2]) / sums[0] / error[j]
-                    points[1, n] = sums[0]
-                    points[2, n] = min(of_own / (of_own + of_rest), 1 - 1e-9)
+                    value[n] = (sums[1] - observed / (of_own + of_rest) * sums[2]) / sums[0] / error[j]
+                    count[n] = sums[0]
+                    chance[n] = min(of_own / (of_own + of_rest), 1 - 1e-9)
                     n += 1
-        found[j] = normal_score(z[j], points[0, :n], points[1, :n], points[2, :n])
-    return found
+        found[j] = normal_score(z[j], value[:n], count[:n], chance[:n])

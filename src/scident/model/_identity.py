@@ -16,7 +16,6 @@ import pandas as pd
 from anndata import AnnData
 
 from scident._screen import CellTable, FittedDesign
-from scident._workers import each
 
 logger = logging.getLogger(__name__)
 
@@ -61,19 +60,17 @@ class Identities:
         weights = (genes >> np.uint64(34)).astype(float) + 1  # 30 bits, so that sums of counts are exact
         signs = 2.0 * ((genes[:, None] >> np.arange(_SKETCH_BITS, dtype=np.uint64)) & np.uint64(1)) - 1
 
-        def described(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        def described(block: np.ndarray) -> np.ndarray:
             values, expression = unscaled.read(block)
             values.data = np.nan_to_num(values.data)
             sums = values @ weights
             values.data = expression
-            return sums, values @ signs
+            return np.c_[sums, values @ signs]
 
-        sums, sketch = zip(
-            *each(described, [*cells.blocks(rows)], "Describing the cells", here=True), strict=True
-        )
-        counts = pd.util.hash_array(np.concatenate(sums))
+        found = cells.map(described, rows, "Describing the cells")
+        counts = pd.util.hash_array(found[:, 0].copy())
         barcodes = map(_barcode, adata.obs_names)
-        return cls(_hash(adata.obs_names), _hash(barcodes), counts, _hash(labels), np.vstack(sketch))
+        return cls(_hash(adata.obs_names), _hash(barcodes), counts, _hash(labels), found[:, 1:])
 
     def record(self, training: np.ndarray, validation: np.ndarray) -> dict[str, Any]:
         """Return a split of these cells as plain data, with one bit of each projection."""

@@ -8,6 +8,7 @@ from skmisc.loess import loess
 
 from scident._passes import of_blocks
 from scident._rows import Matrix
+from scident._screen import arrays, loop
 
 _SPAN = 0.3
 
@@ -33,10 +34,26 @@ def _sums(counts: Matrix, batch: np.ndarray, ceiling: np.ndarray) -> np.ndarray:
 
     def sums(start: int, block: sparse.csr_matrix) -> np.ndarray:
         block.sum_duplicates()
-        owner = np.repeat(batch[start : start + block.shape[0]], np.diff(block.indptr))
-        place = owner * ceiling.shape[1] + block.indices
-        values = np.minimum(block.data, ceiling.take(place))
-        return np.array([np.bincount(place, terms, ceiling.size) for terms in (values, values**2)])
+        found = np.zeros((*ceiling.shape, 2))
+        _add_clipped(*arrays(block), batch[start : start + block.shape[0]], ceiling, found)
+        return found
 
-    total = sum(of_blocks(sums, counts, "Selecting genes"), np.zeros((2, ceiling.size)))
-    return total.reshape(2, *ceiling.shape)
+    return np.moveaxis(sum(of_blocks(sums, counts, "Selecting genes"), np.zeros(2)), -1, 0)
+
+
+@loop
+def _add_clipped(
+    offsets: np.ndarray,
+    genes: np.ndarray,
+    values: np.ndarray,
+    batch: np.ndarray,
+    ceiling: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    for row in range(len(batch)):
+        k = batch[row]
+        for entry in range(offsets[row], offsets[row + 1]):
+            gene = genes[entry]
+            value = ceiling[k, gene] if values[entry] > ceiling[k, gene] else values[entry]
+            sums[k, gene, 0] += value
+            sums[k, gene, 1] += value * value

@@ -58,7 +58,9 @@ def _map(latent: np.ndarray, sample: np.ndarray) -> np.ndarray:
     padded += np.random.default_rng(0).normal(0, 1e-3 * padded.std() + 1e-6, padded.shape)
     layout = TSNE(perplexity=min(_PERPLEXITY, len(sample) / 4), max_iter=_STEPS, angle=0.8, random_state=0)
     places = layout.fit_transform(padded)
-    nearest = KNeighborsRegressor(_NEIGHBOURS, weights="distance").fit(latent[sample], places)
+    nearest = KNeighborsRegressor(_NEIGHBOURS, weights="distance", algorithm="brute").fit(
+        latent[sample], places
+    )
     found = nearest.predict(latent).astype(np.float32)
     found[sample] = places
     return found
