@@ -19,11 +19,13 @@ import store
 from planted import design
 from programme_screens import SCREENS
 from scipy.optimize import linear_sum_assignment
+from screens import kang
 
 from scident import metrics, tl
 from scident.model import Frame
 
 N_SEEDS = 3
+IDLE_SEEDS = 20
 # The peers get the genes that effects are planted in and as many again, and ten factors for the background.
 PEER_GENES = 1000
 SPARE_FACTORS = 10
@@ -69,6 +71,30 @@ def recovery():
         sizes = ", ".join(map(str, runs.pop("programmes")))
         rows[name] = {"programmes found": sizes, **runs.apply(store.mean_and_spread, digits=2)}
     store.report("programmes", pd.DataFrame(rows).T.rename_axis("screen"))
+
+
+def few_controls():
+    """Three targets switch a broad programme, and ten do nothing. Their activities should be zero."""
+    rows = {}
+    for n_controls in 60, 300, 3000:
+        found, idle = 0, []
+        for seed in range(IDLE_SEEDS):
+            rng = np.random.default_rng(seed)
+            adata = kang()[rng.permutation(kang().n_obs)[: 13 * 300 + n_controls]].copy()
+            effects, code = planted.deal(adata, rng, 13, 300)
+            genes = np.argsort(-adata.X.getnnz(axis=0), kind="stable")[:300]
+            effects.iloc[:3, genes] = np.outer([1, 0.7, 0.4], rng.normal(0, 0.6, len(genes)))
+            planted.plant(adata, rng, effects, code)
+            result = tl.programmes(adata, design(), halves=False)
+            found += result.frame.n_axes > 0
+            idle.append(result.activities.query("perturbation > 'T02' and programme == 'salient_1'"))
+        idle = pd.concat(idle)
+        rows[n_controls] = {
+            "screens with a programme": f"{found} of {IDLE_SEEDS}",
+            "mean idle activity": f"{idle['activity'].mean():.3f}",
+            "idle intervals that miss zero": f"{(idle['activity_low'] * idle['activity_high'] > 0).mean():.2f}",
+        }
+    store.report("programmes-few-controls", pd.DataFrame(rows).T.rename_axis("controls"))
 
 
 def peer(method, adata):
@@ -132,7 +158,7 @@ def apart():
     store.report("programmes-apart", pd.DataFrame(rows).T.rename_axis("parts"))
 
 
-SECTIONS = {section.__name__: section for section in (recovery, apart, peers)}
+SECTIONS = {section.__name__: section for section in (recovery, few_controls, apart, peers)}
 
 if __name__ == "__main__":
     for section in sys.argv[1:] or SECTIONS:

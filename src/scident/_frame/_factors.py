@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from scident._effects import Engine
 from scident._keys import axis_names
-from scident._screen import CellTable, Whitening
+from scident._screen import CellTable, Screen, Whitening
 from scident._workers import each
 
 from ._changes import ChangeTable
@@ -28,6 +28,48 @@ SURE = 0.9
 # A programme's activities must differ from any mix of the stronger ones' by this share.
 _MIN_NOVELTY = 0.05
 _DECIMALS = 4
+_FINGERPRINTS = 500
+_TABLES = "weights", "probabilities", "activities", "standard_errors"
+
+
+class Overfit(NamedTuple):
+    """The weights hold some of the noise of the cells that they were fitted to, which is no activity.
+
+    All targets share the controls' noise, so with few controls even an idle target would seem active.
+
+    Attributes
+    ----------
+    labels, controls
+        What that noise adds to the regression of each fitted label, by programmes, and of the controls.
+    fingerprints
+        The smallest of those controls'. They tell whether other cells include them.
+    """
+
+    labels: pd.DataFrame
+    controls: np.ndarray
+    fingerprints: np.ndarray
+
+    def of(self, screen: Screen, targets: pd.Index) -> np.ndarray:
+        """Return it for a screen's targets, by the share of its reference that the weights were fitted to."""
+        found = screen.fingerprints[screen.reference]
+        is_fitted = np.isin(found[found <= self.fingerprints.max()], self.fingerprints)
+        share = is_fitted.sum() / max(len(is_fitted), 1)
+        return share * (self.labels.reindex(targets, fill_value=0.0).to_numpy() - self.controls)
+
+    def take(self, programmes: np.ndarray) -> Overfit:
+        """Keep the programmes at these positions."""
+        return Overfit(_columns(self.labels, programmes), self.controls[programmes], self.fingerprints)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return it as plain data."""
+        fingerprints = self.fingerprints.astype("<u8").tobytes().hex()
+        return {"labels": rows_of(self.labels), "controls": self.controls.tolist(), "cells": fingerprints}
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any], names: list[str]) -> Overfit:
+        """Undo :meth:`to_dict`."""
+        fingerprints = np.frombuffer(bytes.fromhex(data["cells"]), "<u8")
+        return cls(table_of(data["labels"], names), np.array(data["controls"], float), fingerprints)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,12 +86,15 @@ class Factors:
     activities, standard_errors
         Labels by programmes, for the labels that could be tested. A model of over 500 labels tests only those
         that shifted expression.
+    overfit
+        What is taken out of the activities of the cells that the weights were fitted to.
     """
 
     weights: pd.DataFrame
     probabilities: pd.DataFrame
     activities: pd.DataFrame
     standard_errors: pd.DataFrame
+    overfit: Overfit | None = None
 
     @property
     def genes(self) -> pd.Index:
@@ -59,17 +104,28 @@ class Factors:
 
     def take(self, programmes: np.ndarray) -> Factors:
         """Keep the programmes at these positions, and number them anew."""
-        names = axis_names(len(programmes))
-        return Factors(*(table.iloc[:, programmes].set_axis(names, axis=1) for table in vars(self).values()))
+        tables = {name: _columns(getattr(self, name), programmes) for name in _TABLES}
+        return Factors(**tables, overfit=self.overfit and self.overfit.take(programmes))
 
     def to_dict(self) -> dict[str, Any]:
         """Return the tables as plain data."""
-        return {name: rows_of(table) for name, table in vars(self).items()}
+        tables = {name: rows_of(getattr(self, name)) for name in _TABLES}
+        return tables if self.overfit is None else tables | {"overfit": self.overfit.to_dict()}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any], names: list[str]) -> Factors:
         """Undo :meth:`to_dict`."""
-        return cls(*(table_of(data[field.name], names) for field in fields(cls)))
+        tables = {name: table_of(data[name], names) for name in _TABLES}
+        return cls(**tables, overfit=Overfit.from_dict(data["overfit"], names) if "overfit" in data else None)
+
+    @classmethod
+    def none(cls) -> Factors:
+        """Return no programmes."""
+        return cls(**{name: pd.DataFrame(dtype=float) for name in _TABLES})
+
+
+def _columns(table: pd.DataFrame, programmes: np.ndarray) -> pd.DataFrame:
+    return table.iloc[:, programmes].set_axis(axis_names(len(programmes)), axis=1)
 
 
 def rows_of(table: pd.DataFrame) -> dict[str, list[float]]:
@@ -94,18 +150,28 @@ def find_factors(engine: Engine, axes: pd.DataFrame, whiten: Whitening) -> tuple
     used = _most_evident(table, start)
     fit = factorise(table.rows(used), start[used])
 
+    screen = engine.settled
+    own, of_controls = (x.round(_DECIMALS) + 0.0 for x in fit.overfit())
+    overfit = Overfit(
+        pd.DataFrame(own, labels[used], axis_names(own.shape[1])),
+        of_controls,
+        np.sort(screen.fingerprints[screen.reference])[:_FINGERPRINTS],
+    )
     activities, errors = _estimates(fit, table)
+    activities -= overfit.of(screen, labels)
     sure = np.where(
         start.any(axis=1, keepdims=True) & (np.abs(activities) > MIN_ERRORS * errors), activities, 0
     )
     sure[used] = fit.activities.mean * (fit.activities.probability >= SURE)
 
     genes = engine.screen.var.index[table.columns].astype(str)
-    return _factors(fit, Estimates(activities, errors), genes, labels), pd.DataFrame(sure + 0.0, labels)
+    factors = replace(_factors(fit, Estimates(activities, errors), genes, labels), overfit=overfit)
+    return factors, pd.DataFrame(sure + 0.0, labels)
 
 
-def regress(engine: Engine, weights: pd.DataFrame) -> list[pd.DataFrame]:
+def regress(engine: Engine, factors: Factors) -> list[pd.DataFrame]:
     """Return the tested targets' activities and their standard errors, given the programmes' weights."""
+    weights = factors.weights
     targets = engine.table.index[engine.tested]
     if not len(targets) or weights.empty:
         return [pd.DataFrame(np.nan, targets, weights.columns)] * 2
@@ -120,7 +186,8 @@ def regress(engine: Engine, weights: pd.DataFrame) -> list[pd.DataFrame]:
     sure = np.where(np.abs(estimates.mean) > MIN_ERRORS * estimates.error, estimates.mean, 0)
     if len(used := _most_evident(table, sure)):
         estimates = _estimates(Factorisation(table.rows(used), sure[used], weights=given).run(), table)
-    return [pd.DataFrame(values, targets, weights.columns) for values in estimates]
+    excess = 0 if factors.overfit is None else factors.overfit.of(engine.settled, targets)
+    return [pd.DataFrame(x, targets, weights.columns) for x in (estimates.mean - excess, estimates.error)]
 
 
 def _most_evident(table: ChangeTable, places: np.ndarray) -> np.ndarray:

@@ -117,7 +117,10 @@ class Factorisation:
         self.activities = Side(start, _ACTIVITIES, _ACTIVITY_ZEROS)
         self.weights = Side(weights, _WEIGHTS, _WEIGHT_ZEROS)
         self._background = np.zeros((len(table.change), table.slopes.shape[1]))
+        # Given a gene's weights, its intercept is a mean change less the weights times the mean activities,
+        # which are its centre. So the intercept's error follows that of the weights.
         self._intercept = np.zeros(n_genes)
+        self._centre = np.zeros(weights.shape)
         # What each programme does to all genes alike, by way of the size factors.
         self._offset = np.zeros(start.shape[1])
         # What single labels do to a gene beyond the programmes, as a variance.
@@ -152,17 +155,7 @@ class Factorisation:
     def estimate(self, table: Changes) -> Estimates:
         """Regress any labels' changes on the weights."""
         n_programmes = self.weights.mean.shape[1]
-        design = np.c_[self.weights.mean + self._offset, table.slopes]
-        ridge = np.arange(design.shape[1]) >= n_programmes
-        fitted = None
-        for _ in range(3):
-            response, precision = self._linearise(table, fitted)
-            gram = grams(precision, design) + np.eye(len(ridge)) * (
-                table.n_cells[:, None, None] * ridge + 1e-9
-            )
-            covariance = np.linalg.inv(gram)
-            solved = np.einsum("tab,tb->ta", covariance, precision * (response - self._intercept) @ design)
-            fitted = solved @ design.T + self._intercept
+        design, precision, covariance, solved = self._regress(table)
         variance = np.einsum("taa->ta", covariance)[:, :n_programmes].copy()
         # A guide or a replicate that responds more does so in all of a programme's genes at once.
         for row, inverse in enumerate(covariance):
@@ -170,8 +163,40 @@ class Factorisation:
             variance[row] += np.square(
                 (influence * np.sign(self.weights.mean.T)) @ np.sqrt(table.between[row])
             )
-        activities = solved[:, :n_programmes]
-        return Estimates(activities[:-1] - activities[-1], np.sqrt(variance[:-1] + variance[-1]))
+        return Estimates(solved[:, :n_programmes], np.sqrt(variance))
+
+    def overfit(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return what a regression on the weights owes to their fit to each label's noise, and the controls'.
+
+        By Stein's lemma, a weight's covariance with a row's noise is its posterior variance times the row's
+        activity less the centre.
+        """
+        k = self.weights.mean.shape[1]
+        _, precision, covariance, _ = self._regress(self._table)
+        variance = self.weights.variance
+        of_controls = -precision @ (variance * self._centre)
+        own = self.activities.mean * (precision @ variance) + of_controls
+        own, of_controls = np.einsum("tab,stb->sta", covariance[:, :k, :k], [own, of_controls])
+        return own, of_controls.mean(axis=0)
+
+    def _regress(self, table: Changes) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Return the design, and for each label less the controls: the precision, covariance and slopes."""
+        design = np.c_[self.weights.mean + self._offset, table.slopes]
+        ridge = np.arange(design.shape[1]) >= self.weights.mean.shape[1]
+
+        def solve(response: np.ndarray, precision: np.ndarray, n_cells: np.ndarray) -> tuple[np.ndarray, ...]:
+            prior = np.eye(len(ridge)) * (n_cells[:, None, None] * ridge + 1e-9)
+            covariance = np.linalg.inv(grams(precision, design) + prior)
+            return covariance, np.einsum("tab,tb->ta", covariance, precision * response @ design)
+
+        response, precision = self._linearise(table, None)
+        for _ in range(2):
+            solved = solve(response - self._intercept, precision, table.n_cells)[1]
+            response, precision = self._linearise(table, solved @ design.T + self._intercept)
+        # The intercepts hold noise of the fit, which cancels only in a difference that is taken gene by gene.
+        precision, n_cells = (1 / (1 / x[:-1] + 1 / x[-1]) for x in (precision, table.n_cells))
+        covariance, solved = solve(response[:-1] - response[-1], precision, n_cells)
+        return design, precision, covariance, solved
 
     def _padded(self, values: np.ndarray) -> np.ndarray:
         """Add the controls' row."""
@@ -215,6 +240,7 @@ class Factorisation:
         if not self._given:
             self.weights.update(gram, products - gram @ self._offset)
         self._intercept = level - (centre * (self.weights.mean + self._offset)).sum(axis=1)
+        self._centre = centre
 
     def _update_offset(self, gram: np.ndarray, products: np.ndarray) -> None:
         """Take the median gene to be unchanged at first, and then the genes that seem to be."""
@@ -232,6 +258,7 @@ class Factorisation:
         design = np.c_[self.weights.mean + self._offset, table.slopes]
         gram = grams(precision, design, np.c_[self.weights.variance, 0 * table.slopes])
         products = precision * (response - self._intercept) @ design
+        products[:, :k] += precision @ (self.weights.variance * self._centre)
         # Each label's background is integrated out.
         own = gram[:, k:, k:] + table.n_cells[:, None, None] * np.eye(design.shape[1] - k)
         solved = np.linalg.solve(own, np.concatenate([gram[:, k:, :k], products[:, k:, None]], axis=2))
@@ -248,10 +275,23 @@ class Factorisation:
             self.activities.rescale(1 / strongest)
             self.weights.rescale(strongest)
             self._offset *= strongest
+            self._centre /= strongest
 
     def _update_misfit(self, response: np.ndarray, precision: np.ndarray) -> None:
-        excess = np.square(response - self._fitted()) + self._uncertainty() - 1 / precision
-        step = np.average(excess[:-1], axis=0, weights=precision[:-1] ** 2)
+        """Measure it by what no weights could fit, so that it follows neither their error nor the controls'.
+
+        A shrunken weight would leave a misfit, which would shrink it further.
+        """
+        residual = (response - self._fitted())[:-1].T
+        precision = precision[:-1].T
+        design = np.c_[np.ones(len(self.activities.mean)), self.activities.mean][:, : 1 if self._given else None]
+        gram = grams(precision, design)
+        inverse = np.linalg.inv(gram + 1e-6 * gram[:, :1, :1] * np.eye(design.shape[1]))
+        residual -= np.einsum("gab,gb->ga", inverse, precision * residual @ design) @ design.T
+        pairs = (design[:, :, None] * design[:, None]).reshape(len(design), -1)
+        left = 1 - precision * (inverse.reshape(len(inverse), -1) @ pairs.T)
+        excess = (precision * (precision * residual**2 - left)).sum(axis=1)
+        step = excess / (precision**2 * np.maximum(left, 0.01)).sum(axis=1)
         self._misfit = np.maximum(self._misfit + step, 0)
 
 

@@ -19,7 +19,7 @@ def activity_table(engine: Engine, factors: Factors, *, own: bool) -> pd.DataFra
     Factors that are the screen's ``own`` hold these numbers. Those of other cells, of combinations of targets
     or of cell states give only the weights.
     """
-    tables = (factors.activities, factors.standard_errors) if own else regress(engine, factors.weights)
+    tables = (factors.activities, factors.standard_errors) if own else regress(engine, factors)
     targets = engine.table.index
     activity, error = (table.reindex(targets).to_numpy(float).ravel() for table in tables)
     margin = np.repeat(stats.t.ppf(0.975, engine.df), factors.weights.shape[1]) * error

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -115,7 +115,7 @@ def programmes(
 
     activities = None
     if frame is not None:
-        factors = frame.programmes or Factors(*(pd.DataFrame(dtype=float) for _ in fields(Factors)))
+        factors = frame.programmes or Factors.none()
         columns = _frame_genes(screen, factors)
         activities = activity_table(engine, factors, own=screen.moi == "low" and not is_model(model))
         targets = pd.DataFrame(activities["activity"].to_numpy().reshape(shifts.shape), shifts.index, names)

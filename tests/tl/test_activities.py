@@ -1,0 +1,71 @@
+"""Activities are free of the noise that the weights were fitted to. All targets share the controls'."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import DESIGN, poisson_screen, quick_model
+
+from scident import tl
+from scident._effects import Engine
+from scident._frame import regress
+from scident._screen import Screen
+from scident.model import Frame
+
+N_GENES = 400
+N_IDLE = 6
+
+
+def broad(seed, activities=(1.0,), n_controls=40, n_cells=40, size=0.15):
+    """Half of the genes move a little. The weights are the same for every seed."""
+    weights = np.random.default_rng(0).normal(0, size, N_GENES) * (np.arange(N_GENES) % 2)
+    names = [f"active{k}" for k in range(len(activities))] + [f"idle{k}" for k in range(N_IDLE)]
+    sizes = [n_cells] * len(names) + [n_controls]
+    labels = np.repeat([*names, "control"], sizes)
+    switched = np.repeat([*activities, *[0] * N_IDLE, 0], sizes)
+    day = np.arange(len(labels)) % 2
+    return poisson_screen(labels, np.outer(switched, weights), N_GENES, seed, day=day.astype(str))
+
+
+def idle_scores(activities):
+    rows = activities[activities["perturbation"].str.startswith("idle")]
+    return (rows["activity"] / rows["standard_error"]).to_numpy()
+
+
+@pytest.mark.parametrize("groupby", [None, "day"])
+def test_idle_targets_do_not_share_the_controls_noise_with_the_weights(groupby):
+    found = [tl.programmes(broad(seed), DESIGN(), groupby=groupby, halves=False) for seed in range(6)]
+    scores = np.concatenate([idle_scores(x.activities) for x in found])
+    assert len(scores) >= 6 * N_IDLE
+    assert abs(scores.mean()) < 0.7
+    assert scores.std() < 1.4
+    assert np.mean([x.targets.loc["active0"] for x in found]) == pytest.approx(1, abs=0.05)
+
+
+def test_nor_do_they_in_a_model():
+    scores = []
+    for seed in range(4):
+        adata = broad(seed)
+        scores += [*idle_scores(tl.programmes(adata, quick_model(adata), halves=False).activities)]
+    assert abs(np.mean(scores)) < 0.8
+
+
+def test_only_the_fitted_cells_are_corrected(tmp_path):
+    adata = broad(0)
+    Frame.fit(adata, DESIGN()).save(tmp_path / "frame.json")
+    factors = Frame.load(tmp_path / "frame.json").programmes
+
+    def correction(cells):
+        engine = Engine(Screen(cells, DESIGN()))
+        return (regress(engine, replace(factors, overfit=None))[0] - regress(engine, factors)[0]).iloc[:, 0]
+
+    assert (correction(adata[::-1].copy()) > 0.05).all()
+    assert (correction(broad(1)) == 0).all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_few_controls_neither_lose_a_programme_nor_shift_its_activities(seed):
+    adata = broad(seed, (1, 0.7, 0.4), n_controls=15, n_cells=100, size=0.25)
+    found = tl.programmes(adata, DESIGN(), halves=False)
+    np.testing.assert_allclose(found.targets["salient_1"].filter(like="active"), [1, 0.7, 0.4], atol=0.08)
+    np.testing.assert_allclose(found.frame.means.iloc[2, 0] / found.frame.means.iloc[0, 0], 0.4, atol=0.1)
