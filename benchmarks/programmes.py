@@ -89,10 +89,11 @@ def few_controls():
             found += result.frame.n_axes > 0
             idle.append(result.activities.query("perturbation > 'T02' and programme == 'salient_1'"))
         idle = pd.concat(idle)
+        misses = idle["activity_low"] * idle["activity_high"] > 0
         rows[n_controls] = {
             "screens with a programme": f"{found} of {IDLE_SEEDS}",
             "mean idle activity": f"{idle['activity'].mean():.3f}",
-            "idle intervals that miss zero": f"{(idle['activity_low'] * idle['activity_high'] > 0).mean():.2f}",
+            "idle intervals that miss zero": f"{misses.mean():.2f}",
         }
     store.report("programmes-few-controls", pd.DataFrame(rows).T.rename_axis("controls"))
 

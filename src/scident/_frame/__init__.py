@@ -6,4 +6,5 @@ from ._dose_means import means_on_curves
 from ._factors import MIN_ERRORS, SURE, Factors, regress
 from ._fitting import fit_frame, fit_principal_axes, fit_to_labels, fit_to_states
 from ._frame import MAX_AXES, Frame, by_label
+from ._overfit import Overfit
 from ._summary import Summary

@@ -80,9 +80,23 @@ class ChangeTable:
         self._n_controls = engine.settled.reference.sum()
         self._slopes = _background_slopes(engine.screen, self.columns, whiten)
         some = np.arange(len(self.n_cells))[:: -(-len(self.n_cells) // _REFERENCE_LABELS)]
-        self._of_controls = np.median(self._take(tests.reference_variance, some), axis=0)
+        self._counting_of_controls, self._of_controls = self._controls_noise(some)
         self._local_genes = engine.local_genes[engine.tested][:, self.columns]
         self._relative = engine.design.size_factor_key is None
+
+    def _controls_noise(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the controls' variance that is due to counting, and to cells differing.
+
+        A few controls that lack a gene's highest cells give it both a low mean and a low variance. So their
+        cells' variance is pooled with that of a typical target.
+        """
+        tests = self._tests
+        step = self._take(tests.count_step, rows) * tests.reference_step[rows, None]
+        counting = np.median(step / (np.maximum(self._take(tests.baseline, rows), step / 2) + 1e-30), axis=0)
+        own = np.maximum(np.median(self._take(tests.reference_variance, rows), axis=0) - counting, 0)
+        per_cell = np.median(self._take(tests.cell_variance, rows) * self.n_cells[rows, None], axis=0)
+        share = self._n_controls / (self._n_controls + np.median(self.n_cells[rows]))
+        return counting, share * own + (1 - share) * per_cell / self._n_controls
 
     def _take(self, table: np.ndarray, rows: np.ndarray) -> np.ndarray:
         values = table[rows][:, self._kept]
@@ -104,13 +118,13 @@ class ChangeTable:
         # What a guide does to its own gene and those around it is no part of the response.
         own = np.pad(self._local_genes[rows].toarray(), ((0, 1), (0, 0)))
 
-        def with_controls(values: np.ndarray, value: float) -> np.ndarray:
+        def with_controls(values: np.ndarray, value: np.ndarray | float) -> np.ndarray:
             return np.vstack([values, np.full(values.shape[1], value)], dtype=np.float32)
 
         return Changes(
             change=with_controls(change, 0),
             ratio=with_controls(take(cells.mean) / baseline, 1),
-            counting=with_controls(count_step / baseline, 0),
+            counting=with_controls(count_step / baseline, self._counting_of_controls),
             cells=np.maximum(of_cells - explained, (1 - _MAX_EXPLAINED) * of_cells)
             + np.where(own, _UNKNOWN, 1e-12).astype(np.float32),
             between=with_controls(take(cells.unit_variance), 0),

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from scident._effects import Engine
 from scident._keys import axis_names
-from scident._screen import CellTable, Screen, Whitening
+from scident._screen import CellTable, Whitening
 from scident._workers import each
 
 from ._changes import ChangeTable
+from ._overfit import Overfit
 from ._search import factorise
 from ._sparse import Estimates, Factorisation
+from ._tables import rows_of, table_of, take_axes
 
 # The weights are fitted to this many labels at most: those with the most evidence.
 MAX_LABELS = 500
@@ -28,48 +31,7 @@ SURE = 0.9
 # A programme's activities must differ from any mix of the stronger ones' by this share.
 _MIN_NOVELTY = 0.05
 _DECIMALS = 4
-_FINGERPRINTS = 500
 _TABLES = "weights", "probabilities", "activities", "standard_errors"
-
-
-class Overfit(NamedTuple):
-    """The weights hold some of the noise of the cells that they were fitted to, which is no activity.
-
-    All targets share the controls' noise, so with few controls even an idle target would seem active.
-
-    Attributes
-    ----------
-    labels, controls
-        What that noise adds to the regression of each fitted label, by programmes, and of the controls.
-    fingerprints
-        The smallest of those controls'. They tell whether other cells include them.
-    """
-
-    labels: pd.DataFrame
-    controls: np.ndarray
-    fingerprints: np.ndarray
-
-    def of(self, screen: Screen, targets: pd.Index) -> np.ndarray:
-        """Return it for a screen's targets, by the share of its reference that the weights were fitted to."""
-        found = screen.fingerprints[screen.reference]
-        is_fitted = np.isin(found[found <= self.fingerprints.max()], self.fingerprints)
-        share = is_fitted.sum() / max(len(is_fitted), 1)
-        return share * (self.labels.reindex(targets, fill_value=0.0).to_numpy() - self.controls)
-
-    def take(self, programmes: np.ndarray) -> Overfit:
-        """Keep the programmes at these positions."""
-        return Overfit(_columns(self.labels, programmes), self.controls[programmes], self.fingerprints)
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return it as plain data."""
-        fingerprints = self.fingerprints.astype("<u8").tobytes().hex()
-        return {"labels": rows_of(self.labels), "controls": self.controls.tolist(), "cells": fingerprints}
-
-    @classmethod
-    def from_dict(cls, data: dict[str, Any], names: list[str]) -> Overfit:
-        """Undo :meth:`to_dict`."""
-        fingerprints = np.frombuffer(bytes.fromhex(data["cells"]), "<u8")
-        return cls(table_of(data["labels"], names), np.array(data["controls"], float), fingerprints)
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +66,7 @@ class Factors:
 
     def take(self, programmes: np.ndarray) -> Factors:
         """Keep the programmes at these positions, and number them anew."""
-        tables = {name: _columns(getattr(self, name), programmes) for name in _TABLES}
+        tables = {name: take_axes(getattr(self, name), programmes) for name in _TABLES}
         return Factors(**tables, overfit=self.overfit and self.overfit.take(programmes))
 
     def to_dict(self) -> dict[str, Any]:
@@ -124,20 +86,6 @@ class Factors:
         return cls(**{name: pd.DataFrame(dtype=float) for name in _TABLES})
 
 
-def _columns(table: pd.DataFrame, programmes: np.ndarray) -> pd.DataFrame:
-    return table.iloc[:, programmes].set_axis(axis_names(len(programmes)), axis=1)
-
-
-def rows_of(table: pd.DataFrame) -> dict[str, list[float]]:
-    """Return a table as plain data."""
-    return dict(zip(table.index, table.to_numpy().tolist(), strict=True))
-
-
-def table_of(rows: dict[str, list[float]], columns: list[str]) -> pd.DataFrame:
-    """Undo :func:`rows_of`."""
-    return pd.DataFrame(list(rows.values()), list(rows), columns, float)
-
-
 def find_factors(engine: Engine, axes: pd.DataFrame, whiten: Whitening) -> tuple[Factors, pd.DataFrame]:
     """Return the programmes, and the labels' activities with zero for each that is in doubt.
 
@@ -150,15 +98,9 @@ def find_factors(engine: Engine, axes: pd.DataFrame, whiten: Whitening) -> tuple
     used = _most_evident(table, start)
     fit = factorise(table.rows(used), start[used])
 
-    screen = engine.settled
-    own, of_controls = (x.round(_DECIMALS) + 0.0 for x in fit.overfit())
-    overfit = Overfit(
-        pd.DataFrame(own, labels[used], axis_names(own.shape[1])),
-        of_controls,
-        np.sort(screen.fingerprints[screen.reference])[:_FINGERPRINTS],
-    )
+    overfit = Overfit.in_screen(engine.settled, *map(_rounded, fit.overfit(), (labels[used], ["controls"])))
     activities, errors = _estimates(fit, table)
-    activities -= overfit.of(screen, labels)
+    activities -= overfit.of(engine.settled, labels)
     sure = np.where(
         start.any(axis=1, keepdims=True) & (np.abs(activities) > MIN_ERRORS * errors), activities, 0
     )
@@ -210,15 +152,16 @@ def state_factors(fit: Factorisation, genes: pd.Index) -> Factors:
 
 
 def _factors(fit: Factorisation, estimates: Estimates, genes: pd.Index, labels: pd.Index) -> Factors:
-    def table(values: np.ndarray, index: pd.Index) -> pd.DataFrame:
-        return pd.DataFrame(values.round(_DECIMALS) + 0.0, index, axis_names(values.shape[1]))
-
     return Factors(
-        weights=table(fit.weights.mean / np.log(2), genes),
-        probabilities=table(fit.weights.probability, genes),
-        activities=table(estimates.mean, labels),
-        standard_errors=table(estimates.error, labels),
+        weights=_rounded(fit.weights.mean / np.log(2), genes),
+        probabilities=_rounded(fit.weights.probability, genes),
+        activities=_rounded(estimates.mean, labels),
+        standard_errors=_rounded(estimates.error, labels),
     )
+
+
+def _rounded(values: np.ndarray, index: Sequence[str]) -> pd.DataFrame:
+    return pd.DataFrame(values.round(_DECIMALS) + 0.0, index, axis_names(values.shape[1]))
 
 
 def distinct(means: np.ndarray) -> np.ndarray:

@@ -18,7 +18,8 @@ from scident._keys import axis_names
 from scident._screen import Design, FittedDesign, Layout, expression
 from scident._selection import Cells, cell_positions
 
-from ._factors import Factors, rows_of, table_of
+from ._factors import Factors
+from ._tables import rows_of, table_of
 
 _FORMAT = "scident frame"
 _FORMAT_VERSION = 2

@@ -177,7 +177,7 @@ class Factorisation:
         of_controls = -precision @ (variance * self._centre)
         own = self.activities.mean * (precision @ variance) + of_controls
         own, of_controls = np.einsum("tab,stb->sta", covariance[:, :k, :k], [own, of_controls])
-        return own, of_controls.mean(axis=0)
+        return own, of_controls.mean(axis=0, keepdims=True)
 
     def _regress(self, table: Changes) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Return the design, and for each label less the controls: the precision, covariance and slopes."""
@@ -284,7 +284,9 @@ class Factorisation:
         """
         residual = (response - self._fitted())[:-1].T
         precision = precision[:-1].T
-        design = np.c_[np.ones(len(self.activities.mean)), self.activities.mean][:, : 1 if self._given else None]
+        design = np.c_[np.ones(len(self.activities.mean)), self.activities.mean][
+            :, : 1 if self._given else None
+        ]
         gram = grams(precision, design)
         inverse = np.linalg.inv(gram + 1e-6 * gram[:, :1, :1] * np.eye(design.shape[1]))
         residual -= np.einsum("gab,gb->ga", inverse, precision * residual @ design) @ design.T

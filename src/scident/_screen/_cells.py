@@ -121,7 +121,7 @@ class CellTable:
         return counts, np.log(1 + counts.data / np.repeat(self.size[rows], np.diff(counts.indptr)))
 
     def map(self, compute: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, task: str) -> np.ndarray:
-        """Return what ``compute`` gives for each row. All cores take blocks of rows, in the quickest order."""
+        """Return what ``compute`` gives for each row. All cores take blocks, in the quickest order."""
         is_copied = self.copy is not None and self.copy.kept[rows].all()
         order = np.argsort(self.copy.rank[rows] if self.copy and is_copied else rows)
         found = np.concatenate([*each(compute, [*self.blocks(rows[order])], task, here=True)])

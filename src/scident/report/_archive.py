@@ -15,7 +15,7 @@ import pyarrow
 
 from scident import pp, tl
 from scident._effects import Size
-from scident._frame import Factors, Frame
+from scident._frame import Factors, Frame, Overfit
 from scident._screen import Plan
 
 from ._record import Record
@@ -25,7 +25,7 @@ _CONTENTS = "contents.json"
 # Reading makes objects of these classes only, so a file from anyone runs no code.
 _CLASSES: dict[str, Any] = {
     kind.__name__: kind
-    for kind in (*vars(tl).values(), pp.GuideAssignment, Factors, Frame, Plan, Record, Size)
+    for kind in (*vars(tl).values(), pp.GuideAssignment, Factors, Frame, Overfit, Plan, Record, Size)
     if isinstance(kind, type) and is_dataclass(kind)
 }
 
