@@ -166,7 +166,7 @@ class CellTest:
         return Cells(values, *terms)
 
     def holding(self, cells: np.ndarray) -> CellTest:
-        """Return this test with the counts of these cells in memory."""
+        """Return this test with the counts of these cells in memory, if they are few."""
         other = copy(self)
         other._values = self._values.holding(cells)
         return other

@@ -350,8 +350,7 @@ class Procedure:
 
         def tested(run: slice) -> list[Summary]:
             cells = np.concatenate([group.cells for group in groups[run]])
-            fits = len(cells) * len(self.cells.columns) <= 2 * _TASK_ENTRIES
-            test = replace(self, cells=self.cells.holding(cells)) if fits else self
+            test = replace(self, cells=self.cells.holding(cells))
             return [summarise(group, test.run(group)) for group in groups[run]]
 
         for found in each(tested, parts, "Testing genes"):

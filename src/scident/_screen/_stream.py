@@ -69,7 +69,9 @@ class Stream:
         return self._read(self._cells, self._rows[positions])
 
     def holding(self, positions: np.ndarray) -> Stream:
-        """Return this stream with some rows in memory, which are then not read in many small parts."""
+        """Return this stream with these rows in memory, if they fit a block. That spares many reads."""
+        if len(positions) > self.block_cells:
+            return self
         other = copy(self)
         other._held = np.unique(positions)
         other._kept = self.read(other._held)
