@@ -1,6 +1,7 @@
 """What the numba loops that take several numbers at once share.
 
-No loop allocates an array or assigns to a slice. numba takes longer to compile either than most loops.
+The tests' loops fill arrays that they are given, since numba takes longer to compile an allocation than most
+loops.
 """
 
 import math

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import anndata
 import numpy as np
 import pytest
 from support import DESIGN, poisson_screen, quick_model
@@ -61,6 +62,10 @@ def test_only_the_fitted_cells_are_corrected(tmp_path):
 
     assert (correction(adata[::-1].copy()) > 0.05).all()
     assert (correction(broad(1)) == 0).all()
+    others = poisson_screen(adata.obs["perturbation"].to_numpy(), n_genes=5, seed=9)
+    others.var_names = [*"vwxyz"]
+    wider = anndata.concat([others, adata[:, ::-1]], axis=1, merge="first")
+    np.testing.assert_allclose(correction(wider), correction(adata))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -69,3 +74,14 @@ def test_few_controls_neither_lose_a_programme_nor_shift_its_activities(seed):
     found = tl.programmes(adata, DESIGN(), halves=False)
     np.testing.assert_allclose(found.targets["salient_1"].filter(like="active"), [1, 0.7, 0.4], atol=0.08)
     np.testing.assert_allclose(found.frame.means.iloc[2, 0] / found.frame.means.iloc[0, 0], 0.4, atol=0.1)
+
+
+def test_small_effects_of_single_targets_make_no_programmes():
+    rng = np.random.default_rng(0)
+    weights = rng.normal(0, 0.6, (2, 100)) * (np.arange(100) // 20 == [[0], [1]])
+    activities = np.pad(np.kron(np.eye(2), [[1], [0.8], [0.6], [0.4]]), ((0, 9), (0, 0)))
+    effects = activities @ weights + np.pad(rng.normal(0, 0.04, (16, 100)), ((0, 1), (0, 0)))
+    sizes = [400] * 16 + [1200]
+    labels = np.repeat([*(f"target{k}" for k in range(16)), "control"], sizes)
+    adata = poisson_screen(labels, np.repeat(effects, sizes, axis=0), 100)
+    assert Frame.fit(adata, DESIGN()).n_axes in (2, 3)

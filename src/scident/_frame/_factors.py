@@ -98,15 +98,16 @@ def find_factors(engine: Engine, axes: pd.DataFrame, whiten: Whitening) -> tuple
     used = _most_evident(table, start)
     fit = factorise(table.rows(used), start[used])
 
-    overfit = Overfit.in_screen(engine.settled, *map(_rounded, fit.overfit(), (labels[used], ["controls"])))
+    genes = engine.screen.var.index[table.columns].astype(str)
+    fitted = [*labels[used], engine.design.control[0]]
+    overfit = Overfit.in_screen(engine.settled, genes, _rounded(fit.overfit(), fitted))
     activities, errors = _estimates(fit, table)
-    activities -= overfit.of(engine.settled, labels)
+    activities -= overfit.of(engine.settled, genes)[engine.tested]
     sure = np.where(
         start.any(axis=1, keepdims=True) & (np.abs(activities) > MIN_ERRORS * errors), activities, 0
     )
     sure[used] = fit.activities.mean * (fit.activities.probability >= SURE)
 
-    genes = engine.screen.var.index[table.columns].astype(str)
     factors = replace(_factors(fit, Estimates(activities, errors), genes, labels), overfit=overfit)
     return factors, pd.DataFrame(sure + 0.0, labels)
 
@@ -128,7 +129,9 @@ def regress(engine: Engine, factors: Factors) -> list[pd.DataFrame]:
     sure = np.where(np.abs(estimates.mean) > MIN_ERRORS * estimates.error, estimates.mean, 0)
     if len(used := _most_evident(table, sure)):
         estimates = _estimates(Factorisation(table.rows(used), sure[used], weights=given).run(), table)
-    excess = 0 if factors.overfit is None else factors.overfit.of(engine.settled, targets)
+    excess = (
+        0 if factors.overfit is None else factors.overfit.of(engine.settled, weights.index)[engine.tested]
+    )
     return [pd.DataFrame(x, targets, weights.columns) for x in (estimates.mean - excess, estimates.error)]
 
 

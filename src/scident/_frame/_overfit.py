@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,40 +24,58 @@ class Overfit:
 
     Attributes
     ----------
-    labels, controls
-        By programmes: what that noise adds to the regression of each fitted label, and in one row, to that of
-        the controls.
+    labels
+        By programmes: what that noise adds to the regression of each fitted label and, last, of the controls.
     cells
-        The smallest fingerprints of those controls, in hexadecimal. They tell whether a screen has them.
+        The smallest fingerprints of the labels' cells, and of the controls, in hexadecimal. They tell what
+        share of any cells was in the fit.
     """
 
     labels: pd.DataFrame
-    controls: pd.DataFrame
-    cells: str
+    cells: list[str]
 
     @classmethod
-    def in_screen(cls, screen: Screen, labels: pd.DataFrame, controls: pd.DataFrame) -> Overfit:
-        """Return that of a fit to this screen."""
-        smallest = np.sort(screen.fingerprints[screen.reference])[:_FINGERPRINTS]
-        return cls(labels, controls, smallest.astype(_FINGERPRINT).tobytes().hex())
+    def in_screen(cls, screen: Screen, genes: pd.Index, labels: pd.DataFrame) -> Overfit:
+        """Return that of a fit to these genes of a screen."""
+        found = (_fingerprints(screen, genes, side) for side in _sides(screen, labels.index)[1])
+        return cls(labels, [np.sort(x)[:_FINGERPRINTS].astype(_FINGERPRINT).tobytes().hex() for x in found])
 
-    def of(self, screen: Screen, targets: pd.Index) -> np.ndarray:
-        """Return it for a screen's targets, by the share of its reference that the weights were fitted to."""
-        fitted = np.frombuffer(bytes.fromhex(self.cells), _FINGERPRINT)
-        found = screen.fingerprints[screen.reference]
-        is_fitted = np.isin(found[found <= fitted.max()], fitted)
-        share = is_fitted.sum() / max(len(is_fitted), 1)
-        return share * (self.labels.reindex(targets, fill_value=0.0).to_numpy() - self.controls.to_numpy())
+    def of(self, screen: Screen, genes: pd.Index) -> np.ndarray:
+        """Return a screen's targets by programmes. Without all of the fitted ``genes``, no cell is known."""
+        row, sides = _sides(screen, self.labels.index)
+        share = np.zeros(len(row))
+        for side, smallest in zip(sides, self.cells, strict=True):
+            fitted = np.frombuffer(bytes.fromhex(smallest), _FINGERPRINT)
+            found = _fingerprints(screen, genes, side)
+            is_fitted = np.isin(found[found <= fitted.max(initial=0)], fitted)
+            share[side] = is_fitted.sum() / max(len(is_fitted), 1)
+        return screen.shifts(share[:, None] * self.labels.to_numpy()[row])
 
     def take(self, programmes: np.ndarray) -> Overfit:
         """Keep the programmes at these positions."""
-        return Overfit(take_axes(self.labels, programmes), take_axes(self.controls, programmes), self.cells)
+        return Overfit(take_axes(self.labels, programmes), self.cells)
 
     def to_dict(self) -> dict[str, Any]:
         """Return it as plain data."""
-        return {"labels": rows_of(self.labels), "controls": rows_of(self.controls), "cells": self.cells}
+        return {"labels": rows_of(self.labels), "cells": self.cells}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any], names: list[str]) -> Overfit:
         """Undo :meth:`to_dict`."""
-        return cls(table_of(data["labels"], names), table_of(data["controls"], names), data["cells"])
+        return cls(table_of(data["labels"], names), data["cells"])
+
+
+def _sides(screen: Screen, labels: pd.Index) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Return each cell's position among the labels, or -1, and mark the labels' cells and the controls."""
+    row = screen.labels[screen.rows].set_categories(labels[:-1]).codes
+    return row, [row >= 0, screen.control & screen.reference]
+
+
+def _fingerprints(screen: Screen, genes: pd.Index, cells: np.ndarray) -> np.ndarray:
+    """Hash some cells' counts of these genes, whatever other genes the screen has."""
+    names = screen.var.index.astype(str)
+    columns = pd.Series(np.arange(len(names)), names)[~names.duplicated()].reindex(genes)
+    if columns.hasnans or not cells.any():
+        return np.zeros(0, _FINGERPRINT)
+    table = screen.cells(columns.to_numpy())
+    return replace(table, size=np.ones_like(table.size)).fingerprints(screen.rows[cells])

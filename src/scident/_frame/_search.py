@@ -40,7 +40,7 @@ def factorise(table: Changes, axes: np.ndarray) -> Factorisation:
         if not smaller.activities.mean.size:
             return smaller
         fit = smaller
-    return fit.run()
+    return fit.finish()
 
 
 def _sheared(table: Changes, fit: Factorisation) -> np.ndarray | None:

@@ -21,9 +21,12 @@ _WEIGHT_ZEROS = 10
 _ACTIVITY_ZEROS = 1
 _ROUNDS = 60
 FIRST_ROUNDS = 10
+_SETTLING_ROUNDS = 5
 _SWEEPS = 2
 _MIN_OFFSET_GENES = 50
 _SETTLED = 2e-3
+# An entry that a fit follows exactly still counts as this much of a degree of freedom.
+_MIN_LEFT = 0.01
 # Past this many standard deviations, a rise is measured on the log scale, where an outlier counts for less.
 _LINEAR_RANGE = 4
 
@@ -125,6 +128,7 @@ class Factorisation:
         self._offset = np.zeros(start.shape[1])
         # What single labels do to a gene beyond the programmes, as a variance.
         self._misfit = np.zeros(n_genes)
+        self._is_final = False
         self._n_rounds = 0
 
     def run(self, n_rounds: int = _ROUNDS) -> Factorisation:
@@ -135,19 +139,46 @@ class Factorisation:
             response, precision = self._linearise(self._table, None if early else self._fitted())
             self._update_genes(response, precision)
             self._update_labels(response, precision)
-            # With no more labels than programmes, straying from a weight cannot be told from the weight.
-            if not early and len(self.activities.mean) > self.activities.mean.shape[1]:
+            if not early and self._has_misfit:
                 self._update_misfit(response, precision)
             self._n_rounds += 1
-            if self._n_rounds > FIRST_ROUNDS + 5 and np.abs(self.activities.mean - before).max() < _SETTLED:
+            if (
+                self._n_rounds > FIRST_ROUNDS + _SETTLING_ROUNDS
+                and np.abs(self.activities.mean - before).max() < _SETTLED
+            ):
                 break
         return self
 
     @property
+    def _has_misfit(self) -> bool:
+        """Straying from a weight can be told from the weight only with labels to spare.
+
+        In a search it serves to weed out programmes, and one that is alone has been tested already.
+        """
+        n_labels, n_programmes = self.activities.mean.shape
+        if self._given:
+            return n_labels > n_programmes
+        return n_labels > n_programmes + 1 and (self._is_final or n_programmes > 1)
+
+    def finish(self) -> Factorisation:
+        """Fit the programmes that a search has kept, with a misfit of only what no weights could fit.
+
+        During the search a misfit competes with the weights, so that spare programmes fade. But it then
+        follows the controls' noise, in a way that :meth:`overfit` cannot allow for.
+        """
+        self._is_final = True
+        self._misfit[:] = 0
+        self._n_rounds = FIRST_ROUNDS
+        return self.run()
+
+    @property
     def evidence(self) -> float:
-        """The lower bound on the log evidence, with the noise of the first rounds. It ranks two starts."""
+        """The lower bound on the log evidence, with the noise of the first rounds. It ranks two starts.
+
+        It takes the intercepts as known, which favours a start in which each label has few programmes.
+        """
         precision = 1 / noise(self._table, self._table.change)
-        squares = np.square(self._table.change - self._fitted()) + self._uncertainty()
+        squares = np.square(self._table.change - self._fitted()) + self._uncertainty(0 * self._centre)
         of_background = self._table.n_cells @ np.square(self._background).sum(axis=1)
         divergence = self.weights.divergence.sum() + self.activities.divergence.sum()
         return float(-((precision * squares).sum() + of_background) / 2 - divergence)
@@ -165,8 +196,8 @@ class Factorisation:
             )
         return Estimates(solved[:, :n_programmes], np.sqrt(variance))
 
-    def overfit(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return what a regression on the weights owes to their fit to each label's noise, and the controls'.
+    def overfit(self) -> np.ndarray:
+        """Return, for each row, what its regression on the weights owes to their fit to its own noise.
 
         By Stein's lemma, a weight's covariance with a row's noise is its posterior variance times the row's
         activity less the centre.
@@ -177,7 +208,7 @@ class Factorisation:
         of_controls = -precision @ (variance * self._centre)
         own = self.activities.mean * (precision @ variance) + of_controls
         own, of_controls = np.einsum("tab,stb->sta", covariance[:, :k, :k], [own, of_controls])
-        return own, of_controls.mean(axis=0, keepdims=True)
+        return np.vstack([own, of_controls.mean(axis=0)])
 
     def _regress(self, table: Changes) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Return the design, and for each label less the controls: the precision, covariance and slopes."""
@@ -206,11 +237,13 @@ class Factorisation:
         shared = self._background @ self._table.slopes.T + self._intercept
         return self._padded(self.activities.mean) @ (self.weights.mean + self._offset).T + shared
 
-    def _uncertainty(self) -> np.ndarray:
-        """Return the posterior variance of the factors' product."""
-        activities, weights = self.activities, self.weights
-        squares = (activities.mean**2 + activities.variance) @ weights.variance.T
-        return self._padded(squares + activities.variance @ weights.mean.T**2)
+    def _uncertainty(self, centre: np.ndarray) -> np.ndarray:
+        """Return the posterior variance of the weights times the activities less a centre."""
+        weights = self.weights
+        mean, variance = map(self._padded, (self.activities.mean, self.activities.variance))
+        pull = weights.variance * centre
+        of_weights = mean**2 @ weights.variance.T - 2 * mean @ pull.T + (pull * centre).sum(axis=1)
+        return of_weights + variance @ (weights.mean**2 + weights.variance).T
 
     def _linearise(self, table: Changes, fitted: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """Return the working response and its precision. Logs of a few counts would be biased."""
@@ -278,23 +311,32 @@ class Factorisation:
             self._centre /= strongest
 
     def _update_misfit(self, response: np.ndarray, precision: np.ndarray) -> None:
-        """Measure it by what no weights could fit, so that it follows neither their error nor the controls'.
-
-        A shrunken weight would leave a misfit, which would shrink it further.
-        """
-        residual = (response - self._fitted())[:-1].T
-        precision = precision[:-1].T
-        design = np.c_[np.ones(len(self.activities.mean)), self.activities.mean][
-            :, : 1 if self._given else None
-        ]
-        gram = grams(precision, design)
-        inverse = np.linalg.inv(gram + 1e-6 * gram[:, :1, :1] * np.eye(design.shape[1]))
-        residual -= np.einsum("gab,gb->ga", inverse, precision * residual @ design) @ design.T
-        pairs = (design[:, :, None] * design[:, None]).reshape(len(design), -1)
-        left = 1 - precision * (inverse.reshape(len(inverse), -1) @ pairs.T)
-        excess = (precision * (precision * residual**2 - left)).sum(axis=1)
-        step = excess / (precision**2 * np.maximum(left, 0.01)).sum(axis=1)
+        residual = (response - self._fitted())[:-1]
+        if self._is_final:
+            activities = self.activities
+            doubt = activities.variance @ self.weights.mean.T**2
+            step = _excess_variance(residual.T, precision[:-1].T, activities.mean, doubt.T)
+        else:
+            excess = residual**2 + self._uncertainty(self._centre)[:-1] + 1 / precision.sum(axis=0)
+            step = np.average(excess - 1 / precision[:-1], axis=0, weights=precision[:-1] ** 2)
         self._misfit = np.maximum(self._misfit + step, 0)
+
+
+def _excess_variance(
+    values: np.ndarray, precision: np.ndarray, activities: np.ndarray, doubt: np.ndarray
+) -> np.ndarray:
+    """Return how far each row varies beyond its noise, about its least-squares fit to the activities.
+
+    ``doubt`` is what each entry's variance owes to the activities' errors.
+    """
+    design = np.c_[np.ones(len(activities)), activities]
+    gram = grams(precision, design)
+    inverse = np.linalg.inv(gram + 1e-6 * gram[:, :1, :1] * np.eye(design.shape[1]))
+    residual = values - np.einsum("gab,gb->ga", inverse, precision * values @ design) @ design.T
+    pairs = (design[:, :, None] * design[:, None]).reshape(len(design), -1)
+    left = 1 - precision * (inverse.reshape(len(inverse), -1) @ pairs.T)
+    excess = precision**2 * (residual**2 + left * (doubt - 1 / precision))
+    return excess.sum(axis=1) / (precision**2 * np.maximum(left, _MIN_LEFT)).sum(axis=1)
 
 
 def weighted_median(values: np.ndarray, weights: np.ndarray) -> float:

@@ -114,11 +114,6 @@ class Screen(Layout):
             raise ValueError(f"{changed[0]} has changed since the screen was prepared. {again}")
 
     @property
-    def fingerprints(self) -> np.ndarray:
-        """A hash of each cell's counts."""
-        return self._cells.matrix.fingerprints[self.rows]
-
-    @property
     def log_size(self) -> np.ndarray:
         """The log of each cell's size. An empty cell has that of the smallest."""
         return np.log(np.maximum(self.size, self.size[self._has_counts].min()))
