@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,7 +21,7 @@ from scident._stats._moderation import shrunken
 from scident._workers import each, runs
 from scident.io import write_h5ad
 
-from ._parquet import row_groups
+from ._parquet import write_parquet, written
 
 Result = TypeVar("Result")
 
@@ -130,7 +130,8 @@ class GeneTable:
                     unload(*effects.genes)
             yield rows
 
-    def _frame(self, target: np.ndarray, gene: np.ndarray, values: np.ndarray) -> pd.DataFrame:
+    def _frame(self, rows: Sequence[np.ndarray]) -> pd.DataFrame:
+        target, gene, values = rows
         effects = self._effects
         table = pd.DataFrame(values.T, columns=self._names, copy=False)
         table["surely_small"] = table["surely_small"] == 1
@@ -147,7 +148,7 @@ class GeneTable:
 
     def blocks(self) -> Iterator[pd.DataFrame]:
         """Yield the table in runs of whole targets."""
-        return (self._frame(*rows) for rows in self._each(self._rows, self._all) if len(rows[0]))
+        return (self._frame(rows) for rows in self._each(self._rows, self._all) if len(rows[0]))
 
     def whole(self, targets: np.ndarray | slice = slice(None)) -> pd.DataFrame:
         """Return every row of these targets, which are given by their positions, in order."""
@@ -163,7 +164,7 @@ class GeneTable:
 
         for _ in self._each(fill, chosen):
             pass
-        return self._frame(*columns)
+        return self._frame(columns)
 
     def shortened(self, fdr: float, path: Path | None = None) -> pd.DataFrame:
         """Return the rows within ``fdr``, each target's first, and all rows of the strongest targets.
@@ -179,28 +180,19 @@ class GeneTable:
         room = np.full(len(strength), LEADING_GENES)
         room[np.argsort(-strength, kind="stable")[:_LEADING_TARGETS]] = self._wanted.shape[1]
         parts = []
-        for target, gene, values in (
-            self._each(self._rows, self._all) if path is None else self._written(path)
-        ):
+        for target, gene, values in written(self._each(self._rows, self._all), path, self._frame):
             starts = np.searchsorted(target, np.arange(len(room), dtype=np.int32))
             rank = np.arange(len(target)) - starts[target]
             kept = (values[_VALUES.index("qvalue")] <= fdr) | (rank < room[target])
             parts.append((target[kept], gene[kept], values[:, kept]))
-        table = self._frame(*map(np.hstack, zip(*parts, strict=True)))
+        table = self._frame([*map(np.hstack, zip(*parts, strict=True))])
         if len(table) < len(self):
             table.attrs[SHORTENED] = True
         return table
 
     def write_parquet(self, path: Path) -> None:
         """Write every row, with a row group for each run of targets."""
-        for _ in self._written(path):
-            pass
-
-    def _written(self, path: Path) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        with row_groups(path) as add:
-            for rows in self._each(self._rows, self._all):
-                add(self._frame(*rows))
-                yield rows
+        write_parquet(map(self._frame, self._each(self._rows, self._all)), path)
 
     def write_matrix(self, path: Path) -> None:
         """Write an h5ad file of the tested targets by genes, whose ``X`` is ``log2_fold_change``."""

@@ -17,7 +17,7 @@ from scident._workers import runs
 
 from ._feature_rows import Choice, chosen, pair_rows
 from ._gene_table import LEADING_GENES, SHORTENED, GeneTable
-from ._parquet import row_groups
+from ._parquet import written
 from ._question import Question
 
 _BLOCK_ROWS = 2**20
@@ -101,7 +101,7 @@ class GroupedTable:
         """
         room = max(LEADING_GENES // len(self._orders["group"]), 1)
         parts = []
-        for block in self.blocks() if path is None else self._written(path):
+        for block in written(self.blocks(), path, lambda block: block):
             rank = block.groupby(["perturbation", "group"], observed=True).cumcount()
             is_found = (block.filter(["qvalue", "qvalue_differs"]) <= fdr).any(axis=1)
             pairs = [block[key].cat.codes for key in ("perturbation", "gene")]
@@ -110,12 +110,6 @@ class GroupedTable:
         if len(table) < len(self):
             table.attrs[SHORTENED] = True
         return table
-
-    def _written(self, path: Path) -> Iterator[pd.DataFrame]:
-        with row_groups(path) as add:
-            for block in self.blocks():
-                add(block)
-                yield block
 
 
 def _in_order(tables: list[pd.DataFrame], orders: dict[str, pd.Index]) -> pd.DataFrame:

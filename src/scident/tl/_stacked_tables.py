@@ -9,7 +9,7 @@ import pandas as pd
 
 from ._gene_table import SHORTENED
 from ._grouped_table import GroupedTable
-from ._parquet import row_groups
+from ._parquet import write_parquet
 
 
 def stacked(tables: list[pd.DataFrame], control: str) -> pd.DataFrame | None:
@@ -48,9 +48,10 @@ class StackedTables:
         """Write every row."""
         first = stacked([part.whole(slice(1)) for part in self.parts], self.control)
         assert first is not None
-        with row_groups(path) as add:
-            for part in self.parts:
-                for block in part.blocks():
-                    if "reference" not in block:
-                        block["reference"] = pd.Categorical([self.control]).repeat(len(block))
-                    add(block.reindex(columns=first.columns))
+
+        def in_common_columns(block: pd.DataFrame) -> pd.DataFrame:
+            if "reference" not in block:
+                block["reference"] = pd.Categorical([self.control]).repeat(len(block))
+            return block.reindex(columns=first.columns)
+
+        write_parquet((in_common_columns(block) for part in self.parts for block in part.blocks()), path)
