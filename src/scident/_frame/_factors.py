@@ -102,7 +102,7 @@ def find_factors(engine: Engine, axes: pd.DataFrame, whiten: Whitening) -> tuple
     fitted = [*labels[used], engine.design.control[0]]
     overfit = Overfit.in_screen(engine.settled, genes, _rounded(fit.overfit(), fitted))
     activities, errors = _estimates(fit, table)
-    activities -= overfit.of(engine.settled, genes)[engine.tested]
+    activities -= overfit.at_shares(engine.settled, 1.0, 1.0)[engine.tested]
     sure = np.where(
         start.any(axis=1, keepdims=True) & (np.abs(activities) > MIN_ERRORS * errors), activities, 0
     )

@@ -42,13 +42,18 @@ class Overfit:
 
     def of(self, screen: Screen, genes: pd.Index) -> np.ndarray:
         """Return a screen's targets by programmes. Without all of the fitted ``genes``, no cell is known."""
-        row, sides = _sides(screen, self.labels.index)
-        share = np.zeros(len(row))
-        for side, smallest in zip(sides, self.cells, strict=True):
+        shares = []
+        for side, smallest in zip(_sides(screen, self.labels.index)[1], self.cells, strict=True):
             fitted = np.frombuffer(bytes.fromhex(smallest), _FINGERPRINT)
             found = _fingerprints(screen, genes, side)
             is_fitted = np.isin(found[found <= fitted.max(initial=0)], fitted)
-            share[side] = is_fitted.sum() / max(len(is_fitted), 1)
+            shares.append(is_fitted.sum() / max(len(is_fitted), 1))
+        return self.at_shares(screen, *shares)
+
+    def at_shares(self, screen: Screen, of_labels: float, of_controls: float) -> np.ndarray:
+        """Return the same, given the shares of the labels' cells and of the controls that were in the fit."""
+        row, (in_labels, in_controls) = _sides(screen, self.labels.index)
+        share = of_labels * in_labels + of_controls * in_controls
         return screen.shifts(share[:, None] * self.labels.to_numpy()[row])
 
     def take(self, programmes: np.ndarray) -> Overfit:

@@ -94,9 +94,10 @@ class CellTable:
 
     def counts(self, rows: np.ndarray) -> sparse.csr_matrix:
         """Copy these cells' values of the model's genes."""
-        columns = np.arange(self.n_genes) if self.columns is None else self.columns
-        if self.copy is not None and (own := self.copy.places(rows, columns)) is not None:
-            return self.copy.read_rows(rows, own)
+        if self.copy is not None:
+            columns = np.arange(self.n_genes) if self.columns is None else self.columns
+            if (own := self.copy.places(rows, columns)) is not None:
+                return self.copy.read_rows(rows, own)
         return read_rows(self.matrix, rows, self.columns)
 
     def groups(self, rows: np.ndarray) -> list[np.ndarray]:
