@@ -51,6 +51,31 @@ def test_nor_do_they_in_a_model():
     assert abs(np.mean(scores)) < 0.8
 
 
+def several_in_a_cell(seed):
+    """A quarter of the cells carry each target, whatever else they carry."""
+    weights = np.random.default_rng(0).normal(0, 0.15, N_GENES) * (np.arange(N_GENES) % 2)
+    names = np.array(["active0", *(f"idle{k}" for k in range(N_IDLE))])
+    carried = np.random.default_rng(seed).random((500, len(names))) < 0.25
+    labels = ["+".join(names[cell]) or "control" for cell in carried]
+    return poisson_screen(labels, np.outer(carried[:, 0], weights), N_GENES, seed), weights / np.log(2)
+
+
+def test_at_high_moi_a_programme_is_no_background():
+    design = DESIGN(moi="high")
+    scores, shares = [], []
+    for seed in range(6):
+        adata, truth = several_in_a_cell(seed)
+        found = tl.programmes(adata, design, halves=False)
+        scores += [*idle_scores(found.activities)]
+        factors = found.frame.programmes
+        weights = factors.weights["salient_1"].to_numpy()
+        again = regress(Engine(Screen(several_in_a_cell(seed + 50)[0], design)), factors)[0]
+        shares.append(again.loc["active0", "salient_1"] / (weights @ truth / (weights @ weights)))
+    assert abs(np.mean(scores)) < 0.4
+    assert 0.6 < np.std(scores) < 1.3
+    assert np.mean(shares) == pytest.approx(1, abs=0.1)
+
+
 def test_only_the_fitted_cells_are_corrected(tmp_path):
     adata = broad(0)
     Frame.fit(adata, DESIGN()).save(tmp_path / "frame.json")

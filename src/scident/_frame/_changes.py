@@ -22,6 +22,9 @@ _MAX_EXPLAINED = 0.9
 # The background is learned from so many cells, which are drawn in parts of a label and stratum.
 _BACKGROUND_CELLS = 50_000
 _PART_CELLS = 100
+# At high MOI, it is freed of the targets that move the cells most: so many, and one for so many cells.
+_MIXING_TARGETS = 500
+_CELLS_PER_MIXING_TARGET = 20
 # The controls' variance is the median over this many targets' tests.
 _REFERENCE_LABELS = 500
 
@@ -43,6 +46,10 @@ class Changes(NamedTuple):
         The variance that is due to counting, to cells differing, and to guides or replicates differing.
     slopes
         Genes by background axes: the change in the log rate for one standard deviation.
+    mixing
+        The same for the axes in which targets move the cells, if a cell has several. By chance, a row's cells
+        carry more of another target. That adds to its error, but must not pass for background: a programme
+        lies along it.
     n_cells
         For each row.
     relative
@@ -55,6 +62,7 @@ class Changes(NamedTuple):
     cells: np.ndarray
     between: np.ndarray
     slopes: np.ndarray
+    mixing: np.ndarray
     n_cells: np.ndarray
     relative: bool
 
@@ -78,7 +86,7 @@ class ChangeTable:
         self.columns = engine.columns[self._kept]
         self.n_cells = engine.table["n_matched"][engine.tested].to_numpy(float)
         self._n_controls = engine.settled.reference.sum()
-        self._slopes = _background_slopes(engine.screen, self.columns, whiten)
+        self._slopes, self._mixing = _shared_slopes(engine.screen, self.columns, whiten)
         some = np.arange(len(self.n_cells))[:: -(-len(self.n_cells) // _REFERENCE_LABELS)]
         self._counting_of_controls, self._of_controls = self._controls_noise(some)
         self._local_genes = engine.local_genes[engine.tested][:, self.columns]
@@ -114,7 +122,7 @@ class ChangeTable:
         least = count_step * n_cells[:-1, None] / self._n_controls / 2
         baseline = np.maximum(take(cells.baseline), least) + 1e-30
         of_cells = np.vstack([take(cells.cell_variance), self._of_controls])
-        explained = np.square(self._slopes).sum(axis=1) / n_cells[:, None]
+        explained = np.square(np.c_[self._slopes, self._mixing]).sum(axis=1) / n_cells[:, None]
         # What a guide does to its own gene and those around it is no part of the response.
         own = np.pad(self._local_genes[rows].toarray(), ((0, 1), (0, 0)))
 
@@ -129,27 +137,52 @@ class ChangeTable:
             + np.where(own, _UNKNOWN, 1e-12).astype(np.float32),
             between=with_controls(take(cells.unit_variance), 0),
             slopes=self._slopes,
+            mixing=self._mixing,
             n_cells=n_cells,
             relative=self._relative,
         )
 
 
-def _background_slopes(screen: Screen, columns: np.ndarray, whiten: Whitening) -> np.ndarray:
-    """Return genes by the leading axes in which cells of one label and stratum differ."""
-    groups = combinations(len(screen.rows), screen.target, screen.stratum)
+def _shared_slopes(screen: Screen, columns: np.ndarray, whiten: Whitening) -> list[np.ndarray]:
+    """Return genes by the leading axes of the background, and by those of the mixing of targets."""
+    is_mixed = screen.moi == "high"
+    groups = screen.stratum if is_mixed else combinations(len(screen.rows), screen.target, screen.stratum)
     sample = _whole_groups(groups)
     directions = whiten.scale[:, None] * whiten.components
     expression = Stream(screen.cells(screen.common), screen.rows[sample])
-    scores = expression.map(lambda _, block: block @ directions)
-    scores -= pd.DataFrame(scores).groupby(groups[sample]).transform("mean").to_numpy()
-    variances, rotation = np.linalg.eigh(scores.T @ scores / len(scores))
+    scores = _centred(expression.map(lambda _, block: block @ directions), groups[sample])
     n_axes = min(BACKGROUND_AXES, len(screen.common) // GENES_PER_AXIS)
-    scores = scores @ (rotation / np.sqrt(np.maximum(variances, 1e-12)))[:, ::-1][:, :n_axes]
+    mixing = scores[:, :0]
+    if is_mixed:
+        owed = _owed_to_targets(scores, screen.assignment[sample], groups[sample])
+        scores -= owed
+        mixing = _leading(owed, min(n_axes, len(screen.targets)))
+    scores = _leading(scores, n_axes)
     # Rates are weighted by the root of the size, which suits rare and abundant genes alike.
     weight = np.exp(-screen.log_size[sample] / 2)
-    weights = sparse.csr_matrix(np.c_[weight, scores * weight[:, None]].T)
+    weights = sparse.csr_matrix(np.c_[weight, np.c_[scores, mixing] * weight[:, None]].T)
     sums = weights @ one_hot(sample, len(groups)) @ screen.values(columns)
-    return (sums[1:] / np.maximum(sums[0], 1e-30)).T
+    return np.hsplit((sums[1:] / np.maximum(sums[0], 1e-30)).T, [scores.shape[1]])
+
+
+def _centred(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    return values - pd.DataFrame(values).groupby(groups).transform("mean").to_numpy()
+
+
+def _leading(scores: np.ndarray, n_axes: int) -> np.ndarray:
+    """Return the first principal components, each with a variance of 1."""
+    variances, rotation = np.linalg.eigh(scores.T @ scores / len(scores))
+    return scores @ (rotation / np.sqrt(np.maximum(variances, 1e-12)))[:, ::-1][:, :n_axes]
+
+
+def _owed_to_targets(scores: np.ndarray, carried: sparse.csr_matrix, groups: np.ndarray) -> np.ndarray:
+    """Return the least-squares fit of centred scores to the targets that move them most."""
+    evidence = np.square(carried.T @ scores).sum(axis=1) / np.maximum(carried.getnnz(axis=0), 1)
+    n_targets = min(_MIXING_TARGETS, len(scores) // _CELLS_PER_MIXING_TARGET)
+    carried = carried[:, np.argsort(-evidence, kind="stable")[:n_targets]].astype(float)
+    sums = (one_hot(groups, groups.max() + 1).T @ carried).toarray()
+    gram = (carried.T @ carried).toarray() - sums.T @ (sums / np.maximum(np.bincount(groups), 1)[:, None])
+    return _centred(carried @ np.linalg.lstsq(gram, carried.T @ scores, rcond=1e-9)[0], groups)
 
 
 def _whole_groups(groups: np.ndarray) -> np.ndarray:
