@@ -46,10 +46,9 @@ class Changes(NamedTuple):
         The variance that is due to counting, to cells differing, and to guides or replicates differing.
     slopes
         Genes by background axes: the change in the log rate for one standard deviation.
-    mixing
-        The same for the axes in which targets move the cells, if a cell has several. By chance, a row's cells
-        carry more of another target. That adds to its error, but must not pass for background: a programme
-        lies along it.
+    further
+        The same for axes that add to a row's error, but that no fit adjusts for. They are the background's
+        lesser axes and, at high MOI, the responses: by chance, a row's cells carry more of another target.
     n_cells
         For each row.
     relative
@@ -62,7 +61,7 @@ class Changes(NamedTuple):
     cells: np.ndarray
     between: np.ndarray
     slopes: np.ndarray
-    mixing: np.ndarray
+    further: np.ndarray
     n_cells: np.ndarray
     relative: bool
 
@@ -86,7 +85,7 @@ class ChangeTable:
         self.columns = engine.columns[self._kept]
         self.n_cells = engine.table["n_matched"][engine.tested].to_numpy(float)
         self._n_controls = engine.settled.reference.sum()
-        self._slopes, self._mixing = _shared_slopes(engine.screen, self.columns, whiten)
+        self._slopes, self._further = _shared_slopes(engine.screen, self.columns, whiten)
         some = np.arange(len(self.n_cells))[:: -(-len(self.n_cells) // _REFERENCE_LABELS)]
         self._counting_of_controls, self._of_controls = self._controls_noise(some)
         self._local_genes = engine.local_genes[engine.tested][:, self.columns]
@@ -122,7 +121,7 @@ class ChangeTable:
         least = count_step * n_cells[:-1, None] / self._n_controls / 2
         baseline = np.maximum(take(cells.baseline), least) + 1e-30
         of_cells = np.vstack([take(cells.cell_variance), self._of_controls])
-        explained = np.square(np.c_[self._slopes, self._mixing]).sum(axis=1) / n_cells[:, None]
+        explained = np.square(self._slopes).sum(axis=1) / n_cells[:, None]
         # What a guide does to its own gene and those around it is no part of the response.
         own = np.pad(self._local_genes[rows].toarray(), ((0, 1), (0, 0)))
 
@@ -137,14 +136,14 @@ class ChangeTable:
             + np.where(own, _UNKNOWN, 1e-12).astype(np.float32),
             between=with_controls(take(cells.unit_variance), 0),
             slopes=self._slopes,
-            mixing=self._mixing,
+            further=self._further,
             n_cells=n_cells,
             relative=self._relative,
         )
 
 
 def _shared_slopes(screen: Screen, columns: np.ndarray, whiten: Whitening) -> list[np.ndarray]:
-    """Return genes by the leading axes of the background, and by those of the mixing of targets."""
+    """Return genes by the leading axes of the background, and by the further ones."""
     is_mixed = screen.moi == "high"
     groups = screen.stratum if is_mixed else combinations(len(screen.rows), screen.target, screen.stratum)
     sample = _whole_groups(groups)
@@ -152,27 +151,29 @@ def _shared_slopes(screen: Screen, columns: np.ndarray, whiten: Whitening) -> li
     expression = Stream(screen.cells(screen.common), screen.rows[sample])
     scores = _centred(expression.map(lambda _, block: block @ directions), groups[sample])
     n_axes = min(BACKGROUND_AXES, len(screen.common) // GENES_PER_AXIS)
-    mixing = scores[:, :0]
+    responses = scores[:, :0]
     if is_mixed:
         owed = _owed_to_targets(scores, screen.assignment[sample], groups[sample])
         scores -= owed
-        mixing = _leading(owed, min(n_axes, len(screen.targets)))
-    scores = _leading(scores, n_axes)
+        responses = _components(owed)[:, : len(screen.targets)]
+    scores = np.c_[_components(scores), responses]
     # Rates are weighted by the root of the size, which suits rare and abundant genes alike.
     weight = np.exp(-screen.log_size[sample] / 2)
-    weights = sparse.csr_matrix(np.c_[weight, np.c_[scores, mixing] * weight[:, None]].T)
-    sums = weights @ one_hot(sample, len(groups)) @ screen.values(columns)
-    return np.hsplit((sums[1:] / np.maximum(sums[0], 1e-30)).T, [scores.shape[1]])
+    weights = np.c_[weight, scores * weight[:, None]]
+    values = screen.values(columns)
+    wanted = np.isin(np.arange(len(groups)), sample)
+    sums = values.sum(lambda part, block: block.T @ weights[sample.searchsorted(part)], wanted).T
+    return np.hsplit((sums[1:] / np.maximum(sums[0], 1e-30)).T, [n_axes])
 
 
 def _centred(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
     return values - pd.DataFrame(values).groupby(groups).transform("mean").to_numpy()
 
 
-def _leading(scores: np.ndarray, n_axes: int) -> np.ndarray:
-    """Return the first principal components, each with a variance of 1."""
+def _components(scores: np.ndarray) -> np.ndarray:
+    """Return the principal components from the largest, each with a variance of 1."""
     variances, rotation = np.linalg.eigh(scores.T @ scores / len(scores))
-    return scores @ (rotation / np.sqrt(np.maximum(variances, 1e-12)))[:, ::-1][:, :n_axes]
+    return scores @ (rotation / np.sqrt(np.maximum(variances, 1e-12)))[:, ::-1]
 
 
 def _owed_to_targets(scores: np.ndarray, carried: sparse.csr_matrix, groups: np.ndarray) -> np.ndarray:

@@ -191,7 +191,7 @@ class Factorisation:
         chance = 1 / table.n_cells[:-1] + 1 / table.n_cells[-1]
         for row, inverse in enumerate(covariance):
             influence = inverse[:n_programmes] @ design.T * precision[row]
-            variance[row] += np.square(influence @ table.mixing).sum(axis=1) * chance[row]
+            variance[row] += np.square(influence @ table.further).sum(axis=1) * chance[row]
             # A guide or a replicate that responds more does so in all of a programme's genes at once.
             variance[row] += np.square(
                 (influence * np.sign(self.weights.mean.T)) @ np.sqrt(table.between[row])
