@@ -26,7 +26,7 @@ from scident._keys import BLOCKS, CELL_TYPE, MAPS, map_key, obsm_key
 from scident._labels import Labels, as_list, obs_column
 from scident._memory import require_memory
 from scident._notes import add_notes
-from scident._passes import unchanging
+from scident._passes import copy_of, unchanging
 from scident._questions import Questions
 from scident._rows import on_disk, stamp
 from scident._screen import CIS_DISTANCE, Contrasts, Design, Screen
@@ -165,6 +165,8 @@ def analyse(
         raise ValueError(f"{listing(model_options)} would have no effect with train=False. Leave it out.")
     if max_steps is not None:
         require_whole(1, max_steps=max_steps)
+    if train and n_top_genes is not None:
+        require_whole(1, n_top_genes=n_top_genes)
     keys = {"cluster_key": cluster_key, "label_keys": label_keys, "groupby": groupby}
     _require_columns(adata, design, keys)
     gene_sets = None if gene_sets is None else read_signatures(gene_sets)
@@ -181,9 +183,6 @@ def analyse(
     counts = count_matrix(adata, design.layer)
     counts_stamp = stamp(counts) if on_disk(counts) else None
     earlier = SavedRun(Path(reuse).expanduser()) if isinstance(reuse, str | os.PathLike) else reuse
-    stages = Stages(adata, counts, earlier)
-    if stages.is_of_other_cells:
-        say("The earlier run's cells or software differ from these, so its tests and model are not reused.")
     # Each stage reads some of these. Its results are reused only if those are unchanged.
     tested = {"design": design.keywords, **vars(hypothesis), "pairs": pairs}
     called = {"fdr": fdr, "modality": modality, "cis_distance": cis_distance}
@@ -200,6 +199,10 @@ def analyse(
     scored: dict[str, Any] = {"cluster_key": cluster_key, "label_keys": label_keys}
     others = {"pseudobulk": pseudobulk, "compare": other}
     record = Record(options=recorded(tested | called | grouped | asked | fitted | scored | others))
+    screen = Screen(adata, design)  # the only reading of the file
+    stages = Stages(adata, digest(copy_of(counts).checksums), earlier)
+    if stages.is_of_other_cells:
+        say("The earlier run's cells or software differ from these, so its tests and model are not reused.")
     if train and n_top_genes is not None:
         pp.select_genes(
             adata,
@@ -208,7 +211,6 @@ def analyse(
             batch_key=design.batch_key,
             allow_fractional_counts=design.allow_fractional_counts,
         )
-    screen = Screen(adata, design)
     engine = Engine(screen, () if pairs is None else listed_pairs(screen.var, screen.targets, pairs)[1])
     questions = Questions(
         adata,

@@ -17,6 +17,7 @@ from scident._counts import count_matrix
 from scident._keys import HASHTAG_KEY
 from scident._labels import as_list, clean_labels, obs_column, usual_controls
 from scident._notes import add_notes
+from scident._passes import of_blocks
 from scident._screen import Design, require_within_limits
 from scident._stages import Stages
 from scident.io._calls import CALL_COLUMN
@@ -25,6 +26,7 @@ from scident.io._library import NON_TARGETING
 from scident.io._modalities import CALLS
 from scident.io._screen_files import ScreenFiles
 from scident.pp._guide_library import CONTROL, gene_names
+from scident.report._digest import digest
 from scident.report._reopening import SavedRun
 
 _UNTREATED = "scident_untreated"
@@ -125,7 +127,9 @@ class Request:
             keywords |= {"perturbation_key": _UNTREATED, "control": CONTROL}
             return Screening(adata, Design(**keywords), None, {})
         if keywords["perturbation_key"] is None:
-            calling = Stages(adata, count_matrix(adata, keywords["layer"]), reuse)
+            counts = count_matrix(adata, keywords["layer"])
+            blocks = of_blocks(lambda _, block: digest(block), counts, "Taking the checksum")
+            calling = Stages(adata, digest([*blocks]), reuse)
             options = {**keywords, "has_calls": self.has_calls, "qc": self.qc}
             found = calling.run("guide calls", options, lambda: {"assignment": self._call_guides(adata)})
             assignment = found["assignment"]

@@ -10,7 +10,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from scident._arguments import closest, listing
-from scident._passes import of_blocks, shared
+from scident._passes import copy_of, of_blocks, shared
 from scident._rows import Matrix, read_rows, row_blocks, sliceable
 
 # Whole numbers that went through float32 arithmetic, such as expm1(log1p(x)), are still counts.
@@ -135,13 +135,15 @@ def _not_counts(values: np.ndarray, allow_fractional: bool) -> np.ndarray:
 @shared
 def _first_fault(matrix: Matrix, allow_fractional: bool) -> tuple[int, int, float] | None:
     """Locate an entry that is not a count, as ``(row, column, value)``."""
+    if (copy := copy_of(matrix)) is not None and copy.has_counts(allow_fractional):
+        return None
     by_column = sparse.issparse(matrix) and matrix.format == "csc"
 
-    def fault(start: int, block: sparse.csr_matrix) -> tuple[int, int, float] | None:
+    def fault(rows: np.ndarray, block: sparse.csr_matrix) -> tuple[int, int, float] | None:
         if not (bad := _not_counts(block.data, allow_fractional)).any():
             return None
         at = int(bad.argmax())
-        major, minor = start + int(np.searchsorted(block.indptr, at, "right")) - 1, int(block.indices[at])
+        major, minor = int(rows[np.searchsorted(block.indptr, at, "right") - 1]), int(block.indices[at])
         return (minor, major, float(block.data[at])) if by_column else (major, minor, float(block.data[at]))
 
     with closing(of_blocks(fault, matrix.T if by_column else matrix, "Checking the counts")) as faults:

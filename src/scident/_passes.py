@@ -10,9 +10,10 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import joblib
+import numpy as np
 from scipy import sparse
 
-from scident._rows import Matrix, row_blocks, row_slices, sliceable
+from scident._rows import Matrix, on_disk, row_blocks, row_slices, sliceable
 from scident._workers import each
 
 Arguments = ParamSpec("Arguments")
@@ -22,12 +23,21 @@ _made: ContextVar[dict[tuple, tuple[weakref.ref, Any]] | None] = ContextVar("mad
 
 
 def of_blocks(
-    compute: Callable[[int, sparse.csr_matrix], Result], matrix: Matrix, task: str
+    compute: Callable[[np.ndarray, sparse.csr_matrix], Result], matrix: Matrix, task: str
 ) -> Generator[Result]:
-    """Yield ``compute(first row, rows as CSR)`` for each block of the matrix, in order."""
+    """Yield ``compute(rows, those rows as CSR)`` for each block of the matrix.
+
+    A run's copy is read in place of a file. It has its own order, and zeros for all features but the genes.
+    """
+    copy = copy_of(matrix) if on_disk(matrix) else None
     matrix = sliceable(matrix)
-    parts = [*row_slices(matrix.shape)]
-    yield from each(lambda rows: compute(*next(row_blocks(matrix, rows))), parts, task, here=True)
+    order = np.arange(matrix.shape[0]) if copy is None else np.argsort(copy.rank)
+
+    def computed(part: slice) -> Result:
+        block = next(row_blocks(matrix, part))[1] if copy is None else copy.read_wide(order[part])
+        return compute(order[part], block)
+
+    yield from each(computed, [*row_slices(matrix.shape)], task, here=True)
 
 
 @contextmanager
@@ -38,6 +48,11 @@ def unchanging() -> Iterator[None]:
         yield
     finally:
         _made.reset(token)
+
+
+def is_in_run() -> bool:
+    """Say whether this is within :func:`unchanging`."""
+    return _made.get() is not None
 
 
 def shared(
@@ -61,3 +76,8 @@ def shared(
 def copies(matrix: Matrix) -> weakref.WeakSet:
     """Return the set in which a run notes its copies of a matrix, while something else holds them."""
     return weakref.WeakSet()
+
+
+def copy_of(matrix: Matrix) -> Any:
+    """Return the run's copy of a matrix, which has all of its rows, or ``None``."""
+    return max(copies(matrix), key=lambda copy: copy.shape[1], default=None)

@@ -11,8 +11,6 @@ from anndata import AnnData
 
 from scident._keys import NOTES
 from scident._notes import add_notes
-from scident._passes import of_blocks
-from scident._rows import Matrix
 from scident._workers import say
 from scident.report._digest import digest, of_outputs
 from scident.report._record import recorded, software
@@ -26,8 +24,8 @@ class Stages:
 
     Parameters
     ----------
-    adata, counts
-        The cells, which stages may annotate, and their counts.
+    adata, checksum
+        The cells, which stages may annotate, and a checksum of their counts.
     earlier
         An earlier run, if there is one.
 
@@ -37,12 +35,13 @@ class Stages:
         For each stage: the ``key`` of all that it read, and what it made.
     """
 
-    def __init__(self, adata: AnnData, counts: Matrix, earlier: SavedRun | None):
+    def __init__(self, adata: AnnData, checksum: str, earlier: SavedRun | None):
         self._adata = adata
-        blocks = [*of_blocks(lambda _, block: digest(block), counts, "Taking the checksum")]
         annotations = [(slot, digest(values)) for slot, values in self._annotations().items()]
         names = digest(adata.obs_names), digest(adata.var_names)
-        self._source = digest([blocks, names, annotations, [*map(str, adata.uns.get(NOTES, []))], software()])
+        self._source = digest(
+            [checksum, names, annotations, [*map(str, adata.uns.get(NOTES, []))], software()]
+        )
         self._earlier = earlier
         self._made = {} if earlier is None else earlier.record.stages
         self.done: dict[str, dict[str, Any]] = {}

@@ -212,16 +212,14 @@ def test_nothing_is_reused_for_other_cells(cells, edit):
     edit(edited)
     keys = []
     for adata in cells, cells.copy(), edited:
-        stages = Stages(adata, adata.X, None)
-        stages.run("any", {}, dict)
-        keys.append(stages.done["any"]["key"])
+        keys.append(run(adata, train=False).record.stages["gene tests"]["key"])
     assert keys[0] == keys[1] != keys[2]
 
 
 def test_cells_with_something_that_has_no_checksum_are_analysed_anew(cells):
     adata = cells.copy()
     adata.uns["colour of"] = lambda name: name
-    assert Stages(adata, adata.X, None)._source != Stages(adata, adata.X, None)._source
+    assert Stages(adata, "", None)._source != Stages(adata, "", None)._source
 
 
 def test_results_that_were_edited_before_they_were_written_are_not_reused(cells, trained, tmp_path, capsys):

@@ -58,7 +58,7 @@ class CellTable:
     by_label
         Whether each label is a group of its own in training. Otherwise there are controls, and the rest.
     copy
-        A run's copy of a matrix that is on disk. It is read in place of the file, for what it has.
+        A run's copy of a matrix that is on disk. It is read in place of the file, for the genes.
     """
 
     matrix: Matrix
@@ -96,7 +96,7 @@ class CellTable:
         """Copy these cells' values of the model's genes."""
         if self.copy is not None:
             columns = np.arange(self.n_genes) if self.columns is None else self.columns
-            if (own := self.copy.places(rows, columns)) is not None:
+            if (own := self.copy.places(columns)) is not None:
                 return self.copy.read_rows(rows, own)
         return read_rows(self.matrix, rows, self.columns)
 
@@ -123,8 +123,7 @@ class CellTable:
 
     def map(self, compute: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, task: str) -> np.ndarray:
         """Return what ``compute`` gives for each row. All cores take blocks, in the quickest order."""
-        is_copied = self.copy is not None and self.copy.kept[rows].all()
-        order = np.argsort(self.copy.rank[rows] if self.copy and is_copied else rows)
+        order = np.argsort(rows if self.copy is None else self.copy.rank[rows])
         found = np.concatenate([*each(compute, [*self.blocks(rows[order])], task, here=True)])
         return found[np.argsort(order)]
 

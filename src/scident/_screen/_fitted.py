@@ -16,7 +16,7 @@ from scident._counts import count_matrix
 from scident._features import gene_mask
 from scident._gene_names import gene_positions, require_unique_genes, selected_genes
 from scident._labels import clean_labels, obs_column
-from scident._passes import copies
+from scident._passes import copy_of
 from scident._rows import Matrix, by_row, on_disk, sliceable
 
 from ._cells import CellTable
@@ -193,7 +193,7 @@ class FittedDesign(Design):
             control=np.asarray(labels.isin(self.control)),
             moments=np.array(self.moments, np.float32) if self.continuous else None,
             by_label=not self.control,
-            copy=next(iter(copies(counts)), None) if on_disk(matrix) else None,
+            copy=copy_of(counts) if on_disk(matrix) else None,
         )
 
     def _level_codes(self, adata: AnnData, key: str, rows: np.ndarray) -> np.ndarray:

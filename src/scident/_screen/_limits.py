@@ -15,6 +15,7 @@ import psutil
 from scipy import sparse
 
 from scident import _scratch
+from scident._passes import is_in_run
 from scident._rows import Matrix, n_entries, read_rows, sliceable
 from scident._workers import n_threads
 
@@ -80,7 +81,7 @@ class Need(NamedTuple):
         probe = sparse.vstack([read_rows(matrix, rows) for rows in middles], "csr")
         n_genes = int(np.count_nonzero(probe.getnnz(axis=0)))
         per_cell = probe.nnz / probe.shape[0]
-        n_counts = per_cell * n_cells
+        n_counts = per_cell * (matrix.shape[0] if is_in_run() else n_cells)
         tests = _BYTES_PER_TEST * n_targets * n_genes
         mapped = tests * (tests > _scratch.TABLE_BYTES)
         stored = _PER_COUNT * n_counts * (n_counts > _cells.BUFFER_ENTRIES)

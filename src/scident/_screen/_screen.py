@@ -134,7 +134,7 @@ class Screen(Layout):
         """Within a run, a screen of some of the cells shares the whole one's copy of the counts."""
         columns = None if self._is_gene.all() else np.flatnonzero(self._is_gene)
         stores = copies(count_matrix(adata, self.design.layer))
-        store = next((x for x in stores if x.holds(rows, columns)), None)
+        store = next((x for x in stores if x.has_columns(columns)), None)
         if store is None:
             store = self._stored(adata, rows, columns)
             stores.add(store)

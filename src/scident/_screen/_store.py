@@ -13,6 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from scident._counts import is_faulty
+from scident._passes import is_in_run
 from scident._rows import Address, Matrix, as_found, is_dask, n_entries, row_blocks, sliceable
 from scident._scratch import Folder, advising
 from scident._workers import cluster, each, runs
@@ -40,7 +41,7 @@ class _Piece(NamedTuple):
     lengths: np.ndarray
 
 
-# A piece, and its rows' fingerprints.
+# A piece, and two hashes of each row: of its kept columns, and of all.
 _Packed = tuple[_Piece, np.ndarray]
 
 
@@ -54,14 +55,17 @@ class Store:
     matrix, columns
         The counts, of which every entry is checked, and the columns to keep; ``None`` for all.
     label
-        For each row of the matrix, a code for its label, or -1 to leave it out.
+        For each row of the matrix, a code for its label. A row with -1 is left out, except in a run, whose
+        model reads every row.
     gene_rank
         Each kept column's place in an order that the file does not set.
 
     Attributes
     ----------
-    kept, fingerprints, lengths
-        For each row: whether it is here, a hash of its counts, and how many are stored.
+    fingerprints, lengths
+        For each row: a hash of its counts, and how many are stored.
+    checksums
+        For each row, a hash of all its columns as they were read.
     rank
         Each row's place in the order that is quickest to read, which is by label and fingerprint.
     """
@@ -78,25 +82,27 @@ class Store:
         matrix = sliceable(matrix)
         per_row = max(n_entries(matrix) / self.shape[0], 1)
         self._columns = columns
-        self.kept = kept = label >= 0
+        self._n_features = matrix.shape[1]
+        self._design = design
+        kept = (label >= 0) | is_in_run()
         fits = per_row * kept.sum() <= _cells.BUFFER_ENTRIES and cluster() is None
         self._folder = None if fits else Folder()
         parts = runs(self.shape[0], int(_cells.BUFFER_ENTRIES / 2 / per_row))
         keys = _cells.fingerprint_keys(len(gene_rank))[gene_rank]
-        pack = partial(_pack_run, columns, keys, design, self._folder)
+        pack = partial(_pack_run, columns, keys, design, self._folder, bool(kept.all()))
 
         self.lengths = np.zeros(len(label), np.int32)
-        self.fingerprints = np.zeros(len(label), np.uint64)
+        self.fingerprints, self.checksums = hashes = np.zeros((2, len(label)), np.uint64)
         pieces = []
         for (piece, found), part in zip(_each_run(pack, matrix, parts, label), parts, strict=True):
             pieces.append(piece)
             self.lengths[part] = piece.lengths
-            self.fingerprints[part] = found
+            hashes[:, part] = found
         self._index(pieces, parts)
         order = np.lexsort([self.fingerprints, label])
         self.rank = np.empty(len(label), np.int64)
         self.rank[order] = np.arange(len(label))
-        self.entries_per_row = max(self.lengths.sum() / kept.sum(), 1)
+        self.entries_per_row = max(self.lengths[label >= 0].mean(), 1)
         if len(parts) > MAX_SCATTERED and self._folder is not None:
             order = order[kept[order]]
             regrouped = [order[run] for run in runs(len(order), parts[0].stop)]
@@ -105,15 +111,25 @@ class Store:
             self._index([*each(partial(self._repacked, folder), regrouped, "Sorting the cells")], regrouped)
             self._folder = folder
 
-    def holds(self, rows: np.ndarray, columns: np.ndarray | None) -> bool:
-        """Say whether it has these rows, and exactly these columns."""
-        return bool(self.kept[rows].all()) and np.array_equal(columns, self._columns)  # type: ignore[arg-type]
+    def has_columns(self, columns: np.ndarray | None) -> bool:
+        """Say whether it has exactly these columns."""
+        return np.array_equal(columns, self._columns)  # type: ignore[arg-type]
 
-    def places(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray | None:
-        """Return where some of the matrix's columns are here, or ``None`` if one of them or a row is not."""
-        if not (self.kept[rows].all() and (self._columns is None or np.isin(columns, self._columns).all())):
-            return None
-        return columns if self._columns is None else self._columns.searchsorted(columns)
+    def has_counts(self, allow_fractional: bool) -> bool:
+        """Say whether every entry of the matrix has been found to be a count."""
+        return not self._design.continuous and allow_fractional >= self._design.allow_fractional_counts
+
+    def places(self, columns: np.ndarray) -> np.ndarray | None:
+        """Return where some of the matrix's columns are here, or ``None`` if one of them is not."""
+        if self._columns is None:
+            return columns
+        return self._columns.searchsorted(columns) if np.isin(columns, self._columns).all() else None
+
+    def read_wide(self, rows: np.ndarray) -> sparse.csr_matrix:
+        """Copy rows at the width of the matrix, with zeros in the columns that are not here."""
+        block = self.read_rows(rows, None)
+        columns = block.indices if self._columns is None else self._columns[block.indices]
+        return sparse.csr_matrix((block.data, columns, block.indptr), (len(rows), self._n_features))
 
     def _index(self, pieces: list[_Piece], rows: Sequence[slice | np.ndarray]) -> None:
         self._sources = [piece.words for piece in pieces]
@@ -207,28 +223,31 @@ def _pack_run(
     keys: np.ndarray,
     design: Design,
     folder: Folder | None,
+    keep_all: bool,
     matrix: Matrix,
     within: slice,
     label: np.ndarray,
 ) -> _Packed:
     sums = []
     blocks = []
+    all_keys = _cells.fingerprint_keys(matrix.shape[1])
     wide = len(keys) > _HALF_WORD
     for _, block in row_blocks(matrix, within):
         small = _are_small_counts(block.data)
         if not small and is_faulty(block.data, design.continuous, design.allow_fractional_counts):
             raise FaultyValueError
+        whole = row_sums(block, all_keys)
         block = block if columns is None else block[:, columns]
         if not (small and block.has_canonical_format):
             block = block.copy()
             block.sum_duplicates()
             block.eliminate_zeros()
             wide |= not _are_small_counts(block.data)
-        sums.append(row_sums(block, keys))
+        sums.append([row_sums(block, keys), whole])
         blocks.append(block)
-    fingerprints = _cells.hashed(np.concatenate(sums), np.ones(len(label), np.float32))
-    order = np.lexsort([fingerprints, label])
-    return _packed(blocks, order[label[order] >= 0], wide, folder), fingerprints
+    hashes = np.array([_cells.hashed(x, np.ones(len(label), np.float32)) for x in np.hstack(sums)])
+    order = np.lexsort([hashes[0], label])
+    return _packed(blocks, order[(label[order] >= 0) | keep_all], wide, folder), hashes
 
 
 def _packed(blocks: list[sparse.csr_matrix], order: np.ndarray, wide: bool, folder: Folder | None) -> _Piece:

@@ -55,8 +55,8 @@ def size_weights(
 
 @shared
 def _totals(matrix: Matrix, roles: np.ndarray) -> np.ndarray:
-    def totals(start: int, block: sparse.csr_matrix) -> np.ndarray:
-        return roles[start : start + block.shape[0]].T.astype(float) @ block
+    def totals(rows: np.ndarray, block: sparse.csr_matrix) -> np.ndarray:
+        return roles[rows].T.astype(float) @ block
 
     return sum(of_blocks(totals, matrix, "Counting the genes"), np.zeros((2, matrix.shape[1])))
 
@@ -64,7 +64,10 @@ def _totals(matrix: Matrix, roles: np.ndarray) -> np.ndarray:
 @shared
 def weighted_totals(matrix: Matrix, weights: np.ndarray) -> np.ndarray:
     """Return each cell's counts, summed with a weight for each gene."""
-    return np.concatenate([*of_blocks(lambda _, block: block @ weights, matrix, "Measuring depth")])
+    totals = np.zeros(matrix.shape[0])
+    for rows, found in of_blocks(lambda rows, block: (rows, block @ weights), matrix, "Measuring depth"):
+        totals[rows] = found
+    return totals
 
 
 def given_sizes(adata: AnnData, key: str, rows: np.ndarray, has_counts: np.ndarray) -> np.ndarray:

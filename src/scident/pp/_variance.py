@@ -32,10 +32,10 @@ def standardised_variances(counts: Matrix, batch: np.ndarray, genes: np.ndarray)
 def _sums(counts: Matrix, batch: np.ndarray, ceiling: np.ndarray) -> np.ndarray:
     """Return the sums of the counts under a ceiling, and of their squares, as batches by genes."""
 
-    def sums(start: int, block: sparse.csr_matrix) -> np.ndarray:
+    def sums(rows: np.ndarray, block: sparse.csr_matrix) -> np.ndarray:
         block.sum_duplicates()
         found = np.zeros((*ceiling.shape, 2))
-        _add_clipped(*arrays(block), batch[start : start + block.shape[0]], ceiling, found)
+        _add_clipped(*arrays(block), batch[rows], ceiling, found)
         return found
 
     return np.moveaxis(sum(of_blocks(sums, counts, "Selecting genes"), np.zeros(2)), -1, 0)
