@@ -39,11 +39,12 @@ def test_a_model_moves_between_the_devices_and_prints_no_banner(screen, tmp_path
     np.testing.assert_allclose(latents(on_cpu), latents(model), atol=1e-5)
 
 
-def test_a_resumed_run_is_the_unbroken_one(screen, tmp_path):
+@pytest.mark.parametrize("options", [{}, {"salient_prior": "learned"}])
+def test_a_resumed_run_is_the_unbroken_one(screen, tmp_path, options):
     saving = {"checkpoint": tmp_path / "run.pt", "checkpoint_interval": 0, **ON_GPU}
     with pytest.raises(MemoryError):
-        quick_model(screen, max_steps=250, training={"callbacks": [Crash()], **saving})
-    resumed, unbroken = (quick_model(screen, max_steps=250, training=x) for x in (saving, ON_GPU))
+        quick_model(screen, max_steps=250, training={"callbacks": [Crash()], **saving}, **options)
+    resumed, unbroken = (quick_model(screen, max_steps=250, training=x, **options) for x in (saving, ON_GPU))
     np.testing.assert_array_equal(latents(resumed), latents(unbroken))
 
 

@@ -38,4 +38,5 @@ class LabelPrior(nn.Module):
         if self._learnable:
             mean = torch.where(self.is_learned, self.learned_mean, mean)
         rows = labels % len(mean)
-        return Gaussian(mean.index_select(0, rows), self.log_variance.index_select(0, rows))
+        # On a GPU, the gradient of index_select adds up a label's cells in an order that changes.
+        return Gaussian(*(nn.functional.embedding(rows, x) for x in (mean, self.log_variance)))
