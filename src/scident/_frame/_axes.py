@@ -8,6 +8,7 @@ import numpy as np
 from scipy import linalg, stats
 
 from scident._effects import leading, read_out
+from scident._workers import each
 
 from ._search import varimax
 from ._summary import Summary
@@ -64,11 +65,17 @@ def _threshold(summary: Summary, largest: float) -> float:
     """Return the eigenvalue that an axis must beat, or one that shows the ``largest`` to be chance."""
     rng = np.random.default_rng(0)
     is_large = summary.contrasts.sums.size > _LARGE_TABLE
+    shuffles = [summary.shuffled(rng) for _ in range(_FEW_PERMUTATIONS if is_large else _PERMUTATIONS)]
+
+    def top(labels: np.ndarray) -> float:
+        return leading(summary.relabelled(labels), 1)[0][0] * (1 + 1e-6)
+
     draws = [0.0]
-    for _ in range(_FEW_PERMUTATIONS if is_large else _PERMUTATIONS):
+    # A large table is held once, and its products use all cores by themselves.
+    for draw in map(top, shuffles) if is_large else each(top, shuffles, "Shuffling", here=True):
+        draws.append(draw)
         if largest <= max(draws):
             break
-        draws.append(leading(summary.permuted(rng), 1)[0][0] * (1 + 1e-6))
     return max(draws) + (np.ptp(draws[1:] or draws) if is_large else 0)
 
 

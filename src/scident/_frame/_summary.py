@@ -97,11 +97,15 @@ class Summary:
             whitened[run] = self.whiten(sums_of(run) - table[run] @ centres) / np.sqrt(sizes[run, None])
         return LabelSums(whitened, np.bincount(group, norms, self.n_groups) / sizes)
 
-    def permuted(self, rng: np.random.Generator) -> LabelSums:
-        """Return the contrasts of the sample with its labels shuffled within batch."""
+    def shuffled(self, rng: np.random.Generator) -> np.ndarray:
+        """Return the sample's labels, shuffled within batch."""
         batch = self.batch[self._picked]
         group = self.group[self._picked]
         group[np.lexsort([rng.random(len(batch)), batch])] = group[np.argsort(batch, kind="stable")]
+        return group
+
+    def relabelled(self, group: np.ndarray) -> LabelSums:
+        """Return the contrasts of the sample with these labels."""
         groups = one_hot(group, self.n_groups).T.tocsr()
 
         def sums(run: np.ndarray) -> np.ndarray:
@@ -111,7 +115,7 @@ class Summary:
             shape = own.shape[0], cells.shape[1]
             return sparse.csr_matrix((cells.data, cells.indices, cells.indptr[own.indptr]), shape).toarray()
 
-        return self._contrasts(sums, self.whiten.centres, group, batch, self._norms)
+        return self._contrasts(sums, self.whiten.centres, group, self.batch[self._picked], self._norms)
 
     def project(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Take a second pass, in the few dimensions of ``weights``.
