@@ -66,7 +66,7 @@ def test_a_run_reads_its_file_once(cells, tmp_path, monkeypatch):
         np.testing.assert_array_equal(found.adata.obsm[key], expected.adata.obsm[key])
 
 
-@pytest.mark.parametrize("entry", [(2, 10), (0, 1)], ids=["unlabelled cell", "no gene"])
+@pytest.mark.parametrize("entry", [(2, 10), (0, 1), (0, 0)], ids=["no label", "no gene", "first column"])
 def test_a_runs_checksum_has_every_count(cells, entry):
     edited = cells.copy()
     edited.X[entry] += 1

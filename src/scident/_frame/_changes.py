@@ -46,9 +46,10 @@ class Changes(NamedTuple):
         The variance that is due to counting, to cells differing, and to guides or replicates differing.
     slopes
         Genes by background axes: the change in the log rate for one standard deviation.
-    further
-        The same for axes that add to a row's error, but that no fit adjusts for. They are the background's
-        lesser axes and, at high MOI, the responses: by chance, a row's cells carry more of another target.
+    mixing
+        The same for the axes in which targets move the cells, if a cell has several. By chance, a row's cells
+        carry more of another target. That adds to its error, but must not pass for background: a programme
+        lies along it.
     n_cells
         For each row.
     relative
@@ -61,7 +62,7 @@ class Changes(NamedTuple):
     cells: np.ndarray
     between: np.ndarray
     slopes: np.ndarray
-    further: np.ndarray
+    mixing: np.ndarray
     n_cells: np.ndarray
     relative: bool
 
@@ -85,7 +86,7 @@ class ChangeTable:
         self.columns = engine.columns[self._kept]
         self.n_cells = engine.table["n_matched"][engine.tested].to_numpy(float)
         self._n_controls = engine.settled.reference.sum()
-        self._slopes, self._further = _shared_slopes(engine.screen, self.columns, whiten)
+        self._slopes, self._mixing = _shared_slopes(engine.screen, self.columns, whiten)
         some = np.arange(len(self.n_cells))[:: -(-len(self.n_cells) // _REFERENCE_LABELS)]
         self._counting_of_controls, self._of_controls = self._controls_noise(some)
         self._local_genes = engine.local_genes[engine.tested][:, self.columns]
@@ -136,14 +137,14 @@ class ChangeTable:
             + np.where(own, _UNKNOWN, 1e-12).astype(np.float32),
             between=with_controls(take(cells.unit_variance), 0),
             slopes=self._slopes,
-            further=self._further,
+            mixing=self._mixing,
             n_cells=n_cells,
             relative=self._relative,
         )
 
 
 def _shared_slopes(screen: Screen, columns: np.ndarray, whiten: Whitening) -> list[np.ndarray]:
-    """Return genes by the leading axes of the background, and by the further ones."""
+    """Return genes by the leading axes of the background, and by those of the mixing of targets."""
     is_mixed = screen.moi == "high"
     groups = screen.stratum if is_mixed else combinations(len(screen.rows), screen.target, screen.stratum)
     sample = _whole_groups(groups)
@@ -156,14 +157,15 @@ def _shared_slopes(screen: Screen, columns: np.ndarray, whiten: Whitening) -> li
         owed = _owed_to_targets(scores, screen.assignment[sample], groups[sample])
         scores -= owed
         responses = _components(owed)[:, : len(screen.targets)]
-    scores = np.c_[_components(scores), responses]
+    background = _components(scores)[:, :n_axes]
+    scores = np.c_[background, responses]
     # Rates are weighted by the root of the size, which suits rare and abundant genes alike.
     weight = np.exp(-screen.log_size[sample] / 2)
     weights = np.c_[weight, scores * weight[:, None]]
     values = screen.values(columns)
     wanted = np.isin(np.arange(len(groups)), sample)
     sums = values.sum(lambda part, block: block.T @ weights[sample.searchsorted(part)], wanted).T
-    return np.hsplit((sums[1:] / np.maximum(sums[0], 1e-30)).T, [n_axes])
+    return np.hsplit((sums[1:] / np.maximum(sums[0], 1e-30)).T, [background.shape[1]])
 
 
 def _centred(values: np.ndarray, groups: np.ndarray) -> np.ndarray:

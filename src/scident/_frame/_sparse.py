@@ -188,10 +188,13 @@ class Factorisation:
         n_programmes = self.weights.mean.shape[1]
         design, precision, covariance, solved = self._regress(table)
         variance = np.einsum("taa->ta", covariance)[:, :n_programmes].copy()
+        # What the mixing adds to a single gene's variance is in its precision already.
+        counted = np.square(table.mixing).sum(axis=1)
         chance = 1 / table.n_cells[:-1] + 1 / table.n_cells[-1]
         for row, inverse in enumerate(covariance):
             influence = inverse[:n_programmes] @ design.T * precision[row]
-            variance[row] += np.square(influence @ table.further).sum(axis=1) * chance[row]
+            shared = np.square(influence @ table.mixing).sum(axis=1) - influence**2 @ counted
+            variance[row] += np.maximum(shared, 0) * chance[row]
             # A guide or a replicate that responds more does so in all of a programme's genes at once.
             variance[row] += np.square(
                 (influence * np.sign(self.weights.mean.T)) @ np.sqrt(table.between[row])

@@ -125,7 +125,7 @@ class Background:
             cells=np.maximum(expected - counted, 0) / expected**2 + 1e-12,
             between=0 * seen,
             slopes=np.zeros((seen.shape[1], 0)),
-            further=np.zeros((seen.shape[1], 0)),
+            mixing=np.zeros((seen.shape[1], 0)),
             n_cells=member.sum(axis=1),
             relative=self._relative,
         )

@@ -230,7 +230,7 @@ def _pack_run(
 ) -> _Packed:
     sums = []
     blocks = []
-    all_keys = _cells.fingerprint_keys(matrix.shape[1])
+    all_keys = _cells.fingerprint_keys(matrix.shape[1]) + 1  # the first key is zero
     wide = len(keys) > _HALF_WORD
     for _, block in row_blocks(matrix, within):
         small = _are_small_counts(block.data)

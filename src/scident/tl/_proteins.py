@@ -8,10 +8,12 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from scipy import sparse
 
 from scident._counts import count_matrix, looks_like_counts
 from scident._features import ANTIBODY, looks_like_hashtag, of_type
-from scident._rows import by_row, read_rows
+from scident._passes import shared
+from scident._rows import Matrix, by_row, read_rows
 from scident._screen import Contrasts, Design, Screen
 from scident._selection import Cells
 from scident._stats._hypothesis import Alternative
@@ -121,10 +123,15 @@ def _panel(adata: AnnData, layer: str | None) -> AnnData:
             )
     else:
         columns = np.flatnonzero(of_type(adata.var, ANTIBODY))
-        counts = read_rows(by_row(count_matrix(adata, layer)), np.arange(adata.n_obs), columns)
+        counts = _columns(count_matrix(adata, layer), columns)
         names = adata.var_names[columns]
     var = pd.DataFrame({"feature_types": ANTIBODY}, pd.Index(list(names), dtype=object))
     panel = AnnData(counts.to_numpy() if isinstance(counts, pd.DataFrame) else counts, var=var)
     panel = panel[:, of_type(var, ANTIBODY)].copy()
     panel.obs = adata.obs.copy()
     return panel
+
+
+@shared
+def _columns(matrix: Matrix, columns: np.ndarray) -> sparse.csr_matrix:
+    return read_rows(by_row(matrix), np.arange(matrix.shape[0]), columns)
