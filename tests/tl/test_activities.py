@@ -76,6 +76,18 @@ def test_at_high_moi_a_programme_is_no_background():
     assert np.mean(shares) == pytest.approx(1, abs=0.1)
 
 
+def test_idle_targets_do_not_reverse_a_programme_that_half_of_a_library_switches():
+    rng = np.random.default_rng(0)
+    weights = rng.normal(0, 0.08, 200) * (np.arange(200) % 4 == 0)
+    names = np.array([f"{kind}{k}" for kind in ("active", "idle") for k in range(60)])
+    carried = rng.random((4000, len(names))) < 0.015
+    labels = ["+".join(names[cell]) or "control" for cell in carried]
+    adata = poisson_screen(labels, np.outer(carried[:, :60].sum(axis=1), weights), len(weights))
+    scores = idle_scores(tl.programmes(adata, DESIGN(moi="high"), halves=False).activities)
+    assert len(scores) == 60
+    assert abs(scores.mean()) < 0.7
+
+
 def test_only_the_fitted_cells_are_corrected(tmp_path):
     adata = broad(0)
     Frame.fit(adata, DESIGN()).save(tmp_path / "frame.json")
@@ -110,3 +122,12 @@ def test_small_effects_of_single_targets_make_no_programmes():
     labels = np.repeat([*(f"target{k}" for k in range(16)), "control"], sizes)
     adata = poisson_screen(labels, np.repeat(effects, sizes, axis=0), 100)
     assert Frame.fit(adata, DESIGN()).n_axes in (2, 3)
+
+
+def test_a_target_has_no_activity_in_a_programme_of_its_own_gene():
+    """Four targets raise gene0 alone, and it is one of them."""
+    labels = np.repeat(["gene0", "A", "B", "C", "control"], 200)
+    adata = poisson_screen(labels, np.outer(labels != "control", np.arange(40) == 0) * 1.5)
+    targets = tl.programmes(adata, DESIGN(), halves=False).targets["salient_1"]
+    np.testing.assert_allclose(targets[["A", "B", "C"]], 1, atol=0.1)
+    assert np.isnan(targets["gene0"])

@@ -5,6 +5,7 @@ from ._background import Encoder, background_genes, evenly_deep
 from ._composition_share import composition_share
 from ._confounders import confounders
 from ._contrasts import Change, Contrasted, Term, scaled, status_of
+from ._crowding import Crowding, crowding
 from ._differences import Differences, agreement, differences, heterogeneity, root_mean_square, strengths
 from ._directions import LabelSums, leading, read_out
 from ._dose_drugs import BRACKETED, CURVE_COLUMNS, NO_TREND, NOT_BRACKETED, DoseStudy, Drug

@@ -111,6 +111,11 @@ class ChangeTable:
         unload(table)
         return values
 
+    def alike(self, change: np.ndarray) -> Changes:
+        """Return a row like a target's, with this change in the engine's genes, and the controls."""
+        change = np.pad(change[None, self._kept], ((0, 1), (0, 0)))
+        return self.rows(self.n_cells.argmax(keepdims=True))._replace(change=change, ratio=np.exp(change))
+
     def rows(self, rows: np.ndarray) -> Changes:
         """Return the targets at these positions, and the controls."""
         take = partial(self._take, rows=rows)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from scident._effects import Engine
+from scident._effects import Crowding, Engine, crowding
 from scident._keys import axis_names
 from scident._screen import CellTable, Whitening
 from scident._workers import each
@@ -124,15 +124,31 @@ def regress(engine: Engine, factors: Factors) -> list[pd.DataFrame]:
     genes = screen.var.index[table.columns].astype(str)
     given = weights.reindex(genes, fill_value=0.0).to_numpy() * np.log(2)
     nobody = table.rows(np.zeros(0, int))
-    estimates = _estimates(Factorisation(nobody, np.zeros((0, given.shape[1])), weights=given), table)
+    fit = Factorisation(nobody, np.zeros((0, given.shape[1])), weights=given)
+    estimates = _estimates(fit, table)
     # The targets that respond show how far genes stray from the programmes, which widens the errors.
     sure = np.where(np.abs(estimates.mean) > MIN_ERRORS * estimates.error, estimates.mean, 0)
     if len(used := _most_evident(table, sure)):
         estimates = _estimates(Factorisation(table.rows(used), sure[used], weights=given).run(), table)
-    excess = (
-        0 if factors.overfit is None else factors.overfit.of(engine.settled, weights.index)[engine.tested]
-    )
-    return [pd.DataFrame(x, targets, weights.columns) for x in (estimates.mean - excess, estimates.error)]
+    activities, errors = estimates
+    if factors.overfit is not None:
+        activities -= factors.overfit.of(engine.settled, weights.index)[engine.tested]
+    if engine.settled.plan.adjust_for_guides:
+        activities -= _of_idle_guides(engine, table, fit, Estimates(activities, errors))
+    return [pd.DataFrame(x, targets, weights.columns) for x in (activities, errors)]
+
+
+def _of_idle_guides(engine: Engine, table: ChangeTable, fit: Factorisation, found: Estimates) -> np.ndarray:
+    """Return the activities of a guide that does nothing, once the number of guides is adjusted for.
+
+    That adjustment takes from each gene what is too weak to see in it. A programme may show it, and then gets
+    back up to all that was taken.
+    """
+    test = engine.test
+    imbalance = np.mean([group.imbalance for group in engine.targets], axis=0)
+    taken = fit.estimate(table.alike(imbalance @ test.cells.model.slopes + test.crowding.change)).mean
+    idle = crowding(found.mean, found.error**2, taken, table.n_cells, 0, Crowding()).change
+    return np.clip(idle, np.minimum(-taken, 0), np.maximum(-taken, 0))
 
 
 def _most_evident(table: ChangeTable, places: np.ndarray) -> np.ndarray:

@@ -213,7 +213,9 @@ class Factorisation:
         of_controls = -precision @ (variance * self._centre)
         own = self.activities.mean * (precision @ variance) + of_controls
         own, of_controls = np.einsum("tab,stb->sta", covariance[:, :k, :k], [own, of_controls])
-        return np.vstack([own, of_controls.mean(axis=0)])
+        # A label may have nothing but noise to regress on, as in a programme of its own gene.
+        doubt = np.einsum("taa->ta", covariance)[:, :k]
+        return np.vstack([own / np.maximum(doubt, 1), np.average(of_controls, axis=0, weights=1 / doubt)])
 
     def _regress(self, table: Changes) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Return the design, and for each label less the controls: the precision, covariance and slopes."""

@@ -38,7 +38,8 @@ class Programmes:
         ``list``
             ``up`` or ``down`` for the leading genes, and NaN for the others.
     targets
-        Targets by programmes: their activities in all cells together. An untested target has NaN.
+        Targets by programmes: their activities in all cells together. An untested target has NaN, and so has
+        an activity whose standard error is 1 or more.
     clusters
         A number that hits with a similar response share, from 1 for the largest cluster. Similar hits are
         next to each other. A hit with no clear direction is left out.
