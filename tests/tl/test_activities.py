@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import DESIGN, poisson_screen, quick_model
 
-from scident import tl
+from scident import analyse, tl
 from scident._effects import Engine
 from scident._frame import regress
 from scident._screen import Screen
@@ -40,6 +40,7 @@ def test_idle_targets_do_not_share_the_controls_noise_with_the_weights(groupby):
     assert len(scores) >= 6 * N_IDLE
     assert abs(scores.mean()) < 0.7
     assert scores.std() < 1.4
+    assert all(x.overview()["targets"].iloc[0].count("active0") == 1 for x in found)
     assert np.mean([x.targets.loc["active0"] for x in found]) == pytest.approx(1, abs=0.05)
 
 
@@ -51,13 +52,15 @@ def test_nor_do_they_in_a_model():
     assert abs(np.mean(scores)) < 0.8
 
 
-def several_in_a_cell(seed):
+def several_in_a_cell(seed, of_stress=0):
     """A quarter of the cells carry each target, whatever else they carry."""
     weights = np.random.default_rng(0).normal(0, 0.15, N_GENES) * (np.arange(N_GENES) % 2)
     names = np.array(["active0", *(f"idle{k}" for k in range(N_IDLE))])
     carried = np.random.default_rng(seed).random((500, len(names))) < 0.25
     labels = ["+".join(names[cell]) or "control" for cell in carried]
-    return poisson_screen(labels, np.outer(carried[:, 0], weights), N_GENES, seed), weights / np.log(2)
+    stress = np.random.default_rng(seed + 100).normal(size=len(labels))
+    changes = np.outer(carried[:, 0] + of_stress * stress, weights)
+    return poisson_screen(labels, changes, N_GENES, seed, stress=stress), weights / np.log(2)
 
 
 def test_at_high_moi_a_programme_is_no_background():
@@ -76,16 +79,31 @@ def test_at_high_moi_a_programme_is_no_background():
     assert np.mean(shares) == pytest.approx(1, abs=0.1)
 
 
-def test_idle_targets_do_not_reverse_a_programme_that_half_of_a_library_switches():
+@pytest.mark.parametrize(("size", "of_a_guide"), [(0.08, 0), (0.15, -0.5)])
+def test_control_guides_say_what_no_activity_is_if_half_of_a_library_has_some(size, of_a_guide):
+    """Taking up guides may itself switch the programme, so that the active targets seem unchanged."""
     rng = np.random.default_rng(0)
-    weights = rng.normal(0, 0.08, 200) * (np.arange(200) % 4 == 0)
-    names = np.array([f"{kind}{k}" for kind in ("active", "idle") for k in range(60)])
-    carried = rng.random((4000, len(names))) < 0.015
-    labels = ["+".join(names[cell]) or "control" for cell in carried]
-    adata = poisson_screen(labels, np.outer(carried[:, :60].sum(axis=1), weights), len(weights))
-    scores = idle_scores(tl.programmes(adata, DESIGN(moi="high"), halves=False).activities)
-    assert len(scores) == 60
+    weights = rng.normal(0, size, 200) * (np.arange(200) % 4 == 0)
+    targets = np.array([f"{kind}{k}" for kind in ("active", "idle") for k in range(50)] + ["control"] * 20)
+    carried = rng.random((4000, len(targets))) < 0.015
+    carried = carried[carried.any(axis=1)]
+    labels = ["+".join(targets[:100][cell[:100]]) or "control" for cell in carried]
+    guides = ["+".join(f"{targets[k]}_{k}" for k in np.flatnonzero(cell)) for cell in carried]
+    switched = carried[:, :50].sum(axis=1) + of_a_guide * carried.sum(axis=1)
+    adata = poisson_screen(labels, np.outer(switched, weights), len(weights), guide=guides)
+    scores = idle_scores(tl.programmes(adata, DESIGN(moi="high", guide_key="guide"), halves=False).activities)
+    assert len(scores) == 50
     assert abs(scores.mean()) < 0.7
+
+
+def test_a_covariate_along_a_programme_is_no_background():
+    shares = []
+    for seed in range(3):
+        adata, truth = several_in_a_cell(seed, of_stress=0.5)
+        found = tl.programmes(adata, DESIGN(moi="high", continuous_covariate_keys=["stress"]), halves=False)
+        weights = found.frame.programmes.weights["salient_1"].to_numpy()
+        shares.append(found.targets.loc["active0", "salient_1"] / (weights @ truth / (weights @ weights)))
+    assert np.mean(shares) == pytest.approx(1, abs=0.1)
 
 
 def test_only_the_fitted_cells_are_corrected(tmp_path):
@@ -131,3 +149,12 @@ def test_a_target_has_no_activity_in_a_programme_of_its_own_gene():
     targets = tl.programmes(adata, DESIGN(), halves=False).targets["salient_1"]
     np.testing.assert_allclose(targets[["A", "B", "C"]], 1, atol=0.1)
     assert np.isnan(targets["gene0"])
+
+
+def test_the_report_lists_a_cluster_that_has_no_activity(tmp_path):
+    labels = np.repeat(["gene0", "gene0+idle1", "gene0+idle2", "A", "B", "idle1", "idle2", "control"], 150)
+    change = np.select([np.char.startswith(labels, "gene0"), np.isin(labels, ["A", "B"])], [2, -1])
+    results = analyse(poisson_screen(labels, np.outer(change, np.arange(40) == 0)), DESIGN(), train=False)
+    assert results.programmes.targets.groupby(results.programmes.cluster_names).count().min(axis=None) == 0
+    results.write(tmp_path)
+    assert "gene0+idle1" in (tmp_path / "report.html").read_text(encoding="utf-8")

@@ -5,7 +5,6 @@ from ._background import Encoder, background_genes, evenly_deep
 from ._composition_share import composition_share
 from ._confounders import confounders
 from ._contrasts import Change, Contrasted, Term, scaled, status_of
-from ._crowding import Crowding, crowding
 from ._differences import Differences, agreement, differences, heterogeneity, root_mean_square, strengths
 from ._directions import LabelSums, leading, read_out
 from ._dose_drugs import BRACKETED, CURVE_COLUMNS, NO_TREND, NOT_BRACKETED, DoseStudy, Drug
@@ -21,6 +20,7 @@ from ._pairs import pair_tests
 from ._parts import Part, parts
 from ._power import Noise, Size
 from ._response import held_out_scores, responder_probabilities
+from ._results import GeneTests
 from ._sets import Signatures
 from ._shuffles import shuffles
 from ._working import Replaced, working

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from scident._scratch import stacked
-from scident._screen import membership
+from scident._screen import MIN_CONTROL_GUIDES, membership
 from scident._stats._distance import Distance, between_folds, between_guides, between_samples
 from scident._stats._fdr import Z, deviate, simes, two_sided
 from scident._stats._moderation import ERRATIC_SHARE, VARIANCES, fit_priors, posterior, typical
@@ -141,6 +141,14 @@ class Procedure:
         adjustment = np.array([group.imbalance for group in groups]) @ self.cells.model.slopes
         size = np.array([group.size for group in groups])
         return replace(self, crowding=crowding(change, variance, adjustment, size, n_controls, of_genes))
+
+    def of_control_guides(self) -> tuple[GeneTests, np.ndarray] | None:
+        """Return the tests of some control guides and their numbers of cells, unless there are too few."""
+        member, n_controls = sampled_groups(self.cells.screen)
+        if n_controls < MIN_CONTROL_GUIDES:
+            return None
+        member = member[:n_controls]
+        return self.whole(groups_of(self.cells.screen, member)), member.getnnz(axis=1)
 
     def with_priors(self, groups: Sequence[Group]) -> Procedure:
         """Fit the priors that these groups need. Donors differ far more than their responses do."""

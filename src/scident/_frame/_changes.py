@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from scident._effects import Engine
+from scident._effects import Engine, GeneTests
 from scident._scratch import unload
 from scident._screen import Screen, Stream, Whitening, combinations, one_hot
 
@@ -111,25 +111,26 @@ class ChangeTable:
         unload(table)
         return values
 
-    def alike(self, change: np.ndarray) -> Changes:
-        """Return a row like a target's, with this change in the engine's genes, and the controls."""
-        change = np.pad(change[None, self._kept], ((0, 1), (0, 0)))
-        return self.rows(self.n_cells.argmax(keepdims=True))._replace(change=change, ratio=np.exp(change))
-
     def rows(self, rows: np.ndarray) -> Changes:
         """Return the targets at these positions, and the controls."""
+        return self._of(self._tests, rows, self.n_cells[rows], self._local_genes[rows].toarray())
+
+    def of_others(self, tests: GeneTests, n_cells: np.ndarray) -> Changes:
+        """Return the same for groups that aim at no gene, such as control guides."""
+        return self._of(tests, np.arange(len(n_cells)), n_cells, np.zeros((len(n_cells), 1), bool))
+
+    def _of(self, cells: GeneTests, rows: np.ndarray, n_cells: np.ndarray, local: np.ndarray) -> Changes:
         take = partial(self._take, rows=rows)
-        cells = self._tests
         change = take(cells.change)
         count_step = take(cells.count_step)
-        n_cells = np.append(self.n_cells[rows], self._n_controls)
+        n_cells = np.append(n_cells, self._n_controls)
         # A gene that no control has is given half a count.
         least = count_step * n_cells[:-1, None] / self._n_controls / 2
         baseline = np.maximum(take(cells.baseline), least) + 1e-30
         of_cells = np.vstack([take(cells.cell_variance), self._of_controls])
         explained = np.square(self._slopes).sum(axis=1) / n_cells[:, None]
         # What a guide does to its own gene and those around it is no part of the response.
-        own = np.pad(self._local_genes[rows].toarray(), ((0, 1), (0, 0)))
+        own = np.pad(local, ((0, 1), (0, 0)))
 
         def with_controls(values: np.ndarray, value: np.ndarray | float) -> np.ndarray:
             return np.vstack([values, np.full(values.shape[1], value)], dtype=np.float32)
@@ -162,6 +163,9 @@ def _shared_slopes(screen: Screen, columns: np.ndarray, whiten: Whitening) -> li
         owed = _owed_to_targets(scores, screen.assignment[sample], groups[sample])
         scores -= owed
         responses = _components(owed)[:, : len(screen.targets)]
+    # The tests have taken out what the covariates do.
+    covariates = _centred(screen.covariates[sample], groups[sample])
+    scores -= covariates @ np.linalg.lstsq(covariates, scores, rcond=1e-9)[0]
     background = _components(scores)[:, :n_axes]
     scores = np.c_[background, responses]
     # Rates are weighted by the root of the size, which suits rare and abundant genes alike.

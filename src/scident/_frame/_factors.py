@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from scident._effects import Crowding, Engine, crowding
+from scident._effects import Engine
 from scident._keys import axis_names
 from scident._screen import CellTable, Whitening
 from scident._workers import each
@@ -133,22 +133,20 @@ def regress(engine: Engine, factors: Factors) -> list[pd.DataFrame]:
     activities, errors = estimates
     if factors.overfit is not None:
         activities -= factors.overfit.of(engine.settled, weights.index)[engine.tested]
-    if engine.settled.plan.adjust_for_guides:
-        activities -= _of_idle_guides(engine, table, fit, Estimates(activities, errors))
+    if engine.settled.plan.adjust_for_guides and (controls := engine.test.of_control_guides()):
+        activities, errors = _centred_on(fit.estimate(table.of_others(*controls)).mean, activities, errors)
     return [pd.DataFrame(x, targets, weights.columns) for x in (activities, errors)]
 
 
-def _of_idle_guides(engine: Engine, table: ChangeTable, fit: Factorisation, found: Estimates) -> np.ndarray:
-    """Return the activities of a guide that does nothing, once the number of guides is adjusted for.
+def _centred_on(controls: np.ndarray, activities: np.ndarray, errors: np.ndarray) -> Estimates:
+    """Take out the control guides' mean activity, as far as it exceeds its error.
 
-    That adjustment takes from each gene what is too weak to see in it. A programme may show it, and then gets
-    back up to all that was taken.
+    The adjustment for the number of guides takes from every target what many do too weakly to see in a gene.
     """
-    test = engine.test
-    imbalance = np.mean([group.imbalance for group in engine.targets], axis=0)
-    taken = fit.estimate(table.alike(imbalance @ test.cells.model.slopes + test.crowding.change)).mean
-    idle = crowding(found.mean, found.error**2, taken, table.n_cells, 0, Crowding()).change
-    return np.clip(idle, np.minimum(-taken, 0), np.maximum(-taken, 0))
+    mean = controls.mean(axis=0)
+    variance = controls.var(axis=0, ddof=1) / len(controls)
+    share = np.maximum(1 - variance / (mean**2 + 1e-30), 0)
+    return Estimates(activities - share * mean, np.sqrt(errors**2 + share * variance))
 
 
 def _most_evident(table: ChangeTable, places: np.ndarray) -> np.ndarray:

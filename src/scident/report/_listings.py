@@ -281,14 +281,14 @@ def _clusters(results: Results) -> pd.DataFrame | None:
         return None
     members = names.index.to_series().groupby(names, sort=False)
     shifts = results.programmes.targets.loc[names.index].groupby(names, sort=False).mean()
-    leading = shifts.abs().idxmax(axis=1)
+    leading = shifts.abs().dropna(how="all").idxmax(axis=1)
     table = {
         "n_targets": members.size(),
         "members": members.agg(lambda labels: some(labels, _NAMED_MEMBERS)),
         "programme": leading,
-        "direction": [
-            "along it" if shifts.loc[name, axis] > 0 else "reversed" for name, axis in leading.items()
-        ],
+        "direction": {
+            name: "along it" if shifts.loc[name, axis] > 0 else "reversed" for name, axis in leading.items()
+        },
     }
     return pd.DataFrame(table).rename_axis("cluster_name").reset_index()
 

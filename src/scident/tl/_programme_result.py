@@ -147,6 +147,7 @@ class Programmes:
             rows = self.activities[self.activities["programme"] == programme].set_index("perturbation")
             values = rows["activity"][rows["activity"].abs() > MIN_ERRORS * rows["standard_error"]]
         values = values[values.abs() >= _MIN_SHARE * values.abs().max()].sort_values(key=abs, ascending=False)
+        values = values[~values.index.duplicated()]  # a target has a row for each group
         words = [f"{target}{' (reversed)' * (value < 0)}" for target, value in values.items()]
         n_more = len(words) - _LEADING_TARGETS
         return ", ".join(words[:_LEADING_TARGETS]) + f" and {n_more:,} more" * (n_more > 0)
