@@ -5,6 +5,7 @@ import pytest
 from support import DESIGN, poisson_screen
 
 from scident import analyse, tl
+from scident._effects._crowding import crowding
 
 DONORS = DESIGN(replicate_key="donor")
 PAIRED = [(donor, label, 60) for donor in range(4) for label in ("control", "A")]
@@ -114,3 +115,13 @@ def test_no_gene_is_dropped_where_only_some_fit_in_the_distance_test(monkeypatch
     adata = poisson_screen(labels, np.outer(labels == "A", np.arange(40) == 39) - np.arange(40) / 20)
     assert set(tl.genes(adata, DESIGN())["gene"]) == set(adata.var_names)
     assert tl.hits(adata, DESIGN()).loc["A", "status"] == "hit"
+
+
+def test_control_guides_tell_idle_targets_from_those_that_undo_the_effect_of_taking_up_guides():
+    """Before the adjustment, it is the 20 active targets that show nothing, and not the 20 idle ones."""
+    rng = np.random.default_rng(0)
+    effect = np.r_[rng.normal(0, 4, 50), np.zeros(150)]
+    change = rng.normal(size=(50, 200)) + np.outer(np.arange(50) >= 30, effect)
+    found = crowding(change, np.ones_like(change), np.tile(-effect, (50, 1)), np.full(50, 100), n_controls=10)
+    # The mean of the 30 guides that do nothing has a variance of 1 / 30.
+    assert np.square(found.change[:50]).mean() < 2 / 30

@@ -66,13 +66,14 @@ def crowding(
     axis = -2 if of_genes is None else -1
     change, variance, adjustment = (np.expand_dims(x, axis) for x in (change, variance, adjustment))
     scale = np.median(variance, axis=0)
-    unadjusted = ((np.square(change + adjustment) - variance) / scale).sum(axis=-1, keepdims=True)
-    least = np.take_along_axis(change, unadjusted.argsort(axis=0), 0)[: max((len(size) + 1) // 4, 3) - 1]
     controls = change[:n_controls]
     # One more group stands for a guide that shows nothing before the adjustment.
     idle = -adjustment.mean(axis=0, keepdims=True)
     anchor = np.median(controls if n_controls else idle, axis=0)
     # Most groups may share an effect, so the search starts from those that changed least.
+    origin = anchor if n_controls >= MIN_CONTROL_GUIDES else -adjustment
+    distance = ((np.square(change - origin) - variance) / scale).sum(axis=-1, keepdims=True)
+    least = np.take_along_axis(change, distance.argsort(axis=0), 0)[: max((len(size) + 1) // 4, 3) - 1]
     centre = np.median(np.r_[idle, least], axis=0)
     change = np.r_[idle, change]
     error = np.sqrt(np.r_[scale[None], variance])
