@@ -9,7 +9,7 @@ from scident import Design, analyse, datasets, tl
 from scident._effects import Engine
 from scident._effects._shuffles import _N_SHUFFLES
 from scident._frame import CellTypes, Frame
-from scident._frame._changes import _whole_groups
+from scident._frame._shared_noise import _whole_groups
 from scident._screen import FittedDesign
 from scident._screen._store import Store
 from scident.model import _training
@@ -51,13 +51,13 @@ def test_few_permutations_find_no_axis_in_noise(large_tables):
 
 def test_a_sample_of_cells_gives_the_background_of_all(demo, monkeypatch):
     adata, whole = demo
-    monkeypatch.setattr("scident._frame._changes._BACKGROUND_CELLS", 1000)
+    monkeypatch.setattr("scident._frame._shared_noise._BACKGROUND_CELLS", 1000)
     means = Frame.fit(adata, DESIGN).means
     assert 0 < (means - whole.means).abs().max(axis=None) < 0.1 * whole.means.abs().max(axis=None)
 
 
 def test_the_sample_keeps_small_groups_whole_and_large_ones_to_their_share(monkeypatch):
-    monkeypatch.setattr("scident._frame._changes._BACKGROUND_CELLS", 10_000)
+    monkeypatch.setattr("scident._frame._shared_noise._BACKGROUND_CELLS", 10_000)
     groups = np.random.default_rng(0).permutation(
         np.r_[np.repeat(np.arange(1, 2001), 10), np.zeros(20_000, int)]
     )

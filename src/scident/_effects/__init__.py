@@ -1,7 +1,7 @@
 """What each perturbation did, from the counts. Nothing here reads a model's weights."""
 
 from ._abundance import Composition, composition
-from ._background import Encoder, background_genes, evenly_deep
+from ._background import Encoder, background_genes, centred, evenly_deep
 from ._composition_share import composition_share
 from ._confounders import confounders
 from ._contrasts import Change, Contrasted, Term, scaled, status_of

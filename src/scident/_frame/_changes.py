@@ -6,25 +6,17 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
-from scipy import sparse
 
 from scident._effects import Engine, GeneTests
 from scident._scratch import unload
-from scident._screen import Screen, Stream, Whitening, combinations, one_hot
+from scident._screen import Whitening
 
-BACKGROUND_AXES = 15
-GENES_PER_AXIS = 10
+from ._shared_noise import shared_slopes
+
 _UNKNOWN = 1e6
 _RARE_GENE_LEVEL = 0.05
 # The background is never taken to explain more of a gene's variance between cells than this.
 _MAX_EXPLAINED = 0.9
-# The background is learned from so many cells, which are drawn in parts of a label and stratum.
-_BACKGROUND_CELLS = 50_000
-_PART_CELLS = 100
-# At high MOI, it is freed of the targets that move the cells most: so many, and one for so many cells.
-_MIXING_TARGETS = 500
-_CELLS_PER_MIXING_TARGET = 20
 # The controls' variance is the median over this many targets' tests.
 _REFERENCE_LABELS = 500
 
@@ -86,7 +78,7 @@ class ChangeTable:
         self.columns = engine.columns[self._kept]
         self.n_cells = engine.table["n_matched"][engine.tested].to_numpy(float)
         self._n_controls = engine.settled.reference.sum()
-        self._slopes, self._mixing = _shared_slopes(engine.screen, self.columns, whiten)
+        self._slopes, self._mixing = shared_slopes(engine.screen, self.columns, whiten)
         some = np.arange(len(self.n_cells))[:: -(-len(self.n_cells) // _REFERENCE_LABELS)]
         self._counting_of_controls, self._of_controls = self._controls_noise(some)
         self._local_genes = engine.local_genes[engine.tested][:, self.columns]
@@ -147,59 +139,3 @@ class ChangeTable:
             n_cells=n_cells,
             relative=self._relative,
         )
-
-
-def _shared_slopes(screen: Screen, columns: np.ndarray, whiten: Whitening) -> list[np.ndarray]:
-    """Return genes by the leading axes of the background, and by those of the mixing of targets."""
-    is_mixed = screen.moi == "high"
-    groups = screen.stratum if is_mixed else combinations(len(screen.rows), screen.target, screen.stratum)
-    sample = _whole_groups(groups)
-    directions = whiten.scale[:, None] * whiten.components
-    expression = Stream(screen.cells(screen.common), screen.rows[sample])
-    scores = _centred(expression.map(lambda _, block: block @ directions), groups[sample])
-    n_axes = min(BACKGROUND_AXES, len(screen.common) // GENES_PER_AXIS)
-    responses = scores[:, :0]
-    if is_mixed:
-        owed = _owed_to_targets(scores, screen.assignment[sample], groups[sample])
-        scores -= owed
-        responses = _components(owed)[:, : len(screen.targets)]
-    # The tests have taken out what the covariates do.
-    covariates = _centred(screen.covariates[sample], groups[sample])
-    scores -= covariates @ np.linalg.lstsq(covariates, scores, rcond=1e-9)[0]
-    background = _components(scores)[:, :n_axes]
-    scores = np.c_[background, responses]
-    # Rates are weighted by the root of the size, which suits rare and abundant genes alike.
-    weight = np.exp(-screen.log_size[sample] / 2)
-    weights = np.c_[weight, scores * weight[:, None]]
-    values = screen.values(columns)
-    wanted = np.isin(np.arange(len(groups)), sample)
-    sums = values.sum(lambda part, block: block.T @ weights[sample.searchsorted(part)], wanted).T
-    return np.hsplit((sums[1:] / np.maximum(sums[0], 1e-30)).T, [background.shape[1]])
-
-
-def _centred(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    return values - pd.DataFrame(values).groupby(groups).transform("mean").to_numpy()
-
-
-def _components(scores: np.ndarray) -> np.ndarray:
-    """Return the principal components from the largest, each with a variance of 1."""
-    variances, rotation = np.linalg.eigh(scores.T @ scores / len(scores))
-    return scores @ (rotation / np.sqrt(np.maximum(variances, 1e-12)))[:, ::-1]
-
-
-def _owed_to_targets(scores: np.ndarray, carried: sparse.csr_matrix, groups: np.ndarray) -> np.ndarray:
-    """Return the least-squares fit of centred scores to the targets that move them most."""
-    evidence = np.square(carried.T @ scores).sum(axis=1) / np.maximum(carried.getnnz(axis=0), 1)
-    n_targets = min(_MIXING_TARGETS, len(scores) // _CELLS_PER_MIXING_TARGET)
-    carried = carried[:, np.argsort(-evidence, kind="stable")[:n_targets]].astype(float)
-    sums = (one_hot(groups, groups.max() + 1).T @ carried).toarray()
-    gram = (carried.T @ carried).toarray() - sums.T @ (sums / np.maximum(np.bincount(groups), 1)[:, None])
-    return _centred(carried @ np.linalg.lstsq(gram, carried.T @ scores, rcond=1e-9)[0], groups)
-
-
-def _whole_groups(groups: np.ndarray) -> np.ndarray:
-    """Return the positions of a sample of shuffled cells, which keeps those of a small group together."""
-    rank = pd.Series(groups).groupby(groups).cumcount().to_numpy()
-    parts = pd.factorize(combinations(len(groups), groups, rank // _PART_CELLS))[0]
-    turn = np.random.default_rng(0).permutation(parts.max() + 1)[parts]
-    return np.sort(np.argsort(turn, kind="stable")[:_BACKGROUND_CELLS])

@@ -11,8 +11,9 @@ import pandas as pd
 from scipy import special, stats
 from sklearn.utils.extmath import randomized_svd
 
-from ._changes import BACKGROUND_AXES, GENES_PER_AXIS, Changes
+from ._changes import Changes
 from ._search import varimax
+from ._shared_noise import BACKGROUND_AXES, GENES_PER_AXIS
 from ._sparse import Factorisation, grams
 
 # A component of the background must be this many times as long as the longest of noise.
