@@ -199,7 +199,7 @@ def analyse(
     scored: dict[str, Any] = {"cluster_key": cluster_key, "label_keys": label_keys}
     others = {"pseudobulk": pseudobulk, "compare": other}
     record = Record(options=recorded(tested | called | grouped | asked | fitted | scored | others))
-    screen = Screen(adata, design)  # the only reading of the file
+    screen = Screen(adata, design)  # it copies the counts, and what follows reads that copy
     stages = Stages(adata, digest(copy_of(counts).checksums), earlier)
     if stages.is_of_other_cells:
         say("The earlier run's cells or software differ from these, so its tests and model are not reused.")

@@ -76,7 +76,7 @@ def _threshold(summary: Summary, largest: float) -> float:
         draws.append(draw)
         if largest <= max(draws):
             break
-    return max(draws) + (np.ptp(draws[1:] or draws) if is_large else 0)
+    return max(draws) + (np.ptp(draws[1:]) if is_large else 0)
 
 
 def map_to_means(summary: Summary, means: np.ndarray, *, rescale: bool = False) -> Axes:
