@@ -165,3 +165,11 @@ def test_the_report_lists_a_cluster_that_has_no_activity(tmp_path):
     assert results.programmes.targets.groupby(results.programmes.cluster_names).count().min(axis=None) == 0
     results.write(tmp_path)
     assert "gene0+idle1" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_an_idle_target_does_not_lead_a_programme_of_its_own_gene():
+    labels = np.repeat(["gene0", "A", "B", "C", "control"], 200)
+    change = np.outer(np.isin(labels, ["A", "B", "C"]), np.arange(40) == 0) * 1.5
+    for seed in range(4):
+        found = tl.programmes(poisson_screen(labels, change, seed=seed), DESIGN(), halves=False)
+        assert sorted(found.overview()["targets"].iloc[0].split(", ")) == ["A", "B", "C"]

@@ -22,6 +22,8 @@ def activity_table(engine: Engine, factors: Factors, *, own: bool) -> pd.DataFra
     tables = (factors.activities, factors.standard_errors) if own else regress(engine, factors)
     targets = engine.table.index
     activity, error = (table.reindex(targets).to_numpy(float).ravel() for table in tables)
+    # An error as large as the strongest activity says nothing, as in a programme of a target's own gene.
+    activity = np.where(error < 1, activity, np.nan)
     margin = np.repeat(stats.t.ppf(0.975, engine.df), factors.weights.shape[1]) * error
     columns = {
         "activity": activity,

@@ -38,15 +38,14 @@ class Programmes:
         ``list``
             ``up`` or ``down`` for the leading genes, and NaN for the others.
     targets
-        Targets by programmes: their activities in all cells together. An untested target has NaN, and so has
-        an activity whose standard error is 1 or more.
+        Targets by programmes: their activities in all cells together. It has NaN where ``activities`` has.
     clusters
         A number that hits with a similar response share, from 1 for the largest cluster. Similar hits are
         next to each other. A hit with no clear direction is left out.
     activities
         For each ``perturbation`` and ``programme``: the ``activity``, which is about 1 for the strongest
         target, its ``standard_error``, and its 95% interval from ``activity_low`` to ``activity_high``. They
-        are NaN for a target that was not tested.
+        are NaN for a target that was not tested. An activity whose standard error is 1 or more is NaN too.
     frame
         The programmes as a set of axes, to save, to compare or to train a model on. If the programmes were
         read from a model that has no frame, this and ``activities`` are ``None``.

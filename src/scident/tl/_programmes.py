@@ -118,9 +118,7 @@ def programmes(
         factors = frame.programmes or Factors.none()
         columns = _frame_genes(screen, factors)
         activities = activity_table(engine, factors, own=screen.moi == "low" and not is_model(model))
-        # An error as large as the strongest activity says nothing, as in a programme of a target's own gene.
-        known = activities["activity"].where(activities["standard_error"] < 1)
-        targets = pd.DataFrame(known.to_numpy().reshape(shifts.shape), shifts.index, names)
+        targets = pd.DataFrame(activities["activity"].to_numpy().reshape(shifts.shape), shifts.index, names)
         # Single cells are put on the scale on which each target's mean is nearest to its activity.
         weighted = targets.mul(engine.table["n_matched"], axis=0)
         units = (weighted * shifts).sum() / (weighted * targets).sum()
