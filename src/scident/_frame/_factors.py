@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,15 +9,14 @@ import numpy as np
 import pandas as pd
 
 from scident._effects import Engine
-from scident._keys import axis_names
 from scident._screen import CellTable, Whitening
 from scident._workers import each
 
 from ._changes import ChangeTable
-from ._overfit import Overfit
+from ._overfit import Covariances, Overfit
 from ._search import factorise
 from ._sparse import Estimates, Factorisation
-from ._tables import rows_of, table_of, take_axes
+from ._tables import rounded, rows_of, table_of, take_axes
 
 # The weights are fitted to this many labels at most: those with the most evidence.
 MAX_LABELS = 500
@@ -30,7 +28,6 @@ MIN_ERRORS = 3
 SURE = 0.9
 # A programme's activities must differ from any mix of the stronger ones' by this share.
 _MIN_NOVELTY = 0.05
-_DECIMALS = 4
 _TABLES = "weights", "probabilities", "activities", "standard_errors"
 
 
@@ -99,10 +96,8 @@ def find_factors(engine: Engine, axes: pd.DataFrame, whiten: Whitening) -> tuple
     fit = factorise(table.rows(used), start[used])
 
     genes = engine.screen.var.index[table.columns].astype(str)
-    fitted = [*labels[used], engine.design.control[0]]
-    overfit = Overfit.in_screen(engine.settled, genes, _rounded(fit.overfit(), fitted))
-    activities, errors = _estimates(fit, table)
-    activities -= overfit.at_shares(engine.settled, 1.0, 1.0)[engine.tested]
+    overfit = Overfit.in_screen(engine.settled, fit, genes, labels[used])
+    activities, errors = _estimates(fit, table, overfit.covariances(engine, genes, shares=(1, 1)))
     sure = np.where(
         start.any(axis=1, keepdims=True) & (np.abs(activities) > MIN_ERRORS * errors), activities, 0
     )
@@ -125,14 +120,15 @@ def regress(engine: Engine, factors: Factors) -> list[pd.DataFrame]:
     given = weights.reindex(genes, fill_value=0.0).to_numpy() * np.log(2)
     nobody = table.rows(np.zeros(0, int))
     fit = Factorisation(nobody, np.zeros((0, given.shape[1])), weights=given)
-    estimates = _estimates(fit, table)
+    overfit = factors.overfit
+    with_noise = overfit.covariances(engine, genes, overfit.shares(engine.settled)) if overfit else None
+    estimates = _estimates(fit, table, with_noise)
     # The targets that respond show how far genes stray from the programmes, which widens the errors.
     sure = np.where(np.abs(estimates.mean) > MIN_ERRORS * estimates.error, estimates.mean, 0)
     if len(used := _most_evident(table, sure)):
-        estimates = _estimates(Factorisation(table.rows(used), sure[used], weights=given).run(), table)
+        straying = Factorisation(table.rows(used), sure[used], weights=given).run()
+        estimates = _estimates(straying, table, with_noise)
     activities, errors = estimates
-    if factors.overfit is not None:
-        activities -= factors.overfit.of(engine.settled, weights.index)[engine.tested]
     if engine.settled.plan.adjust_for_guides and (controls := engine.test.of_control_guides()):
         activities, errors = _centred_on(fit.estimate(table.of_others(*controls)).mean, activities, errors)
     return [pd.DataFrame(x, targets, weights.columns) for x in (activities, errors)]
@@ -155,9 +151,12 @@ def _most_evident(table: ChangeTable, places: np.ndarray) -> np.ndarray:
     return np.flatnonzero((evidence > 0) & (evidence.rank(ascending=False, method="first") <= MAX_LABELS))
 
 
-def _estimates(fit: Factorisation, table: ChangeTable) -> Estimates:
+def _estimates(fit: Factorisation, table: ChangeTable, with_noise: Covariances | None) -> Estimates:
+    def estimate(block: np.ndarray) -> Estimates:
+        return fit.estimate(table.rows(block), map(with_noise, block) if with_noise else ())
+
     blocks = CellTable.blocks(np.arange(len(table.n_cells)), _LABELS_AT_ONCE)
-    parts = each(lambda block: fit.estimate(table.rows(block)), [*blocks], "Finding activities", here=True)
+    parts = each(estimate, [*blocks], "Finding activities", here=True)
     return Estimates(*map(np.vstack, zip(*parts, strict=True)))
 
 
@@ -170,15 +169,11 @@ def state_factors(fit: Factorisation, genes: pd.Index) -> Factors:
 
 def _factors(fit: Factorisation, estimates: Estimates, genes: pd.Index, labels: pd.Index) -> Factors:
     return Factors(
-        weights=_rounded(fit.weights.mean / np.log(2), genes),
-        probabilities=_rounded(fit.weights.probability, genes),
-        activities=_rounded(estimates.mean, labels),
-        standard_errors=_rounded(estimates.error, labels),
+        weights=rounded(fit.weights.mean / np.log(2), genes),
+        probabilities=rounded(fit.weights.probability, genes),
+        activities=rounded(estimates.mean, labels),
+        standard_errors=rounded(estimates.error, labels),
     )
-
-
-def _rounded(values: np.ndarray, index: Sequence[str]) -> pd.DataFrame:
-    return pd.DataFrame(values.round(_DECIMALS) + 0.0, index, axis_names(values.shape[1]))
 
 
 def distinct(means: np.ndarray) -> np.ndarray:

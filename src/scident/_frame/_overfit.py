@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from scident._effects import Engine
 from scident._screen import Screen
 
-from ._tables import rows_of, table_of, take_axes
+from ._sparse import Factorisation
+from ._tables import rounded, rows_of, table_of, take_axes
 
 _FINGERPRINTS = 500
 _FINGERPRINT = np.dtype("<u8")
+_TABLES = "activities", "spreads", "centres"
+
+# From a tested target's position to a table of genes by programmes.
+Covariances = Callable[[int], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,53 +28,72 @@ class Overfit:
     """The weights hold some of the noise of the cells that they were fitted to, which is no activity.
 
     All targets share the controls' noise, so with few controls even an idle target would seem active.
+    By Stein's lemma, a weight's covariance with a row's noise is its posterior variance times the row's
+    activity less the gene's centre.
 
     Attributes
     ----------
-    labels
-        By programmes: what that noise adds to the regression of each fitted label and, last, of the controls.
+    activities
+        By programmes: those of each fitted label and, last, of the controls.
+    spreads, centres
+        Genes by programmes: each weight's posterior standard deviation in natural logs, and the mean activity
+        of the rows, weighted by their precision in that gene.
     cells
         The smallest fingerprints of the labels' cells, and of the controls, in hexadecimal. They tell what
         share of any cells was in the fit.
     """
 
-    labels: pd.DataFrame
+    activities: pd.DataFrame
+    spreads: pd.DataFrame
+    centres: pd.DataFrame
     cells: list[str]
 
     @classmethod
-    def in_screen(cls, screen: Screen, genes: pd.Index, labels: pd.DataFrame) -> Overfit:
-        """Return that of a fit to these genes of a screen."""
-        found = (_fingerprints(screen, genes, side) for side in _sides(screen, labels.index)[1])
-        return cls(labels, [np.sort(x)[:_FINGERPRINTS].astype(_FINGERPRINT).tobytes().hex() for x in found])
+    def in_screen(cls, screen: Screen, fit: Factorisation, genes: pd.Index, labels: pd.Index) -> Overfit:
+        """Return that of a fit to these genes and labels of a screen."""
+        labels = pd.Index([*labels, screen.design.control[0]])
+        found = (_fingerprints(screen, genes, side) for side in _sides(screen, labels)[1])
+        return cls(
+            activities=rounded(np.pad(fit.activities.mean, ((0, 1), (0, 0))), labels),
+            spreads=rounded(np.sqrt(fit.weights.variance), genes),
+            centres=rounded(fit.centre, genes),
+            cells=[np.sort(x)[:_FINGERPRINTS].astype(_FINGERPRINT).tobytes().hex() for x in found],
+        )
 
-    def of(self, screen: Screen, genes: pd.Index) -> np.ndarray:
-        """Return a screen's targets by programmes. Without all of the fitted ``genes``, no cell is known."""
+    def shares(self, screen: Screen) -> list[float]:
+        """Return the shares of a screen's cells of the labels, and of its controls, that were in the fit.
+
+        Without all of the fitted genes, no cell is known.
+        """
         shares = []
-        for side, smallest in zip(_sides(screen, self.labels.index)[1], self.cells, strict=True):
+        for side, smallest in zip(_sides(screen, self.activities.index)[1], self.cells, strict=True):
             fitted = np.frombuffer(bytes.fromhex(smallest), _FINGERPRINT)
-            found = _fingerprints(screen, genes, side)
+            found = _fingerprints(screen, self.spreads.index, side)
             is_fitted = np.isin(found[found <= fitted.max(initial=0)], fitted)
             shares.append(is_fitted.sum() / max(len(is_fitted), 1))
-        return self.at_shares(screen, *shares)
+        return shares
 
-    def at_shares(self, screen: Screen, of_labels: float, of_controls: float) -> np.ndarray:
-        """Return the same, given the shares of the labels' cells and of the controls that were in the fit."""
-        row, (in_labels, in_controls) = _sides(screen, self.labels.index)
-        share = of_labels * in_labels + of_controls * in_controls
-        return screen.shifts(share[:, None] * self.labels.to_numpy()[row])
+    def covariances(self, engine: Engine, genes: pd.Index, shares: Sequence[float]) -> Covariances:
+        """Return the covariance of these genes' weights with the noise of each tested target's changes."""
+        row, sides = _sides(engine.settled, self.activities.index)
+        share = np.dot(shares, sides)[:, None]
+        shifts = engine.settled.shifts(np.c_[share * self.activities.to_numpy()[row], share])[engine.tested]
+        spreads, centres = (x.reindex(genes, fill_value=0.0).to_numpy() for x in (self.spreads, self.centres))
+        variances = spreads**2
+        return lambda target: variances * (shifts[target, :-1] - shifts[target, -1] * centres)
 
     def take(self, programmes: np.ndarray) -> Overfit:
         """Keep the programmes at these positions."""
-        return Overfit(take_axes(self.labels, programmes), self.cells)
+        return replace(self, **{name: take_axes(getattr(self, name), programmes) for name in _TABLES})
 
     def to_dict(self) -> dict[str, Any]:
         """Return it as plain data."""
-        return {"labels": rows_of(self.labels), "cells": self.cells}
+        return {name: rows_of(getattr(self, name)) for name in _TABLES} | {"cells": self.cells}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any], names: list[str]) -> Overfit:
         """Undo :meth:`to_dict`."""
-        return cls(table_of(data["labels"], names), data["cells"])
+        return cls(**{name: table_of(data[name], names) for name in _TABLES}, cells=data["cells"])
 
 
 def _sides(screen: Screen, labels: pd.Index) -> tuple[np.ndarray, list[np.ndarray]]:

@@ -6,6 +6,7 @@ This is the matrix factorisation of Wang and Stephens 2021 (JMLR 22:120), with t
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -105,6 +106,8 @@ class Factorisation:
     ----------
     activities, weights
         The two factors. Unless the weights are given, a programme's strongest activity is 1.
+    centre
+        Genes by programmes: the mean activity of the rows, weighted by their precision in that gene.
     """
 
     def __init__(
@@ -120,10 +123,10 @@ class Factorisation:
         self.activities = Side(start, _ACTIVITIES, _ACTIVITY_ZEROS)
         self.weights = Side(weights, _WEIGHTS, _WEIGHT_ZEROS)
         self._background = np.zeros((len(table.change), table.slopes.shape[1]))
-        # Given a gene's weights, its intercept is a mean change less the weights times the mean activities,
-        # which are its centre. So the intercept's error follows that of the weights.
+        # Given a gene's weights, its intercept is a mean change less the weights times its centre.
+        # So the intercept's error follows that of the weights.
         self._intercept = np.zeros(n_genes)
-        self._centre = np.zeros(weights.shape)
+        self.centre = np.zeros(weights.shape)
         # What each programme does to all genes alike, by way of the size factors.
         self._offset = np.zeros(start.shape[1])
         # What single labels do to a gene beyond the programmes, as a variance.
@@ -164,7 +167,7 @@ class Factorisation:
         """Fit the programmes that a search has kept, with a misfit of only what no weights could fit.
 
         During the search a misfit competes with the weights, so that spare programmes fade. But it then
-        follows the controls' noise, in a way that :meth:`overfit` cannot allow for.
+        follows the controls' noise, in a way that :class:`Overfit` cannot allow for.
         """
         self._is_final = True
         self._misfit[:] = 0
@@ -178,13 +181,17 @@ class Factorisation:
         It takes the intercepts as known, which favours a start in which each label has few programmes.
         """
         precision = 1 / noise(self._table, self._table.change)
-        squares = np.square(self._table.change - self._fitted()) + self._uncertainty(0 * self._centre)
+        squares = np.square(self._table.change - self._fitted()) + self._uncertainty(0 * self.centre)
         of_background = self._table.n_cells @ np.square(self._background).sum(axis=1)
         divergence = self.weights.divergence.sum() + self.activities.divergence.sum()
         return float(-((precision * squares).sum() + of_background) / 2 - divergence)
 
-    def estimate(self, table: Changes) -> Estimates:
-        """Regress any labels' changes on the weights."""
+    def estimate(self, table: Changes, with_noise: Iterable[np.ndarray] = ()) -> Estimates:
+        """Regress any labels' changes on the weights.
+
+        ``with_noise`` gives the weights' covariance with each label's noise, as genes by programmes. What a
+        regression owes to that is taken out, and adds to its error.
+        """
         n_programmes = self.weights.mean.shape[1]
         design, precision, covariance, solved = self._regress(table)
         variance = np.einsum("taa->ta", covariance)[:, :n_programmes].copy()
@@ -199,23 +206,12 @@ class Factorisation:
             variance[row] += np.square(
                 (influence * np.sign(self.weights.mean.T)) @ np.sqrt(table.between[row])
             )
-        return Estimates(solved[:, :n_programmes], np.sqrt(variance))
-
-    def overfit(self) -> np.ndarray:
-        """Return, for each row, what its regression on the weights owes to their fit to its own noise.
-
-        By Stein's lemma, a weight's covariance with a row's noise is its posterior variance times the row's
-        activity less the centre.
-        """
-        k = self.weights.mean.shape[1]
-        _, precision, covariance, _ = self._regress(self._table)
-        variance = self.weights.variance
-        of_controls = -precision @ (variance * self._centre)
-        own = self.activities.mean * (precision @ variance) + of_controls
-        own, of_controls = np.einsum("tab,stb->sta", covariance[:, :k, :k], [own, of_controls])
-        # A label may have nothing but noise to regress on, as in a programme of its own gene.
-        doubt = np.einsum("taa->ta", covariance)[:, :k]
-        return np.vstack([own / np.maximum(doubt, 1), np.average(of_controls, axis=0, weights=1 / doubt)])
+        mean = solved[:, :n_programmes]
+        for row, of_weights in enumerate(with_noise):
+            owed = covariance[row, :n_programmes, :n_programmes] @ of_weights.T * precision[row]
+            mean[row] -= owed.sum(axis=1)
+            variance[row] += np.square(owed).sum(axis=1)
+        return Estimates(mean, np.sqrt(variance))
 
     def _regress(self, table: Changes) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Return the design, and for each label less the controls: the precision, covariance and slopes."""
@@ -280,7 +276,7 @@ class Factorisation:
         if not self._given:
             self.weights.update(gram, products - gram @ self._offset)
         self._intercept = level - (centre * (self.weights.mean + self._offset)).sum(axis=1)
-        self._centre = centre
+        self.centre = centre
 
     def _update_offset(self, gram: np.ndarray, products: np.ndarray) -> None:
         """Take the median gene to be unchanged at first, and then the genes that seem to be."""
@@ -298,7 +294,7 @@ class Factorisation:
         design = np.c_[self.weights.mean + self._offset, table.slopes]
         gram = grams(precision, design, np.c_[self.weights.variance, 0 * table.slopes])
         products = precision * (response - self._intercept) @ design
-        products[:, :k] += precision @ (self.weights.variance * self._centre)
+        products[:, :k] += precision @ (self.weights.variance * self.centre)
         # Each label's background is integrated out.
         own = gram[:, k:, k:] + table.n_cells[:, None, None] * np.eye(design.shape[1] - k)
         solved = np.linalg.solve(own, np.concatenate([gram[:, k:, :k], products[:, k:, None]], axis=2))
@@ -315,7 +311,7 @@ class Factorisation:
             self.activities.rescale(1 / strongest)
             self.weights.rescale(strongest)
             self._offset *= strongest
-            self._centre /= strongest
+            self.centre /= strongest
 
     def _update_misfit(self, response: np.ndarray, precision: np.ndarray) -> None:
         residual = (response - self._fitted())[:-1]
@@ -324,7 +320,7 @@ class Factorisation:
             doubt = activities.variance @ self.weights.mean.T**2
             step = _excess_variance(residual.T, precision[:-1].T, activities.mean, doubt.T)
         else:
-            excess = residual**2 + self._uncertainty(self._centre)[:-1] + 1 / precision.sum(axis=0)
+            excess = residual**2 + self._uncertainty(self.centre)[:-1] + 1 / precision.sum(axis=0)
             step = np.average(excess - 1 / precision[:-1], axis=0, weights=precision[:-1] ** 2)
         self._misfit = np.maximum(self._misfit + step, 0)
 

@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 
 from scident._keys import axis_names
+
+_DECIMALS = 4
+
+
+def rounded(values: np.ndarray, index: Sequence[str]) -> pd.DataFrame:
+    """Return a table with the digits that are saved."""
+    return pd.DataFrame(values.round(_DECIMALS) + 0.0, index, axis_names(values.shape[1]))
 
 
 def rows_of(table: pd.DataFrame) -> dict[str, list[float]]:
