@@ -103,6 +103,23 @@ def test_control_guides_say_what_no_activity_is_if_half_of_a_library_has_some(si
     assert abs(scores.mean()) < 0.7
 
 
+def test_control_guides_that_are_excluded_do_not_say_it():
+    """Three of ten control guides switch the programme of the one active target."""
+    rng = np.random.default_rng(0)
+    weights = rng.normal(0, 0.3, 200) * (np.arange(200) % 4 == 0)
+    targets = np.array(["active", *(f"idle{k}" for k in range(29)), *["control"] * 10])
+    names = np.array([f"{target}_{k}" for k, target in enumerate(targets)])
+    carried = rng.random((4000, len(targets))) < 0.05
+    carried = carried[carried.any(axis=1)]
+    labels = ["+".join(targets[cell & (targets != "control")]) or "control" for cell in carried]
+    guides = ["+".join(names[cell]) for cell in carried]
+    changes = np.outer(carried[:, [0, -3, -2, -1]].sum(axis=1), weights)
+    adata = poisson_screen(labels, changes, len(weights), guide=guides)
+    design = DESIGN(moi="high", guide_key="guide", excluded_guides=[*names[-3:]])
+    found = tl.programmes(adata, design, halves=False).targets["salient_1"]
+    assert abs(found.filter(like="idle").mean() / found["active"]) < 0.05
+
+
 def test_a_covariate_along_a_programme_is_no_background():
     shares = []
     for seed in range(3):

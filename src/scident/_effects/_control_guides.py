@@ -26,7 +26,7 @@ def counted_guides(screen: Layout) -> np.ndarray:
     rows = screen.control_guides
     if screen.plan.unit == "cell" or len(rows) < MIN_CONTROL_GUIDES:
         return rows[:0]
-    return rows[~screen.guides["guide"].iloc[rows].isin(screen.plan.excluded_guides or ())]
+    return screen.kept_guides
 
 
 def with_guides(test: Procedure) -> Procedure:

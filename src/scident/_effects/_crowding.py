@@ -36,13 +36,16 @@ class Crowding(NamedTuple):
 
 def sampled_groups(layout: Layout) -> tuple[sparse.csr_matrix, int]:
     """Return some control guides and then targets, as groups by cells, and the number of the former."""
-    parts = []
-    for member in layout.guide_assignment.T.tocsr()[layout.control_guides], layout.assignment.T.tocsr():
-        rows = np.flatnonzero(layout.compare(member)["status"] == OK)
-        # Groups are sampled by their cells, so that their names have no say.
-        order = np.argsort((member @ np.sin(np.arange(member.shape[1])))[rows], kind="stable")
-        parts.append(member[rows[order[:: len(rows) // _MAX_GROUPS + 1]]])
+    members = layout.guide_assignment.T.tocsr()[layout.control_guides], layout.assignment.T.tocsr()
+    parts = [sampled(layout, member) for member in members]
     return sparse.vstack(parts, "csr"), parts[0].shape[0]
+
+
+def sampled(layout: Layout, member: sparse.csr_matrix) -> sparse.csr_matrix:
+    """Return some of these groups that can be tested. Their cells decide, so that their names have no say."""
+    rows = np.flatnonzero(layout.compare(member)["status"] == OK)
+    order = np.argsort((member @ np.sin(np.arange(member.shape[1])))[rows], kind="stable")
+    return member[rows[order[:: len(rows) // _MAX_GROUPS + 1]]]
 
 
 def crowding(

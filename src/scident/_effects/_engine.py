@@ -260,7 +260,7 @@ class Engine(Fitted):
         rows = screen.control_guides
         table = screen.compare(member[rows]).set_axis(rows).query("status == @OK")
         rows = table.index.to_numpy()
-        table["excluded"] = screen.guides["guide"].iloc[rows].isin(screen.plan.excluded_guides or ())
+        table["excluded"] = ~np.isin(rows, screen.kept_guides)
         if not len(rows):
             return table.reindex(columns=[*table, *HIT_COLUMNS, "genes"])
         groups = groups_of(screen, member, rows)

@@ -19,7 +19,7 @@ from scident._stats._units import Estimate, Replicated, with_replicates, with_un
 from scident._workers import each, runs
 
 from ._cells import CellTest, Offset, Sides
-from ._crowding import Crowding, crowding, sampled_groups
+from ._crowding import Crowding, crowding, sampled, sampled_groups
 from ._finer_types import FinerTypes
 from ._groups import NO_GENES, Group, groups_of
 from ._results import GeneTests
@@ -144,11 +144,11 @@ class Procedure:
 
     def of_control_guides(self) -> tuple[GeneTests, np.ndarray] | None:
         """Return the tests of some control guides and their numbers of cells, unless there are too few."""
-        member, n_controls = sampled_groups(self.cells.screen)
-        if n_controls < MIN_CONTROL_GUIDES:
+        screen = self.cells.screen
+        member = sampled(screen, screen.guide_assignment.T.tocsr()[screen.kept_guides])
+        if member.shape[0] < MIN_CONTROL_GUIDES:
             return None
-        member = member[:n_controls]
-        return self.whole(groups_of(self.cells.screen, member)), member.getnnz(axis=1)
+        return self.whole(groups_of(screen, member)), member.getnnz(axis=1)
 
     def with_priors(self, groups: Sequence[Group]) -> Procedure:
         """Fit the priors that these groups need. Donors differ far more than their responses do."""

@@ -416,6 +416,12 @@ class Layout:
             enough &= (member @ self.replicates.cells).getnnz(axis=1) > 1
         return rows[enough]
 
+    @property
+    def kept_guides(self) -> np.ndarray:
+        """The ``control_guides`` that the plan does not exclude."""
+        rows = self.control_guides
+        return rows[~self.guides["guide"].iloc[rows].isin(self.plan.excluded_guides or ())]
+
     @cached_property
     def target(self) -> np.ndarray:
         """Each cell's position among the targets; -1 if it has none, or several."""
