@@ -79,12 +79,13 @@ def test_at_high_moi_a_programme_is_no_background():
     assert np.mean(shares) == pytest.approx(1, abs=0.1)
 
 
-def crowded_library(size, of_a_guide, n_targets=50):
+def crowded_library(size, of_a_guide, n_control_guides, n_targets=50):
     """High MOI, with as many active targets as idle ones. Any guide may switch their programme."""
     rng = np.random.default_rng(0)
     weights = rng.normal(0, size, 200) * (np.arange(200) % 4 == 0)
     targets = np.array(
-        [f"{kind}{k}" for kind in ("active", "idle") for k in range(n_targets)] + ["control"] * 20
+        [f"{kind}{k}" for kind in ("active", "idle") for k in range(n_targets)]
+        + ["control"] * n_control_guides
     )
     carried = rng.random((4000, len(targets))) < 1.8 / len(targets)
     carried = carried[carried.any(axis=1)]
@@ -94,10 +95,10 @@ def crowded_library(size, of_a_guide, n_targets=50):
     return poisson_screen(labels, np.outer(switched, weights), len(weights), guide=guides)
 
 
-@pytest.mark.parametrize(("size", "of_a_guide"), [(0.08, 0), (0.15, -0.5)])
-def test_control_guides_say_what_no_activity_is_if_half_of_a_library_has_some(size, of_a_guide):
+@pytest.mark.parametrize("library", [(0.08, 0, 20), (0.15, -0.5, 20), (0.08, 0, 2)])
+def test_control_guides_say_what_no_activity_is_if_half_of_a_library_has_some(library):
     """Taking up guides may itself switch the programme, so that the active targets seem unchanged."""
-    adata = crowded_library(size, of_a_guide)
+    adata = crowded_library(*library)
     scores = idle_scores(tl.programmes(adata, DESIGN(moi="high", guide_key="guide"), halves=False).activities)
     assert len(scores) == 50
     assert abs(scores.mean()) < 0.7

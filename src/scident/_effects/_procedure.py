@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from scident._scratch import stacked
-from scident._screen import MIN_CONTROL_GUIDES, membership
+from scident._screen import membership
 from scident._stats._distance import Distance, between_folds, between_guides, between_samples
 from scident._stats._fdr import Z, deviate, simes, two_sided
 from scident._stats._moderation import ERRATIC_SHARE, VARIANCES, fit_priors, posterior, typical
@@ -143,10 +143,10 @@ class Procedure:
         return replace(self, crowding=crowding(change, variance, adjustment, size, n_controls, of_genes))
 
     def of_control_guides(self) -> tuple[GeneTests, np.ndarray] | None:
-        """Return the tests of some control guides and their numbers of cells, unless there are too few."""
+        """Return the tests of some control guides and their numbers of cells, if any can be tested."""
         screen = self.cells.screen
         member = sampled(screen, screen.guide_assignment.T.tocsr()[screen.kept_guides])
-        if member.shape[0] < MIN_CONTROL_GUIDES:
+        if not member.shape[0]:
             return None
         return self.whole(groups_of(screen, member)), member.getnnz(axis=1)
 

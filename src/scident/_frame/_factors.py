@@ -130,17 +130,19 @@ def regress(engine: Engine, factors: Factors) -> list[pd.DataFrame]:
         estimates = _estimates(straying, table, with_noise)
     activities, errors = estimates
     if engine.settled.plan.adjust_for_guides and (controls := engine.test.of_control_guides()):
-        activities, errors = _centred_on(fit.estimate(table.of_others(*controls)).mean, activities, errors)
+        activities, errors = _centred_on(fit.estimate(table.of_others(*controls)), activities, errors)
     return [pd.DataFrame(x, targets, weights.columns) for x in (activities, errors)]
 
 
-def _centred_on(controls: np.ndarray, activities: np.ndarray, errors: np.ndarray) -> Estimates:
+def _centred_on(controls: Estimates, activities: np.ndarray, errors: np.ndarray) -> Estimates:
     """Take out the control guides' mean activity, as far as it exceeds its error.
 
     The adjustment for the number of guides takes from every target what many do too weakly to see in a gene.
     """
-    mean = controls.mean(axis=0)
-    variance = controls.var(axis=0, ddof=1) / len(controls)
+    n_guides = len(controls.mean)
+    mean = controls.mean.mean(axis=0)
+    between = np.square(controls.mean - mean).sum(axis=0) / max(n_guides - 1, 1)
+    variance = np.maximum(between, np.square(controls.error).mean(axis=0)) / n_guides
     share = np.maximum(1 - variance / (mean**2 + 1e-30), 0)
     return Estimates(activities - share * mean, np.sqrt(errors**2 + share * variance))
 
