@@ -284,6 +284,38 @@ def test_own_genes_make_no_programme_and_split_none():
     assert Frame.fit(adata[600:].copy(), DESIGN()).n_axes == 0
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_one_strong_gene_neither_joins_two_programmes_nor_enters_a_third(seed):
+    """A and B raise gene0 twelvefold among twenty others, X raises it alone, and C has genes of its own."""
+    effects = np.zeros((5, 60))
+    effects[:3, 0] = 2.5
+    effects[:2, 1:21] = np.tile([0.15, -0.15], 10)
+    effects[3, 30:40] = 0.5
+    sizes = [200, 200, 200, 200, 600]
+    labels = np.repeat([*"ABXC", "control"], sizes)
+    found = Frame.fit(
+        poisson_screen(labels, np.repeat(effects, sizes, axis=0), 60, seed), DESIGN()
+    ).programmes
+    assert found.weights.shape[1] == 3
+    of_c = found.activities.loc["C"].idxmax()
+    assert abs(found.weights.loc["gene0", of_c]) < 0.2
+    assert found.activities.loc["C"].drop(of_c).abs().max() < 0.15
+    assert found.activities[of_c].drop("C").abs().max() < 0.15
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_gene_that_most_targets_raise_is_not_put_down_to_a_few_controls(seed):
+    weights = 0.7 * (np.arange(100) // 10 == np.arange(1, 5)[:, None])
+    weights[:, 0] = [3.5, 3, 2.5, 0]
+    sizes = [300, 300, 300, 300, 40]
+    effects = np.repeat(np.r_[weights, np.zeros((1, 100))], sizes, axis=0)
+    adata = poisson_screen(np.repeat([*"ABCD", "control"], sizes), effects - 1, 100, seed)
+    found = Frame.fit(adata, DESIGN()).programmes
+    own = found.activities.idxmax(axis=1)
+    np.testing.assert_allclose(found.activities[own], np.eye(4), atol=0.15)
+    np.testing.assert_allclose(found.weights.loc["gene0", own] * np.log(2), weights[:, 0], atol=0.3)
+
+
 def test_a_strong_treatment_is_found_with_far_more_genes_than_cells():
     treated = np.arange(200) % 2 == 0
     effects = np.outer(treated, np.r_[np.tile([1.5, -1.5], 100), np.zeros(1800)])

@@ -18,6 +18,8 @@ _MIN_GAIN = 5
 # Two programmes are one if their weights have the second cosine, or the first and the evidence is no worse.
 _ALIKE = 0.5
 _SAME = 0.85
+# Past this size, a z-score counts by its logarithm.
+_PLAIN_SCORE = 3
 _SHEAR_SWEEPS = 3
 _MIN_SHEAR = 0.02
 
@@ -27,7 +29,7 @@ def factorise(table: Changes, axes: np.ndarray) -> Factorisation:
     root = np.sqrt(table.n_cells[:-1, None])
     patterns = linalg.orth(root * axes)
     scores = (table.change / np.sqrt(noise(table, table.change)))[:-1].T @ patterns
-    rotations = varimax(np.arcsinh(scores / 3) * 3), varimax(patterns)
+    rotations = varimax(_damped(scores)), varimax(patterns)
 
     def begun(rotation: np.ndarray) -> list[Factorisation]:
         fit = Factorisation(table, patterns @ rotation / root).run(FIRST_ROUNDS)
@@ -41,6 +43,11 @@ def factorise(table: Changes, axes: np.ndarray) -> Factorisation:
             return smaller
         fit = smaller
     return fit.finish()
+
+
+def _damped(scores: np.ndarray) -> np.ndarray:
+    """Return z-scores on a scale on which one very strong gene does not outweigh all others."""
+    return np.arcsinh(scores / _PLAIN_SCORE) * _PLAIN_SCORE
 
 
 def _sheared(table: Changes, fit: Factorisation) -> np.ndarray | None:
@@ -73,11 +80,14 @@ def _simplified(table: Changes, fit: Factorisation) -> Factorisation | None:
     if not alive.all():
         smaller = Factorisation(table, activities[:, alive])
         return smaller.run(2 * FIRST_ROUNDS) if alive.any() else smaller
-    gram = weights.T * precision.mean(axis=0) @ weights
-    cosines = np.abs(np.triu(gram / np.sqrt(np.outer(np.diag(gram), np.diag(gram))), 1))
+    scores = weights * np.sqrt(precision.mean(axis=0))[:, None]
+    directions = _damped(scores)
+    directions /= np.linalg.norm(directions, axis=0)
+    cosines = np.abs(np.triu(directions.T @ directions, 1))
     first, second = np.unravel_index(cosines.argmax(), cosines.shape)
     if cosines.max() < _ALIKE:
         return None
+    gram = scores.T @ scores
     start = activities.copy()
     start[:, first] += gram[first, second] / gram[first, first] * start[:, second]
     merged = Factorisation(table, np.delete(start, second, axis=1)).run(2 * FIRST_ROUNDS)

@@ -264,16 +264,21 @@ class Factorisation:
     def _update_genes(self, response: np.ndarray, precision: np.ndarray) -> None:
         activities = self._padded(self.activities.mean)
         response = response - self._background @ self._table.slopes.T
-        gram = grams(precision.T, activities, self._padded(self.activities.variance))
+        about_zero = grams(precision.T, activities, self._padded(self.activities.variance))
         # Each gene's intercept, which is the controls' noise, is integrated out.
         total = precision.sum(axis=0)
         centre = precision.T @ activities / total[:, None]
         level = (precision * response).sum(axis=0) / total
-        gram -= total[:, None, None] * centre[:, :, None] * centre[:, None, :]
+        gram = about_zero - total[:, None, None] * centre[:, :, None] * centre[:, None, :]
         products = (precision * (response - level)).T @ activities
         if self._table.relative and len(gram) >= _MIN_OFFSET_GENES:
             self._update_offset(gram, products)
         if not self._given:
+            if not self._n_rounds:
+                # The controls are taken as exact at first. From weights of zero, a gene that most labels
+                # change would stay in its intercept, and the other labels would seem to reverse it.
+                pull = (precision * response).T @ activities
+                self.weights.update(about_zero, pull - about_zero @ self._offset)
             self.weights.update(gram, products - gram @ self._offset)
         self._intercept = level - (centre * (self.weights.mean + self._offset)).sum(axis=1)
         self.centre = centre
