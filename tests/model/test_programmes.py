@@ -13,7 +13,8 @@ from support import DESIGN, latents, poisson_screen, quick_model, set_up, train
 
 from scident import analyse, metrics, pp
 from scident._frame import CellTypes
-from scident._frame._sparse import Side
+from scident._frame._search import varimax
+from scident._frame._side import Side
 from scident._screen import FittedDesign
 from scident.datasets import spike_in_screen
 from scident.model import Frame, MOCOcVAE
@@ -314,6 +315,42 @@ def test_a_gene_that_most_targets_raise_is_not_put_down_to_a_few_controls(seed):
     own = found.activities.idxmax(axis=1)
     np.testing.assert_allclose(found.activities[own], np.eye(4), atol=0.15)
     np.testing.assert_allclose(found.weights.loc["gene0", own] * np.log(2), weights[:, 0], atol=0.3)
+
+
+@given(st.floats(-0.75, 0.75))
+def test_varimax_undoes_any_turn_of_two_labels(angle):
+    turned = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+    np.testing.assert_allclose(turned @ varimax(turned), np.eye(2), atol=1e-6)
+
+
+def own_programmes(n_targets, size, n_controls, seed):
+    """Each target moves ten genes of its own. Return their programmes in order, and the truth."""
+    truth = size * (np.arange(600) // 10 == np.arange(n_targets)[:, None]) * np.tile([1, -1], 300)
+    sizes = [400] * n_targets + [n_controls]
+    effects = np.repeat(np.pad(truth, ((0, 1), (0, 0))), sizes, axis=0)
+    labels = np.repeat([*"ABCD"[:n_targets], "control"], sizes)
+    found = Frame.fit(poisson_screen(labels, effects - 1, 600, seed), DESIGN()).programmes
+    assert found.weights.shape[1] == n_targets
+    return found.take(found.activities.to_numpy().argmax(axis=1)), truth.T
+
+
+@pytest.mark.parametrize("n_targets", [2, 4])
+@pytest.mark.parametrize("seed", range(3))
+def test_with_few_controls_no_target_passes_for_the_reverse_of_the_others(n_targets, seed):
+    found, _ = own_programmes(n_targets, 0.5, 30, seed)
+    np.testing.assert_allclose(found.activities, np.eye(n_targets), atol=0.25)
+
+
+def test_genes_that_few_controls_cannot_place_in_a_programme_are_not_sure():
+    """A rise in A's cells and a fall in B's differ only in where the controls lie."""
+    right = wrong = 0
+    for seed in range(6):
+        found, truth = own_programmes(2, 0.5, 30, seed)
+        sure = found.probabilities.to_numpy() >= 0.9
+        right += (sure & (found.weights.to_numpy() * truth > 0)).sum()
+        wrong += (sure & (found.weights.to_numpy() * truth <= 0)).sum()
+    assert right > 60
+    assert wrong < 0.05 * right
 
 
 def test_a_strong_treatment_is_found_with_far_more_genes_than_cells():

@@ -104,19 +104,19 @@ def test_control_guides_say_what_no_activity_is_if_half_of_a_library_has_some(li
     assert abs(scores.mean()) < 0.7
 
 
-def test_control_guides_that_are_excluded_do_not_say_it():
-    """Three of ten control guides switch the programme of the one active target."""
+@pytest.mark.parametrize(("n_control_guides", "n_faulty", "n_excluded"), [(10, 3, 3), (1, 1, 0)])
+def test_control_guides_that_are_excluded_or_alone_do_not_say_it(n_control_guides, n_faulty, n_excluded):
+    """The faulty control guides switch the programme of the one active target."""
     rng = np.random.default_rng(0)
     weights = rng.normal(0, 0.3, 200) * (np.arange(200) % 4 == 0)
-    targets = np.array(["active", *(f"idle{k}" for k in range(29)), *["control"] * 10])
+    targets = np.array(["active", *(f"idle{k}" for k in range(29)), *["control"] * n_control_guides])
     names = np.array([f"{target}_{k}" for k, target in enumerate(targets)])
     carried = rng.random((4000, len(targets))) < 0.05
-    carried = carried[carried.any(axis=1)]
     labels = ["+".join(targets[cell & (targets != "control")]) or "control" for cell in carried]
     guides = ["+".join(names[cell]) for cell in carried]
-    changes = np.outer(carried[:, [0, -3, -2, -1]].sum(axis=1), weights)
+    changes = np.outer(carried[:, [0, *range(-n_faulty, 0)]].sum(axis=1), weights)
     adata = poisson_screen(labels, changes, len(weights), guide=guides)
-    design = DESIGN(moi="high", guide_key="guide", excluded_guides=[*names[-3:]])
+    design = DESIGN(moi="high", guide_key="guide", excluded_guides=[*names[::-1][:n_excluded]])
     found = tl.programmes(adata, design, halves=False).targets["salient_1"]
     assert abs(found.filter(like="idle").mean() / found["active"]) < 0.05
 

@@ -14,7 +14,7 @@ from scident._workers import each
 
 from ._changes import ChangeTable
 from ._overfit import Covariances, Overfit
-from ._search import factorise
+from ._search import SURE, factorise
 from ._sparse import Estimates, Factorisation
 from ._tables import rounded, rows_of, table_of, take_axes
 
@@ -24,8 +24,6 @@ _LABELS_AT_ONCE = 200
 _SAMPLE_CELLS = 10_000
 # A target switches a programme if its activity is this many standard errors from zero.
 MIN_ERRORS = 3
-# An activity or a gene counts once it has its sign with this probability.
-SURE = 0.9
 # A programme's activities must differ from any mix of the stronger ones' by this share.
 _MIN_NOVELTY = 0.05
 _TABLES = "weights", "probabilities", "activities", "standard_errors"
@@ -139,10 +137,9 @@ def _centred_on(controls: Estimates, activities: np.ndarray, errors: np.ndarray)
 
     The adjustment for the number of guides takes from every target what many do too weakly to see in a gene.
     """
-    n_guides = len(controls.mean)
     mean = controls.mean.mean(axis=0)
-    between = np.square(controls.mean - mean).sum(axis=0) / max(n_guides - 1, 1)
-    variance = np.maximum(between, np.square(controls.error).mean(axis=0)) / n_guides
+    between = controls.mean.var(axis=0, ddof=1)
+    variance = np.maximum(between, np.square(controls.error).mean(axis=0)) / len(controls.mean)
     share = np.maximum(1 - variance / (mean**2 + 1e-30), 0)
     return Estimates(activities - share * mean, np.sqrt(errors**2 + share * variance))
 

@@ -12,37 +12,82 @@ from scident._workers import each
 from ._changes import Changes
 from ._sparse import FIRST_ROUNDS, Factorisation, noise, weighted_median
 
+# An activity or a gene counts once it has its sign with this probability.
+SURE = 0.9
 _VARIMAX_STEPS = 50
 # A programme must add this much to the log evidence.
 _MIN_GAIN = 5
-# Two programmes are one if their weights have the second cosine, or the first and the evidence is no worse.
+# Two programmes are one if their weights have the second cosine. If the evidence is no worse, it is enough
+# that their weights have the first, or their activities the second.
 _ALIKE = 0.5
 _SAME = 0.85
 # Past this size, a z-score counts by its logarithm.
 _PLAIN_SCORE = 3
 _SHEAR_SWEEPS = 3
 _MIN_SHEAR = 0.02
+# At this level, controls that do not fit the programmes call for another.
+_CONTROLS_LEVEL = 1e-3
 
 
 def factorise(table: Changes, axes: np.ndarray) -> Factorisation:
-    """Start from the labels' places on some axes, turned to make one factor sparse or the other."""
-    root = np.sqrt(table.n_cells[:-1, None])
-    patterns = linalg.orth(root * axes)
+    """Find the programmes, given the labels' places on some axes.
+
+    If every label switches some programme, only the controls show the last axis: that in which all labels
+    differ from them. Few controls may not, and one programme would then pass for the reverse of the others.
+    """
+    fit = _pruned(table, _best_start(table, axes))
+    n_labels, n_programmes = fit.activities.mean.shape
+    if not n_programmes:
+        return fit
+    if n_programmes < n_labels and table.n_cells[-1] < table.n_cells[:-1].sum() / n_programmes:
+        patterns = _patterns(table, np.c_[fit.activities.mean, np.ones(n_labels)])
+        wider = _pruned(table, _begun(table, patterns @ varimax(patterns)))
+        if _is_needed(wider, fit):
+            fit = wider
+    return fit.finish()
+
+
+def _best_start(table: Changes, axes: np.ndarray) -> Factorisation:
+    """Turn the axes to make one factor sparse or the other, and return the fit that begins best."""
+    patterns = _patterns(table, axes)
     scores = (table.change / np.sqrt(noise(table, table.change)))[:-1].T @ patterns
     rotations = varimax(_damped(scores)), varimax(patterns)
 
-    def begun(rotation: np.ndarray) -> list[Factorisation]:
-        fit = Factorisation(table, patterns @ rotation / root).run(FIRST_ROUNDS)
+    def fits(rotation: np.ndarray) -> list[Factorisation]:
+        fit = _begun(table, patterns @ rotation)
         start = _sheared(table, fit)
         return [fit] if start is None else [fit, Factorisation(table, start).run(FIRST_ROUNDS)]
 
-    fits = chain.from_iterable(each(begun, rotations, "Finding programmes", here=True))
-    fit = max(fits, key=lambda fit: fit.evidence).run(2 * FIRST_ROUNDS)
-    while (smaller := _simplified(table, fit)) is not None:
-        if not smaller.activities.mean.size:
-            return smaller
+    found = chain.from_iterable(each(fits, rotations, "Finding programmes", here=True))
+    return max(found, key=Factorisation.evidence)
+
+
+def _patterns(table: Changes, axes: np.ndarray) -> np.ndarray:
+    """Return an orthonormal basis of the axes, in which each label is weighted by its cells."""
+    return linalg.orth(np.sqrt(table.n_cells[:-1, None]) * axes)
+
+
+def _begun(table: Changes, patterns: np.ndarray) -> Factorisation:
+    return Factorisation(table, patterns / np.sqrt(table.n_cells[:-1, None])).run(FIRST_ROUNDS)
+
+
+def _pruned(table: Changes, fit: Factorisation) -> Factorisation:
+    """Go on from a start, and drop or merge programmes until each is needed."""
+    fit.run(2 * FIRST_ROUNDS)
+    while fit.activities.mean.size and (smaller := _simplified(table, fit)) is not None:
         fit = smaller
-    return fit.finish()
+    return fit
+
+
+def _is_needed(wider: Factorisation, fit: Factorisation) -> bool:
+    """Tell whether a further programme is more than the controls' noise, one gene, or half of another."""
+    sure, more = (one.weights.probability >= SURE for one in (fit, wider))
+    if (more.sum(axis=0) > 1).sum() <= (sure.sum(axis=0) > 1).sum():
+        return False
+    genes = np.flatnonzero(sure.any(axis=1))
+    gain = wider.evidence(known_intercepts=False) - fit.evidence(known_intercepts=False)
+    # Each gene has one more weight, and Akaike's criterion asks 1 for each.
+    return gain > max(len(genes), _MIN_GAIN) or fit.controls_pvalue(genes) < _CONTROLS_LEVEL
 
 
 def _damped(scores: np.ndarray) -> np.ndarray:
@@ -75,15 +120,13 @@ def _simplified(table: Changes, fit: Factorisation) -> Factorisation | None:
     activities, weights = fit.activities.mean, fit.weights.mean
     precision = 1 / noise(table, table.change)[:-1]
     explained = ((activities.T**2 @ precision) * weights.T**2).sum(axis=1) / 2
-    gain = explained - fit.weights.divergence - fit.activities.divergence
+    gain = explained - fit.weights.divergence.sum(axis=0) - fit.activities.divergence.sum(axis=0)
     alive = np.arange(len(gain)) != np.where(gain.min() < _MIN_GAIN, gain.argmin(), -1)
     if not alive.all():
         smaller = Factorisation(table, activities[:, alive])
         return smaller.run(2 * FIRST_ROUNDS) if alive.any() else smaller
     scores = weights * np.sqrt(precision.mean(axis=0))[:, None]
-    directions = _damped(scores)
-    directions /= np.linalg.norm(directions, axis=0)
-    cosines = np.abs(np.triu(directions.T @ directions, 1))
+    cosines = np.maximum(_cosines(_damped(scores)), _ALIKE * (_cosines(activities) > _SAME))
     first, second = np.unravel_index(cosines.argmax(), cosines.shape)
     if cosines.max() < _ALIKE:
         return None
@@ -91,7 +134,13 @@ def _simplified(table: Changes, fit: Factorisation) -> Factorisation | None:
     start = activities.copy()
     start[:, first] += gram[first, second] / gram[first, first] * start[:, second]
     merged = Factorisation(table, np.delete(start, second, axis=1)).run(2 * FIRST_ROUNDS)
-    return merged if cosines.max() > _SAME or merged.evidence > fit.evidence else None
+    return merged if cosines.max() > _SAME or merged.evidence() > fit.evidence() else None
+
+
+def _cosines(columns: np.ndarray) -> np.ndarray:
+    """Return the size of the cosine of each column with each later one."""
+    directions = columns / np.linalg.norm(columns, axis=0)
+    return np.abs(np.triu(directions.T @ directions, 1))
 
 
 def varimax(loadings: np.ndarray) -> np.ndarray:
@@ -99,5 +148,7 @@ def varimax(loadings: np.ndarray) -> np.ndarray:
     rotation = np.eye(loadings.shape[1])
     for _ in range(_VARIMAX_STEPS):
         turned = loadings @ rotation
-        rotation = linalg.polar(loadings.T @ (turned**3 - turned * np.square(turned).mean(axis=0)))[0]
+        step = linalg.polar(loadings.T @ (turned**3 - turned * np.square(turned).mean(axis=0)))[0]
+        # With few rows, whole steps jump to and fro across the optimum.
+        rotation = linalg.polar(rotation + step)[0]
     return rotation

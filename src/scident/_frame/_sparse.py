@@ -1,7 +1,7 @@
 """A table of log fold changes as a product of two sparse factors, by empirical Bayes.
 
-This is the matrix factorisation of Wang and Stephens 2021 (JMLR 22:120), with the priors of Stephens 2017
-(Biostatistics 18:275), a likelihood for counts, and noise that genes share.
+This is the matrix factorisation of Wang and Stephens 2021 (JMLR 22:120), with a likelihood for counts,
+and noise that genes share.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import numpy as np
 from scipy import special
 
 from ._changes import Changes
+from ._side import Side
 
 # Standard deviations of the priors' components: for a weight in natural logs, and for an activity.
 _WEIGHTS = np.array([0, 0.15, 0.4, 1, 2.5])
@@ -23,62 +24,12 @@ _ACTIVITY_ZEROS = 1
 _ROUNDS = 60
 FIRST_ROUNDS = 10
 _SETTLING_ROUNDS = 5
-_SWEEPS = 2
 _MIN_OFFSET_GENES = 50
 _SETTLED = 2e-3
 # An entry that a fit follows exactly still counts as this much of a degree of freedom.
 _MIN_LEFT = 0.01
 # Past this many standard deviations, a rise is measured on the log scale, where an outlier counts for less.
 _LINEAR_RANGE = 4
-
-
-class Side:
-    """The posterior of one factor, as rows by programmes. Each programme has a prior of its own.
-
-    Attributes
-    ----------
-    mean, variance, probability
-        Of each entry. The probability is that of the likelier sign, so of not being zero too.
-    divergence
-        Of the posterior from the prior.
-    """
-
-    def __init__(self, mean: np.ndarray, scales: np.ndarray, n_zeros: float):
-        self.mean = mean.copy()
-        self.variance = np.zeros_like(mean)
-        self.probability = np.zeros_like(mean)
-        self.divergence = np.zeros(mean.shape[1])
-        self._variances = scales**2
-        self._zeros = n_zeros * (scales == 0) + 1e-3
-        self._shares = np.full((mean.shape[1], len(scales)), 1 / len(scales))
-
-    def update(self, gram: np.ndarray, products: np.ndarray) -> None:
-        """Take each programme in turn, given every row's normal equations."""
-        for k in [*range(self.mean.shape[1])] * _SWEEPS:
-            precision = np.maximum(gram[:, k, k], 1e-12)
-            pull = products[:, k] - np.einsum("ij,ij->i", gram[:, k], self.mean) + precision * self.mean[:, k]
-            variances = self._variances / (1 + precision[:, None] * self._variances)
-            means = pull[:, None] * variances
-            evidence = (pull[:, None] * means - np.log1p(precision[:, None] * self._variances)) / 2
-            top = evidence.max(axis=1, keepdims=True)
-            likelihood = np.exp(evidence - top)
-            for _ in range(3):
-                counts = self._shares[k] * (likelihood.T @ (1 / (likelihood @ self._shares[k]))) + self._zeros
-                self._shares[k] = counts / counts.sum()
-            total = likelihood @ self._shares[k]
-            weights = likelihood * self._shares[k] / total[:, None]
-            mean = np.einsum("ij,ij->i", weights, means)
-            square = np.einsum("ij,ij->i", weights, means**2 + variances)
-            self.mean[:, k] = mean
-            self.variance[:, k] = np.maximum(square - mean**2, 0)
-            positive = special.ndtr(pull[:, None] * np.sqrt(variances[:, 1:]))
-            self.probability[:, k] = (weights[:, 1:] * np.maximum(positive, 1 - positive)).sum(axis=1)
-            self.divergence[k] = (pull * mean - precision * square / 2 - top[:, 0] - np.log(total)).sum()
-
-    def rescale(self, factors: np.ndarray) -> None:
-        """Multiply each programme by a factor."""
-        self.mean *= factors
-        self.variance *= factors**2
 
 
 class Estimates(NamedTuple):
@@ -131,6 +82,8 @@ class Factorisation:
         self._offset = np.zeros(start.shape[1])
         # What single labels do to a gene beyond the programmes, as a variance.
         self._misfit = np.zeros(n_genes)
+        # Each gene's normal equations at its last update.
+        self._equations: tuple[np.ndarray, np.ndarray]
         self._is_final = False
         self._n_rounds = 0
 
@@ -172,19 +125,26 @@ class Factorisation:
         self._is_final = True
         self._misfit[:] = 0
         self._n_rounds = FIRST_ROUNDS
-        return self.run()
+        self.run()
+        self.weights.doubt(*self._equations, self._rivals())
+        return self
 
-    @property
-    def evidence(self) -> float:
-        """The lower bound on the log evidence, with the noise of the first rounds. It ranks two starts.
+    def evidence(self, *, known_intercepts: bool = True) -> float:
+        """Return the lower bound on the log evidence, with the noise of the first rounds.
 
-        It takes the intercepts as known, which favours a start in which each label has few programmes.
+        To take the intercepts as known favours a start in which each label has few programmes.
         """
         precision = 1 / noise(self._table, self._table.change)
-        squares = np.square(self._table.change - self._fitted()) + self._uncertainty(0 * self.centre)
+        centre = 0 * self.centre if known_intercepts else self.centre
+        squares = np.square(self._table.change - self._fitted()) + self._uncertainty(centre)
         of_background = self._table.n_cells @ np.square(self._background).sum(axis=1)
         divergence = self.weights.divergence.sum() + self.activities.divergence.sum()
         return float(-((precision * squares).sum() + of_background) / 2 - divergence)
+
+    def controls_pvalue(self, genes: np.ndarray) -> float:
+        """Test whether, in these genes, the controls lie where the labels put an activity of zero."""
+        squares = (np.square(self._fitted()) / noise(self._table, self._table.change))[-1, genes]
+        return float(special.chdtrc(len(squares), squares.sum()))
 
     def estimate(self, table: Changes, with_noise: Iterable[np.ndarray] = ()) -> Estimates:
         """Regress any labels' changes on the weights.
@@ -267,21 +227,31 @@ class Factorisation:
         about_zero = grams(precision.T, activities, self._padded(self.activities.variance))
         # Each gene's intercept, which is the controls' noise, is integrated out.
         total = precision.sum(axis=0)
-        centre = precision.T @ activities / total[:, None]
+        self.centre = centre = precision.T @ activities / total[:, None]
         level = (precision * response).sum(axis=0) / total
         gram = about_zero - total[:, None, None] * centre[:, :, None] * centre[:, None, :]
         products = (precision * (response - level)).T @ activities
         if self._table.relative and len(gram) >= _MIN_OFFSET_GENES:
             self._update_offset(gram, products)
         if not self._given:
-            if not self._n_rounds:
-                # The controls are taken as exact at first. From weights of zero, a gene that most labels
-                # change would stay in its intercept, and the other labels would seem to reverse it.
-                pull = (precision * response).T @ activities
-                self.weights.update(about_zero, pull - about_zero @ self._offset)
-            self.weights.update(gram, products - gram @ self._offset)
+            self._equations = gram, products - gram @ self._offset
+            if self._n_rounds in (0, FIRST_ROUNDS):
+                # From zero, a gene that all labels change would stay in its intercept.
+                exact = _solved(about_zero, (precision * response).T @ activities) - self._offset
+                self.weights.restart(*self._equations, [exact, *self._rivals()])
+            self.weights.update(*self._equations)
         self._intercept = level - (centre * (self.weights.mean + self._offset)).sum(axis=1)
-        self.centre = centre
+
+    def _rivals(self) -> list[np.ndarray]:
+        """Return the weights as they would be if the controls erred by just enough to make one of them zero.
+
+        With few controls, a rise in some labels looks much like a fall in the others. No update of one
+        weight at a time gets from the one to the other.
+        """
+        weights = self.weights.mean
+        slopes = _solved(self._equations[0], self.centre)
+        errors = np.divide(weights, slopes, out=np.zeros_like(weights), where=np.abs(slopes) > 1e-9)
+        return [weights - slopes * error[:, None] for error in errors.T if error.any()]
 
     def _update_offset(self, gram: np.ndarray, products: np.ndarray) -> None:
         """Take the median gene to be unchanged at first, and then the genes that seem to be."""
@@ -328,6 +298,11 @@ class Factorisation:
             excess = residual**2 + self._uncertainty(self.centre)[:-1] + 1 / precision.sum(axis=0)
             step = np.average(excess - 1 / precision[:-1], axis=0, weights=precision[:-1] ** 2)
         self._misfit = np.maximum(self._misfit + step, 0)
+
+
+def _solved(gram: np.ndarray, products: np.ndarray) -> np.ndarray:
+    """Solve each gene's normal equations, under a standard normal prior."""
+    return np.linalg.solve(gram + np.eye(gram.shape[1]), products[..., None])[..., 0]
 
 
 def _excess_variance(
