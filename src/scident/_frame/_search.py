@@ -59,7 +59,9 @@ def _best_start(table: Changes, axes: np.ndarray) -> Factorisation:
         return [fit] if start is None else [fit, Factorisation(table, start).run(FIRST_ROUNDS)]
 
     found = chain.from_iterable(each(fits, rotations, "Finding programmes", here=True))
-    return max(found, key=Factorisation.evidence)
+    # Mixtures of programmes that share genes fit about as well as the programmes do. Counting the
+    # activities' cost twice prefers the start in which each label has few.
+    return max(found, key=lambda fit: fit.evidence() - fit.activities.divergence.sum())
 
 
 def _patterns(table: Changes, axes: np.ndarray) -> np.ndarray:
