@@ -193,6 +193,18 @@ def test_without_labels_a_programme_in_one_cell_type_does_not_take_its_markers()
     assert np.corrcoef(found.iloc[:, 0], weights)[0, 1] > 0.9
 
 
+def test_without_labels_a_state_does_not_take_the_reverse_of_one_that_was_missed():
+    """With few controls, only some of these four states are found."""
+    truth = 0.7 * (np.arange(300) // 10 == np.arange(4)[:, None]) * np.tile([1, -1], 150)
+    effects = np.repeat(np.pad(truth, ((0, 1), (0, 0))), [400] * 4 + [150], axis=0)
+    adata = poisson_screen(np.repeat(["perturbed", "control"], [1600, 150]), effects - 1, 300, seed=1)
+    found = Frame.fit(adata, DESIGN(), use_labels=False).programmes
+    sure = found.probabilities.reindex(adata.var_names).to_numpy() >= 0.9
+    own = (truth != 0)[((truth != 0) @ sure.astype(int)).argmax(axis=0)].T
+    assert (sure & own).sum() >= 8
+    assert (sure & ~own).sum() <= 1
+
+
 def test_without_labels_real_knock_outs_give_the_programme_that_their_labels_do(shared):
     adata = shared("papalexi2021_sceptre.h5ad")
     adata = adata[adata.obs["perturbation"].isin(["control", "STAT1", "JAK2", "IFNGR1", "IFNGR2"])].copy()

@@ -180,7 +180,8 @@ def find_states(
 def _weights(
     background: Background, member: np.ndarray, control: np.ndarray, used: np.ndarray
 ) -> Factorisation:
-    member = np.where(control[:, None], np.eye(member.shape[1])[-1], member) * used[:, None]
+    """Compare each state with the controls alone. Other cells may be in a state that was not found."""
+    member = np.c_[member[:, :-1] * ~control[:, None], control] * used[:, None]
     return Factorisation(background.changes(member), np.eye(member.shape[1] - 1), fixed=True).run(12)
 
 
