@@ -353,6 +353,22 @@ def test_with_few_controls_no_target_passes_for_the_reverse_of_the_others(n_targ
     np.testing.assert_allclose(found.activities, np.eye(n_targets), atol=0.25)
 
 
+def test_the_direction_that_only_the_controls_show_is_not_added_past_the_most_axes():
+    effects = np.repeat(np.arange(60) // 10 == np.array([[0], [1], [2], [-1]]), 300, axis=0)
+    adata = poisson_screen(np.repeat([*"ABC", "control"], 300), 0.7 * effects, 60)
+    assert Frame.fit(adata, DESIGN(), max_axes=2).n_axes == 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_opposite_targets_whose_genes_differ_a_little_in_strength_have_one_programme(seed):
+    rng = np.random.default_rng(seed)
+    weights = (np.arange(300) < 30) * np.tile([1, -1], 150)
+    effects = np.outer([1, -1, 0], weights) * rng.lognormal(0, 0.15, (3, 300))
+    labels = np.repeat(["A", "B", "control"], 300)
+    found = Frame.fit(poisson_screen(labels, np.repeat(effects, 300, axis=0) - 1, 300, seed), DESIGN())
+    assert (found.programmes.probabilities.iloc[:30, 0] >= 0.9).all()
+
+
 def test_genes_that_few_controls_cannot_place_in_a_programme_are_not_sure():
     """A rise in A's cells and a fall in B's differ only in where the controls lie."""
     right = wrong = 0

@@ -104,6 +104,13 @@ def test_control_guides_say_what_no_activity_is_if_half_of_a_library_has_some(li
     assert abs(scores.mean()) < 0.7
 
 
+def test_one_control_guide_widens_the_intervals_by_what_it_shows():
+    adata = crowded_library(0.15, -0.5, 1)
+    scores = idle_scores(tl.programmes(adata, DESIGN(moi="high", guide_key="guide"), halves=False).activities)
+    assert len(scores) == 50
+    assert np.mean(np.abs(scores) > 1.96) < 0.1
+
+
 @pytest.mark.parametrize(("n_control_guides", "n_faulty", "n_excluded"), [(10, 3, 3), (1, 1, 0)])
 def test_control_guides_that_are_excluded_or_alone_do_not_say_it(n_control_guides, n_faulty, n_excluded):
     """The faulty control guides switch the programme of the one active target."""

@@ -143,13 +143,10 @@ class Procedure:
         return replace(self, crowding=crowding(change, variance, adjustment, size, n_controls, of_genes))
 
     def of_control_guides(self) -> tuple[GeneTests, np.ndarray] | None:
-        """Return the tests of some control guides and their numbers of cells, unless there are under two.
-
-        One guide may have an effect of its own, and only a second can show it.
-        """
+        """Return the tests of some control guides and their numbers of cells, if there are any."""
         screen = self.cells.screen
         member = sampled(screen, screen.guide_assignment.T.tocsr()[screen.kept_guides])
-        if member.shape[0] < 2:
+        if not member.shape[0]:
             return None
         return self.whole(groups_of(screen, member)), member.getnnz(axis=1)
 

@@ -81,7 +81,9 @@ class Factors:
         return cls(**{name: pd.DataFrame(dtype=float) for name in _TABLES})
 
 
-def find_factors(engine: Engine, axes: pd.DataFrame, whiten: Whitening) -> tuple[Factors, pd.DataFrame]:
+def find_factors(
+    engine: Engine, axes: pd.DataFrame, whiten: Whitening, max_programmes: int
+) -> tuple[Factors, pd.DataFrame]:
     """Return the programmes, and the labels' activities with zero for each that is in doubt.
 
     ``axes`` places the labels that have an effect in some space, which the search starts from.
@@ -91,7 +93,7 @@ def find_factors(engine: Engine, axes: pd.DataFrame, whiten: Whitening) -> tuple
     table = ChangeTable(engine, whiten)
     start = axes.reindex(labels, fill_value=0.0).to_numpy()
     used = _most_evident(table, start)
-    fit = factorise(table.rows(used), start[used])
+    fit = factorise(table.rows(used), start[used], max_programmes)
 
     genes = engine.screen.var.index[table.columns].astype(str)
     overfit = Overfit.in_screen(engine.settled, fit, genes, labels[used])
@@ -138,6 +140,9 @@ def _centred_on(controls: Estimates, activities: np.ndarray, errors: np.ndarray)
     The adjustment for the number of guides takes from every target what many do too weakly to see in a gene.
     """
     mean = controls.mean.mean(axis=0)
+    if len(controls.mean) == 1:
+        # One guide may have an effect of its own, so its activity only widens the intervals.
+        return Estimates(activities, np.sqrt(errors**2 + np.maximum(mean**2 - controls.error[0] ** 2, 0)))
     between = controls.mean.var(axis=0, ddof=1)
     variance = np.maximum(between, np.square(controls.error).mean(axis=0)) / len(controls.mean)
     share = np.maximum(1 - variance / (mean**2 + 1e-30), 0)

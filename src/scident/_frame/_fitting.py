@@ -114,7 +114,7 @@ def _fit_to_screen(
     engine = testing(placed, start.index[placed & (engine.table["status"] == FEW_CELLS)])
     if not (placed & engine.tested).any():
         return _empty(design, n_cells)
-    factors, activities = find_factors(engine, start[engine.tested], whiten)
+    factors, activities = find_factors(engine, start[engine.tested], whiten, max_axes)
     if not activities.any(axis=None):
         return _empty(design, n_cells)
     design = design.with_genes(adata, factors.genes[:n_added])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from itertools import chain, permutations
 
 import numpy as np
@@ -10,6 +11,7 @@ from scipy import linalg
 from scident._workers import each
 
 from ._changes import Changes
+from ._side import Side
 from ._sparse import FIRST_ROUNDS, Factorisation, noise, weighted_median
 
 # An activity or a gene counts once it has its sign with this probability.
@@ -17,19 +19,16 @@ SURE = 0.9
 _VARIMAX_STEPS = 50
 # A programme must add this much to the log evidence.
 _MIN_GAIN = 5
-# Two programmes are one if their weights have the second cosine. If the evidence is no worse, it is enough
-# that their weights have the first, or their activities the second.
+# Two columns are alike past the first cosine, and nearly the same past the second.
 _ALIKE = 0.5
 _SAME = 0.85
 # Past this size, a z-score counts by its logarithm.
 _PLAIN_SCORE = 3
 _SHEAR_SWEEPS = 3
 _MIN_SHEAR = 0.02
-# At this level, controls that do not fit the programmes call for another.
-_CONTROLS_LEVEL = 1e-3
 
 
-def factorise(table: Changes, axes: np.ndarray) -> Factorisation:
+def factorise(table: Changes, axes: np.ndarray, max_programmes: int) -> Factorisation:
     """Find the programmes, given the labels' places on some axes.
 
     If every label switches some programme, only the controls show the last axis: that in which all labels
@@ -39,7 +38,7 @@ def factorise(table: Changes, axes: np.ndarray) -> Factorisation:
     n_labels, n_programmes = fit.activities.mean.shape
     if not n_programmes:
         return fit
-    if n_programmes < n_labels and table.n_cells[-1] < table.n_cells[:-1].sum() / n_programmes:
+    if n_programmes < min(n_labels, max_programmes):
         patterns = _patterns(table, np.c_[fit.activities.mean, np.ones(n_labels)])
         wider = _pruned(table, _begun(table, patterns @ varimax(patterns)))
         if _is_needed(wider, fit):
@@ -82,14 +81,20 @@ def _pruned(table: Changes, fit: Factorisation) -> Factorisation:
 
 
 def _is_needed(wider: Factorisation, fit: Factorisation) -> bool:
-    """Tell whether a further programme is more than the controls' noise, one gene, or half of another."""
-    sure, more = (one.weights.probability >= SURE for one in (fit, wider))
-    if (more.sum(axis=0) > 1).sum() <= (sure.sum(axis=0) > 1).sum():
-        return False
-    genes = np.flatnonzero(sure.any(axis=1))
+    """Tell whether a further programme, of two genes or more, explains the labels better and as simply.
+
+    One that only adds to what the labels switch already is the curve of a response, or the controls' noise.
+    """
+
+    def n_programmes(one: Factorisation) -> int:
+        return int(((one.weights.probability >= SURE).sum(axis=0) > 1).sum())
+
+    def n_switched(one: Factorisation) -> int:
+        return int((one.activities.probability >= SURE).sum(axis=1).clip(min=1).sum())
+
     gain = wider.evidence(known_intercepts=False) - fit.evidence(known_intercepts=False)
-    # Each gene has one more weight, and Akaike's criterion asks 1 for each.
-    return gain > max(len(genes), _MIN_GAIN) or fit.controls_pvalue(genes) < _CONTROLS_LEVEL
+    is_simple = n_switched(wider) <= n_switched(fit)
+    return gain > _MIN_GAIN and is_simple and n_programmes(wider) > n_programmes(fit)
 
 
 def _damped(scores: np.ndarray) -> np.ndarray:
@@ -128,21 +133,32 @@ def _simplified(table: Changes, fit: Factorisation) -> Factorisation | None:
         smaller = Factorisation(table, activities[:, alive])
         return smaller.run(2 * FIRST_ROUNDS) if alive.any() else smaller
     scores = weights * np.sqrt(precision.mean(axis=0))[:, None]
-    cosines = np.maximum(_cosines(_damped(scores)), _ALIKE * (_cosines(activities) > _SAME))
-    first, second = np.unravel_index(cosines.argmax(), cosines.shape)
-    if cosines.max() < _ALIKE:
-        return None
-    gram = scores.T @ scores
-    start = activities.copy()
-    start[:, first] += gram[first, second] / gram[first, first] * start[:, second]
-    merged = Factorisation(table, np.delete(start, second, axis=1)).run(2 * FIRST_ROUNDS)
-    return merged if cosines.max() > _SAME or merged.evidence() > fit.evidence() else None
+    for (first, second), is_certain in _alike(scores, fit.activities):
+        products = scores[:, first] @ scores
+        start = activities.copy()
+        start[:, first] += products[second] / products[first] * start[:, second]
+        merged = Factorisation(table, np.delete(start, second, axis=1)).run(2 * FIRST_ROUNDS)
+        if is_certain or merged.evidence() > fit.evidence():
+            return merged
+    return None
 
 
-def _cosines(columns: np.ndarray) -> np.ndarray:
-    """Return the size of the cosine of each column with each later one."""
+def _alike(scores: np.ndarray, activities: Side) -> Iterator[tuple[list[int], bool]]:
+    """Yield pairs of programmes to merge, and whether to do so whatever the evidence."""
+    pair, cosine = _closest(_damped(scores))
+    if cosine > _ALIKE:
+        yield pair, cosine > _SAME
+    pair, cosine = _closest(activities.mean)
+    if cosine > _SAME:
+        # Two labels never move genes in quite one ratio, and only a third can show that those form groups.
+        yield pair, bool((activities.probability[:, pair] >= SURE).any(axis=1).sum() <= len(pair))
+
+
+def _closest(columns: np.ndarray) -> tuple[list[int], float]:
+    """Return the two columns whose cosine is largest in size, and that size."""
     directions = columns / np.linalg.norm(columns, axis=0)
-    return np.abs(np.triu(directions.T @ directions, 1))
+    cosines = np.abs(np.triu(directions.T @ directions, 1))
+    return [*divmod(int(cosines.argmax()), len(cosines))], float(cosines.max())
 
 
 def varimax(loadings: np.ndarray) -> np.ndarray:

@@ -10,7 +10,6 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
 from ._changes import Changes
 from ._side import Side
@@ -141,11 +140,6 @@ class Factorisation:
         divergence = self.weights.divergence.sum() + self.activities.divergence.sum()
         return float(-((precision * squares).sum() + of_background) / 2 - divergence)
 
-    def controls_pvalue(self, genes: np.ndarray) -> float:
-        """Test whether, in these genes, the controls lie where the labels put an activity of zero."""
-        squares = (np.square(self._fitted()) / noise(self._table, self._table.change))[-1, genes]
-        return float(special.chdtrc(len(squares), squares.sum()))
-
     def estimate(self, table: Changes, with_noise: Iterable[np.ndarray] = ()) -> Estimates:
         """Regress any labels' changes on the weights.
 
@@ -243,7 +237,7 @@ class Factorisation:
         self._intercept = level - (centre * (self.weights.mean + self._offset)).sum(axis=1)
 
     def _rivals(self) -> list[np.ndarray]:
-        """Return the weights as they would be if the controls erred by just enough to make one of them zero.
+        """Return the weights for each programme, had the controls erred by just enough to make its own zero.
 
         With few controls, a rise in some labels looks much like a fall in the others. No update of one
         weight at a time gets from the one to the other.
