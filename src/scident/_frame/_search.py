@@ -40,9 +40,12 @@ def factorise(table: Changes, axes: np.ndarray, max_programmes: int) -> Factoris
         return fit
     if n_programmes < min(n_labels, max_programmes):
         patterns = _patterns(table, np.c_[fit.activities.mean, np.ones(n_labels)])
-        wider = _pruned(table, _begun(table, patterns @ varimax(patterns)))
-        if _is_needed(wider, fit):
-            fit = wider
+        wider = _begun(table, patterns @ varimax(patterns))
+        if _is_as_simple(wider, fit):
+            wider = _pruned(table, wider)
+            gain = wider.evidence(known_intercepts=False) - fit.evidence(known_intercepts=False)
+            if gain > _MIN_GAIN and _is_as_simple(wider, fit):
+                fit = wider
     return fit.finish()
 
 
@@ -80,8 +83,8 @@ def _pruned(table: Changes, fit: Factorisation) -> Factorisation:
     return fit
 
 
-def _is_needed(wider: Factorisation, fit: Factorisation) -> bool:
-    """Tell whether a further programme, of two genes or more, explains the labels better and as simply.
+def _is_as_simple(wider: Factorisation, fit: Factorisation) -> bool:
+    """Tell whether a fit has a further programme of two genes or more, though its labels switch no more.
 
     One that only adds to what the labels switch already is the curve of a response, or the controls' noise.
     """
@@ -92,9 +95,7 @@ def _is_needed(wider: Factorisation, fit: Factorisation) -> bool:
     def n_switched(one: Factorisation) -> int:
         return int((one.activities.probability >= SURE).sum(axis=1).clip(min=1).sum())
 
-    gain = wider.evidence(known_intercepts=False) - fit.evidence(known_intercepts=False)
-    is_simple = n_switched(wider) <= n_switched(fit)
-    return gain > _MIN_GAIN and is_simple and n_programmes(wider) > n_programmes(fit)
+    return n_programmes(wider) > n_programmes(fit) and n_switched(wider) <= n_switched(fit)
 
 
 def _damped(scores: np.ndarray) -> np.ndarray:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from copy import deepcopy
+from collections.abc import Iterable, Iterator
+from copy import copy
 
 import numpy as np
 from scipy import special
@@ -24,13 +24,16 @@ class Side:
     """
 
     def __init__(self, mean: np.ndarray, scales: np.ndarray, n_zeros: float):
+        self._begin(mean)
+        self._variances = scales**2
+        self._zeros = n_zeros * (scales == 0) + 1e-3
+        self._shares = np.full((mean.shape[1], len(scales)), 1 / len(scales))
+
+    def _begin(self, mean: np.ndarray) -> None:
         self.mean = mean.copy()
         self.variance = np.zeros_like(mean)
         self.probability = np.zeros_like(mean)
         self.divergence = np.zeros_like(mean)
-        self._variances = scales**2
-        self._zeros = n_zeros * (scales == 0) + 1e-3
-        self._shares = np.full((mean.shape[1], len(scales)), 1 / len(scales))
 
     def update(self, gram: np.ndarray, products: np.ndarray, prior_steps: int = _PRIOR_STEPS) -> None:
         """Take each programme in turn, given every row's normal equations."""
@@ -57,27 +60,34 @@ class Side:
 
     def restart(self, gram: np.ndarray, products: np.ndarray, starts: Iterable[np.ndarray]) -> None:
         """Move each row's mean to the optimum with most evidence, of those that the starts lead to."""
-        best = self._optimum(gram, products, self.mean)[1]
-        for start in starts:
-            other, evidence = self._optimum(gram, products, start)
-            self.mean = np.where((evidence > best)[:, None], other.mean, self.mean)
-            best = np.maximum(best, evidence)
+        mean, best = self.mean.copy(), np.zeros(len(self.mean))
+        for rows, other, gain in self._optima(gram, products, starts):
+            mean[rows] = np.where((gain > best[rows])[:, None], other.mean, mean[rows])
+            best[rows] = np.maximum(best[rows], gain)
+        self.mean = mean
 
     def doubt(self, gram: np.ndarray, products: np.ndarray, starts: Iterable[np.ndarray]) -> None:
         """Lower each probability by the odds of the rival optimum that speaks most against it."""
-        own = self._optimum(gram, products, self.mean)[1]
-        least = self.probability
-        for start in starts:
-            other, evidence = self._optimum(gram, products, start)
-            agrees = other.probability * (other.mean * self.mean > 0)
-            share = special.expit(evidence - own)[:, None]
-            least = np.minimum(least, self.probability + share * (agrees - self.probability))
+        least = self.probability.copy()
+        for rows, other, gain in self._optima(gram, products, starts):
+            own, agrees = self.probability[rows], other.probability * (other.mean * self.mean[rows] > 0)
+            least[rows] = np.minimum(least[rows], own + special.expit(gain)[:, None] * (agrees - own))
         self.probability = least
+
+    def _optima(
+        self, gram: np.ndarray, products: np.ndarray, starts: Iterable[np.ndarray]
+    ) -> Iterator[tuple[np.ndarray, Side, np.ndarray]]:
+        """Yield the rows that each start moves by over a standard error, their optimum, and its log odds."""
+        own = self._optimum(gram, products, self.mean)[1]
+        for start in starts:
+            rows = np.flatnonzero((np.einsum("ikk->ik", gram) * (start - self.mean) ** 2 > 1).any(axis=1))
+            other, evidence = self._optimum(gram[rows], products[rows], start[rows])
+            yield rows, other, evidence - own[rows]
 
     def _optimum(self, gram: np.ndarray, products: np.ndarray, start: np.ndarray) -> tuple[Side, np.ndarray]:
         """Return the posterior that a start leads to under these priors, and each row's log evidence."""
-        side = deepcopy(self)
-        side.mean[:] = start
+        side = copy(self)
+        side._begin(start)
         side.update(gram, products, prior_steps=0)
         squares = np.einsum("ikl,il->ik", gram, side.mean) * side.mean
         squares += np.einsum("ikk->ik", gram) * side.variance
