@@ -19,6 +19,9 @@ SURE = 0.9
 _VARIMAX_STEPS = 50
 # A programme must add this much to the log evidence.
 _MIN_GAIN = 5
+# Mixtures of programmes that share genes fit about as well as the programmes do. Counting the activities'
+# cost so many times more prefers the start in which each label has few.
+_ACTIVITY_COST = 2
 # Two columns are alike past the first cosine, and nearly the same past the second.
 _ALIKE = 0.5
 _SAME = 0.85
@@ -43,8 +46,7 @@ def factorise(table: Changes, axes: np.ndarray, max_programmes: int) -> Factoris
         wider = _begun(table, patterns @ varimax(patterns))
         if _is_as_simple(wider, fit):
             wider = _pruned(table, wider)
-            gain = wider.evidence(known_intercepts=False) - fit.evidence(known_intercepts=False)
-            if gain > _MIN_GAIN and _is_as_simple(wider, fit):
+            if wider.evidence() > fit.evidence() and _is_as_simple(wider, fit):
                 fit = wider
     return fit.finish()
 
@@ -61,9 +63,7 @@ def _best_start(table: Changes, axes: np.ndarray) -> Factorisation:
         return [fit] if start is None else [fit, Factorisation(table, start).run(FIRST_ROUNDS)]
 
     found = chain.from_iterable(each(fits, rotations, "Finding programmes", here=True))
-    # Mixtures of programmes that share genes fit about as well as the programmes do. Counting the
-    # activities' cost twice prefers the start in which each label has few.
-    return max(found, key=lambda fit: fit.evidence() - fit.activities.divergence.sum())
+    return max(found, key=lambda fit: fit.evidence() - _ACTIVITY_COST * fit.activities.divergence.sum())
 
 
 def _patterns(table: Changes, axes: np.ndarray) -> np.ndarray:
@@ -151,8 +151,17 @@ def _alike(scores: np.ndarray, activities: Side) -> Iterator[tuple[list[int], bo
         yield pair, cosine > _SAME
     pair, cosine = _closest(activities.mean)
     if cosine > _SAME:
-        # Two labels never move genes in quite one ratio, and only a third can show that those form groups.
-        yield pair, bool((activities.probability[:, pair] >= SURE).any(axis=1).sum() <= len(pair))
+        is_active = (activities.probability[:, pair] >= SURE).any(axis=1)
+        yield pair, _in_proportion(*activities.mean[is_active][:, pair].T)
+
+
+def _in_proportion(first: np.ndarray, second: np.ndarray) -> bool:
+    """Tell whether the ratio of two activities varies less than twofold between the labels.
+
+    Labels with one response never move its genes in quite one ratio, which enough cells will show.
+    """
+    products = np.outer(first, second)
+    return bool((3 * np.abs(products - products.T) < np.abs(products + products.T)).all())
 
 
 def _closest(columns: np.ndarray) -> tuple[list[int], float]:

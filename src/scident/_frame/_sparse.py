@@ -128,14 +128,10 @@ class Factorisation:
         self.weights.doubt(*self._equations, self._rivals())
         return self
 
-    def evidence(self, *, known_intercepts: bool = True) -> float:
-        """Return the lower bound on the log evidence, with the noise of the first rounds.
-
-        To take the intercepts as known favours a start in which each label has few programmes.
-        """
+    def evidence(self) -> float:
+        """Return the lower bound on the log evidence, with the noise of the first rounds."""
         precision = 1 / noise(self._table, self._table.change)
-        centre = 0 * self.centre if known_intercepts else self.centre
-        squares = np.square(self._table.change - self._fitted()) + self._uncertainty(centre)
+        squares = np.square(self._table.change - self._fitted()) + self._uncertainty()
         of_background = self._table.n_cells @ np.square(self._background).sum(axis=1)
         divergence = self.weights.divergence.sum() + self.activities.divergence.sum()
         return float(-((precision * squares).sum() + of_background) / 2 - divergence)
@@ -194,9 +190,9 @@ class Factorisation:
         shared = self._background @ self._table.slopes.T + self._intercept
         return self._padded(self.activities.mean) @ (self.weights.mean + self._offset).T + shared
 
-    def _uncertainty(self, centre: np.ndarray) -> np.ndarray:
-        """Return the posterior variance of the weights times the activities less a centre."""
-        weights = self.weights
+    def _uncertainty(self) -> np.ndarray:
+        """Return the posterior variance of the weights times the activities less each gene's centre."""
+        weights, centre = self.weights, self.centre
         mean, variance = map(self._padded, (self.activities.mean, self.activities.variance))
         pull = weights.variance * centre
         of_weights = mean**2 @ weights.variance.T - 2 * mean @ pull.T + (pull * centre).sum(axis=1)
@@ -289,7 +285,7 @@ class Factorisation:
             doubt = activities.variance @ self.weights.mean.T**2
             step = _excess_variance(residual.T, precision[:-1].T, activities.mean, doubt.T)
         else:
-            excess = residual**2 + self._uncertainty(self.centre)[:-1] + 1 / precision.sum(axis=0)
+            excess = residual**2 + self._uncertainty()[:-1] + 1 / precision.sum(axis=0)
             step = np.average(excess - 1 / precision[:-1], axis=0, weights=precision[:-1] ** 2)
         self._misfit = np.maximum(self._misfit + step, 0)
 
