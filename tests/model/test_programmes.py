@@ -297,6 +297,16 @@ def test_own_genes_make_no_programme_and_split_none():
     assert Frame.fit(adata[600:].copy(), DESIGN()).n_axes == 0
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_a_real_target_whose_gene_is_in_its_programme_makes_no_second_one(shared, seed):
+    """IFNGR2 lowers JAK2 with the rest of the interferon response. In JAK2's cells that gene is masked."""
+    adata = shared("papalexi2021_sceptre.h5ad")
+    labels = adata.obs["perturbation"]
+    is_kept = labels.isin(["JAK2", "IFNGR2", "SMAD4"]).to_numpy(copy=True)
+    is_kept[np.random.default_rng(seed).permutation(np.flatnonzero(labels == "control"))[:150]] = True
+    assert Frame.fit(adata[is_kept].copy(), DESIGN()).n_axes == 2
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_one_strong_gene_neither_joins_two_programmes_nor_enters_a_third(seed):
     """A and B raise gene0 twelvefold among twenty others, X raises it alone, and C has genes of its own."""

@@ -89,13 +89,15 @@ def _is_as_simple(wider: Factorisation, fit: Factorisation) -> bool:
     One that only adds to what the labels switch already is the curve of a response, or the controls' noise.
     """
 
-    def n_programmes(one: Factorisation) -> int:
-        return int(((one.weights.probability >= SURE).sum(axis=0) > 1).sum())
-
     def n_switched(one: Factorisation) -> int:
         return int((one.activities.probability >= SURE).sum(axis=1).clip(min=1).sum())
 
-    return n_programmes(wider) > n_programmes(fit) and n_switched(wider) <= n_switched(fit)
+    return bool(_has_genes(wider).sum() > _has_genes(fit).sum()) and n_switched(wider) <= n_switched(fit)
+
+
+def _has_genes(fit: Factorisation) -> np.ndarray:
+    """Mark the programmes that have two sure genes or more."""
+    return (fit.weights.probability >= SURE).sum(axis=0) > 1
 
 
 def _damped(scores: np.ndarray) -> np.ndarray:
@@ -121,7 +123,7 @@ def _sheared(table: Changes, fit: Factorisation) -> np.ndarray | None:
 
 
 def _simplified(table: Changes, fit: Factorisation) -> Factorisation | None:
-    """Return a fit without a programme that explains too little, or with the two most alike made one.
+    """Return a fit without a programme that explains too little, or that others can stand in for.
 
     There are more axes than causes where a response is curved, or where targets lower their own genes.
     """
@@ -133,15 +135,25 @@ def _simplified(table: Changes, fit: Factorisation) -> Factorisation | None:
     if not alive.all():
         smaller = Factorisation(table, activities[:, alive])
         return smaller.run(2 * FIRST_ROUNDS) if alive.any() else smaller
-    scores = weights * np.sqrt(precision.mean(axis=0))[:, None]
+    for start, is_certain in _with_one_less(fit, weights * np.sqrt(precision.mean(axis=0))[:, None]):
+        smaller = Factorisation(table, start).run(2 * FIRST_ROUNDS)
+        if is_certain or smaller.evidence() > fit.evidence():
+            return smaller
+    return None
+
+
+def _with_one_less(fit: Factorisation, scores: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:
+    """Yield activities with two programmes merged, or without one whose single gene may fit in another."""
+    activities = fit.activities.mean
+    if activities.shape[1] == 1:
+        return
     for (first, second), is_certain in _alike(scores, fit.activities):
         products = scores[:, first] @ scores
         start = activities.copy()
         start[:, first] += products[second] / products[first] * start[:, second]
-        merged = Factorisation(table, np.delete(start, second, axis=1)).run(2 * FIRST_ROUNDS)
-        if is_certain or merged.evidence() > fit.evidence():
-            return merged
-    return None
+        yield np.delete(start, second, axis=1), is_certain
+    for lone in np.flatnonzero(~_has_genes(fit)):
+        yield np.delete(activities, lone, axis=1), False
 
 
 def _alike(scores: np.ndarray, activities: Side) -> Iterator[tuple[list[int], bool]]:
