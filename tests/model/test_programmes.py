@@ -297,14 +297,26 @@ def test_own_genes_make_no_programme_and_split_none():
     assert Frame.fit(adata[600:].copy(), DESIGN()).n_axes == 0
 
 
+def with_fewer_controls(adata, targets, n_controls, seed):
+    labels = adata.obs["perturbation"]
+    is_kept = labels.isin(targets).to_numpy(copy=True)
+    is_kept[np.random.default_rng(seed).permutation(np.flatnonzero(labels == "control"))[:n_controls]] = True
+    return adata[is_kept].copy()
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_a_real_target_whose_gene_is_in_its_programme_makes_no_second_one(shared, seed):
     """IFNGR2 lowers JAK2 with the rest of the interferon response. In JAK2's cells that gene is masked."""
-    adata = shared("papalexi2021_sceptre.h5ad")
-    labels = adata.obs["perturbation"]
-    is_kept = labels.isin(["JAK2", "IFNGR2", "SMAD4"]).to_numpy(copy=True)
-    is_kept[np.random.default_rng(seed).permutation(np.flatnonzero(labels == "control"))[:150]] = True
-    assert Frame.fit(adata[is_kept].copy(), DESIGN()).n_axes == 2
+    adata = with_fewer_controls(shared("papalexi2021_sceptre.h5ad"), ["JAK2", "IFNGR2", "SMAD4"], 150, seed)
+    assert Frame.fit(adata, DESIGN()).n_axes == 2
+
+
+def test_on_a_small_panel_a_real_target_keeps_the_few_genes_that_it_raises(shared):
+    """The gene test gives AHSP a log2 fold change of 3.3 in KLF1's cells."""
+    targets = ["CDKN1A", "HOXC13", "KLF1", "LHX1", "PTPN13", "SAMD1", "SGK1", "SLC6A9", "SPI1", "ZBTB25"]
+    adata = with_fewer_controls(shared("norman2019_23genes.h5ad"), targets, 1000, seed=18)
+    found = Frame.fit(adata, DESIGN(size_factor_key="total_counts")).programmes
+    assert found.activities.loc["KLF1"] @ found.weights.loc["AHSP"] > 2
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -365,8 +377,11 @@ def test_with_few_controls_no_target_passes_for_the_reverse_of_the_others(n_targ
 
 @pytest.mark.parametrize(
     ("activities", "n_controls"),
-    [([[1, 1], [0, 0.55]], 600), ([[1, 0.65], [0.65, 1]], 600), ([[1, 1, 0], [1, 0, 1], [1, 0, 0]], 60)],
-    ids=["a double beside a single", "both in another ratio", "a response that all share"],
+    [
+        pytest.param([[1, 1], [0, 0.55]], 600, id="a double beside a single"),
+        pytest.param([[0.6, 0.35], [1, 0.6], [1, 1]], 600, id="early and late genes"),
+        pytest.param([[1, 1, 0], [1, 0, 1], [1, 0, 0]], 60, id="a response that all share"),
+    ],
 )
 @pytest.mark.parametrize("seed", range(2))
 def test_targets_that_switch_several_programmes_keep_them_apart(activities, n_controls, seed):
@@ -389,14 +404,14 @@ def test_the_direction_that_only_the_controls_show_is_not_added_past_the_most_ax
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_opposite_targets_whose_genes_differ_a_little_in_strength_share_their_programme(seed):
-    """A gene whose ratio happens to be twice the others' may stand apart."""
+def test_opposite_targets_whose_genes_differ_a_little_in_strength_get_no_programme_of_their_own(seed):
     rng = np.random.default_rng(seed)
     weights = (np.arange(300) < 30) * np.tile([1, -1], 150)
     effects = np.outer([1, -1, 0], weights) * rng.lognormal(0, 0.15, (3, 300))
     labels = np.repeat(["A", "B", "control"], 300)
     found = Frame.fit(poisson_screen(labels, np.repeat(effects, 300, axis=0) - 1, 300, seed), DESIGN())
-    assert (found.programmes.probabilities.iloc[:30, 0] >= 0.9).sum() >= 29
+    assert (found.programmes.probabilities.iloc[:30].max(axis=1) >= 0.9).mean() > 0.9
+    assert (found.programmes.activities.prod() < -0.4).all()
 
 
 def test_genes_that_few_controls_cannot_place_in_a_programme_are_not_sure():

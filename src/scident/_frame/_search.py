@@ -11,7 +11,6 @@ from scipy import linalg
 from scident._workers import each
 
 from ._changes import Changes
-from ._side import Side
 from ._sparse import FIRST_ROUNDS, Factorisation, noise, weighted_median
 
 # An activity or a gene counts once it has its sign with this probability.
@@ -147,7 +146,7 @@ def _with_one_less(fit: Factorisation, scores: np.ndarray) -> Iterator[tuple[np.
     activities = fit.activities.mean
     if activities.shape[1] == 1:
         return
-    for (first, second), is_certain in _alike(scores, fit.activities):
+    for (first, second), is_certain in _alike(scores, activities):
         products = scores[:, first] @ scores
         start = activities.copy()
         start[:, first] += products[second] / products[first] * start[:, second]
@@ -156,24 +155,14 @@ def _with_one_less(fit: Factorisation, scores: np.ndarray) -> Iterator[tuple[np.
         yield np.delete(activities, lone, axis=1), False
 
 
-def _alike(scores: np.ndarray, activities: Side) -> Iterator[tuple[list[int], bool]]:
+def _alike(scores: np.ndarray, activities: np.ndarray) -> Iterator[tuple[list[int], bool]]:
     """Yield pairs of programmes to merge, and whether to do so whatever the evidence."""
     pair, cosine = _closest(_damped(scores))
     if cosine > _ALIKE:
         yield pair, cosine > _SAME
-    pair, cosine = _closest(activities.mean)
+    pair, cosine = _closest(activities)
     if cosine > _SAME:
-        is_active = (activities.probability[:, pair] >= SURE).any(axis=1)
-        yield pair, _in_proportion(*activities.mean[is_active][:, pair].T)
-
-
-def _in_proportion(first: np.ndarray, second: np.ndarray) -> bool:
-    """Tell whether the ratio of two activities varies less than twofold between the labels.
-
-    Labels with one response never move its genes in quite one ratio, which enough cells will show.
-    """
-    products = np.outer(first, second)
-    return bool((3 * np.abs(products - products.T) < np.abs(products + products.T)).all())
+        yield pair, False
 
 
 def _closest(columns: np.ndarray) -> tuple[list[int], float]:

@@ -25,6 +25,8 @@ FIRST_ROUNDS = 10
 _SETTLING_ROUNDS = 5
 _MIN_OFFSET_GENES = 50
 _SETTLED = 2e-3
+# A search lets labels stray by the smallest weight at most. More would hide real programmes of few genes.
+_MAX_SEARCH_MISFIT = _WEIGHTS[1] ** 2
 # An entry that a fit follows exactly still counts as this much of a degree of freedom.
 _MIN_LEFT = 0.01
 # Past this many standard deviations, a rise is measured on the log scale, where an outlier counts for less.
@@ -287,7 +289,8 @@ class Factorisation:
         else:
             excess = residual**2 + self._uncertainty()[:-1] + 1 / precision.sum(axis=0)
             step = np.average(excess - 1 / precision[:-1], axis=0, weights=precision[:-1] ** 2)
-        self._misfit = np.maximum(self._misfit + step, 0)
+        is_search = not (self._given or self._is_final)
+        self._misfit = np.clip(self._misfit + step, 0, _MAX_SEARCH_MISFIT if is_search else None)
 
 
 def _solved(gram: np.ndarray, products: np.ndarray) -> np.ndarray:
