@@ -13,7 +13,6 @@ from support import DESIGN, latents, poisson_screen, quick_model, set_up, train
 
 from scident import analyse, metrics, pp
 from scident._frame import CellTypes
-from scident._frame._search import varimax
 from scident._frame._side import Side
 from scident._screen import FittedDesign
 from scident.datasets import spike_in_screen
@@ -304,11 +303,13 @@ def with_fewer_controls(adata, targets, n_controls, seed):
     return adata[is_kept].copy()
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_real_target_whose_gene_is_in_its_programme_makes_no_second_one(shared, seed):
     """IFNGR2 lowers JAK2 with the rest of the interferon response. In JAK2's cells that gene is masked."""
     adata = with_fewer_controls(shared("papalexi2021_sceptre.h5ad"), ["JAK2", "IFNGR2", "SMAD4"], 150, seed)
-    assert Frame.fit(adata, DESIGN()).n_axes == 2
+    activities = Frame.fit(adata, DESIGN()).programmes.activities
+    assert activities.shape[1] == 2
+    assert activities.min(axis=None) > -0.3  # nor is SMAD4 the reverse of the other two
 
 
 def test_on_a_small_panel_a_real_target_keeps_the_few_genes_that_it_raises(shared):
@@ -349,81 +350,6 @@ def test_a_gene_that_most_targets_raise_is_not_put_down_to_a_few_controls(seed):
     own = found.activities.idxmax(axis=1)
     np.testing.assert_allclose(found.activities[own], np.eye(4), atol=0.15)
     np.testing.assert_allclose(found.weights.loc["gene0", own] * np.log(2), weights[:, 0], atol=0.3)
-
-
-@given(st.floats(-0.75, 0.75))
-def test_varimax_undoes_any_turn_of_two_labels(angle):
-    turned = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
-    np.testing.assert_allclose(turned @ varimax(turned), np.eye(2), atol=1e-6)
-
-
-def own_programmes(n_targets, size, n_controls, seed):
-    """Each target moves ten genes of its own. Return their programmes in order, and the truth."""
-    truth = size * (np.arange(600) // 10 == np.arange(n_targets)[:, None]) * np.tile([1, -1], 300)
-    sizes = [400] * n_targets + [n_controls]
-    effects = np.repeat(np.pad(truth, ((0, 1), (0, 0))), sizes, axis=0)
-    labels = np.repeat([*"ABCD"[:n_targets], "control"], sizes)
-    found = Frame.fit(poisson_screen(labels, effects - 1, 600, seed), DESIGN()).programmes
-    assert found.weights.shape[1] == n_targets
-    return found.take(found.activities.to_numpy().argmax(axis=1)), truth.T
-
-
-@pytest.mark.parametrize("n_targets", [2, 4])
-@pytest.mark.parametrize("seed", range(3))
-def test_with_few_controls_no_target_passes_for_the_reverse_of_the_others(n_targets, seed):
-    found, _ = own_programmes(n_targets, 0.5, 30, seed)
-    np.testing.assert_allclose(found.activities, np.eye(n_targets), atol=0.25)
-
-
-@pytest.mark.parametrize(
-    ("activities", "n_controls"),
-    [
-        pytest.param([[1, 1], [0, 0.55]], 600, id="a double beside a single"),
-        pytest.param([[0.6, 0.35], [1, 0.6], [1, 1]], 600, id="early and late genes"),
-        pytest.param([[1, 1, 0], [1, 0, 1], [1, 0, 0]], 60, id="a response that all share"),
-    ],
-)
-@pytest.mark.parametrize("seed", range(2))
-def test_targets_that_switch_several_programmes_keep_them_apart(activities, n_controls, seed):
-    truth = np.array(activities)
-    n_targets, n_programmes = truth.shape
-    members = np.arange(400) // 20 == np.arange(n_programmes)[:, None]
-    sizes = [300] * n_targets + [n_controls]
-    effects = np.repeat(np.pad(truth @ members * np.tile([0.8, -0.8], 200), ((0, 1), (0, 0))), sizes, axis=0)
-    labels = np.repeat([*"ABC"[:n_targets], "control"], sizes)
-    found = Frame.fit(poisson_screen(labels, effects - 1, 400, seed), DESIGN()).programmes
-    assert found.weights.shape[1] == n_programmes
-    order = (members @ found.weights.abs().to_numpy()).argmax(axis=1)
-    np.testing.assert_allclose(found.activities.iloc[:, order], truth, atol=0.2)
-
-
-def test_the_direction_that_only_the_controls_show_is_not_added_past_the_most_axes():
-    effects = np.repeat(np.arange(60) // 10 == np.array([[0], [1], [2], [-1]]), 300, axis=0)
-    adata = poisson_screen(np.repeat([*"ABC", "control"], 300), 0.7 * effects, 60)
-    assert Frame.fit(adata, DESIGN(), max_axes=2).n_axes == 2
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_opposite_targets_whose_genes_differ_a_little_in_strength_get_no_programme_of_their_own(seed):
-    rng = np.random.default_rng(seed)
-    weights = (np.arange(300) < 30) * np.tile([1, -1], 150)
-    effects = np.outer([1, -1, 0], weights) * rng.lognormal(0, 0.15, (3, 300))
-    labels = np.repeat(["A", "B", "control"], 300)
-    found = Frame.fit(poisson_screen(labels, np.repeat(effects, 300, axis=0) - 1, 300, seed), DESIGN())
-    assert (found.programmes.probabilities.iloc[:30].max(axis=1) >= 0.9).mean() > 0.9
-    assert (found.programmes.activities.prod() < -0.4).all()
-
-
-def test_genes_that_few_controls_cannot_place_in_a_programme_are_not_sure():
-    """A rise in A's cells and a fall in B's differ only in where the controls lie."""
-    right = wrong = 0
-    for seed in range(6):
-        found, truth = own_programmes(2, 0.5, 30, seed)
-        sure = found.probabilities.to_numpy() >= 0.9
-        right += (sure & (found.weights.to_numpy() * truth > 0)).sum()
-        wrong += (sure & (found.weights.to_numpy() * truth <= 0)).sum()
-    assert right > 60
-    assert wrong < 0.05 * right
 
 
 def test_a_strong_treatment_is_found_with_far_more_genes_than_cells():

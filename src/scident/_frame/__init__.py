@@ -7,5 +7,5 @@ from ._factors import MIN_ERRORS, Factors, regress
 from ._fitting import fit_frame, fit_principal_axes, fit_to_labels, fit_to_states
 from ._frame import MAX_AXES, Frame, by_label
 from ._overfit import Overfit
-from ._search import SURE
+from ._search import MIN_SHARE, SURE
 from ._summary import Summary

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
 from itertools import chain, permutations
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, special
+from scipy.sparse.csgraph import connected_components
 
 from scident._workers import each
 
 from ._changes import Changes
+from ._evidence import MAX_UNEVENNESS, log_evidence
 from ._sparse import FIRST_ROUNDS, Factorisation, noise, weighted_median
 
 # An activity or a gene counts once it has its sign with this probability.
 SURE = 0.9
+# A label switches a programme if it has this share of the strongest activity.
+MIN_SHARE = 0.25
 _VARIMAX_STEPS = 50
 # A programme must add this much to the log evidence.
 _MIN_GAIN = 5
@@ -35,6 +40,8 @@ def factorise(table: Changes, axes: np.ndarray, max_programmes: int) -> Factoris
 
     If every label switches some programme, only the controls show the last axis: that in which all labels
     differ from them. Few controls may not, and one programme would then pass for the reverse of the others.
+    That would be a false claim, where a programme too many only leaves genes in doubt. So the fit without
+    that axis must be sure.
     """
     fit = _pruned(table, _best_start(table, axes))
     n_labels, n_programmes = fit.activities.mean.shape
@@ -43,9 +50,11 @@ def factorise(table: Changes, axes: np.ndarray, max_programmes: int) -> Factoris
     if n_programmes < min(n_labels, max_programmes):
         patterns = _patterns(table, np.c_[fit.activities.mean, np.ones(n_labels)])
         wider = _begun(table, patterns @ varimax(patterns))
-        if _is_as_simple(wider, fit):
+        # One that only adds to what the labels switch is the curve of a response, or the controls' noise.
+        if _has_genes(wider).sum() > _has_genes(fit).sum() and _n_switched(wider) <= _n_switched(fit):
             wider = _pruned(table, wider)
-            if wider.evidence() > fit.evidence() and _is_as_simple(wider, fit):
+            is_rival = _has_genes(wider).any() and _n_switched(wider) <= _n_switched(fit)
+            if is_rival and special.expit(_evidence(table, fit) - _evidence(table, wider)) < SURE:
                 fit = wider
     return fit.finish()
 
@@ -62,7 +71,9 @@ def _best_start(table: Changes, axes: np.ndarray) -> Factorisation:
         return [fit] if start is None else [fit, Factorisation(table, start).run(FIRST_ROUNDS)]
 
     found = chain.from_iterable(each(fits, rotations, "Finding programmes", here=True))
-    return max(found, key=lambda fit: fit.evidence() - _ACTIVITY_COST * fit.activities.divergence.sum())
+    return max(
+        found, key=lambda fit: log_evidence(table, fit) - _ACTIVITY_COST * fit.activities.divergence.sum()
+    )
 
 
 def _patterns(table: Changes, axes: np.ndarray) -> np.ndarray:
@@ -82,16 +93,16 @@ def _pruned(table: Changes, fit: Factorisation) -> Factorisation:
     return fit
 
 
-def _is_as_simple(wider: Factorisation, fit: Factorisation) -> bool:
-    """Tell whether a fit has a further programme of two genes or more, though its labels switch no more.
+def _n_switched(fit: Factorisation) -> int:
+    """Count the programmes that each label switches, with one at least, and add them up."""
+    is_switched = (fit.activities.probability >= SURE) & (np.abs(fit.activities.mean) >= MIN_SHARE)
+    return int(is_switched.sum(axis=1).clip(min=1).sum())
 
-    One that only adds to what the labels switch already is the curve of a response, or the controls' noise.
-    """
 
-    def n_switched(one: Factorisation) -> int:
-        return int((one.activities.probability >= SURE).sum(axis=1).clip(min=1).sum())
-
-    return bool(_has_genes(wider).sum() > _has_genes(fit).sum()) and n_switched(wider) <= n_switched(fit)
+def _evidence(table: Changes, fit: Factorisation) -> float:
+    """Return a fit's log evidence, or that with new weights if it is higher: a misfit hides small ones."""
+    anew = Factorisation(table, fit.activities.mean).run(FIRST_ROUNDS)
+    return max(log_evidence(table, fit), log_evidence(table, anew))
 
 
 def _has_genes(fit: Factorisation) -> np.ndarray:
@@ -126,50 +137,70 @@ def _simplified(table: Changes, fit: Factorisation) -> Factorisation | None:
 
     There are more axes than causes where a response is curved, or where targets lower their own genes.
     """
-    activities, weights = fit.activities.mean, fit.weights.mean
-    precision = 1 / noise(table, table.change)[:-1]
-    explained = ((activities.T**2 @ precision) * weights.T**2).sum(axis=1) / 2
-    gain = explained - fit.weights.divergence.sum(axis=0) - fit.activities.divergence.sum(axis=0)
-    alive = np.arange(len(gain)) != np.where(gain.min() < _MIN_GAIN, gain.argmin(), -1)
-    if not alive.all():
-        smaller = Factorisation(table, activities[:, alive])
-        return smaller.run(2 * FIRST_ROUNDS) if alive.any() else smaller
-    for start, is_certain in _with_one_less(fit, weights * np.sqrt(precision.mean(axis=0))[:, None]):
-        smaller = Factorisation(table, start).run(2 * FIRST_ROUNDS)
-        if is_certain or smaller.evidence() > fit.evidence():
-            return smaller
+    variance = noise(table, table.change)[:-1]
+    gains = _gains(fit, variance)
+    if gains.min() < _MIN_GAIN:
+        smaller = Factorisation(table, np.delete(fit.activities.mean, gains.argmin(), axis=1))
+        return smaller.run(2 * FIRST_ROUNDS) if len(gains) > 1 else smaller
+    to_beat = cache(lambda: _evidence(table, fit))
+    scores = fit.weights.mean * np.sqrt((1 / variance).mean(axis=0))[:, None]
+    for start, margin in _with_fewer(fit, scores):
+        smaller = Factorisation(table, start).run(FIRST_ROUNDS)
+        if margin == np.inf or log_evidence(table, smaller) + margin > to_beat():
+            return smaller.run(FIRST_ROUNDS)
     return None
 
 
-def _with_one_less(fit: Factorisation, scores: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:
-    """Yield activities with two programmes merged, or without one whose single gene may fit in another."""
+def _gains(fit: Factorisation, variance: np.ndarray) -> np.ndarray:
+    """Return about what each programme adds to the log evidence, beyond the unevenness of the others."""
+    activities, weights = fit.activities.mean**2, fit.weights.mean**2
+    total = activities @ weights.T
+    explained = [
+        (own / (variance + MAX_UNEVENNESS**2 * (total - own))).sum() / 2
+        for own in map(np.outer, activities.T, weights.T)
+    ]
+    return explained - fit.weights.divergence.sum(axis=0) - fit.activities.divergence.sum(axis=0)
+
+
+def _with_fewer(fit: Factorisation, scores: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
+    """Yield activities with programmes merged, or without one whose single gene may fit in another.
+
+    Each comes with the log evidence that it may lose.
+    """
     activities = fit.activities.mean
     if activities.shape[1] == 1:
         return
-    for (first, second), is_certain in _alike(scores, activities):
-        products = scores[:, first] @ scores
-        start = activities.copy()
-        start[:, first] += products[second] / products[first] * start[:, second]
-        yield np.delete(start, second, axis=1), is_certain
+    for group, is_certain in _alike(scores, activities):
+        _, sizes, turn = linalg.svd(scores[:, group], full_matrices=False)
+        merged = linalg.svd(activities[:, group] @ turn.T * sizes, full_matrices=False)[0][:, 0]
+        yield np.c_[merged, np.delete(activities, group, axis=1)], np.inf if is_certain else 0
     for lone in np.flatnonzero(~_has_genes(fit)):
-        yield np.delete(activities, lone, axis=1), False
+        yield np.delete(activities, lone, axis=1), _MIN_GAIN
 
 
-def _alike(scores: np.ndarray, activities: np.ndarray) -> Iterator[tuple[list[int], bool]]:
-    """Yield pairs of programmes to merge, and whether to do so whatever the evidence."""
-    pair, cosine = _closest(_damped(scores))
-    if cosine > _ALIKE:
-        yield pair, cosine > _SAME
-    pair, cosine = _closest(activities)
-    if cosine > _SAME:
-        yield pair, False
+def _alike(scores: np.ndarray, activities: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:
+    """Yield groups of programmes to merge, and whether to do so whatever the evidence.
+
+    A programme that is split in many parts may gain evidence only when all are joined.
+    """
+    of_weights, of_activities = _cosines(_damped(scores)), _cosines(activities)
+    if of_weights.max() > _ALIKE:
+        yield _closest(of_weights), bool(of_weights.max() > _SAME)
+    if of_activities.max() > _SAME:
+        yield _closest(of_activities), False
+    groups = connected_components((of_weights > _ALIKE) | (of_activities > _SAME), directed=False)[1]
+    for group in np.flatnonzero(np.bincount(groups) > 2):
+        yield np.flatnonzero(groups == group), False
 
 
-def _closest(columns: np.ndarray) -> tuple[list[int], float]:
-    """Return the two columns whose cosine is largest in size, and that size."""
+def _cosines(columns: np.ndarray) -> np.ndarray:
+    """Return the size of each pair's cosine, above the diagonal."""
     directions = columns / np.linalg.norm(columns, axis=0)
-    cosines = np.abs(np.triu(directions.T @ directions, 1))
-    return [*divmod(int(cosines.argmax()), len(cosines))], float(cosines.max())
+    return np.abs(np.triu(directions.T @ directions, 1))
+
+
+def _closest(cosines: np.ndarray) -> np.ndarray:
+    return np.array(divmod(cosines.argmax(), len(cosines)))
 
 
 def varimax(loadings: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from copy import copy
+from itertools import product
 
 import numpy as np
 from scipy import special
@@ -37,26 +38,29 @@ class Side:
 
     def update(self, gram: np.ndarray, products: np.ndarray, prior_steps: int = _PRIOR_STEPS) -> None:
         """Take each programme in turn, given every row's normal equations."""
-        for k in [*range(self.mean.shape[1])] * _SWEEPS:
+        for sweep, k in product(range(_SWEEPS), range(self.mean.shape[1])):
             precision = np.maximum(gram[:, k, k], 1e-12)
             pull = products[:, k] - np.einsum("ij,ij->i", gram[:, k], self.mean) + precision * self.mean[:, k]
-            variances = self._variances / (1 + precision[:, None] * self._variances)
-            means = pull[:, None] * variances
-            evidence = (pull[:, None] * means - np.log1p(precision[:, None] * self._variances)) / 2
-            top = evidence.max(axis=1, keepdims=True)
-            likelihood = np.exp(evidence - top)
+            # These are components by rows, since sums over a short last axis are slow.
+            narrowing = 1 + np.outer(self._variances, precision)
+            variances = self._variances[:, None] / narrowing
+            exponent = pull**2 / 2 * variances
+            top = exponent.max(axis=0)
+            likelihood = np.exp(exponent - top) / np.sqrt(narrowing)
             for _ in range(prior_steps):
-                counts = self._shares[k] * (likelihood.T @ (1 / (likelihood @ self._shares[k]))) + self._zeros
+                counts = self._shares[k] * (likelihood @ (1 / (self._shares[k] @ likelihood))) + self._zeros
                 self._shares[k] = counts / counts.sum()
-            total = likelihood @ self._shares[k]
-            weights = likelihood * self._shares[k] / total[:, None]
-            mean = np.einsum("ij,ij->i", weights, means)
-            square = np.einsum("ij,ij->i", weights, means**2 + variances)
+            total = self._shares[k] @ likelihood
+            weights = likelihood * self._shares[k][:, None]
+            mean = pull * np.einsum("ci,ci->i", weights, variances) / total
             self.mean[:, k] = mean
+            if sweep < _SWEEPS - 1:
+                continue
+            square = np.einsum("ci,ci,ci->i", weights, variances, 1 + 2 * exponent) / total
             self.variance[:, k] = np.maximum(square - mean**2, 0)
-            positive = special.ndtr(pull[:, None] * np.sqrt(variances[:, 1:]))
-            self.probability[:, k] = (weights[:, 1:] * np.maximum(positive, 1 - positive)).sum(axis=1)
-            self.divergence[:, k] = pull * mean - precision * square / 2 - top[:, 0] - np.log(total)
+            has_sign = special.ndtr(np.sqrt(2 * exponent[1:]))
+            self.probability[:, k] = np.einsum("ci,ci->i", weights[1:], has_sign) / total
+            self.divergence[:, k] = pull * mean - precision * square / 2 - top - np.log(total)
 
     def restart(self, gram: np.ndarray, products: np.ndarray, starts: Iterable[np.ndarray]) -> None:
         """Move each row's mean to the optimum with most evidence, of those that the starts lead to."""
@@ -78,13 +82,13 @@ class Side:
         self, gram: np.ndarray, products: np.ndarray, starts: Iterable[np.ndarray]
     ) -> Iterator[tuple[np.ndarray, Side, np.ndarray]]:
         """Yield the rows that each start moves by over a standard error, their optimum, and its log odds."""
-        own = self._optimum(gram, products, self.mean)[1]
+        own = self.optimum(gram, products, self.mean)[1]
         for start in starts:
             rows = np.flatnonzero((np.einsum("ikk->ik", gram) * (start - self.mean) ** 2 > 1).any(axis=1))
-            other, evidence = self._optimum(gram[rows], products[rows], start[rows])
+            other, evidence = self.optimum(gram[rows], products[rows], start[rows])
             yield rows, other, evidence - own[rows]
 
-    def _optimum(self, gram: np.ndarray, products: np.ndarray, start: np.ndarray) -> tuple[Side, np.ndarray]:
+    def optimum(self, gram: np.ndarray, products: np.ndarray, start: np.ndarray) -> tuple[Side, np.ndarray]:
         """Return the posterior that a start leads to under these priors, and each row's log evidence."""
         side = copy(self)
         side._begin(start)

@@ -18,7 +18,7 @@ from ._side import Side
 _WEIGHTS = np.array([0, 0.15, 0.4, 1, 2.5])
 _ACTIVITIES = np.array([0, 0.15, 0.4, 1])
 # So many imagined zeros make the share of true zeros err on the high side.
-_WEIGHT_ZEROS = 10
+WEIGHT_ZEROS = 10
 _ACTIVITY_ZEROS = 1
 _ROUNDS = 60
 FIRST_ROUNDS = 10
@@ -60,6 +60,8 @@ class Factorisation:
         The two factors. Unless the weights are given, a programme's strongest activity is 1.
     centre
         Genes by programmes: the mean activity of the rows, weighted by their precision in that gene.
+    equations
+        The normal equations of each gene's weights at their last update, with its intercept integrated out.
     """
 
     def __init__(
@@ -73,7 +75,7 @@ class Factorisation:
             start = start / _strongest(start)
             weights = np.zeros((n_genes, start.shape[1]))
         self.activities = Side(start, _ACTIVITIES, _ACTIVITY_ZEROS)
-        self.weights = Side(weights, _WEIGHTS, _WEIGHT_ZEROS)
+        self.weights = Side(weights, _WEIGHTS, WEIGHT_ZEROS)
         self._background = np.zeros((len(table.change), table.slopes.shape[1]))
         # Given a gene's weights, its intercept is a mean change less the weights times its centre.
         # So the intercept's error follows that of the weights.
@@ -83,8 +85,7 @@ class Factorisation:
         self._offset = np.zeros(start.shape[1])
         # What single labels do to a gene beyond the programmes, as a variance.
         self._misfit = np.zeros(n_genes)
-        # Each gene's normal equations at its last update.
-        self._equations: tuple[np.ndarray, np.ndarray]
+        self.equations: tuple[np.ndarray, np.ndarray]
         self._is_final = False
         self._n_rounds = 0
 
@@ -127,16 +128,20 @@ class Factorisation:
         self._misfit[:] = 0
         self._n_rounds = FIRST_ROUNDS
         self.run()
-        self.weights.doubt(*self._equations, self._rivals())
+        self.weights.doubt(*self.equations, self._rivals())
         return self
 
-    def evidence(self) -> float:
+    def bound(self) -> float:
         """Return the lower bound on the log evidence, with the noise of the first rounds."""
         precision = 1 / noise(self._table, self._table.change)
-        squares = np.square(self._table.change - self._fitted()) + self._uncertainty()
+        squares = np.square(self.residuals()) + self._uncertainty()
         of_background = self._table.n_cells @ np.square(self._background).sum(axis=1)
         divergence = self.weights.divergence.sum() + self.activities.divergence.sum()
         return float(-((precision * squares).sum() + of_background) / 2 - divergence)
+
+    def residuals(self) -> np.ndarray:
+        """Return what the fit leaves of each log change, as rows by genes."""
+        return self._table.change - self._fitted()
 
     def estimate(self, table: Changes, with_noise: Iterable[np.ndarray] = ()) -> Estimates:
         """Regress any labels' changes on the weights.
@@ -226,12 +231,12 @@ class Factorisation:
         if self._table.relative and len(gram) >= _MIN_OFFSET_GENES:
             self._update_offset(gram, products)
         if not self._given:
-            self._equations = gram, products - gram @ self._offset
+            self.equations = gram, products - gram @ self._offset
             if self._n_rounds in (0, FIRST_ROUNDS):
                 # From zero, a gene that all labels change would stay in its intercept.
                 exact = _solved(about_zero, (precision * response).T @ activities) - self._offset
-                self.weights.restart(*self._equations, [exact, *self._rivals()])
-            self.weights.update(*self._equations)
+                self.weights.restart(*self.equations, [exact, *self._rivals()])
+            self.weights.update(*self.equations)
         self._intercept = level - (centre * (self.weights.mean + self._offset)).sum(axis=1)
 
     def _rivals(self) -> list[np.ndarray]:
@@ -241,7 +246,7 @@ class Factorisation:
         weight at a time gets from the one to the other.
         """
         weights = self.weights.mean
-        slopes = _solved(self._equations[0], self.centre)
+        slopes = _solved(self.equations[0], self.centre)
         errors = np.divide(weights, slopes, out=np.zeros_like(weights), where=np.abs(slopes) > 1e-9)
         return [weights - slopes * error[:, None] for error in errors.T if error.any()]
 
@@ -279,6 +284,8 @@ class Factorisation:
             self.weights.rescale(strongest)
             self._offset *= strongest
             self.centre /= strongest
+            gram, products = self.equations
+            self.equations = gram / np.outer(strongest, strongest), products / strongest
 
     def _update_misfit(self, response: np.ndarray, precision: np.ndarray) -> None:
         residual = (response - self._fitted())[:-1]

@@ -9,13 +9,11 @@ from dataclasses import dataclass, field
 import pandas as pd
 
 from scident._files import new_file
-from scident._frame import MIN_ERRORS, SURE, Frame
+from scident._frame import MIN_ERRORS, MIN_SHARE, SURE, Frame
 from scident._keys import with_caution
 
 _NAMING_GENES = 3
 _LEADING_TARGETS = 6
-# A leading target's activity is this share of the largest, or more.
-_MIN_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -145,7 +143,7 @@ class Programmes:
         if self.activities is not None:
             rows = self.activities[self.activities["programme"] == programme].set_index("perturbation")
             values = rows["activity"][rows["activity"].abs() > MIN_ERRORS * rows["standard_error"]]
-        values = values[values.abs() >= _MIN_SHARE * values.abs().max()].sort_values(key=abs, ascending=False)
+        values = values[values.abs() >= MIN_SHARE * values.abs().max()].sort_values(key=abs, ascending=False)
         values = values[~values.index.duplicated()]  # a target has a row for each group
         words = [f"{target}{' (reversed)' * (value < 0)}" for target, value in values.items()]
         n_more = len(words) - _LEADING_TARGETS

@@ -1,0 +1,174 @@
+"""The search for programmes: how many there are, and the evidence that decides it."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import special, stats
+from support import DESIGN, poisson_screen
+
+from scident._frame import _evidence
+from scident._frame._changes import Changes
+from scident._frame._search import varimax
+from scident._frame._sparse import FIRST_ROUNDS, Factorisation
+from scident.model import Frame
+
+
+def fitted(effects, n_cells, n_controls, seed):
+    """Return the programmes of a screen whose targets have these log fold changes."""
+    n_targets, n_genes = effects.shape
+    sizes = [n_cells] * n_targets + [n_controls]
+    labels = np.repeat([*"ABCDE"[:n_targets], "control"], sizes)
+    log_fold = np.repeat(np.pad(effects, ((0, 1), (0, 0))), sizes, axis=0)
+    return Frame.fit(poisson_screen(labels, log_fold - 1, n_genes, seed), DESIGN()).programmes
+
+
+def begun(activities, n_controls, unevenness, seed):
+    """Return a table of normal noise, its variance and its fit. Each programme has ten of thirty genes."""
+    rng = np.random.default_rng(seed)
+    n_targets, n_programmes = activities.shape
+    effects = activities @ (np.arange(30) // 10 == np.arange(n_programmes)[:, None]) * rng.normal(0, 0.5, 30)
+    n_cells = np.array([400] * n_targets + [n_controls])
+    variance = rng.uniform(0.5, 2, 30) / n_cells[:, None]
+    effects *= rng.normal(1, unevenness, effects.shape)
+    change = rng.normal(np.pad(effects, ((0, 1), (0, 0))), np.sqrt(variance))
+    none = np.zeros((30, 0))
+    table = Changes(change, np.exp(change), 0 * variance, variance, 0 * variance, none, none, n_cells, False)
+    return table, variance, Factorisation(table, activities, fixed=True).run(FIRST_ROUNDS)
+
+
+@given(st.integers(10, 100), st.integers(0, 1000))
+def test_the_sum_over_intercepts_gives_the_exact_evidence_of_separate_programmes(n_controls, seed):
+    table, variance, fit = begun(np.eye(2), n_controls, 0, seed)
+    prior = fit.weights
+    exact = 0
+    for change, noise in zip(table.change.T, variance.T, strict=True):
+        terms = [
+            np.log(prior._shares[[0, 1], pair]).sum()
+            + stats.multivariate_normal.logpdf(
+                change[:2] - change[2], cov=np.diag(prior._variances[list(pair)] + noise[:2]) + noise[2]
+            )
+            for pair in product(range(5), repeat=2)
+        ]
+        # The bound leaves out the normal densities' constants, and the width of the intercept.
+        exact += special.logsumexp(terms) + np.log((2 * np.pi) ** 2 * noise.prod() * (1 / noise).sum()) / 2
+    assert fit.bound() + _evidence._of_weights(fit, prior, variance) == pytest.approx(exact, abs=0.5)
+
+
+@given(st.floats(0, 0.4), st.integers(0, 1000))
+def test_the_evidence_for_uneven_targets_is_that_of_a_normal_mixed_model(unevenness, seed):
+    _, variance, fit = begun(np.array([[1], [0.8], [-0.6]]), 200, unevenness, seed)
+    activities = np.r_[fit.activities.mean[:, 0], 0]
+
+    def log_density(gene, size):
+        square = fit.weights.mean[gene, 0] ** 2
+        of_weight = (square + fit.weights.variance[gene, 0]) * np.outer(activities, activities)
+        covariance = 1 + of_weight + np.diag(variance[:, gene] + square * (size * activities) ** 2)
+        return stats.multivariate_normal.logpdf(fit.residuals()[:, gene], cov=covariance)
+
+    found = [sum(log_density(gene, size) for gene in range(30)) for size in _evidence._UNEVENNESSES]
+    assert _evidence._of_unevenness(fit, variance) == pytest.approx(max(found) - found[0], abs=1e-6)
+
+
+@given(st.floats(-0.75, 0.75))
+def test_varimax_undoes_any_turn_of_two_labels(angle):
+    turned = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+    np.testing.assert_allclose(turned @ varimax(turned), np.eye(2), atol=1e-6)
+
+
+def own_programmes(n_targets, size, n_controls, seed):
+    """Each target moves ten genes of its own. Return their programmes in order, and the truth."""
+    truth = size * (np.arange(600) // 10 == np.arange(n_targets)[:, None]) * np.tile([1, -1], 300)
+    found = fitted(truth, 400, n_controls, seed)
+    assert found.weights.shape[1] == n_targets
+    return found.take(found.activities.to_numpy().argmax(axis=1)), truth.T
+
+
+@pytest.mark.parametrize("n_targets", [2, 4])
+@pytest.mark.parametrize("seed", range(3))
+def test_with_few_controls_no_target_passes_for_the_reverse_of_the_others(n_targets, seed):
+    found, _ = own_programmes(n_targets, 0.5, 30, seed)
+    np.testing.assert_allclose(found.activities, np.eye(n_targets), atol=0.25)
+
+
+def two_groups(size, n_genes, n_each):
+    """Return the effects of two groups of targets, each of which moves genes of its own."""
+    return size * (np.arange(400) // n_genes == np.repeat([[0], [1]], n_each, axis=0)) * np.tile([1, -1], 200)
+
+
+@pytest.mark.parametrize("n_each", [1, 2])
+def test_a_reversal_that_the_controls_cannot_show_is_not_claimed(n_each):
+    """Chance can put 25 controls midway between the groups in enough genes, but seldom."""
+    found = [fitted(two_groups(0.3, 15, n_each), 600 // n_each, 25, seed) for seed in range(8)]
+    assert sum(one.activities.min(axis=None) < -0.35 for one in found) <= 1
+
+
+@pytest.mark.parametrize("n_each", [1, 2])
+@pytest.mark.parametrize("seed", range(2))
+def test_few_controls_can_show_that_targets_are_opposite(n_each, seed):
+    effects = two_groups(0.6, 15, n_each)
+    found = fitted(effects - effects.mean(axis=0), 600 // n_each, 25, seed)
+    assert found.weights.shape[1] == 1
+    assert found.activities.min(axis=None) < -0.7
+
+
+@pytest.mark.parametrize(
+    ("activities", "n_controls"),
+    [
+        pytest.param([[1, 1], [0, 0.55]], 600, id="a double beside a single"),
+        pytest.param([[0.6, 0.35], [1, 0.6], [1, 1]], 600, id="early and late genes"),
+        pytest.param([[1, 1, 0], [1, 0, 1], [1, 0, 0]], 60, id="a response that all share"),
+    ],
+)
+@pytest.mark.parametrize("seed", range(2))
+def test_targets_that_switch_several_programmes_keep_them_apart(activities, n_controls, seed):
+    truth = np.array(activities)
+    n_programmes = truth.shape[1]
+    members = np.arange(400) // 20 == np.arange(n_programmes)[:, None]
+    found = fitted(truth @ members * np.tile([0.8, -0.8], 200), 300, n_controls, seed)
+    assert found.weights.shape[1] == n_programmes
+    order = (members @ found.weights.abs().to_numpy()).argmax(axis=1)
+    np.testing.assert_allclose(found.activities.iloc[:, order], truth, atol=0.2)
+
+
+def test_the_direction_that_only_the_controls_show_is_not_added_past_the_most_axes():
+    effects = np.repeat(np.arange(60) // 10 == np.array([[0], [1], [2], [-1]]), 300, axis=0)
+    adata = poisson_screen(np.repeat([*"ABC", "control"], 300), 0.7 * effects, 60)
+    assert Frame.fit(adata, DESIGN(), max_axes=2).n_axes == 2
+
+
+@pytest.mark.parametrize("strengths", [[1, -1], [1, 0.8, 0.6], [1, 0.9, 0.8, 0.7, 0.6]], ids=str)
+@pytest.mark.parametrize("seed", range(3))
+def test_targets_that_move_the_same_genes_unevenly_share_one_programme(strengths, seed):
+    n_targets = len(strengths)
+    weights = (np.arange(300) < 30) * np.tile([1, -1], 150)
+    uneven = np.random.default_rng(seed).lognormal(0, 0.2, (n_targets, 300))
+    found = fitted(np.outer(strengths, weights) * uneven, 300, 300, seed)
+    assert found.weights.shape[1] == 1
+    assert found.genes.isin([f"gene{j}" for j in range(30)]).sum() > 27
+    activities = found.activities.iloc[:, 0]
+    np.testing.assert_allclose(activities / activities["A"], strengths, atol=0.15)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_cells_that_escape_make_no_second_programme(seed):
+    """A mean of responders and others is curved in the strength of the response."""
+    rng = np.random.default_rng(seed)
+    weights = (np.arange(300) < 50) * np.tile([1, -1], 150) * rng.uniform(0.8, 2.4, 300)
+    strengths = np.repeat([1, 0.6, 0.3, 0], 800) * (rng.random(3200) < 0.6)
+    adata = poisson_screen(np.repeat([*"ABC", "control"], 800), np.outer(strengths, weights) - 1, 300, seed)
+    assert Frame.fit(adata, DESIGN()).n_axes == 1
+
+
+def test_genes_that_few_controls_cannot_place_in_a_programme_are_not_sure():
+    """A rise in A's cells and a fall in B's differ only in where the controls lie."""
+    right = wrong = 0
+    for seed in range(6):
+        found, truth = own_programmes(2, 0.5, 30, seed)
+        sure = found.probabilities.to_numpy() >= 0.9
+        right += (sure & (found.weights.to_numpy() * truth > 0)).sum()
+        wrong += (sure & (found.weights.to_numpy() * truth <= 0)).sum()
+    assert right > 60
+    assert wrong < 0.05 * right
