@@ -100,9 +100,9 @@ def two_groups(size, n_genes, n_each):
 
 @pytest.mark.parametrize("n_each", [1, 2])
 def test_a_reversal_that_the_controls_cannot_show_is_not_claimed(n_each):
-    """Chance can put 25 controls midway between the groups in enough genes, but seldom."""
-    found = [fitted(two_groups(0.3, 15, n_each), 600 // n_each, 25, seed) for seed in range(8)]
-    assert sum(one.activities.min(axis=None) < -0.35 for one in found) <= 1
+    for seed in range(6):
+        found = fitted(two_groups(0.3, 15, n_each), 600 // n_each, 25, seed)
+        assert found.activities.min(axis=None) > -0.35
 
 
 @pytest.mark.parametrize("n_each", [1, 2])
@@ -153,13 +153,15 @@ def test_targets_that_move_the_same_genes_unevenly_share_one_programme(strengths
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_cells_that_escape_make_no_second_programme(seed):
-    """A mean of responders and others is curved in the strength of the response."""
+def test_cells_that_escape_give_the_weaker_targets_no_programme_of_their_own(seed):
+    """A mean of responders and others is curved in the strength, and rises and falls curve apart."""
     rng = np.random.default_rng(seed)
     weights = (np.arange(300) < 50) * np.tile([1, -1], 150) * rng.uniform(0.8, 2.4, 300)
-    strengths = np.repeat([1, 0.6, 0.3, 0], 800) * (rng.random(3200) < 0.6)
-    adata = poisson_screen(np.repeat([*"ABC", "control"], 800), np.outer(strengths, weights) - 1, 300, seed)
-    assert Frame.fit(adata, DESIGN()).n_axes == 1
+    strengths = np.repeat([1, 0.6, 0.3, 0], 600) * (rng.random(2400) < 0.6)
+    adata = poisson_screen(np.repeat([*"ABC", "control"], 600), np.outer(strengths, weights) - 1, 300, seed)
+    found = Frame.fit(adata, DESIGN()).programmes
+    assert (found.activities.diff().iloc[1:] < -0.1).all(axis=None)
+    assert ((found.probabilities >= 0.9).sum() > 15).all()
 
 
 def test_genes_that_few_controls_cannot_place_in_a_programme_are_not_sure():

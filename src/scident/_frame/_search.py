@@ -7,7 +7,7 @@ from functools import cache
 from itertools import chain, permutations
 
 import numpy as np
-from scipy import linalg, special
+from scipy import linalg
 from scipy.sparse.csgraph import connected_components
 
 from scident._workers import each
@@ -23,6 +23,9 @@ MIN_SHARE = 0.25
 _VARIMAX_STEPS = 50
 # A programme must add this much to the log evidence.
 _MIN_GAIN = 5
+# Real weights do not follow their prior, so the evidence errs by a little for each gene. To say that a label
+# reverses a programme takes this much log evidence for each of its genes.
+_REVERSAL_COST = 0.25
 # Mixtures of programmes that share genes fit about as well as the programmes do. Counting the activities'
 # cost so many times more prefers the start in which each label has few.
 _ACTIVITY_COST = 2
@@ -41,7 +44,7 @@ def factorise(table: Changes, axes: np.ndarray, max_programmes: int) -> Factoris
     If every label switches some programme, only the controls show the last axis: that in which all labels
     differ from them. Few controls may not, and one programme would then pass for the reverse of the others.
     That would be a false claim, where a programme too many only leaves genes in doubt. So the fit without
-    that axis must be sure.
+    that axis must be clearly better.
     """
     fit = _pruned(table, _best_start(table, axes))
     n_labels, n_programmes = fit.activities.mean.shape
@@ -54,7 +57,7 @@ def factorise(table: Changes, axes: np.ndarray, max_programmes: int) -> Factoris
         if _has_genes(wider).sum() > _has_genes(fit).sum() and _n_switched(wider) <= _n_switched(fit):
             wider = _pruned(table, wider)
             is_rival = _has_genes(wider).any() and _n_switched(wider) <= _n_switched(fit)
-            if is_rival and special.expit(_evidence(table, fit) - _evidence(table, wider)) < SURE:
+            if is_rival and _evidence(table, wider) > _evidence(table, fit) - _cost_of_reversal(fit):
                 fit = wider
     return fit.finish()
 
@@ -70,10 +73,11 @@ def _best_start(table: Changes, axes: np.ndarray) -> Factorisation:
         start = _sheared(table, fit)
         return [fit] if start is None else [fit, Factorisation(table, start).run(FIRST_ROUNDS)]
 
+    def score(fit: Factorisation) -> float:
+        return log_evidence(table, fit) - _ACTIVITY_COST * float(fit.activities.divergence.sum())
+
     found = chain.from_iterable(each(fits, rotations, "Finding programmes", here=True))
-    return max(
-        found, key=lambda fit: log_evidence(table, fit) - _ACTIVITY_COST * fit.activities.divergence.sum()
-    )
+    return max(found, key=score)
 
 
 def _patterns(table: Changes, axes: np.ndarray) -> np.ndarray:
@@ -97,6 +101,11 @@ def _n_switched(fit: Factorisation) -> int:
     """Count the programmes that each label switches, with one at least, and add them up."""
     is_switched = (fit.activities.probability >= SURE) & (np.abs(fit.activities.mean) >= MIN_SHARE)
     return int(is_switched.sum(axis=1).clip(min=1).sum())
+
+
+def _cost_of_reversal(fit: Factorisation) -> float:
+    is_reversed = fit.activities.mean.min(axis=0) <= -MIN_SHARE
+    return _REVERSAL_COST * float((fit.weights.probability[:, is_reversed] >= SURE).any(axis=1).sum())
 
 
 def _evidence(table: Changes, fit: Factorisation) -> float:
@@ -163,7 +172,7 @@ def _gains(fit: Factorisation, variance: np.ndarray) -> np.ndarray:
 
 
 def _with_fewer(fit: Factorisation, scores: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
-    """Yield activities with programmes merged, or without one whose single gene may fit in another.
+    """Yield activities with programmes merged, or without one whose main gene may fit in another.
 
     Each comes with the log evidence that it may lose.
     """
@@ -174,8 +183,10 @@ def _with_fewer(fit: Factorisation, scores: np.ndarray) -> Iterator[tuple[np.nda
         _, sizes, turn = linalg.svd(scores[:, group], full_matrices=False)
         merged = linalg.svd(activities[:, group] @ turn.T * sizes, full_matrices=False)[0][:, 0]
         yield np.c_[merged, np.delete(activities, group, axis=1)], np.inf if is_certain else 0
-    for lone in np.flatnonzero(~_has_genes(fit)):
-        yield np.delete(activities, lone, axis=1), _MIN_GAIN
+    has_genes = _has_genes(fit)
+    rests_on_one = np.square(scores).max(axis=0) > np.square(scores).sum(axis=0) / 2
+    for lone in np.flatnonzero(rests_on_one | ~has_genes):
+        yield np.delete(activities, lone, axis=1), 0 if has_genes[lone] else _MIN_GAIN
 
 
 def _alike(scores: np.ndarray, activities: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:
