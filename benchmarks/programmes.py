@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import held_out
@@ -22,6 +23,7 @@ from scipy.optimize import linear_sum_assignment
 from screens import kang
 
 from scident import metrics, tl
+from scident._frame import MIN_ERRORS, MIN_SHARE
 from scident.model import Frame
 
 N_SEEDS = 3
@@ -98,6 +100,37 @@ def few_controls():
     store.report("programmes-few-controls", pd.DataFrame(rows).T.rename_axis("controls"))
 
 
+def _kinds_of_screen(rng):
+    """Yield each kind's name, its number of programmes, and the targets' log2 fold changes in 30 genes."""
+    weights = rng.choice([-1, 1], 30) * rng.uniform(0.4, 1.2, 30)
+    yield "two targets, each with genes of its own", 2, weights * (np.arange(30) % 2 == [[0], [1]])
+    yield "two opposite targets", 1, np.outer([1, -1], weights)
+    uneven = rng.lognormal(0, 0.2, (4, 30))
+    yield "four uneven targets of one pathway", 1, np.outer([1, 0.9, 0.7, 0.6], weights) * uneven
+
+
+def how_many():
+    """Is the number of programmes right, and is a target called the reverse of another only if it is?"""
+    cells, rows = planted.blood(cell_type="CD14 Mono"), []
+    for n_controls, seed in product((30, 100, 1000), range(100, 110)):
+        rng = np.random.default_rng(seed)
+        for name, n_true, changes in _kinds_of_screen(rng):
+            adata = cells[rng.permutation(cells.n_obs)[: len(changes) * 400 + n_controls]].copy()
+            effects, code = planted.deal(adata, rng, len(changes), 400)
+            effects.iloc[:, planted.pick(adata, rng, 30)] = changes
+            planted.plant(adata, rng, effects, code)
+            result = tl.programmes(adata, design(), halves=False)
+            found = result.activities
+            is_reversed = found["activity"] < -np.maximum(MIN_ERRORS * found["standard_error"], MIN_SHARE)
+            extra = result.frame.n_axes - n_true
+            rows.append([name, n_controls, extra < 0, extra == 0, extra > 0, is_reversed.any()])
+    columns = ["screen", "controls", "too few", "right", "too many", "with a reversed target"]
+    store.report(
+        "programmes-how-many",
+        pd.DataFrame(rows, columns=columns).groupby(columns[:2]).sum().reset_index("controls"),
+    )
+
+
 def peer(method, adata):
     with tempfile.TemporaryDirectory() as folder:
         adata.write_h5ad(source := Path(folder) / "cells.h5ad")
@@ -159,7 +192,7 @@ def apart():
     store.report("programmes-apart", pd.DataFrame(rows).T.rename_axis("parts"))
 
 
-SECTIONS = {section.__name__: section for section in (recovery, few_controls, apart, peers)}
+SECTIONS = {section.__name__: section for section in (recovery, few_controls, how_many, apart, peers)}
 
 if __name__ == "__main__":
     for section in sys.argv[1:] or SECTIONS:

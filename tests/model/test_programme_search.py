@@ -54,22 +54,26 @@ def test_the_sum_over_intercepts_gives_the_exact_evidence_of_separate_programmes
         ]
         # The bound leaves out the normal densities' constants, and the width of the intercept.
         exact += special.logsumexp(terms) + np.log((2 * np.pi) ** 2 * noise.prod() * (1 / noise).sum()) / 2
-    assert fit.bound() + _evidence._of_weights(fit, prior, variance) == pytest.approx(exact, abs=0.5)
+    assert fit.bound(table.change, variance) + _evidence._of_weights(fit, prior, variance) == pytest.approx(
+        exact, abs=0.5
+    )
 
 
 @given(st.floats(0, 0.4), st.integers(0, 1000))
 def test_the_evidence_for_uneven_targets_is_that_of_a_normal_mixed_model(unevenness, seed):
-    _, variance, fit = begun(np.array([[1], [0.8], [-0.6]]), 200, unevenness, seed)
+    table, variance, fit = begun(np.array([[1], [0.8], [-0.6]]), 200, unevenness, seed)
     activities = np.r_[fit.activities.mean[:, 0], 0]
 
     def log_density(gene, size):
         square = fit.weights.mean[gene, 0] ** 2
         of_weight = (square + fit.weights.variance[gene, 0]) * np.outer(activities, activities)
         covariance = 1 + of_weight + np.diag(variance[:, gene] + square * (size * activities) ** 2)
-        return stats.multivariate_normal.logpdf(fit.residuals()[:, gene], cov=covariance)
+        return stats.multivariate_normal.logpdf((table.change - fit.fitted())[:, gene], cov=covariance)
 
     found = [sum(log_density(gene, size) for gene in range(30)) for size in _evidence._UNEVENNESSES]
-    assert _evidence._of_unevenness(fit, variance) == pytest.approx(max(found) - found[0], abs=1e-6)
+    assert _evidence._of_unevenness(fit, table.change, variance) == pytest.approx(
+        max(found) - found[0], abs=1e-6
+    )
 
 
 @given(st.floats(-0.75, 0.75))
@@ -103,6 +107,26 @@ def test_a_reversal_that_the_controls_cannot_show_is_not_claimed(n_each):
     for seed in range(6):
         found = fitted(two_groups(0.3, 15, n_each), 600 // n_each, 25, seed)
         assert found.activities.min(axis=None) > -0.35
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_thousands_of_scarce_genes_do_not_draw_two_programmes_together(seed):
+    """The controls' noise in those genes is shared by both targets."""
+    effects = np.pad(two_groups(0.55, 12, 1), ((0, 1), (0, 5600)))
+    levels = np.r_[np.full(24, -1.5), np.random.default_rng(seed).normal(-4.5, 1.2, 5976)]
+    sizes = [400, 400, 60]
+    adata = poisson_screen(
+        np.repeat([*"AB", "control"], sizes), np.repeat(effects, sizes, axis=0) + levels, 6000, seed
+    )
+    activities = Frame.fit(adata, DESIGN()).programmes.activities
+    np.testing.assert_allclose(np.sort(activities, axis=1), [[0, 1], [0, 1]], atol=0.3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_further_change_in_some_genes_of_a_programme_is_a_programme_too(seed):
+    weights = [[1.5], [0.6]] * (np.arange(300) < [[60], [10]]) * np.tile([1, -1], 150)
+    found = fitted(np.array([[1, 0], [1, 0], [0.7, 0], [1, 1], [1, 1]]) @ weights, 300, 600, seed)
+    assert found.weights.shape[1] == 2
 
 
 @pytest.mark.parametrize("n_each", [1, 2])

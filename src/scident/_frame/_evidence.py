@@ -12,7 +12,7 @@ from scipy import special
 
 from ._changes import Changes
 from ._side import Side
-from ._sparse import WEIGHT_ZEROS, Factorisation, grams, noise
+from ._sparse import WEIGHT_ZEROS, Factorisation, grams, linearised
 
 # What a target does to a gene may differ from its programme's share by up to this fraction, as a standard
 # deviation.
@@ -21,15 +21,15 @@ _UNEVENNESSES = np.linspace(0, MAX_UNEVENNESS, 7)
 # Standard deviations of the components of a fine prior for weights, in natural logs.
 _SCALES = np.r_[0, np.geomspace(0.1, 2.5, 9)]
 _UPDATES = 5
-# The sum over a gene's intercept spans so many of its standard errors either way. Its steps are in those of
-# an intercept whose weights are known.
+# The sum over a gene's intercept spans so many standard errors either way.
 _SPAN = 4
+# Its step is in the smaller standard errors that the intercept has once the weights are known.
 _STEP = 1.5
 
 
-def log_evidence(table: Changes, fit: Factorisation) -> float:
-    """Return a fit's bound, and what that leaves out."""
-    variance = noise(table, table.change)
+def log_evidence(table: Changes, fit: Factorisation, about: np.ndarray | None) -> float:
+    """Return a fit's bound, and what that leaves out. Rivals must be linearised about the same changes."""
+    response, variance = linearised(table, about)
     activities = fit.activities
     # A programme's strongest activity is 1 by definition, so the bound need not charge for it.
     of_scales = np.take_along_axis(activities.divergence, np.abs(activities.mean).argmax(axis=0)[None], 0)
@@ -37,7 +37,8 @@ def log_evidence(table: Changes, fit: Factorisation) -> float:
     for _ in range(_UPDATES):
         finer.update(*fit.equations)
     of_weights = _of_weights(fit, finer, variance)
-    return float(fit.bound() + of_scales.sum() + of_weights + _of_unevenness(fit, variance))
+    of_unevenness = _of_unevenness(fit, response, variance)
+    return float(fit.bound(response, variance) + of_scales.sum() + of_weights + of_unevenness)
 
 
 def _of_weights(fit: Factorisation, weights: Side, variance: np.ndarray) -> float:
@@ -60,7 +61,7 @@ def _of_weights(fit: Factorisation, weights: Side, variance: np.ndarray) -> floa
     return float((summed - fit.weights.optimum(gram, products, fit.weights.mean)[1]).sum())
 
 
-def _of_unevenness(fit: Factorisation, variance: np.ndarray) -> float:
+def _of_unevenness(fit: Factorisation, response: np.ndarray, variance: np.ndarray) -> float:
     """Return what the log likelihood gains if each change may stray in proportion to its size.
 
     The weights and intercepts are integrated out, each under a normal prior of its own size.
@@ -70,7 +71,7 @@ def _of_unevenness(fit: Factorisation, variance: np.ndarray) -> float:
     design = np.c_[np.ones(len(activities)), activities]
     sizes = np.c_[np.ones(len(weights.mean)), np.sqrt(weights.mean**2 + weights.variance)]
     squares = weights.mean**2 @ activities.T**2
-    residuals = fit.residuals().T
+    residuals = (response - fit.fitted()).T
 
     def log_likelihood(unevenness: float) -> float:
         precision = 1 / (variance.T + unevenness**2 * squares)

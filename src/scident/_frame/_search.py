@@ -24,7 +24,7 @@ _VARIMAX_STEPS = 50
 # A programme must add this much to the log evidence.
 _MIN_GAIN = 5
 # Real weights do not follow their prior, so the evidence errs by a little for each gene. To say that a label
-# reverses a programme takes this much log evidence for each of its genes.
+# fully reverses a programme takes this much log evidence for each of its genes.
 _REVERSAL_COST = 0.25
 # Mixtures of programmes that share genes fit about as well as the programmes do. Counting the activities'
 # cost so many times more prefers the start in which each label has few.
@@ -51,14 +51,14 @@ def factorise(table: Changes, axes: np.ndarray, max_programmes: int) -> Factoris
     if not n_programmes:
         return fit
     if n_programmes < min(n_labels, max_programmes):
+        about = fit.fitted()
         patterns = _patterns(table, np.c_[fit.activities.mean, np.ones(n_labels)])
-        wider = _begun(table, patterns @ varimax(patterns))
+        wider = _begun(table, patterns @ varimax(patterns), about)
         # One that only adds to what the labels switch is the curve of a response, or the controls' noise.
         if _has_genes(wider).sum() > _has_genes(fit).sum() and _n_switched(wider) <= _n_switched(fit):
             wider = _pruned(table, wider)
-            is_rival = _has_genes(wider).any() and _n_switched(wider) <= _n_switched(fit)
-            if is_rival and _evidence(table, wider) > _evidence(table, fit) - _cost_of_reversal(fit):
-                fit = wider
+            if _has_genes(wider).any() and _n_switched(wider) <= _n_switched(fit):
+                fit = max(fit, wider, key=lambda one: _evidence(table, one, about) - _cost_of_reversal(one))
     return fit.finish()
 
 
@@ -74,7 +74,7 @@ def _best_start(table: Changes, axes: np.ndarray) -> Factorisation:
         return [fit] if start is None else [fit, Factorisation(table, start).run(FIRST_ROUNDS)]
 
     def score(fit: Factorisation) -> float:
-        return log_evidence(table, fit) - _ACTIVITY_COST * float(fit.activities.divergence.sum())
+        return log_evidence(table, fit, None) - _ACTIVITY_COST * float(fit.activities.divergence.sum())
 
     found = chain.from_iterable(each(fits, rotations, "Finding programmes", here=True))
     return max(found, key=score)
@@ -85,8 +85,8 @@ def _patterns(table: Changes, axes: np.ndarray) -> np.ndarray:
     return linalg.orth(np.sqrt(table.n_cells[:-1, None]) * axes)
 
 
-def _begun(table: Changes, patterns: np.ndarray) -> Factorisation:
-    return Factorisation(table, patterns / np.sqrt(table.n_cells[:-1, None])).run(FIRST_ROUNDS)
+def _begun(table: Changes, patterns: np.ndarray, about: np.ndarray | None = None) -> Factorisation:
+    return Factorisation(table, patterns / np.sqrt(table.n_cells[:-1, None]), about=about).run(FIRST_ROUNDS)
 
 
 def _pruned(table: Changes, fit: Factorisation) -> Factorisation:
@@ -104,14 +104,14 @@ def _n_switched(fit: Factorisation) -> int:
 
 
 def _cost_of_reversal(fit: Factorisation) -> float:
-    is_reversed = fit.activities.mean.min(axis=0) <= -MIN_SHARE
-    return _REVERSAL_COST * float((fit.weights.probability[:, is_reversed] >= SURE).any(axis=1).sum())
+    reversal = -fit.activities.mean.min(axis=0, initial=0)
+    return _REVERSAL_COST * float((fit.weights.probability >= SURE).sum(axis=0) @ reversal)
 
 
-def _evidence(table: Changes, fit: Factorisation) -> float:
+def _evidence(table: Changes, fit: Factorisation, about: np.ndarray) -> float:
     """Return a fit's log evidence, or that with new weights if it is higher: a misfit hides small ones."""
-    anew = Factorisation(table, fit.activities.mean).run(FIRST_ROUNDS)
-    return max(log_evidence(table, fit), log_evidence(table, anew))
+    anew = Factorisation(table, fit.activities.mean, about=about).run(FIRST_ROUNDS)
+    return max(log_evidence(table, one, about) for one in (fit, anew))
 
 
 def _has_genes(fit: Factorisation) -> np.ndarray:
@@ -146,47 +146,49 @@ def _simplified(table: Changes, fit: Factorisation) -> Factorisation | None:
 
     There are more axes than causes where a response is curved, or where targets lower their own genes.
     """
+    about = fit.fitted()
     variance = noise(table, table.change)[:-1]
-    gains = _gains(fit, variance)
+    gains = _gains(fit, variance, 0)
     if gains.min() < _MIN_GAIN:
-        smaller = Factorisation(table, np.delete(fit.activities.mean, gains.argmin(), axis=1))
+        smaller = Factorisation(table, np.delete(fit.activities.mean, gains.argmin(), axis=1), about=about)
         return smaller.run(2 * FIRST_ROUNDS) if len(gains) > 1 else smaller
-    to_beat = cache(lambda: _evidence(table, fit))
-    scores = fit.weights.mean * np.sqrt((1 / variance).mean(axis=0))[:, None]
-    for start, margin in _with_fewer(fit, scores):
-        smaller = Factorisation(table, start).run(FIRST_ROUNDS)
-        if margin == np.inf or log_evidence(table, smaller) + margin > to_beat():
+    to_beat = cache(lambda: _evidence(table, fit, about))
+    for start, margin in _with_fewer(fit, variance):
+        smaller = Factorisation(table, start, about=about).run(FIRST_ROUNDS)
+        if margin == np.inf or log_evidence(table, smaller, about) + margin > to_beat():
             return smaller.run(FIRST_ROUNDS)
     return None
 
 
-def _gains(fit: Factorisation, variance: np.ndarray) -> np.ndarray:
-    """Return about what each programme adds to the log evidence, beyond the unevenness of the others."""
+def _gains(fit: Factorisation, variance: np.ndarray, unevenness: float) -> np.ndarray:
+    """Return about what each programme adds to the log evidence, beyond an unevenness of the others."""
     activities, weights = fit.activities.mean**2, fit.weights.mean**2
     total = activities @ weights.T
     explained = [
-        (own / (variance + MAX_UNEVENNESS**2 * (total - own))).sum() / 2
+        (own / (variance + unevenness**2 * (total - own))).sum() / 2
         for own in map(np.outer, activities.T, weights.T)
     ]
     return explained - fit.weights.divergence.sum(axis=0) - fit.activities.divergence.sum(axis=0)
 
 
-def _with_fewer(fit: Factorisation, scores: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
-    """Yield activities with programmes merged, or without one whose main gene may fit in another.
+def _with_fewer(fit: Factorisation, variance: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
+    """Yield activities with programmes merged, or without one that the others may stand in for.
 
     Each comes with the log evidence that it may lose.
     """
     activities = fit.activities.mean
     if activities.shape[1] == 1:
         return
+    scores = fit.weights.mean * np.sqrt((1 / variance).mean(axis=0))[:, None]
     for group, is_certain in _alike(scores, activities):
         _, sizes, turn = linalg.svd(scores[:, group], full_matrices=False)
         merged = linalg.svd(activities[:, group] @ turn.T * sizes, full_matrices=False)[0][:, 0]
         yield np.c_[merged, np.delete(activities, group, axis=1)], np.inf if is_certain else 0
-    has_genes = _has_genes(fit)
+    is_lone = ~_has_genes(fit)
+    is_slight = _gains(fit, variance, MAX_UNEVENNESS) < _MIN_GAIN
     rests_on_one = np.square(scores).max(axis=0) > np.square(scores).sum(axis=0) / 2
-    for lone in np.flatnonzero(rests_on_one | ~has_genes):
-        yield np.delete(activities, lone, axis=1), 0 if has_genes[lone] else _MIN_GAIN
+    for spare in np.flatnonzero(is_lone | is_slight | rests_on_one):
+        yield np.delete(activities, spare, axis=1), _MIN_GAIN * is_lone[spare]
 
 
 def _alike(scores: np.ndarray, activities: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:

@@ -10,7 +10,10 @@ import numpy as np
 from scipy import special
 
 _SWEEPS = 2
-_PRIOR_STEPS = 3
+# Among thousands of unchanged genes, the share of zeros rises slowly. Until it has, they take up the
+# controls' noise, which all labels share, and draw the programmes together.
+_PRIOR_STEPS = 30
+_SETTLED_ROWS = 0.02
 
 
 class Side:
@@ -36,8 +39,8 @@ class Side:
         self.probability = np.zeros_like(mean)
         self.divergence = np.zeros_like(mean)
 
-    def update(self, gram: np.ndarray, products: np.ndarray, prior_steps: int = _PRIOR_STEPS) -> None:
-        """Take each programme in turn, given every row's normal equations."""
+    def update(self, gram: np.ndarray, products: np.ndarray, *, learn: bool = True) -> None:
+        """Take each programme in turn, given every row's normal equations. Its prior may ``learn``."""
         for sweep, k in product(range(_SWEEPS), range(self.mean.shape[1])):
             precision = np.maximum(gram[:, k, k], 1e-12)
             pull = products[:, k] - np.einsum("ij,ij->i", gram[:, k], self.mean) + precision * self.mean[:, k]
@@ -47,9 +50,8 @@ class Side:
             exponent = pull**2 / 2 * variances
             top = exponent.max(axis=0)
             likelihood = np.exp(exponent - top) / np.sqrt(narrowing)
-            for _ in range(prior_steps):
-                counts = self._shares[k] * (likelihood @ (1 / (self._shares[k] @ likelihood))) + self._zeros
-                self._shares[k] = counts / counts.sum()
+            if learn:
+                self._shares[k] = self._learned(self._shares[k], likelihood)
             total = self._shares[k] @ likelihood
             weights = likelihood * self._shares[k][:, None]
             mean = pull * np.einsum("ci,ci->i", weights, variances) / total
@@ -61,6 +63,15 @@ class Side:
             has_sign = special.ndtr(np.sqrt(2 * exponent[1:]))
             self.probability[:, k] = np.einsum("ci,ci->i", weights[1:], has_sign) / total
             self.divergence[:, k] = pull * mean - precision * square / 2 - top - np.log(total)
+
+    def _learned(self, shares: np.ndarray, likelihood: np.ndarray) -> np.ndarray:
+        """Return a prior's likeliest shares, by expectation maximisation."""
+        for _ in range(_PRIOR_STEPS):
+            counts = shares * (likelihood @ (1 / (shares @ likelihood))) + self._zeros
+            before, shares = shares, counts / counts.sum()
+            if np.abs(shares - before).max() * likelihood.shape[1] < _SETTLED_ROWS:
+                break
+        return shares
 
     def restart(self, gram: np.ndarray, products: np.ndarray, starts: Iterable[np.ndarray]) -> None:
         """Move each row's mean to the optimum with most evidence, of those that the starts lead to."""
@@ -92,7 +103,7 @@ class Side:
         """Return the posterior that a start leads to under these priors, and each row's log evidence."""
         side = copy(self)
         side._begin(start)
-        side.update(gram, products, prior_steps=0)
+        side.update(gram, products, learn=False)
         squares = np.einsum("ikl,il->ik", gram, side.mean) * side.mean
         squares += np.einsum("ikk->ik", gram) * side.variance
         return side, (products * side.mean - squares / 2 - side.divergence).sum(axis=1)

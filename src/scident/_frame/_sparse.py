@@ -53,6 +53,8 @@ class Factorisation:
         Keep the activities at their start.
     weights
         Genes by programmes. If given, both factors are kept, and only the noise and the offsets are fitted.
+    about
+        Another fit's log changes, about which the first rounds are :func:`linearised`.
 
     Attributes
     ----------
@@ -65,9 +67,16 @@ class Factorisation:
     """
 
     def __init__(
-        self, table: Changes, start: np.ndarray, *, fixed: bool = False, weights: np.ndarray | None = None
+        self,
+        table: Changes,
+        start: np.ndarray,
+        *,
+        fixed: bool = False,
+        weights: np.ndarray | None = None,
+        about: np.ndarray | None = None,
     ):
         self._table = table
+        self._about = about
         self._given = weights is not None
         self._fixed = fixed or self._given
         n_genes = table.change.shape[1]
@@ -94,7 +103,7 @@ class Factorisation:
         for _ in range(n_rounds):
             before = self.activities.mean.copy()
             early = self._n_rounds < FIRST_ROUNDS
-            response, precision = self._linearise(self._table, None if early else self._fitted())
+            response, precision = self._linearise(self._table, self._about if early else self.fitted())
             self._update_genes(response, precision)
             self._update_labels(response, precision)
             if not early and self._has_misfit:
@@ -131,17 +140,12 @@ class Factorisation:
         self.weights.doubt(*self.equations, self._rivals())
         return self
 
-    def bound(self) -> float:
-        """Return the lower bound on the log evidence, with the noise of the first rounds."""
-        precision = 1 / noise(self._table, self._table.change)
-        squares = np.square(self.residuals()) + self._uncertainty()
+    def bound(self, response: np.ndarray, variance: np.ndarray) -> float:
+        """Return the lower bound on the log evidence of a working response, up to a constant."""
+        squares = np.square(response - self.fitted()) + self._uncertainty()
         of_background = self._table.n_cells @ np.square(self._background).sum(axis=1)
         divergence = self.weights.divergence.sum() + self.activities.divergence.sum()
-        return float(-((precision * squares).sum() + of_background) / 2 - divergence)
-
-    def residuals(self) -> np.ndarray:
-        """Return what the fit leaves of each log change, as rows by genes."""
-        return self._table.change - self._fitted()
+        return float(-((squares / variance).sum() + of_background) / 2 - divergence)
 
     def estimate(self, table: Changes, with_noise: Iterable[np.ndarray] = ()) -> Estimates:
         """Regress any labels' changes on the weights.
@@ -193,7 +197,8 @@ class Factorisation:
         """Add the controls' row."""
         return np.pad(values, ((0, 1), (0, 0)))
 
-    def _fitted(self) -> np.ndarray:
+    def fitted(self) -> np.ndarray:
+        """Return the fit's log changes, as rows by genes."""
         shared = self._background @ self._table.slopes.T + self._intercept
         return self._padded(self.activities.mean) @ (self.weights.mean + self._offset).T + shared
 
@@ -206,17 +211,11 @@ class Factorisation:
         return of_weights + variance @ (weights.mean**2 + weights.variance).T
 
     def _linearise(self, table: Changes, fitted: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """Return the working response and its precision. Logs of a few counts would be biased."""
+        """Return the working response and its precision, given the misfit."""
+        response, variance = linearised(table, fitted)
         # The controls do not stray. If they could, a gene's whole weight could pass for their error.
         misfit = self._padded(np.tile(self._misfit, (len(table.change) - 1, 1)))
-        if fitted is None:
-            return table.change, 1 / (noise(table, table.change) + misfit)
-        fitted = np.clip(fitted, -10, 10)
-        variance = noise(table, fitted)
-        relative = table.ratio * np.exp(-fitted)
-        bound = 1 + _LINEAR_RANGE * np.sqrt(variance)
-        residual = np.minimum(relative, bound) - 1 + np.log(np.maximum(relative / bound, 1))
-        return fitted + residual, 1 / (variance + misfit)
+        return response, 1 / (variance + misfit)
 
     def _update_genes(self, response: np.ndarray, precision: np.ndarray) -> None:
         activities = self._padded(self.activities.mean)
@@ -288,7 +287,7 @@ class Factorisation:
             self.equations = gram / np.outer(strongest, strongest), products / strongest
 
     def _update_misfit(self, response: np.ndarray, precision: np.ndarray) -> None:
-        residual = (response - self._fitted())[:-1]
+        residual = (response - self.fitted())[:-1]
         if self._is_final:
             activities = self.activities
             doubt = activities.variance @ self.weights.mean.T**2
@@ -298,6 +297,21 @@ class Factorisation:
             step = np.average(excess - 1 / precision[:-1], axis=0, weights=precision[:-1] ** 2)
         is_search = not (self._given or self._is_final)
         self._misfit = np.clip(self._misfit + step, 0, _MAX_SEARCH_MISFIT if is_search else None)
+
+
+def linearised(table: Changes, about: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """Return the working response near some fitted log changes, and its variance.
+
+    With none, it is the observed log changes, which are biased where there are only a few counts.
+    """
+    if about is None:
+        return table.change, noise(table, table.change)
+    about = np.clip(about, -10, 10)
+    variance = noise(table, about)
+    relative = table.ratio * np.exp(-about)
+    bound = 1 + _LINEAR_RANGE * np.sqrt(variance)
+    residual = np.minimum(relative, bound) - 1 + np.log(np.maximum(relative / bound, 1))
+    return about + residual, variance
 
 
 def _solved(gram: np.ndarray, products: np.ndarray) -> np.ndarray:
