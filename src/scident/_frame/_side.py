@@ -13,7 +13,7 @@ _SWEEPS = 2
 # Among thousands of unchanged genes, the share of zeros rises slowly. Until it has, they take up the
 # controls' noise, which all labels share, and draw the programmes together.
 _PRIOR_STEPS = 30
-_SETTLED_ROWS = 0.02
+_SETTLED_ROWS = 0.002
 
 
 class Side:
