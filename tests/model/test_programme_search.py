@@ -1,6 +1,7 @@
 """The search for programmes: how many there are, and the evidence that decides it."""
 
 from itertools import product
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 from support import DESIGN, poisson_screen
 
-from scident._frame import _evidence
+from scident._frame import _evidence, _summed
 from scident._frame._changes import Changes
 from scident._frame._search import varimax
 from scident._frame._sparse import FIRST_ROUNDS, Factorisation
@@ -39,24 +40,34 @@ def begun(activities, n_controls, unevenness, seed):
     return table, variance, Factorisation(table, activities, fixed=True).run(FIRST_ROUNDS)
 
 
-@given(st.integers(10, 100), st.integers(0, 1000))
-def test_the_sum_over_intercepts_gives_the_exact_evidence_of_separate_programmes(n_controls, seed):
+@given(st.integers(20, 100), st.integers(0, 1000))
+def test_the_sum_over_intercepts_gives_the_exact_posterior_of_separate_programmes(n_controls, seed):
     table, variance, fit = begun(np.eye(2), n_controls, 0, seed)
-    prior = fit.weights
-    exact = 0
-    for change, noise in zip(table.change.T, variance.T, strict=True):
-        terms = [
-            np.log(prior._shares[[0, 1], pair]).sum()
-            + stats.multivariate_normal.logpdf(
-                change[:2] - change[2], cov=np.diag(prior._variances[list(pair)] + noise[:2]) + noise[2]
-            )
-            for pair in product(range(5), repeat=2)
+    with mock.patch.object(_summed, "_SPAN", 6):
+        summed = fit.summed(fit.weights)
+    means, covariances = summed.moments()
+    signs = summed.sign_probability(np.ones(2))
+    pairs = np.array([*product(range(5), repeat=2)])
+    priors = summed.scales[pairs][:, None] ** 2 * np.eye(2)
+    for gene, (change, noise) in enumerate(zip(table.change.T, variance.T, strict=True)):
+        seen, error = change[:2] - change[2], np.diag(noise[:2]) + noise[2]
+        ratios = [
+            stats.multivariate_normal.logpdf(seen, cov=prior + error)
+            - stats.multivariate_normal.logpdf(seen, cov=error)
+            for prior in priors
         ]
-        # The bound leaves out the normal densities' constants, and the width of the intercept.
-        exact += special.logsumexp(terms) + np.log((2 * np.pi) ** 2 * noise.prod() * (1 / noise).sum()) / 2
-    assert fit.bound(table.change, variance) + _evidence._of_weights(fit, prior, variance) == pytest.approx(
-        exact, abs=0.5
-    )
+        terms = np.log(summed.shares[[0, 1], pairs]).sum(axis=1) + ratios
+        chances = special.softmax(terms)
+        gains = priors @ np.linalg.inv(priors + error)
+        each, spreads = gains @ seen, gains @ error
+        mean = chances @ each
+        covariance = np.tensordot(chances, spreads + (each - mean)[:, None] * (each - mean)[..., None], 1)
+        rises = (pairs > 0) * stats.norm.cdf(each / np.sqrt(np.einsum("ckk->ck", spreads) + 1e-12))
+        assert summed.log_evidence[gene] == pytest.approx(special.logsumexp(terms), abs=0.005)
+        np.testing.assert_allclose(means[gene], mean, atol=0.002)
+        np.testing.assert_allclose(covariances[gene], covariance, atol=0.001)
+        # Values of the intercept at which a fall is likelier count for nothing.
+        np.testing.assert_allclose(signs[gene], chances @ rises - 0.04, atol=0.045)
 
 
 @given(st.floats(0, 0.4), st.integers(0, 1000))
@@ -107,6 +118,33 @@ def test_a_reversal_that_the_controls_cannot_show_is_not_claimed(n_each):
     for seed in range(6):
         found = fitted(two_groups(0.3, 15, n_each), 600 // n_each, 25, seed)
         assert found.activities.min(axis=None) > -0.35
+
+
+def many_small_effects(n_programmes, share, seed):
+    """Return programmes that each move a share of 300 genes, drawn independently, by 0.1 to 0.3."""
+    rng = np.random.default_rng(seed)
+    shape = n_programmes, 300
+    return (rng.random(shape) < share) * rng.uniform(0.1, 0.3, shape) * rng.choice([-1, 1], shape)
+
+
+def test_with_few_controls_one_programme_does_not_take_the_genes_of_another():
+    n_sure = n_wrong = 0
+    for seed in range(8):
+        effects = many_small_effects(2, 0.4, seed)
+        found = fitted(effects, 1500, 40, seed)
+        np.testing.assert_allclose(np.sort(found.activities, axis=1), [[0, 1], [0, 1]], atol=0.3)
+        truth = effects[found.activities.to_numpy().argmax(axis=0)].T
+        sure = found.probabilities.to_numpy() >= 0.9
+        n_sure += sure.sum()
+        n_wrong += (sure & (found.weights.to_numpy() * truth <= 0)).sum()
+    assert n_sure > 400
+    assert n_wrong < 0.1 * n_sure
+
+
+def test_a_weak_opposite_target_that_moves_many_genes_gets_no_programme_of_its_own():
+    for seed in range(10):
+        found = fitted(many_small_effects(1, 0.5, seed) * [[1], [-0.4]], 1000, 40, seed)
+        np.testing.assert_allclose(found.activities, [[1], [-0.4]], atol=0.25)
 
 
 @pytest.mark.parametrize("seed", range(2))

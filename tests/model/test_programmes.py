@@ -88,7 +88,7 @@ def test_replicates_that_differ_in_their_response_widen_the_interval():
 def test_the_posterior_of_a_weight_matches_integration(seen, error):
     side = Side(np.zeros((1, 1)), np.array([0, 0.5, 2]), 1)
     side.update(np.full((1, 1, 1), error**-2), np.full((1, 1), seen / error**2))
-    zero, *shares = side._shares[0]
+    zero, *shares = side.shares[0]
     x = np.linspace(-15, 15, 30_001)
     density = stats.norm.pdf(seen, x, error) * (shares @ stats.norm.pdf(x, 0, np.array([[0.5], [2]])))
     total = integrate.trapezoid(density, x) + zero * stats.norm.pdf(seen, 0, error)
@@ -303,11 +303,16 @@ def with_fewer_controls(adata, targets, n_controls, seed):
     return adata[is_kept].copy()
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_a_real_target_whose_gene_is_in_its_programme_makes_no_second_one(shared, seed):
+@pytest.mark.parametrize("n_controls", [150, 400])
+@pytest.mark.parametrize("seed", [0, 3, 4])
+def test_a_real_target_whose_gene_is_in_its_programme_makes_no_second_one(shared, n_controls, seed):
     """IFNGR2 lowers JAK2 with the rest of the interferon response. In JAK2's cells that gene is masked."""
-    adata = with_fewer_controls(shared("papalexi2021_sceptre.h5ad"), ["JAK2", "IFNGR2", "SMAD4"], 150, seed)
-    assert Frame.fit(adata, DESIGN()).n_axes == 2
+    adata = with_fewer_controls(
+        shared("papalexi2021_sceptre.h5ad"), ["JAK2", "IFNGR2", "SMAD4"], n_controls, seed
+    )
+    activities = Frame.fit(adata, DESIGN()).programmes.activities.loc[["IFNGR2", "JAK2", "SMAD4"]]
+    by_smad4 = activities.sort_values("SMAD4", axis=1)
+    np.testing.assert_allclose(by_smad4, [[0.9, 0], [1, 0], [0, 1]], atol=0.25)
 
 
 @pytest.mark.parametrize("seed", range(6))

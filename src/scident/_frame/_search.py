@@ -23,15 +23,18 @@ MIN_SHARE = 0.25
 _VARIMAX_STEPS = 50
 # A programme must add this much to the log evidence.
 _MIN_GAIN = 5
-# Real weights do not follow their prior, so the evidence errs by a little for each gene. To say that a label
-# fully reverses a programme takes this much log evidence for each of its genes.
-_REVERSAL_COST = 0.25
+# To say that a label reverses a programme takes odds of 20 to 1. Real weights never quite follow their
+# prior, so a full reversal also takes a little log evidence for each gene.
+_REVERSAL_COST = 3
+_REVERSAL_GENE_COST = 0.04
 # Mixtures of programmes that share genes fit about as well as the programmes do. Counting the activities'
 # cost so many times more prefers the start in which each label has few.
 _ACTIVITY_COST = 2
 # Two columns are alike past the first cosine, and nearly the same past the second.
 _ALIKE = 0.5
 _SAME = 0.85
+# Past this cosine with each of a fit's axes, a start would lead back to that fit.
+_UNTURNED = 0.99
 # Past this size, a z-score counts by its logarithm.
 _PLAIN_SCORE = 3
 _SHEAR_SWEEPS = 3
@@ -39,54 +42,100 @@ _MIN_SHEAR = 0.02
 
 
 def factorise(table: Changes, axes: np.ndarray, max_programmes: int) -> Factorisation:
-    """Find the programmes, given the labels' places on some axes.
-
-    If every label switches some programme, only the controls show the last axis: that in which all labels
-    differ from them. Few controls may not, and one programme would then pass for the reverse of the others.
-    That would be a false claim, where a programme too many only leaves genes in doubt. So the fit without
-    that axis must be clearly better.
-    """
+    """Find the programmes, given the labels' places on some axes."""
     fit = _pruned(table, _best_start(table, axes))
+    if 1 < fit.activities.mean.shape[1] < axes.shape[1]:
+        fit = _unmixed(table, fit)
     n_labels, n_programmes = fit.activities.mean.shape
     if not n_programmes:
         return fit
     if n_programmes < min(n_labels, max_programmes):
-        about = fit.fitted()
-        patterns = _patterns(table, np.c_[fit.activities.mean, np.ones(n_labels)])
-        wider = _begun(table, patterns @ varimax(patterns), about)
-        # One that only adds to what the labels switch is the curve of a response, or the controls' noise.
-        if _has_genes(wider).sum() > _has_genes(fit).sum() and _n_switched(wider) <= _n_switched(fit):
-            wider = _pruned(table, wider)
-            if _has_genes(wider).any() and _n_switched(wider) <= _n_switched(fit):
-                fit = max(fit, wider, key=lambda one: _evidence(table, one, about) - _cost_of_reversal(one))
+        fit = _widened(table, fit)
     return fit.finish()
+
+
+def _unmixed(table: Changes, fit: Factorisation) -> Factorisation:
+    """Return the fit, or a better one from its axes turned anew.
+
+    A spare axis, such as that of a target's own gene, turns the first starts. Programmes can then stay mixed
+    after it is dropped.
+    """
+    start = _with_sparse_labels(table, fit.activities.mean)
+    n_programmes = start.shape[1]
+    if (
+        _cosines(np.c_[start, fit.activities.mean])[:n_programmes, n_programmes:].max(axis=1).min()
+        > _UNTURNED
+    ):
+        return fit
+    return _better(
+        table, fit, _pruned(table, Factorisation(table, start, about=fit.fitted()).run(FIRST_ROUNDS))
+    )
+
+
+def _widened(table: Changes, fit: Factorisation) -> Factorisation:
+    """Return the fit, or a better one that also has the axis in which all labels differ from the controls.
+
+    If every label switches some programme, only the controls show that axis. Few controls may not, and one
+    programme would then pass for the reverse of the others.
+    """
+    start = _with_sparse_labels(table, np.c_[fit.activities.mean, np.ones(len(fit.activities.mean))])
+    wider = Factorisation(table, start, about=fit.fitted(), summing=True).run(FIRST_ROUNDS)
+    # One that only adds to what the labels switch is the curve of a response, or the controls' noise.
+    if _has_genes(wider).sum() <= _has_genes(fit).sum() or _n_switched(wider) > _n_switched(fit):
+        return fit
+    wider = _pruned(table, wider)
+    return _better(table, fit, wider) if _n_switched(wider) <= _n_switched(fit) else fit
+
+
+def _better(table: Changes, fit: Factorisation, rival: Factorisation) -> Factorisation:
+    """Choose by the evidence. A reversal must win clearly, and so must a programme of under two genes.
+
+    A reversal too many is a false claim, where a programme too many only leaves genes in doubt.
+    """
+    if not _has_genes(rival).any():
+        return fit
+    about = fit.fitted()
+
+    def score(one: Factorisation) -> float:
+        reversal = -(one.activities.mean * (one.activities.probability >= SURE)).min(axis=0, initial=0)
+        n_genes = (one.weights.probability >= SURE).sum(axis=0)
+        of_reversal = _REVERSAL_COST * (reversal > 0) + _REVERSAL_GENE_COST * n_genes * reversal
+        return _evidence(table, one, about) - (of_reversal + _MIN_GAIN * ~_has_genes(one)).sum()
+
+    return max(fit, rival, key=score)
 
 
 def _best_start(table: Changes, axes: np.ndarray) -> Factorisation:
     """Turn the axes to make one factor sparse or the other, and return the fit that begins best."""
-    patterns = _patterns(table, axes)
-    scores = (table.change / np.sqrt(noise(table, table.change)))[:-1].T @ patterns
-    rotations = varimax(_damped(scores)), varimax(patterns)
 
-    def fits(rotation: np.ndarray) -> list[Factorisation]:
-        fit = _begun(table, patterns @ rotation)
-        start = _sheared(table, fit)
-        return [fit] if start is None else [fit, Factorisation(table, start).run(FIRST_ROUNDS)]
+    def fits(start: np.ndarray) -> list[Factorisation]:
+        fit = Factorisation(table, start).run(FIRST_ROUNDS)
+        sheared = _sheared(table, fit)
+        return [fit] if sheared is None else [fit, Factorisation(table, sheared).run(FIRST_ROUNDS)]
 
     def score(fit: Factorisation) -> float:
         return log_evidence(table, fit, None) - _ACTIVITY_COST * float(fit.activities.divergence.sum())
 
-    found = chain.from_iterable(each(fits, rotations, "Finding programmes", here=True))
-    return max(found, key=score)
+    starts = _with_sparse_genes(table, axes), _with_sparse_labels(table, axes)
+    return max(chain.from_iterable(each(fits, starts, "Finding programmes", here=True)), key=score)
+
+
+def _with_sparse_genes(table: Changes, axes: np.ndarray) -> np.ndarray:
+    """Return the axes, turned so that each gene follows few of them."""
+    patterns = _patterns(table, axes)
+    scores = (table.change / np.sqrt(noise(table, table.change)))[:-1].T @ patterns
+    return patterns @ varimax(_damped(scores)) / np.sqrt(table.n_cells[:-1, None])
+
+
+def _with_sparse_labels(table: Changes, axes: np.ndarray) -> np.ndarray:
+    """Return the axes, turned so that each label follows few of them."""
+    patterns = _patterns(table, axes)
+    return patterns @ varimax(patterns) / np.sqrt(table.n_cells[:-1, None])
 
 
 def _patterns(table: Changes, axes: np.ndarray) -> np.ndarray:
     """Return an orthonormal basis of the axes, in which each label is weighted by its cells."""
     return linalg.orth(np.sqrt(table.n_cells[:-1, None]) * axes)
-
-
-def _begun(table: Changes, patterns: np.ndarray, about: np.ndarray | None = None) -> Factorisation:
-    return Factorisation(table, patterns / np.sqrt(table.n_cells[:-1, None]), about=about).run(FIRST_ROUNDS)
 
 
 def _pruned(table: Changes, fit: Factorisation) -> Factorisation:
@@ -103,11 +152,6 @@ def _n_switched(fit: Factorisation) -> int:
     return int(is_switched.sum(axis=1).clip(min=1).sum())
 
 
-def _cost_of_reversal(fit: Factorisation) -> float:
-    reversal = -fit.activities.mean.min(axis=0, initial=0)
-    return _REVERSAL_COST * float((fit.weights.probability >= SURE).sum(axis=0) @ reversal)
-
-
 def _evidence(table: Changes, fit: Factorisation, about: np.ndarray) -> float:
     """Return a fit's log evidence, or that with new weights if it is higher: a misfit hides small ones."""
     anew = Factorisation(table, fit.activities.mean, about=about).run(FIRST_ROUNDS)
@@ -117,6 +161,11 @@ def _evidence(table: Changes, fit: Factorisation, about: np.ndarray) -> float:
 def _has_genes(fit: Factorisation) -> np.ndarray:
     """Mark the programmes that have two sure genes or more."""
     return (fit.weights.probability >= SURE).sum(axis=0) > 1
+
+
+def _scores(table: Changes, fit: Factorisation) -> np.ndarray:
+    """Return the weights in the standard errors of a typical label."""
+    return fit.weights.mean * np.sqrt((1 / noise(table, table.change)[:-1]).mean(axis=0))[:, None]
 
 
 def _damped(scores: np.ndarray) -> np.ndarray:
@@ -130,7 +179,7 @@ def _sheared(table: Changes, fit: Factorisation) -> np.ndarray | None:
     Varimax keeps the axes at right angles, and targets that switch two programmes do not.
     """
     activities = fit.activities.mean.copy()
-    scores = fit.weights.mean * np.sqrt((1 / noise(table, table.change)[:-1]).mean(axis=0))[:, None]
+    scores = _scores(table, fit)
     for own, other in [*permutations(range(activities.shape[1]), 2)] * _SHEAR_SWEEPS:
         genes = np.flatnonzero(np.abs(scores[:, other]) > np.abs(scores[:, other]).max() / 10)
         if len(genes):
@@ -147,21 +196,21 @@ def _simplified(table: Changes, fit: Factorisation) -> Factorisation | None:
     There are more axes than causes where a response is curved, or where targets lower their own genes.
     """
     about = fit.fitted()
-    variance = noise(table, table.change)[:-1]
-    gains = _gains(fit, variance, 0)
+    gains = _gains(table, fit, 0)
     if gains.min() < _MIN_GAIN:
         smaller = Factorisation(table, np.delete(fit.activities.mean, gains.argmin(), axis=1), about=about)
         return smaller.run(2 * FIRST_ROUNDS) if len(gains) > 1 else smaller
     to_beat = cache(lambda: _evidence(table, fit, about))
-    for start, margin in _with_fewer(fit, variance):
+    for start, margin in _with_fewer(table, fit):
         smaller = Factorisation(table, start, about=about).run(FIRST_ROUNDS)
         if margin == np.inf or log_evidence(table, smaller, about) + margin > to_beat():
             return smaller.run(FIRST_ROUNDS)
     return None
 
 
-def _gains(fit: Factorisation, variance: np.ndarray, unevenness: float) -> np.ndarray:
+def _gains(table: Changes, fit: Factorisation, unevenness: float) -> np.ndarray:
     """Return about what each programme adds to the log evidence, beyond an unevenness of the others."""
+    variance = noise(table, table.change)[:-1]
     activities, weights = fit.activities.mean**2, fit.weights.mean**2
     total = activities @ weights.T
     explained = [
@@ -171,7 +220,7 @@ def _gains(fit: Factorisation, variance: np.ndarray, unevenness: float) -> np.nd
     return explained - fit.weights.divergence.sum(axis=0) - fit.activities.divergence.sum(axis=0)
 
 
-def _with_fewer(fit: Factorisation, variance: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
+def _with_fewer(table: Changes, fit: Factorisation) -> Iterator[tuple[np.ndarray, float]]:
     """Yield activities with programmes merged, or without one that the others may stand in for.
 
     Each comes with the log evidence that it may lose.
@@ -179,16 +228,33 @@ def _with_fewer(fit: Factorisation, variance: np.ndarray) -> Iterator[tuple[np.n
     activities = fit.activities.mean
     if activities.shape[1] == 1:
         return
-    scores = fit.weights.mean * np.sqrt((1 / variance).mean(axis=0))[:, None]
+    scores = _scores(table, fit)
     for group, is_certain in _alike(scores, activities):
         _, sizes, turn = linalg.svd(scores[:, group], full_matrices=False)
         merged = linalg.svd(activities[:, group] @ turn.T * sizes, full_matrices=False)[0][:, 0]
         yield np.c_[merged, np.delete(activities, group, axis=1)], np.inf if is_certain else 0
     is_lone = ~_has_genes(fit)
-    is_slight = _gains(fit, variance, MAX_UNEVENNESS) < _MIN_GAIN
+    is_slight = _gains(table, fit, MAX_UNEVENNESS) < _MIN_GAIN
     rests_on_one = np.square(scores).max(axis=0) > np.square(scores).sum(axis=0) / 2
     for spare in np.flatnonzero(is_lone | is_slight | rests_on_one):
-        yield np.delete(activities, spare, axis=1), _MIN_GAIN * is_lone[spare]
+        gene = np.abs(scores[:, spare]).argmax()
+        is_certain = rests_on_one[spare] and _gain_in_gene(table, activities, spare, gene) < _MIN_GAIN
+        yield np.delete(activities, spare, axis=1), np.inf if is_certain else _MIN_GAIN * is_lone[spare]
+
+
+def _gain_in_gene(table: Changes, activities: np.ndarray, programme: np.intp, gene: np.intp) -> float:
+    """Return what a programme adds to a gene's log likelihood, if the other programmes may have any weights.
+
+    A target's own gene is unknown in its cells. So a programme of the pathway's other targets fits that gene
+    no better than the pathway's does.
+    """
+    errors = np.sqrt(noise(table, table.change)[:-1, gene])
+    design = activities / errors[:, None]
+    with_it, without = (
+        np.square(table.change[:-1, gene] / errors @ linalg.orth(columns)).sum()
+        for columns in (design, np.delete(design, programme, axis=1))
+    )
+    return (with_it - without) / 2
 
 
 def _alike(scores: np.ndarray, activities: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from ._changes import Changes
 from ._side import Side
+from ._summed import Summed
 
 # Standard deviations of the priors' components: for a weight in natural logs, and for an activity.
 _WEIGHTS = np.array([0, 0.15, 0.4, 1, 2.5])
@@ -55,6 +56,9 @@ class Factorisation:
         Genes by programmes. If given, both factors are kept, and only the noise and the offsets are fitted.
     about
         Another fit's log changes, about which the first rounds are :func:`linearised`.
+    summing
+        Fit the activities and the weights' priors to the :class:`Summed` weights. That is slower, and right
+        where only a few controls tell a rise in some labels from a fall in the others.
 
     Attributes
     ----------
@@ -74,8 +78,10 @@ class Factorisation:
         fixed: bool = False,
         weights: np.ndarray | None = None,
         about: np.ndarray | None = None,
+        summing: bool = False,
     ):
         self._table = table
+        self._summing = summing
         self._about = about
         self._given = weights is not None
         self._fixed = fixed or self._given
@@ -89,12 +95,14 @@ class Factorisation:
         # Given a gene's weights, its intercept is a mean change less the weights times its centre.
         # So the intercept's error follows that of the weights.
         self._intercept = np.zeros(n_genes)
+        self._intercept_precision = np.zeros(n_genes)
         self.centre = np.zeros(weights.shape)
         # What each programme does to all genes alike, by way of the size factors.
         self._offset = np.zeros(start.shape[1])
         # What single labels do to a gene beyond the programmes, as a variance.
         self._misfit = np.zeros(n_genes)
         self.equations: tuple[np.ndarray, np.ndarray]
+        self._summed: Summed
         self._is_final = False
         self._n_rounds = 0
 
@@ -134,11 +142,16 @@ class Factorisation:
         follows the controls' noise, in a way that :class:`Overfit` cannot allow for.
         """
         self._is_final = True
+        self._summing = self.weights.mean.shape[1] > 1
         self._misfit[:] = 0
         self._n_rounds = FIRST_ROUNDS
         self.run()
-        self.weights.doubt(*self.equations, self._rivals())
+        self.weights.probability = self.summed(self.weights).sign_probability(self.weights.mean)
         return self
+
+    def summed(self, weights: Side) -> Summed:
+        """Return the posterior of weights like these, summed over each gene's intercept."""
+        return Summed(weights, *self.equations, self.centre * np.sqrt(self._intercept_precision)[:, None])
 
     def bound(self, response: np.ndarray, variance: np.ndarray) -> float:
         """Return the lower bound on the log evidence of a working response, up to a constant."""
@@ -222,7 +235,7 @@ class Factorisation:
         response = response - self._background @ self._table.slopes.T
         about_zero = grams(precision.T, activities, self._padded(self.activities.variance))
         # Each gene's intercept, which is the controls' noise, is integrated out.
-        total = precision.sum(axis=0)
+        self._intercept_precision = total = precision.sum(axis=0)
         self.centre = centre = precision.T @ activities / total[:, None]
         level = (precision * response).sum(axis=0) / total
         gram = about_zero - total[:, None, None] * centre[:, :, None] * centre[:, None, :]
@@ -235,8 +248,17 @@ class Factorisation:
                 # From zero, a gene that all labels change would stay in its intercept.
                 exact = _solved(about_zero, (precision * response).T @ activities) - self._offset
                 self.weights.restart(*self.equations, [exact, *self._rivals()])
-            self.weights.update(*self.equations)
+            self.weights.update(*self.equations, learn=not (self._summing and self._n_rounds))
+            if self._summing:
+                self._follow_sum()
         self._intercept = level - (centre * (self.weights.mean + self._offset)).sum(axis=1)
+
+    def _follow_sum(self) -> None:
+        """Give the weights the priors that the sum learns, and each gene its best explanation under them."""
+        self._summed = self.summed(self.weights)
+        self.weights.shares = self._summed.shares
+        self.weights.restart(*self.equations, self._rivals())
+        self.weights.update(*self.equations, learn=False)
 
     def _rivals(self) -> list[np.ndarray]:
         """Return the weights for each programme, had the controls erred by just enough to make its own zero.
@@ -262,10 +284,13 @@ class Factorisation:
 
     def _update_labels(self, response: np.ndarray, precision: np.ndarray) -> None:
         table, k = self._table, self.weights.mean.shape[1]
-        design = np.c_[self.weights.mean + self._offset, table.slopes]
-        gram = grams(precision, design, np.c_[self.weights.variance, 0 * table.slopes])
-        products = precision * (response - self._intercept) @ design
-        products[:, :k] += precision @ (self.weights.variance * self.centre)
+        mean, covariance, pull = self._moments(precision)
+        design = np.c_[mean + self._offset, table.slopes]
+        gram = grams(precision, design)
+        gram[:, :k, :k] += covariance
+        intercept = self._intercept + (self.centre * (self.weights.mean - mean)).sum(axis=1)
+        products = precision * (response - intercept) @ design
+        products[:, :k] += precision @ pull
         # Each label's background is integrated out.
         own = gram[:, k:, k:] + table.n_cells[:, None, None] * np.eye(design.shape[1] - k)
         solved = np.linalg.solve(own, np.concatenate([gram[:, k:, :k], products[:, k:, None]], axis=2))
@@ -285,6 +310,18 @@ class Factorisation:
             self.centre /= strongest
             gram, products = self.equations
             self.equations = gram / np.outer(strongest, strongest), products / strongest
+
+    def _moments(self, precision: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the weights' mean, and their covariance: summed for each row, and times the centre."""
+        if self._summing:
+            mean, covariance = self._summed.moments()
+            return (
+                mean,
+                np.tensordot(precision, covariance, 1),
+                np.einsum("gkl,gl->gk", covariance, self.centre),
+            )
+        mean, variance = self.weights.mean, self.weights.variance
+        return mean, (precision @ variance)[:, None] * np.eye(mean.shape[1]), variance * self.centre
 
     def _update_misfit(self, response: np.ndarray, precision: np.ndarray) -> None:
         residual = (response - self.fitted())[:-1]
