@@ -101,12 +101,15 @@ def few_controls():
 
 
 def _kinds_of_screen(rng):
-    """Yield each kind's name, its number of programmes, and the targets' log2 fold changes in 30 genes."""
+    """Yield each kind's name, its number of programmes, and the targets' log2 fold changes in some genes."""
     weights = rng.choice([-1, 1], 30) * rng.uniform(0.4, 1.2, 30)
     yield "two targets, each with genes of its own", 2, weights * (np.arange(30) % 2 == [[0], [1]])
     yield "two opposite targets", 1, np.outer([1, -1], weights)
     uneven = rng.lognormal(0, 0.2, (4, 30))
     yield "four uneven targets of one pathway", 1, np.outer([1, 0.9, 0.7, 0.6], weights) * uneven
+    faint = rng.choice([-1, 1], 300) * rng.uniform(0.15, 0.45, 300)
+    yield "two targets, each with many faint genes", 2, faint * (np.arange(300) % 2 == [[0], [1]])
+    yield "a weaker opposite target, with many faint genes", 1, np.outer([1, -0.5], faint)
 
 
 def how_many():
@@ -117,7 +120,7 @@ def how_many():
         for name, n_true, changes in _kinds_of_screen(rng):
             adata = cells[rng.permutation(cells.n_obs)[: len(changes) * 400 + n_controls]].copy()
             effects, code = planted.deal(adata, rng, len(changes), 400)
-            effects.iloc[:, planted.pick(adata, rng, 30)] = changes
+            effects.iloc[:, planted.pick(adata, rng, changes.shape[1])] = changes
             planted.plant(adata, rng, effects, code)
             result = tl.programmes(adata, design(), halves=False)
             found = result.activities
