@@ -148,6 +148,16 @@ def test_a_weak_opposite_target_that_moves_many_genes_gets_no_programme_of_its_o
 
 
 @pytest.mark.parametrize("seed", range(2))
+def test_a_programme_of_many_faint_genes_is_not_lost_among_thousands(seed):
+    rng = np.random.default_rng(seed)
+    weights = (np.arange(4000) < 400) * rng.normal(0, 0.1, 4000)
+    log_fold = np.repeat([1, -1, 0], 300)[:, None] * weights - 3
+    adata = poisson_screen(np.repeat([*"AB", "control"], 300), log_fold + rng.normal(0, 1, 4000), 4000, seed)
+    activities = Frame.fit(adata, DESIGN()).programmes.activities
+    np.testing.assert_allclose(activities / activities.loc["A"], [[1], [-1]], atol=0.3)
+
+
+@pytest.mark.parametrize("seed", range(2))
 def test_thousands_of_scarce_genes_do_not_draw_two_programmes_together(seed):
     """The controls' noise in those genes is shared by both targets."""
     effects = np.pad(two_groups(0.55, 12, 1), ((0, 1), (0, 5600)))
