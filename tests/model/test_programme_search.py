@@ -236,6 +236,17 @@ def test_cells_that_escape_give_the_weaker_targets_no_programme_of_their_own(see
     assert ((found.probabilities >= 0.9).sum() > 15).all()
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_a_programme_whose_strongest_gene_is_a_target_keeps_its_other_genes(seed):
+    """A and B move the third target's gene and eight others. All three also switch a second programme."""
+    weights = [[0.6], [0.6]] * (np.arange(300) // [[9], [30]] == [[0], [1]]) * np.tile([1, -1], 150)
+    weights[0, 0] = 2.5
+    effects = np.repeat([[1, 1], [1, 1], [0, 1], [0, 0]], 400, axis=0) @ weights
+    adata = poisson_screen(np.repeat(["A", "B", "gene0", "control"], 400), effects - 1, 300, seed)
+    by_last = Frame.fit(adata, DESIGN()).programmes.activities.sort_values("gene0", axis=1)
+    np.testing.assert_allclose(by_last, [[1, 1], [1, 1], [0, 1]], atol=0.2)
+
+
 def test_genes_that_few_controls_cannot_place_in_a_programme_are_not_sure():
     """A rise in A's cells and a fall in B's differ only in where the controls lie."""
     right = wrong = 0

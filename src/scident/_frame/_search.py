@@ -239,15 +239,17 @@ def _with_fewer(table: Changes, fit: Factorisation) -> Iterator[tuple[np.ndarray
     rests_on_one = np.square(scores).max(axis=0) > np.square(scores).sum(axis=0) / 2
     for spare in np.flatnonzero(is_lone | is_slight | rests_on_one):
         gene = np.abs(scores[:, spare]).argmax()
-        is_certain = rests_on_one[spare] and _gain_in_gene(table, activities, spare, gene) < _MIN_GAIN
+        n_others = (np.delete(fit.weights.probability[:, spare], gene) >= SURE).sum()
+        is_only_gene = rests_on_one[spare] and n_others < 2
+        is_certain = is_only_gene and _gain_in_gene(table, activities, spare, gene) < _MIN_GAIN
         yield np.delete(activities, spare, axis=1), np.inf if is_certain else _MIN_GAIN * is_lone[spare]
 
 
 def _gain_in_gene(table: Changes, activities: np.ndarray, programme: np.intp, gene: np.intp) -> float:
     """Return what a programme adds to a gene's log likelihood, if the other programmes may have any weights.
 
-    A target's own gene is unknown in its cells. So a programme of the pathway's other targets fits that gene
-    no better than the pathway's does.
+    Say that JAK2 falls in a pathway's targets. It is unknown in the JAK2 target's own cells, so a second
+    programme, of the pathway's other targets, adds nothing to it.
     """
     errors = np.sqrt(noise(table, table.change)[:-1, gene])
     design = activities / errors[:, None]

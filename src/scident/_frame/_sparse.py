@@ -146,6 +146,7 @@ class Factorisation:
         self._misfit[:] = 0
         self._n_rounds = FIRST_ROUNDS
         self.run()
+        # Until now a gene's probability was that within its best explanation. No update may follow this.
         self.weights.probability = self.summed(self.weights).sign_probability(self.weights.mean)
         return self
 

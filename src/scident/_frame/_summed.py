@@ -45,8 +45,9 @@ class Summed(Side):
         # One programme has no rival explanation.
         summed = min(width, _MAX_WIDTH / n_programmes) * (n_programmes > 1)
         coupling = coupling * summed / max(width, 1e-9)
-        n_steps = np.ceil(_SPAN * np.hypot(1, summed) / _STEP)
-        shifts = _STEP * np.arange(-n_steps, n_steps + 1)[:, None] - (coupling * weights.mean).sum(axis=1)
+        n_steps = np.ceil(_SPAN * np.hypot(1, summed) / _STEP) * (summed > 0)
+        grid = _STEP * np.arange(-n_steps, n_steps + 1)[:, None]
+        shifts = grid - (coupling * weights.mean).sum(axis=1)
         given = gram + coupling[:, :, None] * coupling[:, None], products - coupling * shifts[..., None]
         super().__init__(np.tile(weights.mean, (len(shifts), 1, 1)), weights.scales, weights.n_zeros)
         self.shares[:] = weights.shares.mean(axis=0)
@@ -54,7 +55,7 @@ class Summed(Side):
             self.update(*given, learn=learn)
             terms = self.bound(*given) - shifts**2 / 2
             self._chances = special.softmax(terms, axis=0)
-        self.log_evidence = special.logsumexp(terms, axis=0, b=_STEP / np.sqrt(2 * np.pi))
+        self.log_evidence = special.logsumexp(terms, axis=0) - special.logsumexp(-(grid**2) / 2)
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         """Return each gene's mean weights, and their covariance."""
