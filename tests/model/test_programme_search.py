@@ -117,7 +117,8 @@ def two_groups(size, n_genes, n_each):
 def test_a_reversal_that_the_controls_cannot_show_is_not_claimed(n_each):
     for seed in range(6):
         found = fitted(two_groups(0.3, 15, n_each), 600 // n_each, 25, seed)
-        assert found.activities.min(axis=None) > -0.35
+        assert found.weights.shape[1] == 2
+        assert (found.activities > -3 * found.standard_errors).all(axis=None)
 
 
 def many_small_effects(n_programmes, share, seed):
@@ -139,6 +140,18 @@ def test_with_few_controls_one_programme_does_not_take_the_genes_of_another():
         n_wrong += (sure & (found.weights.to_numpy() * truth <= 0)).sum()
     assert n_sure > 400
     assert n_wrong < 0.1 * n_sure
+
+
+def test_with_few_controls_two_targets_do_not_seem_to_share_their_programmes():
+    """Both programmes' weights hold the controls' noise, and so do both targets' changes."""
+    crossed = []
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        effects = (np.arange(2000) // 150 == [[0], [1]]) * rng.normal(0, 0.2, 2000)
+        activities = fitted(effects, 400, 40, seed).activities
+        assert activities.shape == (2, 2)
+        crossed += activities.min().tolist()
+    assert abs(np.mean(crossed)) < 0.06
 
 
 def test_a_weak_opposite_target_that_moves_many_genes_gets_no_programme_of_its_own():

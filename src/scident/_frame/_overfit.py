@@ -17,7 +17,7 @@ from ._tables import rounded, rows_of, table_of, take_axes
 
 _FINGERPRINTS = 500
 _FINGERPRINT = np.dtype("<u8")
-_TABLES = "activities", "spreads", "centres"
+_TABLES = "activities", "spreads", "shared", "centres"
 
 # From a tested target's position to a table of genes by programmes.
 Covariances = Callable[[int], np.ndarray]
@@ -28,16 +28,18 @@ class Overfit:
     """The weights hold some of the noise of the cells that they were fitted to, which is no activity.
 
     All targets share the controls' noise, so with few controls even an idle target would seem active.
-    By Stein's lemma, a weight's covariance with a row's noise is its posterior variance times the row's
-    activity less the gene's centre.
+    By Stein's lemma, a weight's covariance with a row's noise is its posterior covariance times the row's
+    activities less the gene's centre.
 
     Attributes
     ----------
     activities
         By programmes: those of each fitted label and, last, of the controls.
-    spreads, centres
-        Genes by programmes: each weight's posterior standard deviation in natural logs, and the mean activity
-        of the rows, weighted by their precision in that gene.
+    spreads, shared
+        Genes by programmes, in natural logs: the posterior standard deviation that a weight has alone, and
+        the one that a gene's weights share.
+    centres
+        Genes by programmes: the mean activity of the rows, weighted by their precision in that gene.
     cells
         The smallest fingerprints of the labels' cells, and of the controls, in hexadecimal. They tell what
         share of any cells was in the fit.
@@ -45,6 +47,7 @@ class Overfit:
 
     activities: pd.DataFrame
     spreads: pd.DataFrame
+    shared: pd.DataFrame
     centres: pd.DataFrame
     cells: list[str]
 
@@ -53,9 +56,11 @@ class Overfit:
         """Return that of a fit to these genes and labels of a screen."""
         labels = pd.Index([*labels, screen.design.control[0]])
         found = (_fingerprints(screen, genes, side) for side in _sides(screen, labels)[1])
+        alone, shared = fit.errors
         return cls(
             activities=rounded(np.pad(fit.activities.mean, ((0, 1), (0, 0))), labels),
-            spreads=rounded(np.sqrt(fit.weights.variance), genes),
+            spreads=rounded(alone, genes),
+            shared=rounded(shared, genes),
             centres=rounded(fit.centre, genes),
             cells=[np.sort(x)[:_FINGERPRINTS].astype(_FINGERPRINT).tobytes().hex() for x in found],
         )
@@ -78,9 +83,14 @@ class Overfit:
         row, sides = _sides(engine.settled, self.activities.index)
         share = np.dot(shares, sides)[:, None]
         shifts = engine.settled.shifts(np.c_[share * self.activities.to_numpy()[row], share])[engine.tested]
-        spreads, centres = (x.reindex(genes, fill_value=0.0).to_numpy() for x in (self.spreads, self.centres))
-        variances = spreads**2
-        return lambda target: variances * (shifts[target, :-1] - shifts[target, -1] * centres)
+        tables = self.spreads, self.shared, self.centres
+        spreads, shared, centres = (x.reindex(genes, fill_value=0.0).to_numpy() for x in tables)
+
+        def of_target(target: int) -> np.ndarray:
+            apart = shifts[target, :-1] - shifts[target, -1] * centres
+            return spreads**2 * apart + shared * (shared * apart).sum(axis=1, keepdims=True)
+
+        return of_target
 
     def take(self, programmes: np.ndarray) -> Overfit:
         """Keep the programmes at these positions."""

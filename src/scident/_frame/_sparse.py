@@ -68,6 +68,8 @@ class Factorisation:
         Genes by programmes: the mean activity of the rows, weighted by their precision in that gene.
     equations
         The normal equations of each gene's weights at their last update, with its intercept integrated out.
+    errors
+        Once finished: the weights' :meth:`Summed.errors`.
     """
 
     def __init__(
@@ -103,6 +105,7 @@ class Factorisation:
         self._misfit = np.zeros(n_genes)
         self.equations: tuple[np.ndarray, np.ndarray]
         self._summed: Summed
+        self.errors = np.zeros(weights.shape), np.zeros(weights.shape)
         self._is_final = False
         self._n_rounds = 0
 
@@ -146,8 +149,13 @@ class Factorisation:
         self._misfit[:] = 0
         self._n_rounds = FIRST_ROUNDS
         self.run()
-        # Until now a gene's probability was that within its best explanation. No update may follow this.
-        self.weights.probability = self.summed(self.weights).sign_probability(self.weights.mean)
+        # Until now the weights were each gene's best explanation. No update may follow this.
+        summed = self.summed(self.weights)
+        mean = summed.moments()[0]
+        self._intercept += (self.centre * (self.weights.mean - mean)).sum(axis=1)
+        self.weights.mean = mean
+        self.weights.probability = summed.sign_probability(mean)
+        self.errors = summed.errors()
         return self
 
     def summed(self, weights: Side) -> Summed:

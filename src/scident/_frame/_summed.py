@@ -64,6 +64,18 @@ class Summed(Side):
         within = np.einsum("jg,jgk->gk", self._chances, self.variance)
         return mean, apart.swapaxes(1, 2) @ apart + within[:, :, None] * np.eye(mean.shape[1])
 
+    def errors(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the standard error that each weight has alone, and the one that a gene's weights share.
+
+        They share that which follows the intercept. It lies nearly along one axis, which is kept.
+        """
+        covariance = self.moments()[1]
+        within = np.einsum("jg,jgk->gk", self._chances, self.variance)
+        sizes, axes = np.linalg.eigh(covariance - within[:, :, None] * np.eye(within.shape[1]))
+        shared = axes[..., -1] * np.sqrt(sizes[:, -1:].clip(min=0))
+        alone = np.einsum("gkk->gk", covariance) - shared**2
+        return np.sqrt(alone.clip(min=0)), shared * np.where(shared.sum(axis=1) < 0, -1, 1)[:, None]
+
     def sign_probability(self, signs: np.ndarray) -> np.ndarray:
         """Return the probability that each weight has a given sign, where that sign is the likelier one."""
         return np.einsum("jg,jgk->gk", self._chances, self.probability * (self.mean * signs > 0))
