@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import special, stats
+from scipy import linalg, optimize, special, stats
 from support import DESIGN, poisson_screen
 
-from scident._frame import _evidence, _summed
+from scident._frame import _evidence, _factors, _side, _summed
 from scident._frame._changes import Changes
-from scident._frame._search import varimax
 from scident._frame._sparse import FIRST_ROUNDS, Factorisation
+from scident._frame._varimax import varimax
 from scident.model import Frame
 
 
@@ -48,7 +48,7 @@ def test_the_sum_over_intercepts_gives_the_exact_posterior_of_separate_programme
     means, covariances = summed.moments()
     signs = summed.sign_probability(np.ones(2))
     pairs = np.array([*product(range(5), repeat=2)])
-    priors = summed.scales[pairs][:, None] ** 2 * np.eye(2)
+    priors = (summed.scales[pairs] * summed.units)[:, None] ** 2 * np.eye(2)
     for gene, (change, noise) in enumerate(zip(table.change.T, variance.T, strict=True)):
         seen, error = change[:2] - change[2], np.diag(noise[:2]) + noise[2]
         ratios = [
@@ -85,6 +85,94 @@ def test_the_evidence_for_uneven_targets_is_that_of_a_normal_mixed_model(unevenn
     assert _evidence._of_unevenness(fit, table.change, variance) == pytest.approx(
         max(found) - found[0], abs=1e-6
     )
+
+
+@given(st.integers(20, 100), st.integers(0, 1000))
+def test_the_bound_of_one_programme_is_its_exact_evidence_up_to_a_constant(n_controls, seed):
+    table, variance, _ = begun(np.array([[1], [-0.5]]), n_controls, 0, seed)
+    gaps = []
+    for other in -1, -0.3, 0.5:
+        fit = Factorisation(table, np.array([[1], [other]]), fixed=True).run(FIRST_ROUNDS)
+        priors = [np.outer([1, other], [1, other]) * s**2 for s in fit.weights.scales * fit.weights.units]
+        exact = 0
+        for change, noise in zip(table.change.T, variance.T, strict=True):
+            seen, error = change[:2] - change[2], np.diag(noise[:2]) + noise[2]
+            terms = [stats.multivariate_normal.logpdf(seen, cov=prior + error) for prior in priors]
+            exact += special.logsumexp(terms, b=fit.weights.shares[0])
+        gaps.append(exact - fit.bound(table.change, variance))
+    assert np.ptp(gaps) < 1e-6
+
+
+@given(st.sampled_from([3, 100, 3000]), st.floats(0, 1), st.floats(0.05, 2), st.integers(0, 1000))
+def test_a_prior_is_learned_to_its_optimum_in_one_update(n_genes, share, width, seed):
+    rng = np.random.default_rng(seed)
+    errors = rng.lognormal(-2, 1, n_genes)
+    seen = rng.normal((rng.random(n_genes) < share) * rng.normal(0, width, n_genes), errors)
+    side = _side.Side(np.zeros((n_genes, 1)), _evidence._SCALES, 10, np.ones(1))
+    side.update(errors[:, None, None] ** -2, (seen / errors**2)[:, None])
+    densities = stats.norm.pdf(seen, 0, np.hypot(errors, side.scales[:, None]))
+
+    def loss(logits):
+        logs = special.log_softmax(logits)
+        return -np.log(np.exp(logs) @ densities).sum() - 10 * logs[0] - _side._EVERY_WIDTH * logs.sum()
+
+    assert loss(np.log(side.shares[0])) < optimize.minimize(loss, 0 * side.scales).fun + 0.05
+
+
+def scarce_counts(effects, n_controls, seed):
+    """Return the table of Poisson counts in two targets. Past the given genes, 5,000 scarce ones stay."""
+    rng = np.random.default_rng(seed)
+    n_cells = np.array([400, 400, n_controls])
+    rates = np.r_[np.ones(effects.shape[1]), rng.lognormal(-3, 1, 5000)]
+    counts = rng.poisson(n_cells[:, None] * rates * np.exp(np.pad(effects, ((0, 1), (0, 5000)))))
+    expected = n_cells[:, None] * rates
+    change, none = np.log((counts + 0.5) / (expected + 0.5)), np.zeros((len(rates), 0))
+    return Changes(change, counts / expected, 1 / expected, 0 * change, 0 * change, none, none, n_cells, True)
+
+
+def faint(n_genes=300):
+    return np.random.default_rng(0).normal(0, 0.2, n_genes)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_an_error_in_the_size_of_all_controls_is_no_evidence_of_a_second_programme(seed):
+    table = scarce_counts(np.outer([2 / 3, -1 / 3], faint()), 30, seed)
+    gains = []
+    for error in -0.03, 0, 0.03:
+        factor = np.exp([[0], [0], [error]])
+        off = table._replace(
+            change=table.change + np.log(factor), ratio=table.ratio * factor, counting=table.counting * factor
+        )
+        about = Factorisation(off, np.array([[1], [-0.5]])).run().fitted()
+        one, two = (
+            _evidence.log_evidence(off, Factorisation(off, start, about=about).run(FIRST_ROUNDS), about)
+            for start in (np.array([[1], [-0.5]]), np.eye(2))
+        )
+        gains.append(two - one)
+    assert max(gains) < 0
+    assert np.ptp(gains) < 2
+
+
+def test_faint_weights_do_not_shrink_a_reversal_to_suit_their_prior():
+    start = np.array([[1], [-0.8]])
+    tables = [scarce_counts(start * faint() / 2, 30, seed) for seed in range(3)]
+    found = [Factorisation(table, start).run().activities.mean.min() for table in tables]
+    assert np.mean(found) == pytest.approx(-0.8, abs=0.12)
+
+
+def test_a_gene_that_the_controls_lack_has_no_counts_in_their_row():
+    effects = np.repeat([[1, 1], [-20, 0]], [300, 30], axis=0)
+    adata = poisson_screen(np.repeat(["A", "control"], [300, 30]), np.pad(effects, ((0, 0), (0, 38))))
+    with mock.patch.object(_factors, "factorise", wraps=_factors.factorise) as factorise:
+        Frame.fit(adata, DESIGN())
+    np.testing.assert_allclose(factorise.call_args.args[0].ratio[-1], np.arange(40) > 0)
+
+
+@pytest.mark.parametrize("n_others", [1, 2, 3])
+def test_varimax_parts_one_label_from_the_others_wherever_it_starts(n_others):
+    for other in np.linspace(-1, 0, 101):
+        axes = linalg.orth(np.c_[[other] * n_others + [1], np.ones(n_others + 1)])
+        np.testing.assert_allclose(np.sort(np.abs(axes @ varimax(axes))[-1]), [0, 1], atol=1e-6)
 
 
 @given(st.floats(-0.75, 0.75))

@@ -10,8 +10,8 @@ from scipy import linalg, stats
 from scident._effects import leading, read_out
 from scident._workers import each
 
-from ._search import varimax
 from ._summary import Summary
+from ._varimax import varimax
 
 # An axis must beat them all, so null data give one in 2.5% of screens.
 _PERMUTATIONS = 39

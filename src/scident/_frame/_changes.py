@@ -80,23 +80,27 @@ class ChangeTable:
         self._n_controls = engine.settled.reference.sum()
         self._slopes, self._mixing = shared_slopes(engine.screen, self.columns, whiten)
         some = np.arange(len(self.n_cells))[:: -(-len(self.n_cells) // _REFERENCE_LABELS)]
-        self._counting_of_controls, self._of_controls = self._controls_noise(some)
+        self._ratio_of_controls, self._counting_of_controls, self._of_controls = self._controls(some)
         self._local_genes = engine.local_genes[engine.tested][:, self.columns]
         self._relative = engine.design.size_factor_key is None
 
-    def _controls_noise(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the controls' variance that is due to counting, and to cells differing.
+    def _controls(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the controls' ratio, and their variance that is due to counting and to cells differing.
+
+        The ratio is 1, or 0 in a gene that they lack, where changes are measured from half a count.
 
         A few controls that lack a gene's highest cells give it both a low mean and a low variance. So their
         cells' variance is pooled with that of a typical target.
         """
         tests = self._tests
         step = self._take(tests.count_step, rows) * tests.reference_step[rows, None]
-        counting = np.median(step / (np.maximum(self._take(tests.baseline, rows), step / 2) + 1e-30), axis=0)
+        seen = self._take(tests.baseline, rows)
+        baseline = np.maximum(seen, step / 2) + 1e-30
+        ratio, counting = (np.median(x / baseline, axis=0) for x in (seen, step))
         own = np.maximum(np.median(self._take(tests.reference_variance, rows), axis=0) - counting, 0)
         per_cell = np.median(self._take(tests.cell_variance, rows) * self.n_cells[rows, None], axis=0)
         share = self._n_controls / (self._n_controls + np.median(self.n_cells[rows]))
-        return counting, share * own + (1 - share) * per_cell / self._n_controls
+        return ratio, counting, share * own + (1 - share) * per_cell / self._n_controls
 
     def _take(self, table: np.ndarray, rows: np.ndarray) -> np.ndarray:
         values = table[rows][:, self._kept]
@@ -129,7 +133,7 @@ class ChangeTable:
 
         return Changes(
             change=with_controls(change, 0),
-            ratio=with_controls(take(cells.mean) / baseline, 1),
+            ratio=with_controls(take(cells.mean) / baseline, self._ratio_of_controls),
             counting=with_controls(count_step / baseline, self._counting_of_controls),
             cells=np.maximum(of_cells - explained, (1 - _MAX_EXPLAINED) * of_cells)
             + np.where(own, _UNKNOWN, 1e-12).astype(np.float32),

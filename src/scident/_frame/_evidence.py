@@ -29,7 +29,7 @@ def log_evidence(table: Changes, fit: Factorisation, about: np.ndarray | None) -
     activities = fit.activities
     # A programme's strongest activity is 1 by definition, so the bound need not charge for it.
     of_scales = np.take_along_axis(activities.divergence, np.abs(activities.mean).argmax(axis=0)[None], 0)
-    finer = Side(fit.weights.mean, _SCALES, WEIGHT_ZEROS)
+    finer = Side(fit.weights.mean, _SCALES, WEIGHT_ZEROS, fit.least_units)
     for _ in range(_UPDATES):
         finer.update(*fit.equations)
     counted = fit.weights.optimum(*fit.equations, fit.weights.mean)[1]

@@ -15,18 +15,14 @@ from scident._workers import each
 from ._changes import Changes
 from ._evidence import MAX_UNEVENNESS, log_evidence
 from ._sparse import FIRST_ROUNDS, Factorisation, noise, weighted_median
+from ._varimax import varimax
 
 # An activity or a gene counts once it has its sign with this probability.
 SURE = 0.9
 # A label switches a programme if it has this share of the strongest activity.
 MIN_SHARE = 0.25
-_VARIMAX_STEPS = 50
-# A programme must add this much to the log evidence.
+# A programme, or the claim that a label reverses one, must add this much to the log evidence.
 _MIN_GAIN = 5
-# To say that a label reverses a programme takes odds of 20 to 1. Real weights never quite follow their
-# prior, so a full reversal also takes a little log evidence for each gene.
-_REVERSAL_COST = 3
-_REVERSAL_GENE_COST = 0.04
 # Mixtures of programmes that share genes fit about as well as the programmes do. Counting the activities'
 # cost so many times more prefers the start in which each label has few.
 _ACTIVITY_COST = 2
@@ -88,21 +84,23 @@ def _widened(table: Changes, fit: Factorisation) -> Factorisation:
 
 
 def _better(table: Changes, fit: Factorisation, rival: Factorisation) -> Factorisation:
-    """Choose by the evidence. A reversal must win clearly, and so must a programme of under two genes.
-
-    A reversal too many is a false claim, where a programme too many only leaves genes in doubt.
-    """
+    """Choose by the evidence. The fit with more doubts must win clearly."""
     if not _has_genes(rival).any():
         return fit
     about = fit.fitted()
+    doubts = {one: _doubts(one) for one in (fit, rival)}
+    fewest = min(doubts.values())
+    return max(doubts, key=lambda one: _evidence(table, one, about) - _MIN_GAIN * (doubts[one] > fewest))
 
-    def score(one: Factorisation) -> float:
-        reversal = -(one.activities.mean * (one.activities.probability >= SURE)).min(axis=0, initial=0)
-        n_genes = (one.weights.probability >= SURE).sum(axis=0)
-        of_reversal = _REVERSAL_COST * (reversal > 0) + _REVERSAL_GENE_COST * n_genes * reversal
-        return _evidence(table, one, about) - (of_reversal + _MIN_GAIN * ~_has_genes(one)).sum()
 
-    return max(fit, rival, key=score)
+def _doubts(fit: Factorisation) -> tuple[int, int]:
+    """Count the programmes that some label reverses, and those that would end with under two sure genes.
+
+    Reversals come first: one too many is a false claim, where a programme too many only leaves genes unsure.
+    """
+    summed = fit.summed(fit.weights)
+    n_sure = (summed.sign_probability(summed.average(summed.mean)) >= SURE).sum(axis=0)
+    return (_switched(fit) < 0).any(axis=0).sum(), (n_sure < 2).sum()
 
 
 def _best_start(table: Changes, axes: np.ndarray) -> Factorisation:
@@ -146,10 +144,15 @@ def _pruned(table: Changes, fit: Factorisation) -> Factorisation:
     return fit
 
 
+def _switched(fit: Factorisation) -> np.ndarray:
+    """Return the activities by which labels switch or reverse programmes, and zero for the others."""
+    mean = fit.activities.mean
+    return mean * (fit.activities.probability >= SURE) * (np.abs(mean) >= MIN_SHARE)
+
+
 def _n_switched(fit: Factorisation) -> int:
     """Count the programmes that each label switches, with one at least, and add them up."""
-    is_switched = (fit.activities.probability >= SURE) & (np.abs(fit.activities.mean) >= MIN_SHARE)
-    return int(is_switched.sum(axis=1).clip(min=1).sum())
+    return int(np.count_nonzero(_switched(fit), axis=1).clip(min=1).sum())
 
 
 def _evidence(table: Changes, fit: Factorisation, about: np.ndarray) -> float:
@@ -283,14 +286,3 @@ def _cosines(columns: np.ndarray) -> np.ndarray:
 
 def _closest(cosines: np.ndarray) -> np.ndarray:
     return np.array(divmod(cosines.argmax(), len(cosines)))
-
-
-def varimax(loadings: np.ndarray) -> np.ndarray:
-    """Return the rotation after which each row follows few columns (Kaiser 1958)."""
-    rotation = np.eye(loadings.shape[1])
-    for _ in range(_VARIMAX_STEPS):
-        turned = loadings @ rotation
-        step = linalg.polar(loadings.T @ (turned**3 - turned * np.square(turned).mean(axis=0)))[0]
-        # With few rows, whole steps jump to and fro across the optimum.
-        rotation = linalg.polar(rotation + step)[0]
-    return rotation

@@ -11,10 +11,15 @@ import numpy as np
 from scipy import special
 
 _SWEEPS = 2
-# Among thousands of unchanged genes, the share of zeros rises slowly. Until it has, they take up the
-# controls' noise, which all labels share, and draw the programmes together.
 _PRIOR_STEPS = 30
-_SETTLED_ROWS = 0.002
+# A prior is settled once a step adds about this much to the log evidence.
+_SETTLED = 0.01
+# No share falls by more than this fraction in a step.
+_MAX_FALL = 0.95
+# Each width has so many imagined rows, which keep its share above zero.
+_EVERY_WIDTH = 0.01
+# A prior stretches by up to the ratio of neighbouring widths, so that one of them can lie anywhere.
+_MAX_STRETCH = 2.5
 
 
 class Side:
@@ -28,19 +33,22 @@ class Side:
         Of each entry's posterior from the prior.
     shares
         Programmes by the priors' components, which are normal with the standard deviations ``scales``.
+    units
+        For each programme, a factor on those standard deviations.
     """
 
-    def __init__(self, mean: np.ndarray, scales: np.ndarray, n_zeros: float):
+    def __init__(self, mean: np.ndarray, scales: np.ndarray, n_zeros: float, units: np.ndarray):
         self._begin(mean)
         self.scales = scales
         self.n_zeros = n_zeros
+        self.units = units
         self.shares = np.full((mean.shape[-1], len(scales)), 1 / len(scales))
 
     def _begin(self, mean: np.ndarray) -> None:
         self.mean = mean.copy()
         self.variance = np.zeros_like(mean)
         self.divergence = np.zeros_like(mean)
-        self._seen: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._seen: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
 
     def update(self, gram: np.ndarray, products: np.ndarray, *, learn: bool = True) -> None:
         """Take each programme in turn, given every row's normal equations. Its prior may ``learn``."""
@@ -49,8 +57,8 @@ class Side:
             precision = np.maximum(gram[:, k, k], 1e-12)
             of_all = np.einsum("il,...il->...i", gram[:, k], self.mean)
             pull = products[..., k] - of_all + precision * self.mean[..., k]
-            self._seen[k] = pull, precision
-            variances, exponent, likelihood = self._components(pull, precision)
+            self._seen[k] = pull, precision, self.scales * self.units[k]
+            variances, exponent, likelihood = self._components(*self._seen[k])
             if learn:
                 self.shares[k] = self._learned(self.shares[k], likelihood)
             total = self.shares[k] @ likelihood
@@ -66,14 +74,14 @@ class Side:
             )
 
     def _components(
-        self, pull: np.ndarray, precision: np.ndarray
+        self, pull: np.ndarray, precision: np.ndarray, scales: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return each component's posterior variance, half its squared z-score, and its relative likelihood.
 
         They are components by rows, since sums over a short last axis are slow.
         """
-        narrowing = 1 + np.outer(self.scales**2, precision)
-        variances = self.scales[:, None] ** 2 / narrowing
+        narrowing = 1 + np.outer(scales**2, precision)
+        variances = scales[:, None] ** 2 / narrowing
         exponent = pull[..., None, :] ** 2 / 2 * variances
         likelihood = exponent - exponent[..., -1:, :]
         np.exp(likelihood, out=likelihood)
@@ -91,12 +99,20 @@ class Side:
         return found
 
     def _learned(self, shares: np.ndarray, likelihood: np.ndarray) -> np.ndarray:
-        """Return a prior's likeliest shares, by expectation maximisation."""
-        zeros = self.n_zeros * (self.scales == 0) + 1e-3
+        """Return a prior's likeliest shares, by Newton's method.
+
+        Expectation maximisation would take thousands of steps, since neighbouring widths fit much alike.
+        """
+        zeros = self.n_zeros * (self.scales == 0) + _EVERY_WIDTH
+        n_rows = likelihood.shape[1] + zeros.sum()
         for _ in range(_PRIOR_STEPS):
-            counts = shares * (likelihood @ (1 / (shares @ likelihood))) + zeros
-            before, shares = shares, counts / counts.sum()
-            if np.abs(shares - before).max() * likelihood.shape[1] < _SETTLED_ROWS:
+            members = shares[:, None] * likelihood / (shares @ likelihood)
+            surplus = members.sum(axis=1) + zeros - n_rows * shares
+            # A width that is too common is slowed as it nears zero, as in an interior point method.
+            step = np.linalg.solve(members @ members.T + np.diag(zeros - surplus.clip(max=0)), surplus)
+            shares = shares * (1 + step * _MAX_FALL / max(-step.min(), _MAX_FALL))
+            shares /= shares.sum()
+            if step @ surplus < _SETTLED:
                 break
         return shares
 
@@ -129,3 +145,8 @@ class Side:
         """Multiply each programme by a factor."""
         self.mean *= factors
         self.variance *= factors**2
+
+    def stretch(self, factors: np.ndarray, least: np.ndarray) -> None:
+        """Multiply each programme by a factor, and its prior with it, but not to under the least units."""
+        self.rescale(factors)
+        self.units = np.clip(self.units * np.abs(factors), least, _MAX_STRETCH * least)

@@ -87,13 +87,17 @@ class Factorisation:
         self._about = about
         self._given = weights is not None
         self._fixed = fixed or self._given
+        self._is_final = False
         n_genes = table.change.shape[1]
         if weights is None:
             start = start / _strongest(start)
             weights = np.zeros((n_genes, start.shape[1]))
-        self.activities = Side(start, _ACTIVITIES, _ACTIVITY_ZEROS)
-        self.weights = Side(weights, _WEIGHTS, WEIGHT_ZEROS)
-        self._background = np.zeros((len(table.change), table.slopes.shape[1]))
+        self.activities = Side(start, _ACTIVITIES, _ACTIVITY_ZEROS, np.ones(start.shape[1]))
+        self.weights = Side(weights, _WEIGHTS, WEIGHT_ZEROS, self.least_units)
+        self._has_offsets = table.relative and n_genes >= _MIN_OFFSET_GENES
+        # A row's size factors may also be off by chance, which moves all of its genes alike.
+        self._slopes = np.c_[table.slopes, np.ones((n_genes, int(self._has_offsets)))]
+        self._background = np.zeros((len(table.change), self._slopes.shape[1]))
         # Given a gene's weights, its intercept is a mean change less the weights times its centre.
         # So the intercept's error follows that of the weights.
         self._intercept = np.zeros(n_genes)
@@ -106,7 +110,6 @@ class Factorisation:
         self.equations: tuple[np.ndarray, np.ndarray]
         self._summed: Summed
         self.errors = np.zeros(weights.shape), np.zeros(weights.shape)
-        self._is_final = False
         self._n_rounds = 0
 
     def run(self, n_rounds: int = _ROUNDS) -> Factorisation:
@@ -126,6 +129,16 @@ class Factorisation:
             ):
                 break
         return self
+
+    @property
+    def least_units(self) -> np.ndarray:
+        """For each programme, the narrowest that its prior may be: the weight that sets two rows 1 apart.
+
+        The data show that difference far better than they show where few controls lie between the two. But a
+        prior that competes with a misfit stays wide, so that spare programmes fade.
+        """
+        spans = np.ptp(self._padded(self.activities.mean), axis=0).clip(min=1)
+        return np.ones_like(spans) if self._has_misfit and not self._is_final else 1 / spans
 
     @property
     def _has_misfit(self) -> bool:
@@ -151,11 +164,12 @@ class Factorisation:
         self.run()
         # Until now the weights were each gene's best explanation. No update may follow this.
         summed = self.summed(self.weights)
-        mean = summed.moments()[0]
+        mean = summed.average(summed.mean)
         self._intercept += (self.centre * (self.weights.mean - mean)).sum(axis=1)
         self.weights.mean = mean
         self.weights.probability = summed.sign_probability(mean)
         self.errors = summed.errors()
+        self.weights.variance = np.square(self.errors).sum(axis=0)
         return self
 
     def summed(self, weights: Side) -> Summed:
@@ -198,7 +212,7 @@ class Factorisation:
 
     def _regress(self, table: Changes) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Return the design, and for each label less the controls: the precision, covariance and slopes."""
-        design = np.c_[self.weights.mean + self._offset, table.slopes]
+        design = np.c_[self.weights.mean + self._offset, self._slopes]
         ridge = np.arange(design.shape[1]) >= self.weights.mean.shape[1]
 
         def solve(response: np.ndarray, precision: np.ndarray, n_cells: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -221,7 +235,7 @@ class Factorisation:
 
     def fitted(self) -> np.ndarray:
         """Return the fit's log changes, as rows by genes."""
-        shared = self._background @ self._table.slopes.T + self._intercept
+        shared = self._background @ self._slopes.T + self._intercept
         return self._padded(self.activities.mean) @ (self.weights.mean + self._offset).T + shared
 
     def _uncertainty(self) -> np.ndarray:
@@ -241,7 +255,7 @@ class Factorisation:
 
     def _update_genes(self, response: np.ndarray, precision: np.ndarray) -> None:
         activities = self._padded(self.activities.mean)
-        response = response - self._background @ self._table.slopes.T
+        response = response - self._background @ self._slopes.T
         about_zero = grams(precision.T, activities, self._padded(self.activities.variance))
         # Each gene's intercept, which is the controls' noise, is integrated out.
         self._intercept_precision = total = precision.sum(axis=0)
@@ -249,9 +263,9 @@ class Factorisation:
         level = (precision * response).sum(axis=0) / total
         gram = about_zero - total[:, None, None] * centre[:, :, None] * centre[:, None, :]
         products = (precision * (response - level)).T @ activities
-        if self._table.relative and len(gram) >= _MIN_OFFSET_GENES:
-            self._update_offset(gram, products)
         if not self._given:
+            if self._has_offsets:
+                self._update_offset(gram, products)
             self.equations = gram, products - gram @ self._offset
             if self._n_rounds in (0, FIRST_ROUNDS):
                 # From zero, a gene that all labels change would stay in its intercept.
@@ -281,20 +295,25 @@ class Factorisation:
         return [weights - slopes * error[:, None] for error in errors.T if error.any()]
 
     def _update_offset(self, gram: np.ndarray, products: np.ndarray) -> None:
-        """Take the median gene to be unchanged at first, and then the genes that seem to be."""
+        """Take the median gene to be unchanged at first, and then go to the likeliest offset.
+
+        A median of a few counts is biased. Thousands of unchanged genes would judge a fit by that bias.
+        """
         precision = np.einsum("gkk->gk", gram).clip(1e-12)
-        left = (products - np.einsum("gkl,gl->gk", gram, self.weights.mean + self._offset)) / precision
-        trust = np.sqrt(precision) * (1.01 - self.weights.probability)
         if not self._n_rounds:
-            left = np.linalg.solve(gram + 1e-6 * np.eye(gram.shape[1]), products[..., None])[..., 0]
-        elif not self._given:
-            left += self.weights.mean
-        self._offset += np.array(list(map(weighted_median, left.T, trust.T)))
+            exact = np.linalg.solve(gram + 1e-6 * np.eye(gram.shape[1]), products[..., None])[..., 0]
+            self._offset += np.array(list(map(weighted_median, exact.T, np.sqrt(precision).T)))
+            return
+        mean = self.weights.mean
+        left = (products - np.einsum("gkl,gl->gk", gram, mean + self._offset)) / precision
+        # A gene counts as far as its weight is shrunk.
+        shrunk = np.abs(left) / (np.abs(left) + np.abs(mean) + 1e-12)
+        self._offset += (precision * left).sum(axis=0) / ((precision * shrunk).sum(axis=0) + 1)
 
     def _update_labels(self, response: np.ndarray, precision: np.ndarray) -> None:
         table, k = self._table, self.weights.mean.shape[1]
         mean, covariance, pull = self._moments(precision)
-        design = np.c_[mean + self._offset, table.slopes]
+        design = np.c_[mean + self._offset, self._slopes]
         gram = grams(precision, design)
         gram[:, :k, :k] += covariance
         intercept = self._intercept + (self.centre * (self.weights.mean - mean)).sum(axis=1)
@@ -314,7 +333,8 @@ class Factorisation:
         if not self._fixed:
             strongest = _strongest(self.activities.mean)
             self.activities.rescale(1 / strongest)
-            self.weights.rescale(strongest)
+            # Under a fixed prior, the weaker activities would drift to give the weights a size that suits it.
+            self.weights.stretch(strongest, self.least_units)
             self._offset *= strongest
             self.centre /= strongest
             gram, products = self.equations

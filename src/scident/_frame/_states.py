@@ -12,9 +12,9 @@ from scipy import special, stats
 from sklearn.utils.extmath import randomized_svd
 
 from ._changes import Changes
-from ._search import varimax
 from ._shared_noise import BACKGROUND_AXES, GENES_PER_AXIS
 from ._sparse import Factorisation, grams
+from ._varimax import varimax
 
 # A component of the background must be this many times as long as the longest of noise.
 _ABOVE_NOISE = 1.05

@@ -49,7 +49,9 @@ class Summed(Side):
         grid = _STEP * np.arange(-n_steps, n_steps + 1)[:, None]
         shifts = grid - (coupling * weights.mean).sum(axis=1)
         given = gram + coupling[:, :, None] * coupling[:, None], products - coupling * shifts[..., None]
-        super().__init__(np.tile(weights.mean, (len(shifts), 1, 1)), weights.scales, weights.n_zeros)
+        super().__init__(
+            np.tile(weights.mean, (len(shifts), 1, 1)), weights.scales, weights.n_zeros, weights.units
+        )
         self.shares[:] = weights.shares.mean(axis=0)
         for learn in False, True:
             self.update(*given, learn=learn)
@@ -57,28 +59,34 @@ class Summed(Side):
             self._chances = special.softmax(terms, axis=0)
         self.log_evidence = special.logsumexp(terms, axis=0) - special.logsumexp(-(grid**2) / 2)
 
+    def average(self, values: np.ndarray) -> np.ndarray:
+        """Return the posterior mean of something that is known at each value of the intercepts."""
+        return np.einsum("jg,jgk->gk", self._chances, values)
+
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         """Return each gene's mean weights, and their covariance."""
-        mean = np.einsum("jg,jgk->gk", self._chances, self.mean)
-        apart = ((self.mean - mean) * np.sqrt(self._chances)[..., None]).swapaxes(0, 1)
-        within = np.einsum("jg,jgk->gk", self._chances, self.variance)
-        return mean, apart.swapaxes(1, 2) @ apart + within[:, :, None] * np.eye(mean.shape[1])
+        within = self.average(self.variance)
+        return self.average(self.mean), self._between() + within[:, :, None] * np.eye(within.shape[1])
 
     def errors(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the standard error that each weight has alone, and the one that a gene's weights share.
 
         They share that which follows the intercept. It lies nearly along one axis, which is kept.
         """
-        covariance = self.moments()[1]
-        within = np.einsum("jg,jgk->gk", self._chances, self.variance)
-        sizes, axes = np.linalg.eigh(covariance - within[:, :, None] * np.eye(within.shape[1]))
+        between = self._between()
+        sizes, axes = np.linalg.eigh(between)
         shared = axes[..., -1] * np.sqrt(sizes[:, -1:].clip(min=0))
-        alone = np.einsum("gkk->gk", covariance) - shared**2
+        alone = self.average(self.variance) + np.einsum("gkk->gk", between) - shared**2
         return np.sqrt(alone.clip(min=0)), shared * np.where(shared.sum(axis=1) < 0, -1, 1)[:, None]
 
     def sign_probability(self, signs: np.ndarray) -> np.ndarray:
         """Return the probability that each weight has a given sign, where that sign is the likelier one."""
-        return np.einsum("jg,jgk->gk", self._chances, self.probability * (self.mean * signs > 0))
+        return self.average(self.probability * (self.mean * signs > 0))
+
+    def _between(self) -> np.ndarray:
+        """Return the covariance that each gene's weights owe to its intercept."""
+        apart = ((self.mean - self.average(self.mean)) * np.sqrt(self._chances)[..., None]).swapaxes(0, 1)
+        return apart.swapaxes(1, 2) @ apart
 
     def _learned(self, shares: np.ndarray, likelihood: np.ndarray) -> np.ndarray:
         """Learn from each gene's likelihood over all values, whose chances then follow the new prior."""
