@@ -358,3 +358,16 @@ def test_genes_that_few_controls_cannot_place_in_a_programme_are_not_sure():
         wrong += (sure & (found.weights.to_numpy() * truth <= 0)).sum()
     assert right > 60
     assert wrong < 0.05 * right
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_where_many_genes_rise_the_others_do_not_seem_to_fall(seed):
+    rises = np.arange(600) < 240
+    weights = rises * np.random.default_rng(seed).uniform(0.3, 1.2, 600)
+    sizes = [150, 150, 150, 40]
+    log_fold = np.repeat([1, 0.6, 0.3, 0], sizes)[:, None] * weights - 2
+    adata = poisson_screen(np.repeat([*"ABC", "control"], sizes), log_fold, 600, seed)
+    found = Frame.fit(adata, DESIGN()).programmes
+    is_sure = found.probabilities.max(axis=1) >= 0.9
+    assert is_sure[rises].sum() > 150
+    assert is_sure[~rises].sum() < 15

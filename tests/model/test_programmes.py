@@ -86,7 +86,7 @@ def test_replicates_that_differ_in_their_response_widen_the_interval():
 
 @given(st.floats(-4, 4), st.floats(0.2, 2))
 def test_the_posterior_of_a_weight_matches_integration(seen, error):
-    side = Side(np.zeros((1, 1)), np.array([0, 0.5, 2]), 1)
+    side = Side(np.zeros((1, 1)), np.array([0, 0.25, 1]), 1, units=np.array([2.0]))
     side.update(np.full((1, 1, 1), error**-2), np.full((1, 1), seen / error**2))
     zero, *shares = side.shares[0]
     x = np.linspace(-15, 15, 30_001)

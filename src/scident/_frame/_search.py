@@ -199,7 +199,7 @@ def _simplified(table: Changes, fit: Factorisation) -> Factorisation | None:
     There are more axes than causes where a response is curved, or where targets lower their own genes.
     """
     about = fit.fitted()
-    # These gains are too low for many faint genes, so one that has sure genes is left to the evidence.
+    # These gains are too low for many faint genes, so they drop no programme that has sure genes.
     gains = np.where(_has_genes(fit), np.inf, _gains(table, fit, 0))
     if gains.min() < _MIN_GAIN:
         smaller = Factorisation(table, np.delete(fit.activities.mean, gains.argmin(), axis=1), about=about)

@@ -25,6 +25,8 @@ _ROUNDS = 60
 FIRST_ROUNDS = 10
 _SETTLING_ROUNDS = 5
 _MIN_OFFSET_GENES = 50
+# The prior standard deviation of a cell's log size factor, which is so wide that it decides nothing.
+_SIZE_ERROR = 10.0
 _SETTLED = 2e-3
 # A search lets labels stray by the smallest weight at most. More would hide real programmes of few genes.
 _MAX_SEARCH_MISFIT = _WEIGHTS[1] ** 2
@@ -96,7 +98,7 @@ class Factorisation:
         self.weights = Side(weights, _WEIGHTS, WEIGHT_ZEROS, self.least_units)
         self._has_offsets = table.relative and n_genes >= _MIN_OFFSET_GENES
         # A row's size factors may also be off by chance, which moves all of its genes alike.
-        self._slopes = np.c_[table.slopes, np.ones((n_genes, int(self._has_offsets)))]
+        self._slopes = np.c_[table.slopes, np.full((n_genes, int(self._has_offsets)), _SIZE_ERROR)]
         self._background = np.zeros((len(table.change), self._slopes.shape[1]))
         # Given a gene's weights, its intercept is a mean change less the weights times its centre.
         # So the intercept's error follows that of the weights.
@@ -295,20 +297,18 @@ class Factorisation:
         return [weights - slopes * error[:, None] for error in errors.T if error.any()]
 
     def _update_offset(self, gram: np.ndarray, products: np.ndarray) -> None:
-        """Take the median gene to be unchanged at first, and then go to the likeliest offset.
+        """Take the median gene to be unchanged at first, and then the genes that seem to be.
 
-        A median of a few counts is biased. Thousands of unchanged genes would judge a fit by that bias.
+        The likeliest offset will not do. Where many genes rise, it centres them all, as the prior is.
         """
         precision = np.einsum("gkk->gk", gram).clip(1e-12)
-        if not self._n_rounds:
-            exact = np.linalg.solve(gram + 1e-6 * np.eye(gram.shape[1]), products[..., None])[..., 0]
-            self._offset += np.array(list(map(weighted_median, exact.T, np.sqrt(precision).T)))
-            return
-        mean = self.weights.mean
-        left = (products - np.einsum("gkl,gl->gk", gram, mean + self._offset)) / precision
-        # A gene counts as far as its weight is shrunk.
-        shrunk = np.abs(left) / (np.abs(left) + np.abs(mean) + 1e-12)
-        self._offset += (precision * left).sum(axis=0) / ((precision * shrunk).sum(axis=0) + 1)
+        if self._n_rounds:
+            mean = self.weights.mean
+            left = mean + (products - np.einsum("gkl,gl->gk", gram, mean + self._offset)) / precision
+        else:
+            left = np.linalg.solve(gram + 1e-6 * np.eye(gram.shape[1]), products[..., None])[..., 0]
+        trust = np.sqrt(precision) * (1.01 - self.weights.probability)
+        self._offset += np.array(list(map(weighted_median, left.T, trust.T)))
 
     def _update_labels(self, response: np.ndarray, precision: np.ndarray) -> None:
         table, k = self._table, self.weights.mean.shape[1]
