@@ -13,13 +13,15 @@ import planted
 import store
 from screens import Screen, kang
 
-from scident import datasets, metrics
+from scident import Design, datasets, metrics
+from scident.model import Frame
 
 # The defaults were developed on seeds under 100.
 SEEDS = [100, 101, 102]
 # ContrastiveVI's time grows with the genes.
 N_GENES = 1000
 MODELS = ["ContrastiveVI", "default", "mixture"]
+DESIGN = partial(Design, perturbation_key="perturbation", control="control")
 
 
 def detected(adata):
@@ -57,6 +59,7 @@ def six_unequal(seed):
     shares = np.append(0.7 * rng.permutation([1, 1, 2, 2, 3, 3]) / 12, 0.3)
     code = rng.choice(7, adata.n_obs, p=shares)
     planted.plant(adata, rng, truth, code)
+    adata.varm["true_log2_fold_change"] = truth.T
     adata.obs["perturbation"] = adata.obs["programme"] = np.array([*"ABCDEF", "control"])[code]
     return adata
 
@@ -73,12 +76,43 @@ def knock_outs(seed):
 SCREENS = {make.__name__: make for make in (five_strong, twelve_small, three_broad, six_unequal, knock_outs)}
 
 
-def scores(key, name, seed):
+def blinded(key, seed):
+    """Return a screen with its targets' labels hidden, and the key of its depth."""
     adata = SCREENS[key](seed)
-    treated = (adata.obs["perturbation"] != "control").to_numpy()
-    adata.obs["perturbation"] = np.where(treated, "perturbed", "control")
+    adata.obs["perturbation"] = np.where(adata.obs["perturbation"] == "control", "control", "perturbed")
     # On a panel, the depth is that of the whole transcriptome. ContrastiveVI learns each cell's own.
-    screen = Screen(SCREENS[key], size_factor_key="total_counts" if "total_counts" in adata.obs else None)
+    return adata, "total_counts" if "total_counts" in adata.obs else None
+
+
+def states(key, seed):
+    """Count the states, and their sure genes against the true programme that each is most like."""
+    adata, depth = blinded(key, seed)
+    found = Frame.fit(adata, DESIGN(size_factor_key=depth), use_labels=False).programmes
+    weights = found.weights.to_numpy()
+    truth = adata[:, found.weights.index].varm["true_log2_fold_change"]
+    nearest = truth[:, metrics.correlations(weights, truth).argmax(axis=1)]
+    is_right = (weights * nearest > 0)[found.probabilities.to_numpy() >= 0.9]
+    return {
+        "true": truth.shape[1],
+        "found": weights.shape[1],
+        "sure genes": len(is_right),
+        "false": (~is_right).sum(),
+    }
+
+
+def stimulated():
+    """Return the share of each cell type's stimulated cells that are in a state. Nearly all respond."""
+    adata, rows = kang(), {}
+    for name, cells in adata.obs.groupby("cell_type", observed=True).indices.items():
+        n_cells = Frame.fit(adata[cells].copy(), DESIGN(), use_labels=False).n_cells
+        rows[name] = {"states": len(n_cells) - 1, "share": f"{1 - n_cells['no state'] / n_cells.sum():.2f}"}
+    return pd.DataFrame(rows).T.rename_axis("cell type")
+
+
+def scores(key, name, seed):
+    adata, depth = blinded(key, seed)
+    treated = (adata.obs["perturbation"] != "control").to_numpy()
+    screen = Screen(SCREENS[key], size_factor_key=depth)
     fit = partial(compare.fit, screen, adata, name, seed)
     salient = store.cached(f"unlabelled/{key}", f"{name}-{seed}", fit)["salient"]
     cells = salient[treated], adata.obs["programme"][treated]
@@ -90,6 +124,9 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     parser.add_argument("--models", nargs="+", choices=compare.MODELS, default=MODELS)
     arguments = parser.parse_args()
+    store.report("stimulated", stimulated())
+    counts = {(key, seed): states(key, seed) for key in list(SCREENS)[:-1] for seed in arguments.seeds}
+    store.report("states", pd.DataFrame(counts).T)
     rows = {key.replace("_", " "): {} for key in SCREENS}
     for key, row in zip(SCREENS, rows.values(), strict=True):
         for name in arguments.models:

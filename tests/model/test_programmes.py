@@ -192,6 +192,38 @@ def test_without_labels_a_programme_in_one_cell_type_does_not_take_its_markers()
     assert np.corrcoef(found.iloc[:, 0], weights)[0, 1] > 0.9
 
 
+@pytest.mark.parametrize("share", [0.1, 0.5, 1])
+def test_without_labels_a_state_holds_all_cells_that_switch_silent_genes_on(share):
+    responds = np.arange(1200) < 600 * share
+    weights = 4.0 * (np.arange(150) < 25)
+    labels = np.repeat(["perturbed", "control"], 600)
+    adata = poisson_screen(labels, np.outer(responds - 1, weights) - 1, 150)
+    frame = Frame.fit(adata, DESIGN(), use_labels=False)
+    assert frame.n_axes == 1
+    assert frame.n_cells["state_1"] == pytest.approx(responds.sum(), rel=0.03)
+
+
+def test_without_labels_nearly_all_stimulated_cells_are_in_one_state(shared):
+    adata = shared("kang2018_ifnb.h5ad")
+    frame = Frame.fit(adata[adata.obs["cell_type"] == "NK"].copy(), DESIGN(), use_labels=False)
+    assert frame.n_cells["state_1"] > 0.9 * frame.n_cells.sum()
+
+
+def test_without_labels_a_state_does_not_take_the_genes_of_a_background_that_it_overlaps():
+    rng = np.random.default_rng(0)
+    truth = -1.5 * (np.arange(200) // 20 == np.arange(2)[:, None])
+    background = rng.normal(0, 0.5, 200)
+    background[:40] = np.repeat([1, -1], 20)
+    effects = np.repeat(np.pad(truth, ((0, 1), (0, 0))), 1500, axis=0)
+    effects += np.outer(rng.normal(0, 0.5, 4500), background)
+    adata = poisson_screen(np.repeat(["perturbed", "control"], [3000, 1500]), effects - 2, 200)
+    frame = Frame.fit(adata, DESIGN(size_factor_key="size"), use_labels=False)
+    np.testing.assert_allclose(frame.n_cells[:2], 1500, rtol=0.02)
+    is_sure = frame.programmes.probabilities.reindex(adata.var_names).max(axis=1).to_numpy() >= 0.9
+    assert is_sure[:40].all()
+    assert is_sure[40:].sum() <= 4
+
+
 def test_without_labels_a_state_does_not_take_the_reverse_of_one_that_was_missed():
     """With few controls, only some of these four states are found."""
     truth = 0.7 * (np.arange(300) // 10 == np.arange(4)[:, None]) * np.tile([1, -1], 150)

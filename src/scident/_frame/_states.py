@@ -57,6 +57,7 @@ class Background:
         self.counts = counts
         self._size = size[:, None].astype(np.float32)
         self._covariates = covariates
+        self._slopes = np.zeros((counts.shape[1], 0))
         self.mean = self._size * (counts.sum(axis=0) + 0.5) / size.sum(dtype=np.float32)
         self.dispersion = np.ones(counts.shape[1], np.float32)
 
@@ -94,6 +95,7 @@ class Background:
         before = np.log(self.mean / self._size)
         products = (weight * before + (counts - mean) * damping).T @ design
         slopes = np.linalg.solve(grams(weight.T, design) + ridge, products[..., None])[..., 0]
+        self._slopes = slopes[:, self._covariates.shape[1] :]
         self.mean *= np.exp(np.clip(design @ slopes.T.astype(np.float32) - before, -_MAX_STEP, _MAX_STEP))
         np.maximum(self.mean, _MIN_MEAN, out=self.mean)
 
@@ -113,7 +115,11 @@ class Background:
         return np.sqrt(moved * moved.T / np.outer(np.diag(moved), np.diag(moved)))
 
     def changes(self, member: np.ndarray) -> Changes:
-        """Return the table of states, given as cells by states with the state of no response last."""
+        """Return the table of states, given as cells by states with the controls last.
+
+        A state's genes also help to place its cells on the background's axes. That error does not fall with
+        more cells, so the mean and the variance of their places are left as uncertain as a single cell's.
+        """
         damping = 1 / (1 + self.dispersion * self.mean)
         member = member.T.astype(np.float32)
         seen = member @ (damping * self.counts)
@@ -125,9 +131,9 @@ class Background:
             counting=(counted + 1e-6) / expected**2,
             cells=np.maximum(expected - counted, 0) / expected**2 + 1e-12,
             between=0 * seen,
-            slopes=np.zeros((seen.shape[1], 0)),
+            slopes=np.c_[self._slopes, self._slopes**2 / 2],
             mixing=np.zeros((seen.shape[1], 0)),
-            n_cells=member.sum(axis=1),
+            n_cells=np.ones(len(member)),
             relative=self._relative,
         )
 
@@ -157,21 +163,25 @@ def find_states(
         if member.shape[1] == 1:
             return None
         for _ in range(_STEPS):
-            weights = _weights(background, member, control, ~held_out).weights.mean
-            ratios = background.log_ratios(weights)
+            fit = _weights(background, member, control, ~held_out)
+            fitted = fit.fitted()
+            # The background was fitted to all cells, but the states are measured from the controls.
+            background.mean *= np.exp(fitted[-1])
+            ratios = background.log_ratios((fitted[:-1] - fitted[-1]).T)
             member, shares = _expectation(ratios, control)
         confirmed = _in_excess(ratios[held_out, :-1], control[held_out])
         if replicate is not None:
             confirmed &= _in_most_replicates(ratios[:, :-1], control, replicate)
+        weights = fit.weights.mean
         overlaps = background.overlaps(weights, member[:, :-1] * (held_out & ~control)[:, None], control)
-        weights = weights[:, _real(overlaps, shares, confirmed)[:max_states]]
-        ratios = background.log_ratios(weights)
+        kept = _real(overlaps, shares, confirmed)[:max_states]
+        ratios = ratios[:, [*kept, -1]]
         member, shares = _expectation(ratios, control)
         # The background must not know a cell's group, or it could make a difference between the groups.
         blind = special.softmax(
             ratios + np.log(np.array([control.mean(), 1 - control.mean()]) @ shares + 1e-30), axis=1
         )
-        background.fit(blind, weights, control, ~held_out, 1)
+        background.fit(blind, weights[:, kept], control, ~held_out, 1)
     if member.shape[1] == 1:
         return None
     return _weights(background, member, control, np.ones_like(control)), member
