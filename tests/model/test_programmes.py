@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import planted
 import pytest
 import scanpy as sc
 import screens
@@ -222,6 +223,36 @@ def test_without_labels_a_state_does_not_take_the_genes_of_a_background_that_it_
     is_sure = frame.programmes.probabilities.reindex(adata.var_names).max(axis=1).to_numpy() >= 0.9
     assert is_sure[:40].all()
     assert is_sure[40:].sum() <= 4
+
+
+def test_without_labels_a_programme_in_a_rare_cell_type_does_not_take_its_markers(shared):
+    adata = shared("kang2018_ifnb.h5ad")
+    rng = np.random.default_rng(1)
+    rows = rng.permutation(np.flatnonzero(adata.obs["perturbation"] == "control"))[:3000]
+    adata = adata[rows, np.argsort(-adata.X.getnnz(axis=0), kind="stable")[:400]].copy()
+    treated = np.arange(3000) >= 1000
+    adata.obs["perturbation"] = np.where(treated, "perturbed", "control")
+    truth = np.zeros(400)
+    truth[planted.pick(adata, rng, 40, 1, 20)] = np.tile([2, -2], 20)
+    planted.plant(adata, rng, truth[None], np.where(treated & (adata.obs["cell_type"] == "B"), 0, 1))
+    found = Frame.fit(adata, DESIGN(), use_labels=False).programmes
+    is_sure = found.probabilities.reindex(adata.var_names).max(axis=1).to_numpy() >= 0.9
+    assert is_sure[truth != 0].sum() >= 15
+    assert is_sure[truth == 0].sum() <= 5
+
+
+def test_without_labels_a_programme_keeps_its_genes_of_the_cell_cycle(shared):
+    adata = shared("papalexi2021_sceptre.h5ad")
+    adata = adata[adata.obs["perturbation"] == "control"].copy()
+    rng = np.random.default_rng(0)
+    cycle = ["CDKN3", "PLK1", "CDCA3", "PARPBP", "MZT1", "CIT", "ANP32B", "TRAIP", "CEP70", "USP1"]
+    truth = -2.0 * adata.var_names.isin(cycle)
+    truth[planted.pick(adata, rng, 12, 0.5, 50)] = -2
+    draw = rng.random(adata.n_obs)
+    adata.obs["perturbation"] = np.where(draw < 0.65, "perturbed", "control")
+    planted.plant(adata, rng, truth[None], (draw > 0.3).astype(int))
+    found = Frame.fit(adata, DESIGN(size_factor_key="total_counts"), use_labels=False).programmes
+    np.testing.assert_allclose(found.weights.loc[cycle[:3]].iloc[:, 0], -2, atol=0.8)
 
 
 def test_without_labels_a_state_does_not_take_the_reverse_of_one_that_was_missed():

@@ -15,11 +15,12 @@ from scident._screen import CellTable, Design, FittedDesign, Layout, Screen, Str
 from scident._selection import Cells
 
 from ._axes import Axes, find_axes, map_to_means
+from ._background import Background
 from ._cell_types import CellTypes
 from ._factors import MAX_LABELS, Factors, distinct, find_factors, state_factors
 from ._frame import MAX_AXES, Frame, by_label
 from ._nuisance import explained_labels, suspects
-from ._states import Background, find_states
+from ._states import find_states
 from ._summary import Summary
 
 # A model takes this many of the programmes' genes at most, beside its own.

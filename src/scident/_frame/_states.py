@@ -11,21 +11,16 @@ import pandas as pd
 from scipy import special, stats
 from sklearn.utils.extmath import randomized_svd
 
+from ._background import Background
 from ._changes import Changes
-from ._shared_noise import BACKGROUND_AXES, GENES_PER_AXIS
-from ._sparse import Factorisation, grams
+from ._sparse import Factorisation
 from ._varimax import varimax
 
-# A component of the background must be this many times as long as the longest of noise.
-_ABOVE_NOISE = 1.05
 _CANDIDATES = 30
 _LEVEL = 0.01
 # A state is looked for among each of these shares of the cells, so that a rare one is not diluted.
 _TOPS = np.array([0.3, 0.1, 0.03])
-_MAX_RESIDUAL = 4
 _OUTLYING = 1.3
-_MAX_STEP = 1.5
-_MIN_MEAN = 1e-6
 # One cell in so many has no say in the search, and is kept to confirm each state.
 _HELD_OUT = 5
 _ROUNDS = 5
@@ -36,117 +31,6 @@ _MIN_SHARE = 0.01
 _MIN_EXCESS = 2
 # A state repeats a commoner one if they have this cosine.
 _ALIKE = 0.7
-_MIN_WEIGHT = 0.05
-
-
-class Background:
-    """Each cell's expected counts with no programme: a negative binomial regression on principal components.
-
-    Parameters
-    ----------
-    counts, size
-        Cells by genes, and the size factors.
-    covariates
-        Cells by columns of a design matrix, which spans the intercept.
-    relative
-        As in :class:`Changes`.
-    """
-
-    def __init__(self, counts: np.ndarray, size: np.ndarray, covariates: np.ndarray, relative: bool):
-        self._relative = relative
-        self.counts = counts
-        self._size = size[:, None].astype(np.float32)
-        self._covariates = covariates
-        self._slopes = np.zeros((counts.shape[1], 0))
-        self.mean = self._size * (counts.sum(axis=0) + 0.5) / size.sum(dtype=np.float32)
-        self.dispersion = np.ones(counts.shape[1], np.float32)
-
-    def fit(
-        self, member: np.ndarray, weights: np.ndarray, control: np.ndarray, seen: np.ndarray, n_steps: int
-    ) -> None:
-        """Fit, given cells by states, with none last, and genes by states. Seen controls set the axes."""
-        rows = control & seen
-        factor = self._factor = (member @ np.exp(np.c_[weights, np.zeros(len(weights))].T)).astype(np.float32)
-        values = np.log1p(self.counts / (self._size * factor))
-        values = (values - values[rows].mean(axis=0)) / np.sqrt(values[rows].std(axis=0) + 0.05)
-        n_axes = min(BACKGROUND_AXES, values.shape[1] // GENES_PER_AXIS)
-        _, lengths, axes = randomized_svd(values[rows], max(n_axes, 1), random_state=0)
-        # Components of mere noise would still take up a programme, since they hold its genes.
-        noise = randomized_svd(np.random.default_rng(0).permuted(values[rows], axis=0), 1, random_state=0)[1]
-        scores = values @ axes[lengths > _ABOVE_NOISE * noise][:n_axes].T
-        # A state's weights and its cells' places could offset each other, as in the genes of the cell cycle.
-        # So the states are moved, as little as will do, until both groups have one mean place.
-        sides = (control - control.mean())[None]
-        scores -= member[:, :-1] @ np.linalg.lstsq(sides @ member[:, :-1], sides @ scores)[0]
-        design = np.c_[self._covariates, scores / (scores.std(axis=0) + 1e-6)].astype(np.float32)
-        ridge = np.diag(np.where(np.arange(design.shape[1]) < self._covariates.shape[1], 1e-2, 10))
-        for _ in range(n_steps):
-            self._step(design, ridge)
-        mean = self.mean * factor
-        weight = (1 + self.dispersion * mean) ** -2
-        excess = (weight * (np.square(self.counts - mean) - mean)).sum(axis=0)
-        self.dispersion = np.clip(excess / (weight * mean**2).sum(axis=0), 1e-3, 10)
-
-    def _step(self, design: np.ndarray, ridge: np.ndarray) -> None:
-        """Take one of Newton's steps for every gene."""
-        counts, mean = self.counts, self.mean * self._factor
-        damping = 1 / (1 + self.dispersion * mean)
-        weight = mean * damping**2 * (1 + self.dispersion * counts)
-        before = np.log(self.mean / self._size)
-        products = (weight * before + (counts - mean) * damping).T @ design
-        slopes = np.linalg.solve(grams(weight.T, design) + ridge, products[..., None])[..., 0]
-        self._slopes = slopes[:, self._covariates.shape[1] :]
-        self.mean *= np.exp(np.clip(design @ slopes.T.astype(np.float32) - before, -_MAX_STEP, _MAX_STEP))
-        np.maximum(self.mean, _MIN_MEAN, out=self.mean)
-
-    def residuals(self) -> np.ndarray:
-        """Return the score residuals that the states leave, standardised for each gene and clipped."""
-        mean = self.mean * self._factor
-        scores = (self.counts - mean) / (1 + self.dispersion * mean)
-        return np.clip(scores / (scores.std(axis=0) + 1e-6), -_MAX_RESIDUAL, _MAX_RESIDUAL)
-
-    def overlaps(self, weights: np.ndarray, member: np.ndarray, control: np.ndarray) -> np.ndarray:
-        """Return the cosines between states, by how far each one's cells lie along the other's weights.
-
-        If those cells had no say in the weights, the noise of the weights does not lower them.
-        """
-        along = (self.counts - self.mean) / (1 + self.dispersion * self.mean) @ weights.astype(np.float32)
-        moved = np.maximum(member.T @ (along - along[control].mean(axis=0)), 1e-9)
-        return np.sqrt(moved * moved.T / np.outer(np.diag(moved), np.diag(moved)))
-
-    def changes(self, member: np.ndarray) -> Changes:
-        """Return the table of states, given as cells by states with the controls last.
-
-        A state's genes also help to place its cells on the background's axes. That error does not fall with
-        more cells, so the mean and the variance of their places are left as uncertain as a single cell's.
-        """
-        damping = 1 / (1 + self.dispersion * self.mean)
-        member = member.T.astype(np.float32)
-        seen = member @ (damping * self.counts)
-        expected = member @ (damping * self.mean) + 1e-6
-        counted = member @ (damping**2 * self.mean)
-        return Changes(
-            change=np.log((seen + 0.5) / (expected + 0.5)),
-            ratio=seen / expected,
-            counting=(counted + 1e-6) / expected**2,
-            cells=np.maximum(expected - counted, 0) / expected**2 + 1e-12,
-            between=0 * seen,
-            slopes=np.c_[self._slopes, self._slopes**2 / 2],
-            mixing=np.zeros((seen.shape[1], 0)),
-            n_cells=np.ones(len(member)),
-            relative=self._relative,
-        )
-
-    def log_ratios(self, weights: np.ndarray) -> np.ndarray:
-        """Return cells by states: the log likelihood of each column of weights, over that of none."""
-        ratios = np.zeros((len(self.counts), weights.shape[1] + 1))
-        for state, column in enumerate(weights.T.astype(np.float32)):
-            genes = np.flatnonzero(np.abs(column) > _MIN_WEIGHT)
-            counts, dispersion = self.counts[:, genes], self.dispersion[genes]
-            load = self.mean[:, genes] * dispersion
-            gain = np.log1p(load * np.expm1(column[genes]) / (1 + load))
-            ratios[:, state] = counts @ column[genes] - ((counts + 1 / dispersion) * gain).sum(axis=1)
-        return ratios
 
 
 def find_states(
@@ -162,8 +46,10 @@ def find_states(
             member = np.c_[found[:, :-1], found[:, -1:] * member]
         if member.shape[1] == 1:
             return None
+        # While a strong response is unexplained, its cells lie far from all but a few of the controls.
+        changes = background.changes if n_done < _SEARCHES else background.matched_changes
         for _ in range(_STEPS):
-            fit = _weights(background, member, control, ~held_out)
+            fit = _factorised(changes(_compared(member, control) * ~held_out[:, None]))
             fitted = fit.fitted()
             # The background was fitted to all cells, but the states are measured from the controls.
             background.mean *= np.exp(fitted[-1])
@@ -184,15 +70,16 @@ def find_states(
         background.fit(blind, weights[:, kept], control, ~held_out, 1)
     if member.shape[1] == 1:
         return None
-    return _weights(background, member, control, np.ones_like(control)), member
+    return _factorised(background.matched_changes(_compared(member, control))), member
 
 
-def _weights(
-    background: Background, member: np.ndarray, control: np.ndarray, used: np.ndarray
-) -> Factorisation:
+def _compared(member: np.ndarray, control: np.ndarray) -> np.ndarray:
     """Compare each state with the controls alone. Other cells may be in a state that was not found."""
-    member = np.c_[member[:, :-1] * ~control[:, None], control] * used[:, None]
-    return Factorisation(background.changes(member), np.eye(member.shape[1] - 1), fixed=True).run(12)
+    return np.c_[member[:, :-1] * ~control[:, None], control]
+
+
+def _factorised(table: Changes) -> Factorisation:
+    return Factorisation(table, np.eye(len(table.change) - 1), fixed=True).run(12)
 
 
 def _candidates(residuals: np.ndarray, control: np.ndarray, seen: np.ndarray) -> np.ndarray:
