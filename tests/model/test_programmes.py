@@ -204,6 +204,13 @@ def test_without_labels_a_state_holds_all_cells_that_switch_silent_genes_on(shar
     assert frame.n_cells["state_1"] == pytest.approx(responds.sum(), rel=0.03)
 
 
+def test_without_labels_cells_that_are_all_alike_in_a_programme_are_a_state():
+    labels = np.repeat(["perturbed", "control"], 300)
+    adata = poisson_screen(labels, 2.0, 60)
+    adata.X[:300, :10] = 0
+    assert Frame.fit(adata, DESIGN(size_factor_key="size"), use_labels=False).n_cells["state_1"] == 300
+
+
 def test_without_labels_nearly_all_stimulated_cells_are_in_one_state(shared):
     adata = shared("kang2018_ifnb.h5ad")
     frame = Frame.fit(adata[adata.obs["cell_type"] == "NK"].copy(), DESIGN(), use_labels=False)

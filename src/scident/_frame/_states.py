@@ -103,14 +103,14 @@ def _candidates(residuals: np.ndarray, control: np.ndarray, seen: np.ndarray) ->
 
 def _in_excess(scores: np.ndarray, control: np.ndarray) -> np.ndarray:
     """Mark the columns whose top holds more perturbed cells than chance gives, by Fisher's test."""
-    far = scores[:, None] > np.quantile(scores, 1 - _TOPS, axis=0)
+    far = scores[:, None] >= np.quantile(scores, 1 - _TOPS, axis=0)
     pvalues = stats.hypergeom.sf(far[~control].sum(axis=0) - 1, len(far), far.sum(axis=0), (~control).sum())
     return pvalues.min(axis=0) < _LEVEL / pvalues.size
 
 
 def _in_most_replicates(scores: np.ndarray, control: np.ndarray, replicate: np.ndarray) -> np.ndarray:
     """Mark the columns whose top tenth holds more of the perturbed samples, by a t-test between samples."""
-    far = pd.DataFrame(scores > np.quantile(scores, 0.9, axis=0)).groupby([control, replicate]).mean()
+    far = pd.DataFrame(scores >= np.quantile(scores, 0.9, axis=0)).groupby([control, replicate]).mean()
     sides = [np.sqrt(far.loc[side].to_numpy()) for side in (False, True)]
     if min(map(len, sides)) < 2:
         return np.zeros(scores.shape[1], bool)
