@@ -13,7 +13,7 @@ import planted
 import store
 from screens import Screen, kang
 
-from scident import Design, datasets, metrics
+from scident import datasets, metrics
 from scident.model import Frame
 
 # The defaults were developed on seeds under 100.
@@ -21,7 +21,6 @@ SEEDS = [100, 101, 102]
 # ContrastiveVI's time grows with the genes.
 N_GENES = 1000
 MODELS = ["ContrastiveVI", "default", "mixture"]
-DESIGN = partial(Design, perturbation_key="perturbation", control="control")
 
 
 def detected(adata):
@@ -87,7 +86,7 @@ def blinded(key, seed):
 def states(key, seed):
     """Count the states, and their sure genes against the true programme that each is most like."""
     adata, depth = blinded(key, seed)
-    found = Frame.fit(adata, DESIGN(size_factor_key=depth), use_labels=False).programmes
+    found = Frame.fit(adata, planted.design(size_factor_key=depth), use_labels=False).programmes
     weights = found.weights.to_numpy()
     truth = adata[:, found.weights.index].varm["true_log2_fold_change"]
     nearest = truth[:, metrics.correlations(weights, truth).argmax(axis=1)]
@@ -104,7 +103,7 @@ def stimulated():
     """Return the share of each cell type's stimulated cells that are in a state. Nearly all respond."""
     adata, rows = kang(), {}
     for name, cells in adata.obs.groupby("cell_type", observed=True).indices.items():
-        n_cells = Frame.fit(adata[cells].copy(), DESIGN(), use_labels=False).n_cells
+        n_cells = Frame.fit(adata[cells].copy(), planted.design(), use_labels=False).n_cells
         rows[name] = {"states": len(n_cells) - 1, "share": f"{1 - n_cells['no state'] / n_cells.sum():.2f}"}
     return pd.DataFrame(rows).T.rename_axis("cell type")
 
